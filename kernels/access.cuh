@@ -1,0 +1,48 @@
+// The three ways in which a GPU thread moves adjacent values between memory and its registers.
+#pragma once
+#include "arithmetic.cuh"
+
+#ifndef OG_LD
+#define OG_LD(p) (*(p))
+#define OG_ST(p, v) (*(p) = (v))
+#endif
+
+namespace og {
+
+// Addresses come out of a table, so the compiler cannot see that they are in global memory.
+template <class Word>
+INLINE Word* global(const char* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<Word*>(const_cast<char*>(address));
+}
+
+struct Wide {  // aligned to 16 bytes
+  template <class S, int N>
+  static INLINE void read(const char* address, S (&values)[N]) {
+    uint4 words[sizeof values / 16];
+    for (int i = 0; i < sizeof values / 16; ++i) words[i] = OG_LD(global<uint4>(address) + i);
+    memcpy(values, words, sizeof values);
+  }
+  template <class S, int N>
+  static INLINE void write(char* address, const S (&values)[N]) {
+    uint4 words[sizeof values / 16];
+    memcpy(words, values, sizeof values);
+    for (int i = 0; i < sizeof values / 16; ++i) OG_ST(global<uint4>(address) + i, words[i]);
+  }
+};
+
+struct Narrow {  // aligned to its type
+  template <class S>
+  static INLINE void read(const char* address, S (&value)[1]) { value[0] = *global<S>(address); }
+  template <class S>
+  static INLINE void write(char* address, const S (&value)[1]) { *global<S>(address) = value[0]; }
+};
+
+struct Bytewise {  // not aligned at all, such as a field of packed records
+  template <class S>
+  static INLINE void read(const char* address, S (&value)[1]) { memcpy(value, address, sizeof(S)); }
+  template <class S>
+  static INLINE void write(char* address, const S (&value)[1]) { memcpy(address, value, sizeof(S)); }
+};
+
+}  // namespace og

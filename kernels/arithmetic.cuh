@@ -1,0 +1,42 @@
+// What every formula is written with. Compiles as CUDA and as host C++17, with no standard header.
+//
+// Kernels are built with contraction off, so a multiply and an add are fused only where the source
+// says fma(). An element therefore gets the same bits from every loop that can reach it.
+#pragma once
+
+#ifdef __CUDACC__
+#define INLINE __device__ __forceinline__
+#else
+#define INLINE inline __attribute__((always_inline))
+#endif
+
+namespace og {
+
+using int64 = long long;
+
+#ifndef __CUDACC__
+INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
+INLINE double sqrt(double x) { return __builtin_sqrt(x); }
+INLINE double log(double x) { return __builtin_log(x); }
+INLINE double expm1(double x) { return __builtin_expm1(x); }
+#endif
+
+// Unlike fmax, this keeps a NaN on either side.
+template <class T>
+INLINE T maximum(T a, T b) {
+  return a > b || a != a ? a : b;
+}
+
+// 1 - base^exponent, without the cancellation that costs hundreds of ulps when base is near 1.
+INLINE double one_minus_power(double base, double exponent) { return -expm1(exponent * log(base)); }
+
+// Where one array stands in its run.
+struct Tick {
+  double lr;    // lr_mult included
+  double step;  // counted from 1
+  bool first;   // no step has used the array's state yet
+};
+
+}  // namespace og

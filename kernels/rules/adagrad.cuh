@@ -1,0 +1,24 @@
+// Adagrad (Duchi et al., 2011).
+#pragma once
+#include "../arithmetic.cuh"
+
+namespace og {
+
+template <class T>
+struct Adagrad {
+  T lr, eps_inside, eps_outside;
+
+  template <class Options>
+  INLINE void prepare(const Options& options, Tick tick) {
+    lr = tick.lr / (1 + (tick.step - 1) * options.lr_decay);
+    eps_inside = options.eps_in_sqrt ? options.eps : 0;
+    eps_outside = options.eps_in_sqrt ? 0 : options.eps;
+  }
+
+  INLINE T operator()(T grad, T& sum) const {
+    sum = fma(grad, grad, sum);
+    return lr * (grad / (sqrt(sum + eps_inside) + eps_outside));
+  }
+};
+
+}  // namespace og

@@ -1,0 +1,26 @@
+"""Fused optimizer steps for CuPy and NumPy arrays. Importing it imports neither CuPy nor torch."""
+
+from .optimizer import Optimizer
+from .rules.adadelta import Adadelta, adadelta_step
+from .rules.adagrad import Adagrad, adagrad_step
+from .rules.adam import Adam, AdamW, adam_step, adamw_step
+from .rules.rmsprop import RMSprop, rmsprop_step
+from .rules.sgd import SGD, sgd_step
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "RMSprop",
+    "adadelta_step",
+    "adagrad_step",
+    "adam_step",
+    "adamw_step",
+    "rmsprop_step",
+    "sgd_step",
+]

@@ -1,0 +1,83 @@
+"""Builds each variant's `cupy.ElementwiseKernel`s. CuPy compiles them on first use, and caches them."""
+
+from __future__ import annotations
+
+import struct
+from functools import cache
+from typing import Any, TypeAlias
+
+import cupy
+
+from ..plan import Variant
+from .source import C_TYPES, assemble
+
+Kernel: TypeAlias = Any
+
+BLOCK = 128  #: threads in a block
+MIN_BLOCKS = 8
+EXTRA = ""
+_SHARED_SCALARS = ("sign", "l2", "decay")
+
+
+def task_words(variant: Variant) -> int:
+    """8-byte words that are enough for a Task. The prepare kernel asserts it."""
+    words = 3 + len(variant.stored) + len(_SHARED_SCALARS) + len(variant.rule.formula._fields)
+    return words + words % 2
+
+
+@cache
+def prepare_kernel(variant: Variant) -> Kernel:
+    """Launched with a thread for each slot. `counts` is an address, since it may be null."""
+    return _build(
+        variant,
+        "prepare",
+        "prepare.cuh",
+        "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 tasks, int64 counts",
+        f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
+        og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], addresses.size() / V::kOperands,
+                    (const og::Group<V>*)&groups[0], (og::Count*)counts, ((og::Task<V>*)&tasks[0])[i])""",
+    )
+
+
+@cache
+def apply_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each chunk. `owners` gives each chunk's task."""
+    task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
+    tables = "raw int64 tasks, raw int64 owners"
+    if variant.dense:
+        call = f"og::apply_dense<V, {BLOCK}>({task}, chunk); return"
+        return _build(variant, "dense", "apply.cuh", f"{tables}, int32 chunk", call)
+    call = f"og::apply_strided<V, {BLOCK}>({task}, (const og::Axis<V>*)&axes[0], chunk); return"
+    return _build(variant, "strided", "apply.cuh", f"{tables}, raw int64 axes, int32 chunk", call)
+
+
+@cache
+def direct_kernel(variant: Variant) -> tuple[Kernel, struct.Struct]:
+    """A dense kernel whose one task comes as arguments, and the format that packs them.
+
+    The format takes the size, the chunk, every operand's address, then the shared scalars and the
+    rule's. CuPy takes no struct by value and spends up to a microsecond on each argument, so the
+    bytes travel in its widest scalar, complex128.
+    """
+    fields = [*_SHARED_SCALARS, *(f"rule.{name}" for name in variant.rule.formula._fields)]
+    layout = f"{2 + len(variant.stored)}q{len(fields)}{C_TYPES[variant.real][0]}"
+    packing = struct.Struct(f"{layout}{-struct.calcsize(layout) % 16}x")
+    words = [f"word{i}" for i in range(packing.size // 16)]
+    body = f"""struct {{ og::int64 size, chunk; char* address[V::kOperands]; V::T scalar[{len(fields)}]; }} packed;
+        const double words[] = {{{", ".join(f"{word}.real(), {word}.imag()" for word in words)}}};
+        memcpy(&packed, words, sizeof packed);
+        og::Task<V> task = {{packed.size}};
+        memcpy(task.address, packed.address, sizeof task.address);
+        {" ".join(f"task.step.{field} = packed.scalar[{i}];" for i, field in enumerate(fields))}
+        og::apply_dense<V, {BLOCK}>(task, packed.chunk); return"""
+    return _build(variant, "direct", "apply.cuh", ", ".join(f"complex128 {word}" for word in words), body), packing
+
+
+def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
+    name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
+    # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
+    bounds = f"#define {name} __launch_bounds__({BLOCK}, {MIN_BLOCKS}) {name}\n"
+    preamble = EXTRA + assemble(variant, driver) + bounds
+    return cupy.ElementwiseKernel(
+        arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false",)
+    )

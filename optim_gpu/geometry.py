@@ -1,0 +1,74 @@
+"""What follows from shapes and strides alone: how to walk arrays together, and the bytes they span."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .arrays import Layout
+
+#: The dtypes that can be stepped, each with the real type that it is made of.
+REAL_TYPES: dict[np.dtype[Any], np.dtype[Any]] = {
+    np.dtype(np.float32): np.dtype(np.float32),
+    np.dtype(np.float64): np.dtype(np.float64),
+    np.dtype(np.complex64): np.dtype(np.float32),
+    np.dtype(np.complex128): np.dtype(np.float64),
+}
+
+
+class Walk(NamedTuple):
+    """One pass over the real numbers of equally shaped arrays."""
+
+    size: int
+    #: Innermost first: an extent, then each array's stride. Empty if the arrays are dense, which
+    #: means that they all fill their memory in one order.
+    axes: tuple[tuple[int, ...], ...]
+
+
+def walk(layouts: Sequence[Layout | None], lead: Layout) -> Walk:
+    """Order the axes as `lead` lies in memory, and merge those that every array allows."""
+    shape, _, dtype, _ = lead
+    items = [REAL_TYPES[each[2]].itemsize if each else 0 for each in layouts]
+    axes = [[2 if dtype.kind == "c" else 1, *items]]
+    size = math.prod(shape) * axes[0][0]
+    for axis in _inner_to_outer(lead):
+        if shape[axis] > 1:
+            strides = [each[1][axis] if each else 0 for each in layouts]
+            extent, *inner = axes[-1]
+            if strides == [extent * stride for stride in inner]:
+                axes[-1][0] *= shape[axis]
+            else:
+                axes.append([shape[axis], *strides])
+    if size == 0 or len(axes) == 1:
+        return Walk(size, ())
+    return Walk(size, tuple(tuple(axis) for axis in axes if axis[0] > 1))
+
+
+@lru_cache(maxsize=4096)
+def packed_like(layout: Layout) -> Layout:
+    """The gapless layout with the same order of axes, so that state is dense beside its weights."""
+    shape, _, dtype, device = layout
+    strides, stride = [0] * len(shape), dtype.itemsize
+    for axis in _inner_to_outer(layout):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return shape, tuple(strides), dtype, device
+
+
+@lru_cache(maxsize=4096)
+def reach(layout: Layout) -> tuple[int, int]:
+    """The first byte and one past the last, counted from the array's address. (0, 0) if empty."""
+    shape, strides, dtype, _ = layout
+    if 0 in shape:
+        return 0, 0
+    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + dtype.itemsize
+
+
+def _inner_to_outer(layout: Layout) -> list[int]:
+    strides = layout[1]
+    return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))

@@ -1,0 +1,140 @@
+"""Refuses written arrays that share memory with themselves or with any other array of the step.
+
+Byte intervals settle almost every case. Where they meet, NumPy's exact test runs on stand-ins that
+have the same addresses and are never read, so GPU arrays cost no launch and no wait.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import ABSENT, Descriptors, Label, Layout
+from .geometry import reach
+
+#: The first byte, one past the last, and the array's position.
+Interval: TypeAlias = tuple[int, int, int]
+
+_MAX_WORK = 10**7  # The exact test is NP-complete. Only contrived strides get this far.
+
+
+def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
+    """Each array's interval, counted from its own address. Empty and absent arrays have none."""
+    found = ((*reach(layout), position) for position, layout in enumerate(layouts) if layout)
+    return [interval for interval in found if interval[1]]
+
+
+def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
+    """Raise if a written array shares a byte with another. `spans` is `reaches(arrays.layouts)`."""
+    addresses = arrays.addresses
+    intervals = sorted([(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans])
+    end = 0
+    for interval in intervals:
+        if interval[0] < end:
+            break
+        end = interval[1]
+    else:
+        return
+    for cluster in _clusters(intervals):
+        if any(written[at] for _, _, at in cluster):
+            for part in _clusters(_folded(cluster, arrays)):
+                _check_pairs([at for _, _, at in part], arrays, written, label)
+
+
+@lru_cache(maxsize=4096)
+def overlaps_itself(layout: Layout) -> bool:
+    view = _stand_in(layout, 1 << 60)
+    if view.size == 0 or view.flags.c_contiguous or view.flags.f_contiguous:
+        return False
+    # If two elements collide, so do two whose indices are 0 up to the first axis where they differ.
+    for axis in range(view.ndim):
+        rest = view[(0,) * axis]
+        if _share(rest[:1], rest[1:]):
+            return True
+    return False
+
+
+class Fence:
+    """Clears new gradients of overlap in a few NumPy calls, while their layouts stay the same."""
+
+    def __init__(self, targets: Descriptors, grads: Sequence[Layout | None], written: bool) -> None:
+        fixed = np.array(reaches(targets.layouts), np.int64).reshape(-1, 3)
+        fixed = fixed[:, :2] + np.array(targets.addresses, np.int64)[fixed[:, 2:]]
+        fixed = fixed[np.argsort(fixed[:, 0])]
+        self._starts = np.ascontiguousarray(fixed[:, 0])
+        self._furthest = np.maximum.accumulate(np.append(0, fixed[:, 1]))  # of the first i targets
+        self._low, self._high = np.array([reach(each) if each else (0, 0) for each in grads], np.int64).T.copy()
+        self._written = written
+
+    def clears(self, addresses: list[int]) -> bool:
+        """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
+        at = np.array(addresses, np.int64)
+        starts, ends = at + self._low, at + self._high
+        if (self._furthest[self._starts.searchsorted(ends)] > starts)[at != ABSENT].any():
+            return False
+        if self._written:
+            present = (at != ABSENT) & (starts < ends)
+            return not (np.sort(starts[present])[1:] < np.sort(ends[present])[:-1]).any()
+        return True
+
+
+def _clusters(intervals: list[Interval]) -> Iterator[list[Interval]]:
+    """The runs of two or more sorted intervals that are chained by overlaps."""
+    cluster: list[Interval] = []
+    end = 0
+    for interval in intervals:
+        if interval[0] >= end:
+            if len(cluster) > 1:
+                yield cluster
+            cluster = []
+        cluster.append(interval)
+        end = max(end, interval[1])
+    if len(cluster) > 1:
+        yield cluster
+
+
+def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
+    """The intervals modulo the common outer stride, which parts a matrix's columns without pairing them."""
+    layouts = {at: layout for _, _, at in cluster if (layout := arrays.layouts[at])}
+    outer = [max((abs(s) for n, s in zip(*each[:2], strict=True) if n > 1), default=0) for each in layouts.values()]
+    period = math.gcd(*outer)
+    if period == 0:
+        return cluster
+    folded = []
+    for at, (shape, strides, dtype, device) in layouts.items():
+        low, high = reach((shape, tuple(s if s % period else 0 for s in strides), dtype, device))
+        start = (arrays.addresses[at] + low - cluster[0][0]) % period
+        if start + high - low > period:
+            return cluster
+        folded.append((start, start + high - low, at))
+    return sorted(folded)
+
+
+def _check_pairs(positions: list[int], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
+    views = {at: _stand_in(layout, arrays.addresses[at]) for at in sorted(positions) if (layout := arrays.layouts[at])}
+    for target in [at for at in views if written[at]]:
+        view = views.pop(target)
+        for other, other_view in views.items():
+            if _share(view, other_view):
+                raise ValueError(
+                    f"{label(target)}: expected memory of its own, since it is written, but it overlaps {label(other)}"
+                )
+
+
+def _stand_in(layout: Layout, address: int) -> NDArray[Any]:
+    shape, strides, dtype, _ = layout
+    interface = {"version": 3, "shape": shape, "strides": strides, "typestr": dtype.str, "data": (address, True)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _share(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_MAX_WORK)  # type: ignore[call-arg,arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True

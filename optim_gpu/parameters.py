@@ -1,0 +1,117 @@
+"""An optimizer's parameters: their keys, descriptors and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from .arrays import Array, Descriptors, describe, is_array
+from .checks import check_array
+from .groups import Group
+from .options import Key, suggestion
+from .rule import Rule
+
+#: An array, an iterable of arrays, a dict of them by name, or a list of groups.
+Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
+#: An array, a sequence in the parameters' order, or a dict by key. None skips a parameter.
+Grads: TypeAlias = Array | Sequence[Array | None] | Mapping[Any, Array | None]
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """It is extended by making another, so that a refused group changes nothing."""
+
+    rule: Rule
+    positions: dict[Key, int] = field(default_factory=dict)
+    keys: tuple[Key, ...] = ()
+    arrays: Descriptors = field(default_factory=lambda: Descriptors([], [], []))
+    groups: tuple[Group, ...] = ()
+    edited: set[int] = field(default_factory=set)  #: the groups to refresh before the next step
+
+    @property
+    def device(self) -> int:
+        first = self.arrays.layouts[0]
+        assert first is not None
+        return first[3]
+
+    def extended(self, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any]) -> Parameters:
+        """Add groups, each of which takes from `defaults` the options that it does not state."""
+        positions = dict(self.positions)
+        keyed = []
+        for group in groups:
+            keyed.append((group, _keyed_arrays(group, len(positions))))
+            for key in keyed[-1][1]:
+                if key in positions:
+                    raise ValueError(f"params: expected each name once, found {key!r} again")
+                positions[key] = len(positions)
+        if not positions:
+            raise ValueError("params: expected at least one array, found none")
+        keys = tuple(positions)
+
+        def label(at: int) -> str:
+            return f"parameter {keys[len(self.keys) + at]!r}"
+
+        added = describe([array for _, arrays in keyed for array in arrays.values()], label, lambda _: True)
+        everything = self.arrays.followed_by(added)
+        for at, layout in enumerate(added.layouts):
+            if layout is None:
+                raise TypeError(f"{label(at)}: expected a NumPy or CuPy array, found None")
+            check_array(layout, (everything.layouts[0] or layout)[3], True, label, at)
+
+        made = [
+            Group(self.rule, number, arrays, defaults, group, self.edited)
+            for number, (group, arrays) in enumerate(keyed, len(self.groups))
+        ]
+        result = Parameters(self.rule, positions, keys, everything, (*self.groups, *made), self.edited)
+        for each in made:
+            each.refresh(result.device)
+        return result
+
+    def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
+        """One gradient or None for each parameter from position `first` on."""
+        count = len(self.keys) - first
+        if type(grads) is not list:
+            if isinstance(grads, Mapping):
+                return self._by_key(grads, first)
+            grads = [grads] if is_array(grads) or hasattr(grads, "dtype") else _listed(grads, "grads")
+        if len(grads) != count:
+            raise ValueError(f"grads: expected {count}, one for each parameter; found {len(grads)}")
+        return grads
+
+    def _by_key(self, grads: Mapping[Any, Array], first: int) -> list[Array]:
+        keys = self.keys[first:]
+        if tuple(grads) == keys:
+            return list(grads.values())
+        for key in grads.keys() - keys:
+            raise ValueError(f"grads: expected a parameter's key, found {key!r}{suggestion(key, keys)}")
+        return list(map(grads.get, keys))
+
+
+def split_groups(params: Params) -> list[Mapping[str, Any]]:
+    """Whatever a constructor takes as `params`, as a list of groups."""
+    if is_array(params) or isinstance(params, Mapping):
+        return [{"params": params}]
+    items = _listed(params, "params")
+    return items if items and isinstance(items[0], Mapping) else [{"params": items}]
+
+
+def _keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
+    """A group's parameters by key, when `first` others come before them."""
+    if not isinstance(group, Mapping):
+        raise TypeError(f"expected a group, {{'params': ..., **options}}, found {type(group).__name__}")
+    if "params" not in group:
+        raise ValueError(f"expected a group with the key 'params', found the keys {list(group)}")
+    params = group["params"]
+    if not isinstance(params, Mapping):
+        return dict(enumerate([params] if is_array(params) else _listed(params, "params"), first))
+    for name in params:
+        if not isinstance(name, str):
+            raise TypeError(f"params: expected names that are strings, found {type(name).__name__} {name!r}")
+    return dict(params)
+
+
+def _listed(items: Any, name: str) -> list[Any]:
+    if isinstance(items, Set | str | bytes) or not isinstance(items, Iterable):  # a set has no order
+        raise TypeError(f"{name}: expected an array, or arrays in a sequence or a dict; found {type(items).__name__}")
+    return list(items)

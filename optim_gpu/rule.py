@@ -1,0 +1,105 @@
+"""What a rule declares, and the checked settings that it runs with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+from numpy.typing import NDArray
+
+from .options import DEFAULT, SHARED, Option, suggestion
+
+#: Checked option values, by attribute.
+Options: TypeAlias = SimpleNamespace
+#: A 1-d run of real numbers from one operand.
+Block: TypeAlias = NDArray[Any]
+
+#: The order of a step's arrays, as in kernels/step.cuh. The rule's state follows from STATE on.
+GRAD, PARAM, UPDATE, STATE = range(4)
+
+
+class Tick(NamedTuple):
+    """Where one array stands in its run."""
+
+    lr: float  #: lr_mult included
+    step: float  #: counted from 1
+    first: bool  #: no step has used the array's state yet
+
+
+class State(NamedTuple):
+    """An array of the parameter's shape that a rule keeps between steps."""
+
+    name: str
+    needed_by: str | None = None  #: the option that calls for it when true; None if always needed
+    start: str | None = None  #: the option that holds its first value; None for zeros
+    kept_if_passed: bool = False  #: a function updates it even when no option calls for it
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An update rule. Backends know rules only through this declaration."""
+
+    name: str
+    lr: float  #: the default rate
+    options: Mapping[str, Option]  #: its own, and any shared ones whose default differs
+    states: tuple[State, ...]
+    #: The struct in kernels/rules/<lower case>.cuh. Its template arguments are the number type and,
+    #: for each state with a `needed_by`, whether that exists.
+    struct: str
+    #: A NamedTuple with the same fields as that struct, and the same two methods in NumPy:
+    #: `prepare(options, tick)` makes one, and `apply(grad, *state, out, spare)` puts the step in `out`.
+    formula: Any
+    #: Raises if options that are each valid do not go together.
+    check: Callable[[Options], None] = lambda options: None
+    #: Whether the result depends on the step count.
+    needs_step: Callable[[Options], bool] = lambda options: False
+
+    @property
+    def all_options(self) -> dict[str, Option]:
+        return {**SHARED, **self.options}
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """A rule's checked options, apart from the rate."""
+
+    options: Options
+    needs: tuple[bool, ...]  #: for each of the rule's states
+    needs_step: bool
+    numbers: tuple[float, ...]  #: the options in their declared order, flattened
+
+
+def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
+    """Check options and fill in the defaults."""
+    try:
+        return _settle_cached(rule, **given)
+    except TypeError:  # an unhashable value, or a refusal that the next line repeats
+        pass
+    return _settle(rule, given)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _settle_cached(rule: Rule, /, **given: Any) -> Settings:
+    return _settle(rule, given)
+
+
+def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
+    declared = rule.all_options
+    for name in given:
+        if name not in declared:
+            known = ["lr", *declared, "backend"]
+            hint = suggestion(name, known) or f"; expected one of {', '.join(known)}"
+            raise TypeError(f"{rule.name} has no option {name!r}{hint}")
+    options = Options()
+    numbers: list[float] = []
+    for name, (default, check) in declared.items():
+        value = given.get(name, DEFAULT)
+        value = check(name, default if value is DEFAULT else value)
+        setattr(options, name, value)
+        numbers += map(float, value if isinstance(value, tuple) else [value])
+    rule.check(options)
+    needs = tuple(state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states)
+    return Settings(options, needs, rule.needs_step(options), tuple(numbers))

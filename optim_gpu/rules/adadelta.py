@@ -1,0 +1,124 @@
+"""Adadelta."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, fraction, non_negative
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, State, Tick
+from .arithmetic import average_square, root
+
+
+class Formula(NamedTuple):
+    lr: float
+    rho: float
+    one_minus_rho: float
+    eps: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        return cls(tick.lr, options.rho, 1 - options.rho, options.eps)
+
+    def apply(self, grad: Block, square_avg: Block, acc_delta: Block, out: Block, spare: Block) -> None:
+        average_square(square_avg, self.rho, self.one_minus_rho, grad, spare)
+        delta = np.divide(root(acc_delta, self.eps, 0, out), root(square_avg, self.eps, 0, spare), out=out)
+        delta *= grad
+        average_square(acc_delta, self.rho, self.one_minus_rho, delta, spare)
+        if self.lr != 1:
+            out *= self.lr
+
+
+RULE = Rule(
+    name="Adadelta",
+    lr=1.0,
+    options={"rho": Option(0.9, fraction), "eps": Option(1e-6, non_negative)},
+    states=(State("square_avg"), State("acc_delta")),
+    struct="Adadelta",
+    formula=Formula,
+)
+
+
+class Adadelta(Optimizer):
+    """Adadelta (Zeiler, 2012).
+
+    ::
+
+        v ← rho·v + (1 − rho)·g²
+        d = g·√(u + eps) / √(v + eps)
+        u ← rho·u + (1 − rho)·d²
+        p ← p − lr·d
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1
+        A number, or a one-element array on the parameters' device.
+    rho : default 0.9
+        In [0, 1].
+    eps : default 1e-6
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+
+    Notes
+    -----
+    The state is ``square_avg`` (v) and ``acc_delta`` (u). The rate stays out of u. TensorFlow and Keras
+    have the same formula, but default to a rate of 1e-3.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.Adadelta(w).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9968, 1.0032])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = DEFAULT,
+        *,
+        rho: float = DEFAULT,
+        eps: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        own = {"rho": rho, "eps": eps}
+        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+
+
+def adadelta_step(
+    param: Arrays | None,
+    grad: Arrays,
+    square_avg: Arrays,
+    acc_delta: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    rho: float = DEFAULT,
+    eps: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `Adadelta` in place, on arrays or on equally long lists of them.
+
+    The result does not depend on `step`.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, v, u = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
+    >>> og.adadelta_step(w, g, v, u)
+    >>> w.round(4)
+    array([0.9968, 1.0032])
+    """
+    own = {"rho": rho, "eps": eps}
+    take_step(RULE, (grad, param, update_out, square_avg, acc_delta), step, lr, own | shared)

@@ -1,0 +1,142 @@
+"""Adagrad."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, flag, non_negative
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, State, Tick
+from .arithmetic import root
+
+
+class Formula(NamedTuple):
+    lr: float
+    eps_inside: float
+    eps_outside: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        eps = (options.eps, 0.0) if options.eps_in_sqrt else (0.0, options.eps)
+        return cls(tick.lr / (1 + (tick.step - 1) * options.lr_decay), *eps)
+
+    def apply(self, grad: Block, sum: Block, out: Block, spare: Block) -> None:
+        sum += np.square(grad, out=out)
+        np.divide(grad, root(sum, self.eps_inside, self.eps_outside, out), out=out)
+        out *= self.lr
+
+
+RULE = Rule(
+    name="Adagrad",
+    lr=1e-2,
+    options={
+        "eps": Option(1e-10, non_negative),
+        "lr_decay": Option(0.0, non_negative),
+        "eps_in_sqrt": Option(False, flag),
+        "initial_accumulator_value": Option(0.0, non_negative),
+    },
+    states=(State("sum", start="initial_accumulator_value"),),
+    struct="Adagrad",
+    formula=Formula,
+    needs_step=lambda options: bool(options.lr_decay),
+)
+
+
+class Adagrad(Optimizer):
+    """Adagrad (Duchi et al., 2011).
+
+    ::
+
+        s ← s + g²
+        p ← p − lr / (1 + (t − 1)·lr_decay) · g / (√s + eps)
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-2
+        A number, or a one-element array on the parameters' device.
+    eps : default 1e-10
+    lr_decay : default 0
+    eps_in_sqrt : default False
+        Divide by ``√(s + eps)``.
+    initial_accumulator_value : default 0
+        The first value of s.
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+
+    Notes
+    -----
+    The state is ``sum`` (s). The default form is torch's. Keras and optax have `eps_in_sqrt`, and start
+    s at 0.1.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.Adagrad(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = DEFAULT,
+        *,
+        eps: float = DEFAULT,
+        lr_decay: float = DEFAULT,
+        eps_in_sqrt: bool = DEFAULT,
+        initial_accumulator_value: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        own = {
+            "eps": eps,
+            "lr_decay": lr_decay,
+            "eps_in_sqrt": eps_in_sqrt,
+            "initial_accumulator_value": initial_accumulator_value,
+        }
+        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+
+
+def adagrad_step(
+    param: Arrays | None,
+    grad: Arrays,
+    sum: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    eps: float = DEFAULT,
+    lr_decay: float = DEFAULT,
+    eps_in_sqrt: bool = DEFAULT,
+    initial_accumulator_value: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `Adagrad` in place, on arrays or on equally long lists of them.
+
+    `lr_decay` requires `step`. The caller fills `sum` before the first step:
+    `initial_accumulator_value` is checked, and changes nothing.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, s = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
+    >>> og.adagrad_step(w, g, s, lr=0.1)
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+    own = {
+        "eps": eps,
+        "lr_decay": lr_decay,
+        "eps_in_sqrt": eps_in_sqrt,
+        "initial_accumulator_value": initial_accumulator_value,
+    }
+    take_step(RULE, (grad, param, update_out, sum), step, lr, own | shared)

@@ -1,0 +1,225 @@
+"""Adam, with AMSGrad, and AdamW, which differs only in two defaults."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, decay_pair, flag, non_negative
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, State, Tick
+from .arithmetic import average, average_square, one_minus_power, root
+
+
+class Formula(NamedTuple):
+    step_size: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        """Both bias corrections are folded into step_size and eps, as in section 2 of the paper."""
+        beta1, beta2 = options.betas
+        c1 = root_c2 = 1.0
+        if options.bias_correction:
+            c1, root_c2 = one_minus_power(beta1, tick.step), math.sqrt(one_minus_power(beta2, tick.step))
+        eps = options.eps if options.eps_hat else options.eps * root_c2
+        return cls(tick.lr * root_c2 / c1, beta1, 1 - beta1, beta2, 1 - beta2, eps)
+
+    def apply(
+        self, grad: Block, exp_avg: Block, exp_avg_sq: Block, max_exp_avg_sq: Block | None, out: Block, spare: Block
+    ) -> None:
+        average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
+        average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
+        if max_exp_avg_sq is not None:
+            exp_avg_sq = np.maximum(max_exp_avg_sq, exp_avg_sq, out=max_exp_avg_sq)
+        np.divide(exp_avg, root(exp_avg_sq, 0, self.eps, out), out=out)
+        out *= self.step_size
+
+
+ADAM = Rule(
+    name="Adam",
+    lr=1e-3,
+    options={
+        "betas": Option((0.9, 0.999), decay_pair),
+        "eps": Option(1e-8, non_negative),
+        "amsgrad": Option(False, flag),
+        "eps_hat": Option(False, flag),
+        "bias_correction": Option(True, flag),
+    },
+    states=(State("exp_avg"), State("exp_avg_sq"), State("max_exp_avg_sq", needed_by="amsgrad")),
+    struct="Adam",
+    formula=Formula,
+    needs_step=lambda options: options.bias_correction,
+)
+ADAMW = replace(
+    ADAM,
+    name="AdamW",
+    options={**ADAM.options, "weight_decay": Option(0.01, non_negative), "decoupled_weight_decay": Option(True, flag)},
+)
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018).
+
+    ::
+
+        m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
+        v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
+        p ← p − (lr / c₁)·m / (√v / √c₂ + eps)
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-3
+        A number, or a one-element array on the parameters' device.
+    betas : default (0.9, 0.999)
+        Each in [0, 1).
+    eps : default 1e-8
+    amsgrad : default False
+        Use the running maximum of v.
+    eps_hat : default False
+        Use ``eps / √c₂`` for eps.
+    bias_correction : default True
+        If False, c₁ = c₂ = 1.
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``max_exp_avg_sq``. The default form is that of
+    torch and optax. TensorFlow and Keras have `eps_hat`.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.Adam(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        amsgrad: bool = DEFAULT,
+        eps_hat: bool = DEFAULT,
+        bias_correction: bool = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
+        super().__init__(ADAM, params, grads, {"lr": lr, **own, **shared})
+
+
+def adam_step(
+    param: Arrays | None,
+    grad: Arrays,
+    exp_avg: Arrays,
+    exp_avg_sq: Arrays,
+    max_exp_avg_sq: Arrays | None = None,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    eps: float = DEFAULT,
+    amsgrad: bool = DEFAULT,
+    eps_hat: bool = DEFAULT,
+    bias_correction: bool = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `Adam` in place, on arrays or on equally long lists of them.
+
+    `step` counts from 1, and is required unless ``bias_correction=False``.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
+    >>> og.adam_step(w, g, m, v, step=1, lr=0.1)
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+    own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
+    take_step(ADAM, (grad, param, update_out, exp_avg, exp_avg_sq, max_exp_avg_sq), step, lr, own | shared)
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+
+    ``p ← p − (lr·weight_decay)·p`` comes before Adam's step. The arguments are those of `Adam`, but
+    `weight_decay` defaults to 0.01 and `decoupled_weight_decay` to True.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.AdamW(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.899, 1.099])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        amsgrad: bool = DEFAULT,
+        eps_hat: bool = DEFAULT,
+        bias_correction: bool = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
+        super().__init__(ADAMW, params, grads, {"lr": lr, **own, **shared})
+
+
+def adamw_step(
+    param: Arrays | None,
+    grad: Arrays,
+    exp_avg: Arrays,
+    exp_avg_sq: Arrays,
+    max_exp_avg_sq: Arrays | None = None,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    eps: float = DEFAULT,
+    amsgrad: bool = DEFAULT,
+    eps_hat: bool = DEFAULT,
+    bias_correction: bool = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `AdamW` in place, on arrays or on equally long lists of them.
+
+    `step` counts from 1, and is required unless ``bias_correction=False``.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
+    >>> og.adamw_step(w, g, m, v, step=1, lr=0.1)
+    >>> w.round(4)
+    array([0.899, 1.099])
+    """
+    own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
+    take_step(ADAMW, (grad, param, update_out, exp_avg, exp_avg_sq, max_exp_avg_sq), step, lr, own | shared)

@@ -1,0 +1,36 @@
+"""What the NumPy formulas are written with. They work in place, to allocate nothing."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..rule import Block
+
+
+def average(mean: Block, keep: float, take: float, x: Block, spare: Block) -> None:
+    """mean ← keep·mean + take·x. Both weights are formed in double, so float32 cannot skew 1 − keep."""
+    mean *= keep
+    mean += np.multiply(x, take, out=spare)
+
+
+def average_square(mean: Block, keep: float, take: float, x: Block, spare: Block) -> None:
+    """mean ← keep·mean + (take·x)·x, an order that overflows later than take·x²."""
+    np.multiply(x, take, out=spare)
+    spare *= x
+    mean *= keep
+    mean += spare
+
+
+def root(x: Block, eps_inside: float, eps_outside: float, out: Block) -> Block:
+    """out ← √(x + eps_inside) + eps_outside."""
+    np.sqrt(np.add(x, eps_inside, out=out) if eps_inside else x, out=out)
+    if eps_outside:
+        out += eps_outside
+    return out
+
+
+def one_minus_power(base: float, exponent: float) -> float:
+    """1 − base^exponent, without the cancellation that costs hundreds of ulps when base is near 1."""
+    return -math.expm1(exponent * math.log(base)) if base else 1.0

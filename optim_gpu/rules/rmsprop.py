@@ -1,0 +1,193 @@
+"""RMSprop, plain or centered, with momentum."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, flag, fraction, non_negative
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, State, Tick
+from .arithmetic import average, average_square, root
+
+
+class Formula(NamedTuple):
+    lr_inside: float
+    lr_outside: float
+    rho: float
+    one_minus_rho: float
+    eps_inside: float
+    eps_outside: float
+    momentum: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        rates = (tick.lr, 1.0) if options.lr_in_momentum else (1.0, tick.lr)
+        eps_inside, eps_outside = (options.eps, 0.0) if options.eps_in_sqrt else (0.0, options.eps)
+        return cls(*rates, options.rho, 1 - options.rho, eps_inside, eps_outside, options.momentum)
+
+    def apply(
+        self,
+        grad: Block,
+        square_avg: Block,
+        momentum_buffer: Block | None,
+        grad_avg: Block | None,
+        out: Block,
+        spare: Block,
+    ) -> None:
+        average_square(square_avg, self.rho, self.one_minus_rho, grad, spare)
+        variance = square_avg
+        if grad_avg is not None:
+            average(grad_avg, self.rho, self.one_minus_rho, grad, spare)
+            # Rounding can take the difference below zero when the gradient is steady.
+            variance = np.maximum(np.subtract(square_avg, np.square(grad_avg, out=out), out=out), 0, out=out)
+        direction = np.divide(grad, root(variance, self.eps_inside, self.eps_outside, out), out=out)
+        if self.lr_inside != 1:
+            direction *= self.lr_inside
+        if momentum_buffer is not None:
+            momentum_buffer *= self.momentum
+            momentum_buffer += direction
+            direction = momentum_buffer
+        np.multiply(direction, self.lr_outside, out=out)
+
+
+RULE = Rule(
+    name="RMSprop",
+    lr=1e-2,
+    options={
+        "rho": Option(0.99, fraction),
+        "eps": Option(1e-8, non_negative),
+        "momentum": Option(0.0, non_negative),
+        "centered": Option(False, flag),
+        "eps_in_sqrt": Option(False, flag),
+        "lr_in_momentum": Option(False, flag),
+        "initial_accumulator_value": Option(0.0, non_negative),
+    },
+    states=(
+        State("square_avg", start="initial_accumulator_value"),
+        State("momentum_buffer", needed_by="momentum", kept_if_passed=True),
+        State("grad_avg", needed_by="centered"),
+    ),
+    struct="RMSprop",
+    formula=Formula,
+)
+
+
+class RMSprop(Optimizer):
+    """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013).
+
+    ::
+
+        v ← rho·v + (1 − rho)·g²
+        b ← momentum·b + g / (√v + eps)
+        p ← p − lr·b
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-2
+        A number, or a one-element array on the parameters' device.
+    rho : default 0.99
+        In [0, 1]. torch calls it ``alpha``.
+    eps : default 1e-8
+    momentum : default 0
+    centered : default False
+        Keep ``a ← rho·a + (1 − rho)·g``, and use ``max(v − a², 0)`` for v.
+    eps_in_sqrt : default False
+        Divide by ``√(v + eps)``.
+    lr_in_momentum : default False
+        Use ``b ← momentum·b + lr·g / (√v + eps)`` and ``p ← p − b``.
+    initial_accumulator_value : default 0
+        The first value of v.
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+
+    Notes
+    -----
+    The state is ``square_avg`` (v), ``momentum_buffer`` (b) and ``grad_avg`` (a). The default form is
+    torch's. TensorFlow, Keras, optax and Caffe2 have both `eps_in_sqrt` and `lr_in_momentum`.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.RMSprop(w, lr=0.01).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = DEFAULT,
+        *,
+        rho: float = DEFAULT,
+        eps: float = DEFAULT,
+        momentum: float = DEFAULT,
+        centered: bool = DEFAULT,
+        eps_in_sqrt: bool = DEFAULT,
+        lr_in_momentum: bool = DEFAULT,
+        initial_accumulator_value: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        own = {
+            "rho": rho,
+            "eps": eps,
+            "momentum": momentum,
+            "centered": centered,
+            "eps_in_sqrt": eps_in_sqrt,
+            "lr_in_momentum": lr_in_momentum,
+            "initial_accumulator_value": initial_accumulator_value,
+        }
+        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+
+
+def rmsprop_step(
+    param: Arrays | None,
+    grad: Arrays,
+    square_avg: Arrays,
+    momentum_buffer: Arrays | None = None,
+    grad_avg: Arrays | None = None,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    rho: float = DEFAULT,
+    eps: float = DEFAULT,
+    momentum: float = DEFAULT,
+    centered: bool = DEFAULT,
+    eps_in_sqrt: bool = DEFAULT,
+    lr_in_momentum: bool = DEFAULT,
+    initial_accumulator_value: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `RMSprop` in place, on arrays or on equally long lists of them.
+
+    A `momentum_buffer` that is passed is updated even at momentum 0, as in Caffe2. The caller fills
+    `square_avg` before the first step: `initial_accumulator_value` is checked, and changes nothing.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
+    >>> og.rmsprop_step(w, g, v, lr=0.01)
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+    own = {
+        "rho": rho,
+        "eps": eps,
+        "momentum": momentum,
+        "centered": centered,
+        "eps_in_sqrt": eps_in_sqrt,
+        "lr_in_momentum": lr_in_momentum,
+        "initial_accumulator_value": initial_accumulator_value,
+    }
+    take_step(RULE, (grad, param, update_out, square_avg, momentum_buffer, grad_avg), step, lr, own | shared)

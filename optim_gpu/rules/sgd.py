@@ -1,0 +1,152 @@
+"""Stochastic gradient descent, with momentum."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, flag, fraction, non_negative
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, State, Tick
+
+
+class Formula(NamedTuple):
+    lr_inside: float
+    lr_outside: float
+    momentum: float
+    gain: float
+    first: bool
+    nesterov: bool
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        rates = (tick.lr, 1.0) if options.lr_in_momentum else (1.0, tick.lr)
+        return cls(*rates, options.momentum, 1 - options.dampening, tick.first, options.nesterov)
+
+    def apply(self, grad: Block, momentum_buffer: Block | None, out: Block, spare: Block) -> None:
+        direction = grad if self.lr_inside == 1 else np.multiply(grad, self.lr_inside, out=out)
+        if momentum_buffer is not None:
+            if self.first:
+                momentum_buffer[...] = direction
+            else:
+                momentum_buffer *= self.momentum
+                momentum_buffer += direction if self.gain == 1 else np.multiply(direction, self.gain, out=spare)
+            if self.nesterov:
+                direction = np.add(np.multiply(momentum_buffer, self.momentum, out=spare), direction, out=out)
+            else:
+                direction = momentum_buffer
+        np.multiply(direction, self.lr_outside, out=out)
+
+
+def _check(options: Options) -> None:
+    if options.nesterov and not options.momentum:
+        raise ValueError("momentum: expected more than 0 with nesterov, found 0")
+    if options.dampening and (options.nesterov or options.lr_in_momentum):
+        raise ValueError(f"dampening: expected 0 with nesterov or lr_in_momentum, found {options.dampening}")
+
+
+RULE = Rule(
+    name="SGD",
+    lr=1e-3,
+    options={
+        "momentum": Option(0.0, non_negative),
+        "dampening": Option(0.0, fraction),
+        "nesterov": Option(False, flag),
+        "lr_in_momentum": Option(False, flag),
+    },
+    states=(State("momentum_buffer", needed_by="momentum"),),
+    struct="SGD",
+    formula=Formula,
+    check=_check,
+    needs_step=lambda options: bool(options.momentum and options.dampening),
+)
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with momentum (Polyak, 1964; Sutskever et al., 2013).
+
+    ::
+
+        b ← momentum·b + (1 − dampening)·g      but b ← g on the buffer's first use
+        p ← p − lr·b
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-3
+        A number, or a one-element array on the parameters' device.
+    momentum : default 0
+        At 0 the step is ``lr·g``, and a buffer is neither made nor changed.
+    dampening : default 0
+        In [0, 1]. Refused with `nesterov` or `lr_in_momentum`.
+    nesterov : default False
+        Step by ``lr·(g + momentum·b)``. Needs momentum.
+    lr_in_momentum : default False
+        Use ``b ← momentum·b + lr·g`` and ``p ← p − b``.
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+
+    Notes
+    -----
+    The state is ``momentum_buffer``. The default form is torch's. Keras, Caffe2 and SINGA keep the
+    rate in the buffer, which differs only when the rate changes.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.SGD(w, lr=0.1, momentum=0.9).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.2])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = DEFAULT,
+        *,
+        momentum: float = DEFAULT,
+        dampening: float = DEFAULT,
+        nesterov: bool = DEFAULT,
+        lr_in_momentum: bool = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov, "lr_in_momentum": lr_in_momentum}
+        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+
+
+def sgd_step(
+    param: Arrays | None,
+    grad: Arrays,
+    momentum_buffer: Arrays | None = None,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    momentum: float = DEFAULT,
+    dampening: float = DEFAULT,
+    nesterov: bool = DEFAULT,
+    lr_in_momentum: bool = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `SGD` in place, on arrays or on equally long lists of them.
+
+    ``step=1`` marks the buffer's first use, which overwrites it. Dampening requires `step`.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, b = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
+    >>> og.sgd_step(w, g, b, lr=0.1, momentum=0.9)
+    >>> w.round(4)
+    array([0.9, 1.2])
+    """
+    own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov, "lr_in_momentum": lr_in_momentum}
+    take_step(RULE, (grad, param, update_out, momentum_buffer), step, lr, own | shared)

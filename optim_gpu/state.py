@@ -1,0 +1,121 @@
+"""An optimizer's state arrays and step counts, and the mappings through which callers reach them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, Descriptors, Layout, describe
+from .backends.base import STEPS, Backend
+from .checks import check_array, check_count, check_match
+from .geometry import packed_like
+from .options import Key
+from .rule import Rule, Settings
+
+
+class StateStore(Mapping[Key, "ParamState"]):
+    """`opt.state`: each parameter's state by its key. Memory is taken at the first gradient."""
+
+    def __init__(self, rule: Rule, backend: Backend) -> None:
+        self.rule, self.backend = rule, backend
+        self.positions: Mapping[Key, int] = {}
+        #: For each of the rule's states, the arrays by their parameter's position.
+        self.arrays: dict[str, dict[int, Array]] = {state.name: {} for state in rule.states}
+        self.counts: Array | None = None
+
+    def __getitem__(self, key: Key) -> ParamState:
+        return ParamState(self, key, self.positions[key])
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.positions)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __repr__(self) -> str:
+        return f"<state of {len(self)} parameters>"
+
+    def provide(self, stepped: Mapping[int, tuple[Layout, Settings]]) -> Descriptors:
+        """Make what these parameters lack. Return the state that they use, as a plan's operands."""
+        self.grow_counts()
+        operands: list[Array] = []
+        for k, state in enumerate(self.rule.states):
+            arrays = self.arrays[state.name]
+            users = {at: each for at, each in stepped.items() if each[1].needs[k]}
+            lacking: dict[float, dict[int, Layout]] = {}
+            for at, (layout, settings) in users.items():
+                if at not in arrays:
+                    start = getattr(settings.options, state.start) if state.start else 0.0
+                    lacking.setdefault(start, {})[at] = packed_like(layout)
+            for start, layouts in lacking.items():
+                arrays.update(zip(layouts, self.backend.allocate(list(layouts.values()), start), strict=True))
+            operands += [arrays[at] if at in users else None for at in range(len(self))]
+        return describe(operands, lambda _: "state", lambda _: True)
+
+    def grow_counts(self) -> Array:
+        """The counts, with a row for every parameter. A program that held the old ones is stale."""
+        if self.counts is None or len(self.counts) < len(self):
+            (counts,) = self.backend.allocate([((len(self), 2), (16, 8), np.dtype(np.int64), self.backend.device)], 0)
+            if self.counts is not None:
+                counts[: len(self.counts)] = self.counts
+            self.counts = counts
+        return self.counts
+
+
+class ParamState(Mapping[str, Any]):
+    """One parameter's live state arrays by name, and its count under "step".
+
+    Assigning a count or an array writes its value through; the arrays themselves never change.
+    """
+
+    def __init__(self, store: StateStore, key: Key, position: int) -> None:
+        self._store, self._key, self._at = store, key, position
+
+    def __getitem__(self, name: str) -> Any:
+        store = self._store
+        if name != "step":
+            if name not in self:
+                raise KeyError(name)
+            return store.arrays[name][self._at]
+        if store.counts is None or self._at >= len(store.counts):
+            return 0
+        with store.backend.active():
+            store.backend.wait()
+            return int(store.counts[self._at, STEPS])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        backend, label = self._store.backend, f"state[{self._key!r}][{name!r}]"
+        if name == "step":
+            count = check_count(label, value, 0)
+            with backend.active():
+                backend.wait()  # on both sides, since steps may run on other streams
+                self._store.grow_counts()[self._at, STEPS] = count
+                backend.wait()
+            return
+        if name not in self:
+            raise ValueError(f"{label}: expected one of {list(self)}; state is made at a parameter's first gradient")
+        live = self[name]
+        (_, given), (lead, layout), _ = describe([live, value], lambda _: label, lambda _: False)
+        if lead is None or layout is None:
+            raise TypeError(f"{label}: expected an array, found None")
+        check_array(layout, backend.device, False, lambda _: label, 0)
+        check_match(layout, lead, False, lambda _: label, 0)
+        with backend.active():
+            live[...] = given
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _names(self) -> Sequence[str]:
+        return ["step", *(name for name, arrays in self._store.arrays.items() if self._at in arrays)]
