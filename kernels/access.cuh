@@ -19,15 +19,15 @@ INLINE Word* global(const char* address) {
 struct Wide {  // aligned to 16 bytes
   template <class S, int N>
   static INLINE void read(const char* address, S (&values)[N]) {
-    uint4 words[sizeof values / 16];
-    for (int i = 0; i < sizeof values / 16; ++i) words[i] = OG_LD(global<uint4>(address) + i);
+    float4 words[sizeof values / 16];
+    for (int i = 0; i < sizeof values / 16; ++i) words[i] = OG_LD(global<float4>(address) + i);
     memcpy(values, words, sizeof values);
   }
   template <class S, int N>
   static INLINE void write(char* address, const S (&values)[N]) {
-    uint4 words[sizeof values / 16];
+    float4 words[sizeof values / 16];
     memcpy(words, values, sizeof values);
-    for (int i = 0; i < sizeof values / 16; ++i) OG_ST(global<uint4>(address) + i, words[i]);
+    for (int i = 0; i < sizeof values / 16; ++i) OG_ST(global<float4>(address) + i, words[i]);
   }
 };
 

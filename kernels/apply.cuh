@@ -27,7 +27,8 @@ INLINE void apply_one(const Step<V>& step, char* const (&at)[V::kOperands]) {
 
 // The operands fill their memory in one order, so an element has the same offset in each.
 template <class V, int kBlock>
-INLINE void apply_dense(const Task<V> task, int chunk) {
+INLINE void apply_dense(const Task<V>& source, int chunk) {
+  const Task<V> task = source;
   // As many elements as make 16 bytes of the narrowest operand.
   constexpr int kWidth = (item_size<V>(kGrad) | item_size<V>(kParam) | item_size<V>(kUpdate)) & 4 ? 4 : 2;
   const Span span = own_span(task, chunk);
@@ -53,7 +54,7 @@ INLINE void apply_dense(const Task<V> task, int chunk) {
   }
 #pragma unroll 1
   for (i = wide + threadIdx.x; i < count; i += kBlock) {
-    seek(span.begin + i);
+    for (int k = 0; k < V::kOperands; ++k) at[k] = source.address[k] + (span.begin + i) * item_size<V>(k);
     apply_one(task.step, at);
   }
 }

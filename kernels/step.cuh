@@ -42,18 +42,22 @@ struct Step {
     for (int k = kParam; k < V::kOperands; ++k)
       if (V::has(k) && k != kUpdate) load<T, Access>(at[k], x[k]);
 
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate];
+    if (sign < 0)
+      for (int i = 0; i < N; ++i) grad[i] = -grad[i];
+    // A decay of 0 is left out, or it would turn an infinite weight into NaN.
+    if (l2 != 0)
+      for (int i = 0; i < N; ++i) grad[i] = fma(l2, param[i], grad[i]);
+    if (decay != 0)
+      for (int i = 0; i < N; ++i) param[i] = fma(-decay, param[i], param[i]);
     for (int i = 0; i < N; ++i) {
-      T grad = sign * x[kGrad][i], &param = x[kParam][i];
-      // The tests keep an infinite weight from turning into NaN through a decay of 0.
-      if (l2 != 0) grad = fma(l2, param, grad);
-      if (decay != 0) param = fma(-decay, param, param);
-      x[kUpdate][i] = call_rule(grad, x, i);
-      param -= x[kUpdate][i];
+      update[i] = call_rule(grad[i], x, i);
+      param[i] -= update[i];
     }
 
     for (int k = kParam; k < V::kOperands; ++k)
       if (V::has(k) && k != kUpdate) store<T, Access>(at[k], x[k]);
-    if (V::has(kUpdate)) store<typename V::Update, Access>(at[kUpdate], x[kUpdate]);
+    if (V::has(kUpdate)) store<typename V::Update, Access>(at[kUpdate], update);
     const T zeros[N] = {};
     if (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
   }
