@@ -37,10 +37,13 @@ def gpt2() -> list[Shape]:
     return [(50257, d), (1024, d), *(norm + attention + norm + mlp) * 12, *norm]
 
 
-def workloads(on_gpu: bool, tiny: bool) -> dict[str, list[Shape]]:
-    """Tiny ones only try the benchmark's path; their times mean nothing."""
+NAMES = ("large", "resnet50", "gpt2", "small")
+
+
+def workloads(on_gpu: bool, room: int, tiny: bool) -> dict[str, list[Shape]]:
+    """The large array shrinks to `room` elements. Tiny workloads only try the benchmark's path."""
     full: dict[str, list[Shape]] = {
-        "large": [(2**28 if on_gpu else 2**25,)],
+        "large": [(min(2**28 if on_gpu else 2**25, 2 ** (room.bit_length() - 1)),)],
         "resnet50": resnet50(),
         "gpt2": gpt2(),
         "small": [(256,)] * 1000,

@@ -1,0 +1,40 @@
+# RUN= prefixes each command that may use a GPU, and ARGS= is appended to it.
+PYTHON ?= python3
+VENV ?= .venv
+RUN ?=
+ARGS ?=
+# The extra that brings CuPy: cuda12, cuda13, or empty for none. By default the driver is asked.
+CUDA ?= $(shell $(PYTHON) optim_gpu/driver.py)
+
+PY = $(VENV)/bin/python
+
+.PHONY: demo test bench lint gpu-check cupy
+
+demo: $(VENV)/has-demo cupy
+	$(RUN) $(PY) examples/digits.py $(ARGS)
+
+test: $(VENV)/has-test cupy
+	$(RUN) $(PY) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+bench: $(VENV)/has-bench cupy
+	$(RUN) $(PY) -m bench $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy --strict
+
+# Installs nothing, so that it runs on a borrowed machine without a network.
+gpu-check:
+	$(RUN) $(if $(wildcard $(PY)),$(PY),$(PYTHON)) -m bench.gpu_check $(ARGS)
+
+$(PY):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(PY)
+	$(PY) -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+# Apart from the other extras, since torch may pin another CUDA than the driver needs.
+cupy: | $(PY)
+	@$(foreach extra,$(CUDA),$(MAKE) --silent $(VENV)/has-$(extra))

@@ -1,0 +1,44 @@
+"""Times every rule beside torch, hand-written steps and a copy, on the GPU if there is one."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import report
+from .by_hand import CASES
+from .machine import ROOT, find_cpu, find_gpu, optional
+from .measure import Results, measure
+from .workloads import NAMES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="time the NumPy backend even if there is a GPU")
+    parser.add_argument("--rules", nargs="+", choices=list(CASES), default=())
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=())
+    parser.add_argument("--tiny", action="store_true", help="only try the path, on tiny arrays")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench", help="the folder for the results")
+    arguments = parser.parse_args()
+
+    machine = (None if arguments.cpu else find_gpu()) or find_cpu()
+    if machine.simulated and not arguments.tiny:
+        sys.exit("The GPU is simulated, so it has no timings. --tiny tries the path, and --cpu times NumPy.")
+    results = Results(machine.facts(), machine.on_gpu)
+    for done in measure(machine, results, arguments.tiny, arguments.rules, arguments.workloads):
+        print(f"measured: {done}", file=sys.stderr)
+
+    text = report.markdown(results, f"Benchmark on {machine.name}")
+    print(text)
+    report.write(arguments.out / "bench.md", text)
+    report.write(arguments.out / "bench.json", report.as_json(results))
+    if results.rows and not machine.simulated and optional("matplotlib"):
+        report.draw(results, arguments.out / "bench.png")
+    else:
+        print("There is no chart, which needs timings and matplotlib.", file=sys.stderr)
+    print(f"Wrote to {arguments.out}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""The ways to step one set of arrays, and the check that they all compute the same."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import optim_gpu as og
+
+from .by_hand import CASES, LR, plain_kernel
+from .machine import Machine
+
+Step: TypeAlias = Callable[[], object]
+
+BOUND, UNBOUND, TEXTBOOK, PLAIN = "optim_gpu, bound", "optim_gpu", "textbook", "plain kernels"
+TORCH = {"torch fused": {"fused": True}, "torch foreach": {"foreach": True}, "torch loop": {"foreach": False}}
+
+
+def contenders(machine: Machine, rule: str, params: list[Any], grads: list[Any]) -> dict[str, Step]:
+    """All of them step the same `params`, each with state of its own. The textbook form comes first."""
+    xp, case, make = machine.xp, CASES[rule], getattr(og, rule)
+    steps = {TEXTBOOK: _per_array(xp, rule, params, grads, partial(case.expressions, xp))}
+    # A framework hands over gradients at new addresses, so two copies take turns.
+    turns = itertools.cycle([grads, [grad.copy() for grad in grads]] if machine.on_gpu else [grads])
+    unbound = make(params, LR, **case.options)
+    steps[UNBOUND] = lambda: unbound.step(next(turns))
+    if machine.on_gpu:
+        kernel = plain_kernel(xp, rule)
+        steps[BOUND] = make(params, LR, grads=grads, **case.options).step
+        steps[PLAIN] = _per_array(
+            xp, rule, params, grads, lambda t, p, g, *state: kernel(g, LR, 1 - 0.9**t, 1 - 0.999**t, p, *state)[1:]
+        )
+    return steps | (_torch_variants(machine.torch, rule, params, grads) if machine.torch else {})
+
+
+def check(xp: Any, steps: dict[str, Step], params: list[Any]) -> None:
+    """Raise unless three steps from zero take every contender where they take the first."""
+    expected = None
+    for name, step in steps.items():
+        for param in params:
+            param.fill(0)
+        for _ in range(3):
+            step()
+        found = xp.concatenate([param.ravel() for param in params])
+        expected = found if expected is None else expected
+        # Rounding makes about 1e-7, and 1 − β₂ formed in float32, as some torch kernels have it, 1e-5.
+        error, size = float(abs(found - expected).max()), float(abs(expected).max())
+        if not error < 1e-4 * size:
+            raise AssertionError(f"{name} is off by {error:.3g} in steps of {size:.3g}")
+
+
+def _per_array(xp: Any, rule: str, params: list[Any], grads: list[Any], update: Callable[..., Any]) -> Step:
+    rows = [[p, g, *(xp.zeros_like(p) for _ in CASES[rule].states)] for p, g in zip(params, grads, strict=True)]
+    count = itertools.count(1)
+
+    def step() -> None:
+        t = next(count)
+        for arrays in rows:
+            arrays[2:] = update(t, *arrays)
+
+    return step
+
+
+def _torch_variants(torch: Any, rule: str, params: list[Any], grads: list[Any]) -> dict[str, Step]:
+    view = torch.from_numpy if isinstance(params[0], np.ndarray) else torch.from_dlpack
+    tensors = [view(param) for param in params]
+    for tensor, grad in zip(tensors, grads, strict=True):
+        tensor.grad = view(grad)
+    probe = tensors[0].new_ones(1)
+    probe.grad = probe.clone()
+    make, steps = getattr(torch.optim, rule), {}
+    for name, switch in TORCH.items():
+        try:
+            make([probe], lr=LR, **switch).step()
+        except (TypeError, RuntimeError):  # torch fuses only some rules, on some devices
+            continue
+        steps[name] = make(tensors, lr=LR, **CASES[rule].options, **switch).step
+    return steps

@@ -1,0 +1,119 @@
+"""The measurements: each rule on each workload, and what a step costs the host."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import tracemalloc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import optim_gpu as og
+
+from .by_hand import CASES, LR, plain_kernel
+from .contenders import UNBOUND, Step, check, contenders
+from .machine import Machine
+from .timing import FULL, TINY, Effort, interleave
+from .workloads import Shape, elements, workloads
+
+_COPY = "copy"
+#: For each element: the weights, the gradients, every contender's state, and temporaries.
+_BYTES_NEEDED = 100
+
+
+class Row(NamedTuple):
+    workload: str
+    rule: str
+    contender: str
+    seconds: float
+    spread: float
+    host_seconds: float
+    gb_per_s: float  #: the least bytes that the rule must move, over the time
+    share: float  #: of the copy's rate in the same rounds
+
+
+@dataclass
+class Results:
+    facts: dict[str, str]
+    on_gpu: bool
+    notes: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    host_seconds: dict[str, float] = field(default_factory=dict)
+    temporary_bytes: int | None = None  #: the NumPy backend's peak
+
+
+def measure(
+    machine: Machine, results: Results, tiny: bool, rules: Sequence[str] = (), only: Sequence[str] = ()
+) -> Iterator[str]:
+    """Fill `results`, and name each part as it is finished."""
+    effort = TINY if tiny else FULL
+    if machine.simulated:
+        results.notes.append("The device is simulated, so no timing is reported.")
+    elif tiny:
+        results.notes.append("The arrays are tiny, to try the benchmark itself. The times mean nothing.")
+    if machine.on_gpu:
+        results.host_seconds = _host_costs(machine, effort, 20 if tiny else 1000)
+        yield "host time"
+    every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
+    source = _random(machine.xp, every["large"])[0]
+    target = source.copy()
+    for workload, shapes in every.items():
+        if only and workload not in only:
+            continue
+        if elements(shapes) * _BYTES_NEEDED > machine.memory:
+            results.notes.append(f"The workload {workload} is left out for lack of memory.")
+            continue
+        params, grads = _random(machine.xp, shapes), _random(machine.xp, shapes)
+        for rule in rules or CASES:
+            steps = contenders(machine, rule, params, grads)
+            check(machine.xp, steps, params)
+            if not machine.on_gpu:
+                results.temporary_bytes = max(results.temporary_bytes or 0, _peak_bytes(steps[UNBOUND]))
+            timings = interleave(machine, {**steps, _COPY: lambda: machine.xp.copyto(target, source)}, effort)
+            ceiling = 2 * source.nbytes / timings[_COPY].seconds
+            for name, timing in timings.items():
+                rate = ceiling if name == _COPY else CASES[rule].least_bytes * elements(shapes) / timing.seconds
+                results.rows.append(Row(workload, rule, name, *timing, rate / 1e9, rate / ceiling))
+            del steps
+            gc.collect()
+            machine.release()
+            yield f"{workload} {rule}"
+
+
+def _host_costs(machine: Machine, effort: Effort, many: int) -> dict[str, float]:
+    """Adam on arrays so small that only the host's time counts."""
+    cupy = machine.xp
+    params, grads, others = (_random(cupy, [(256,)] * many) for _ in range(3))
+    p, g, m, v = params[0], grads[0], cupy.zeros(256, np.float32), cupy.zeros(256, np.float32)
+    unbound, turns, plain = og.Adam(params), itertools.cycle([grads, others]), plain_kernel(cupy, "Adam")
+    empty = cupy.RawKernel('extern "C" __global__ void empty() {}', "empty")
+    function, count = empty.kernel.ptr, itertools.count(1)
+    steps: dict[str, Step] = {
+        "bare launch": lambda: cupy.cuda.driver.launchKernel(function, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0),
+        "bound step, few arrays": og.Adam(params[:10], grads=grads[:10]).step,
+        "bound step, many arrays": og.Adam(params, grads=grads).step,
+        "unbound step, many arrays": lambda: unbound.step(next(turns)),
+        "reading many gradients": lambda: [(grad.data.ptr, grad.shape, grad.dtype) for grad in next(turns)],
+        "function, one array": lambda: og.adam_step(p, g, m, v, step=next(count), lr=LR),
+        "plain kernel, one array": lambda: plain(g, LR, 1 - 0.9 ** (t := next(count)), 1 - 0.999**t, p, m, v),
+    }
+    timings = interleave(machine, steps, effort._replace(rounds=3 * effort.rounds))
+    return {name: timing.host_seconds for name, timing in timings.items()}
+
+
+def _random(xp: Any, shapes: list[Shape]) -> list[Any]:
+    """Zeros could be faster than real data. One random tile, repeated, is quick to make at any size."""
+    tile = xp.asarray(np.random.default_rng(0).standard_normal(min(elements(shapes), 1_000_003), np.float32))
+    return [xp.resize(tile[: elements([shape])], shape).copy() for shape in shapes]
+
+
+def _peak_bytes(step: Step) -> int:
+    tracemalloc.start()
+    try:
+        step()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,103 @@
+"""Writes results as Markdown tables, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .contenders import BOUND, PLAIN, TEXTBOOK, UNBOUND
+from .measure import Results
+from .targets import by_case, fastest_torch, targets
+
+
+def markdown(results: Results, title: str, preface: str = "") -> str:
+    goals = [
+        (
+            target.what,
+            f"{'≤' if target.at_most else '≥'} {target.goal:g}",
+            _number(target.measured, ".3f" if target.goal < 1.1 else ".2f"),
+            "–" if math.isnan(target.measured) else "yes" if target.met else "**no**",
+        )
+        for target in targets(results)
+    ]
+    host = [(name, _number(seconds * 1e6, ".1f")) for name, seconds in results.host_seconds.items()]
+    steps = [
+        (
+            *row[:3],
+            _number(row.seconds * 1e3, ".3f"),
+            _number(row.spread, ".1%"),
+            _number(row.gb_per_s, ".1f"),
+            _number(row.share, ".1%"),
+            _number(row.host_seconds * 1e3, ".3f"),
+        )
+        for row in results.rows
+    ]
+    columns = ("workload", "rule", "contender", "median ms", "spread", "GB/s", "of copy", "host ms")
+    parts = [
+        f"# {title}",
+        *results.notes,
+        _table("Machine", ("item", "value"), results.facts.items()),
+        preface,
+        _table("Targets", ("ratio", "target", "measured", "met"), goals),
+        _table("Host time of Adam, launches included", ("call", "µs"), host),
+        _table("Steps in float32", columns, steps),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def as_json(results: Results) -> str:
+    document = {
+        **vars(results),
+        "rows": [row._asdict() for row in results.rows],
+        "targets": [{**target._asdict(), "met": target.met} for target in targets(results)],
+    }
+    # JSON has no NaN, which stands for a withheld timing.
+    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def draw(results: Results, path: Path) -> None:
+    """A panel for each workload, with a group of bars for each rule."""
+    from matplotlib.figure import Figure
+
+    panels: dict[str, dict[str, dict[str, float]]] = {}
+    for (workload, rule), rows in by_case(results).items():
+        shown = {name: rows.get(name) for name in (BOUND, UNBOUND, PLAIN, TEXTBOOK)} | {"torch": fastest_torch(rows)}
+        for name, row in shown.items():
+            if row:
+                panels.setdefault(workload, {}).setdefault(name, {})[rule] = 100 * row.share
+    figure = Figure(figsize=(9, 1 + 2.2 * len(panels)), layout="constrained")
+    axes: Any
+    for axes, (workload, bars) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
+        width = 0.8 / len(bars)
+        for number, (name, shares) in enumerate(bars.items()):
+            axes.bar([i - 0.4 + (number + 0.5) * width for i in range(len(shares))], shares.values(), width, label=name)
+            axes.set_xticks(range(len(shares)), list(shares))
+        axes.set(title=workload, ylabel="% of copy bandwidth")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(f"{results.facts['device']}: float32 steps, higher is faster")
+    figure.savefig(path, dpi=110)
+
+
+def write(path: Path, text: str) -> None:
+    """A kill leaves either the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".part")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def _table(heading: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    cells = [columns, *rows]
+    if len(cells) == 1:
+        return ""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+    return f"## {heading}\n\n" + "\n".join(lines)
+
+
+def _number(value: float, spec: str) -> str:
+    return "–" if math.isnan(value) else format(value, spec)

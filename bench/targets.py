@@ -1,0 +1,73 @@
+"""The speed targets, each a ratio of two figures from one run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .contenders import BOUND, TEXTBOOK, TORCH, UNBOUND
+from .measure import Results, Row
+
+_OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3}
+
+
+class Target(NamedTuple):
+    what: str
+    measured: float
+    goal: float
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.measured <= self.goal if self.at_most else self.measured >= self.goal
+
+
+def targets(results: Results) -> list[Target]:
+    """Those that the results so far can answer. The GPU's are set for an H100 or H200."""
+    found = [*_host_targets(results.host_seconds)] if results.host_seconds else []
+    for (workload, rule), rows in by_case(results).items():
+        found += (_gpu_targets if results.on_gpu else _numpy_targets)(workload, rule, rows)
+    if results.temporary_bytes is not None:
+        found.append(Target("temporaries of a step, MB", results.temporary_bytes / 1e6, 16, at_most=True))
+    return found
+
+
+def by_case(results: Results) -> dict[tuple[str, str], dict[str, Row]]:
+    cases: dict[tuple[str, str], dict[str, Row]] = {}
+    for row in results.rows:
+        cases.setdefault((row.workload, row.rule), {})[row.contender] = row
+    return cases
+
+
+def fastest_torch(rows: dict[str, Row]) -> Row | None:
+    return min((rows[name] for name in TORCH if name in rows), key=lambda row: row.seconds, default=None)
+
+
+def _numpy_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
+    if workload == "resnet50":
+        yield Target(f"{workload} {rule}: speed over textbook", rows[TEXTBOOK].seconds / rows[UNBOUND].seconds, 1.8)
+
+
+def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
+    if workload == "large":
+        yield Target(f"{workload} {rule}: share of the copy bandwidth", rows[BOUND].share, 0.92)
+    if (torch := fastest_torch(rows)) is None:
+        return
+    goals = {BOUND: 20.0, UNBOUND: 2.0} if workload == "small" else {UNBOUND: _OVER_TORCH.get(rule, 0)}
+    for ours, goal in goals.items():
+        if goal:
+            what = f"{workload} {rule}{', bound' * (ours == BOUND)}: speed over {torch.contender}"
+            yield Target(what, torch.seconds / rows[ours].seconds, goal)
+
+
+def _host_targets(seconds: dict[str, float]) -> Iterator[Target]:
+    def ratio(ours: str, launches: int, other: str, other_launches: int) -> float:
+        launch = seconds["bare launch"]
+        return (seconds[ours] - launches * launch) / (seconds[other] - other_launches * launch)
+
+    flat = ratio("bound step, many arrays", 2, "bound step, few arrays", 2)
+    yield Target("host time, bound step: 1000 arrays over 10", flat, 1.2, at_most=True)
+    unbound = ratio("unbound step, many arrays", 2, "reading many gradients", 0)
+    yield Target("host time, unbound step: over reading the gradients", unbound, 3, at_most=True)
+    function = ratio("function, one array", 1, "plain kernel, one array", 1)
+    yield Target("host time, function: over a plain kernel call", function, 3, at_most=True)
