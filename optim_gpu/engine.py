@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .arrays import ABSENT, HOST, Array, Descriptors, Label, Layout, describe
 from .backends.base import Backend, Program
-from .checks import check_array, check_match
+from .checks import check_array, check_match, check_rate
 from .overlap import Fence, check_disjoint, reaches
 from .parameters import Parameters
 from .plan import Member, make_plan
@@ -33,7 +33,7 @@ class Engine:
             self.refresh()
         with self._backend.active():
             if self._backend.device == HOST:
-                self._check_host_targets()
+                self._recheck_host_arrays()
             grads = self._describe_bound() if given is None else self._describe(given, self._written)
             if self._program is None or grads.addresses is not self._cleared:
                 self._admit(grads)
@@ -128,8 +128,10 @@ class Engine:
         exclusive = [each and not may_share for each in written] + [True] * len(self._targets.layouts)
         check_disjoint(arrays, reaches(arrays.layouts), exclusive, label)
 
-    def _check_host_targets(self) -> None:
+    def _recheck_host_arrays(self) -> None:
         """NumPy lets an array be locked, resized or reshaped in place after it was handed over."""
+        for tuning in self._tunings:  # A rate in an array may have changed too, and here it is cheap to read.
+            check_rate(tuning.lr, HOST)
         for at, (array, layout, _) in enumerate(zip(*self._targets, strict=True), len(self.params.keys)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
                 raise ValueError(

@@ -42,7 +42,7 @@ class Backend(ABC):
         """Return when the device has done all of its work."""
 
     @abstractmethod
-    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: complex) -> list[Array]:
         """Make gapless arrays that are filled with a value."""
 
     @abstractmethod

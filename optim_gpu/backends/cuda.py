@@ -41,7 +41,7 @@ class CudaBackend(Backend):
     def wait(self) -> None:
         cupy.cuda.Device(self.device).synchronize()
 
-    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: complex) -> list[Array]:
         # One allocation and one fill for each dtype, however many arrays there are.
         ends: dict[np.dtype[Any], int] = {}
         offsets = []

@@ -26,7 +26,7 @@ class NumpyBackend(Backend):
     def wait(self) -> None:
         """NumPy's work is done when it returns."""
 
-    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: complex) -> list[Array]:
         return [
             np.ndarray(shape, dtype, np.full(shape, value, dtype), strides=strides)
             for shape, strides, dtype, _ in layouts

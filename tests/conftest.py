@@ -1,0 +1,72 @@
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, where a test finds no GPU")
+    parser.addoption("--require-simulator", action="store_true", help="fail wherever a GPU test is skipped")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        fixtures = getattr(item, "fixturenames", ())
+        if "cupy" in fixtures:
+            item.add_marker("gpu")
+        if "trace" in fixtures:
+            item.add_marker("simulator")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--require-simulator"):
+        report.outcome, report.longrepr = "failed", f"A GPU test may not be skipped here. {report.longrepr[2]}"
+    return report
+
+
+@cache
+def _why_no_gpu():
+    try:
+        import cupy
+
+        return None if cupy.cuda.runtime.getDeviceCount() else "CuPy sees no GPU"
+    except Exception as error:
+        return f"no GPU: {error}"
+
+
+@pytest.fixture(scope="session")
+def cupy(request):
+    if reason := _why_no_gpu():
+        (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)(reason)
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture(scope="session", params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def xp(request):
+    """Runs one test body on each backend."""
+    return np if request.param == "numpy" else request.getfixturevalue("cupy")
+
+
+@pytest.fixture
+def trace(cupy):
+    """Counts launches, bytes and waits, which only the simulated device can do."""
+    return pytest.importorskip("cudasim", reason="only a simulated device counts its work").trace
+
+
+@pytest.fixture
+def two_gpus(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")

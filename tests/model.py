@@ -1,0 +1,94 @@
+"""The documented formulas in plain float64. It shares no code or default with the package."""
+
+import numpy as np
+
+_ADAM = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "bias_correction": True}
+DEFAULTS = {
+    "SGD": {"lr": 1e-3},
+    "RMSprop": {"lr": 1e-2, "rho": 0.99, "eps": 1e-8},
+    "Adam": _ADAM,
+    "AdamW": _ADAM | {"weight_decay": 0.01, "decoupled_weight_decay": True},
+    "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
+    "Adagrad": {"lr": 1e-2, "eps": 1e-10},
+}
+
+
+class _Zeros(dict):
+    def __missing__(self, key):
+        return 0
+
+
+def reals(array):
+    """A float64 copy on the host, with a last axis of two for a complex array."""
+    array = np.asarray(array.get() if hasattr(array, "get") else array)
+    return np.array(np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array, np.float64)
+
+
+class Model:
+    """Follows one parameter."""
+
+    def __init__(self, case, param):
+        self.rule, self.options = case.rule, _Zeros({"lr_mult": 1} | DEFAULTS[case.rule] | case.options)
+        self.param, self.state, self.t = reals(param), {}, 0
+
+    def step(self, grad, **changes):
+        """Returns the rule's step."""
+        o = _Zeros(self.options | changes)
+        self.t += 1
+        g, lr = -reals(grad) if o["maximize"] else reals(grad), o["lr"] * o["lr_mult"]
+        if o["decoupled_weight_decay"]:
+            self.param = self.param * (1 - lr * o["weight_decay"])
+        else:
+            g = g + o["weight_decay"] * self.param
+        update = getattr(self, self.rule.lower())(g, lr, o)
+        self.param = self.param - update
+        return update
+
+    def keep(self, name, value):
+        self.state[name] = value
+        return value
+
+    def average(self, name, x, rho, start=0):
+        return self.keep(name, rho * self.state.get(name, start) + (1 - rho) * x)
+
+    def sgd(self, g, lr, o):
+        if not o["momentum"]:
+            return lr * g
+        g, lr = (lr * g, 1) if o["lr_in_momentum"] else (g, lr)
+        b = self.state.get("momentum_buffer")
+        b = self.keep("momentum_buffer", g if b is None else o["momentum"] * b + (1 - o["dampening"]) * g)
+        return lr * (g + o["momentum"] * b if o["nesterov"] else b)
+
+    def rmsprop(self, g, lr, o):
+        v = self.average("square_avg", g**2, o["rho"], o["initial_accumulator_value"])
+        if o["centered"]:
+            v = np.maximum(v - self.average("grad_avg", g, o["rho"]) ** 2, 0)
+        d = g / _root(v, o)
+        d, lr = (lr * d, 1) if o["lr_in_momentum"] else (d, lr)
+        if o["momentum"]:
+            d = self.keep("momentum_buffer", o["momentum"] * self.state.get("momentum_buffer", 0) + d)
+        return lr * d
+
+    def adam(self, g, lr, o):
+        m, v = self.average("exp_avg", g, o["betas"][0]), self.average("exp_avg_sq", g**2, o["betas"][1])
+        if o["amsgrad"]:
+            v = self.keep("max_exp_avg_sq", np.maximum(self.state.get("max_exp_avg_sq", 0), v))
+        # 1 − βᵗ as a geometric sum, which has no cancellation.
+        c1, c2 = ((1 - b) * sum(b**i for i in range(self.t)) if o["bias_correction"] else 1 for b in o["betas"])
+        return lr * (m / c1) / (np.sqrt(v / c2) + (o["eps"] / np.sqrt(c2) if o["eps_hat"] else o["eps"]))
+
+    adamw = adam
+
+    def adadelta(self, g, lr, o):
+        v = self.average("square_avg", g**2, o["rho"])
+        d = g * np.sqrt((self.state.get("acc_delta", 0) + o["eps"]) / (v + o["eps"]))
+        self.average("acc_delta", d**2, o["rho"])
+        return lr * d
+
+    def adagrad(self, g, lr, o):
+        s = self.keep("sum", self.state.get("sum", o["initial_accumulator_value"]) + g**2)
+        return lr / (1 + (self.t - 1) * o["lr_decay"]) * g / _root(s, o)
+
+
+def _root(v, o):
+    return np.sqrt(v + o["eps"]) if o["eps_in_sqrt"] else np.sqrt(v) + o["eps"]

@@ -1,0 +1,70 @@
+"""Every rule and option set. A row here is enrolled in each test that takes `case`."""
+
+from typing import NamedTuple
+
+import pytest
+
+import optim_gpu as og
+
+
+class Case(NamedTuple):
+    rule: str
+    options: dict
+    states: tuple
+
+    def optimizer(self, params, **more):
+        return getattr(og, self.rule)(params, **self.options | more)
+
+    def function(self, param, grad, state, **more):
+        getattr(og, f"{self.rule.lower()}_step")(param, grad, **state, **self.options | more)
+
+    def new_state(self, xp, param):
+        start = self.options.get("initial_accumulator_value", 0)
+        start *= 1 + 1j if param.dtype.kind == "c" else 1
+        return {name: xp.full_like(param, start if name in ("square_avg", "sum") else 0) for name in self.states}
+
+
+BUFFER, SQUARE, MOMENTS = ("momentum_buffer",), ("square_avg",), ("exp_avg", "exp_avg_sq")
+L2 = {"weight_decay": 0.1, "maximize": True, "lr_mult": 0.5}
+DECOUPLED = {"weight_decay": 0.2, "decoupled_weight_decay": True}
+
+# Every value is away from its default, and eps is large enough for its place to matter.
+CASES = {
+    "sgd": Case("SGD", {}, ()),
+    "sgd-l2": Case("SGD", {"lr": 0.1, **L2}, ()),
+    "sgd-dampened": Case("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}, BUFFER),
+    "sgd-nesterov": Case("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True}, BUFFER),
+    "sgd-all": Case("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True, "lr_in_momentum": True, **DECOUPLED}, BUFFER),
+    "rmsprop": Case("RMSprop", {}, SQUARE),
+    "rmsprop-momentum": Case("RMSprop", {"lr": 0.03, "rho": 0.8, "eps": 0.1, "momentum": 0.7, **L2}, SQUARE + BUFFER),
+    "rmsprop-centered": Case("RMSprop", {"lr": 0.03, "rho": 0.9, "eps": 0.1, "centered": True}, (*SQUARE, "grad_avg")),
+    "rmsprop-all": Case(
+        "RMSprop",
+        {"lr": 0.03, "rho": 0.8, "eps": 0.1, "momentum": 0.7, "centered": True, "eps_in_sqrt": True}
+        | {"lr_in_momentum": True, "initial_accumulator_value": 0.5, **DECOUPLED},
+        (*SQUARE, *BUFFER, "grad_avg"),
+    ),
+    "adam": Case("Adam", {}, MOMENTS),
+    "adam-l2": Case("Adam", {"lr": 0.1, "betas": (0.7, 0.9), "eps": 0.1, **L2}, MOMENTS),
+    "adam-uncorrected": Case("Adam", {"lr": 0.02, "bias_correction": False}, MOMENTS),
+    "adam-all": Case(
+        "Adam",
+        {"lr": 0.1, "betas": (0.7, 0.8), "eps": 0.1, "amsgrad": True, "eps_hat": True, **DECOUPLED},
+        (*MOMENTS, "max_exp_avg_sq"),
+    ),
+    "adamw": Case("AdamW", {}, MOMENTS),
+    "adamw-amsgrad": Case(
+        "AdamW", {"lr": 0.1, "betas": (0.7, 0.8), "amsgrad": True, **L2}, (*MOMENTS, "max_exp_avg_sq")
+    ),
+    "adadelta": Case("Adadelta", {}, (*SQUARE, "acc_delta")),
+    "adadelta-all": Case("Adadelta", {"lr": 0.5, "rho": 0.7, "eps": 0.01, **L2}, (*SQUARE, "acc_delta")),
+    "adagrad": Case("Adagrad", {}, ("sum",)),
+    "adagrad-decayed": Case(
+        "Adagrad", {"lr": 0.1, "eps": 0.1, "lr_decay": 0.2, "initial_accumulator_value": 0.5, **L2}, ("sum",)
+    ),
+    "adagrad-all": Case("Adagrad", {"lr": 0.1, "eps": 0.1, "eps_in_sqrt": True, **DECOUPLED}, ("sum",)),
+}
+
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
+#: Each rule with its defaults, for what does not depend on options.
+every_rule = pytest.mark.parametrize("case", [CASES[name] for name in CASES if "-" not in name], ids=lambda c: c.rule)

@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+
+import optim_gpu as og
+
+from .model import Model
+from .support import assert_close, host, normal, ones
+from .table import CASES, every_rule
+
+
+def adam_arrays(xp, size=3):
+    return ones(xp, size), ones(xp, size), xp.zeros(size, "float32"), xp.zeros(size, "float32")
+
+
+def test_it_returns_none_and_leaves_the_gradient(xp):
+    p, g, m, v = adam_arrays(xp)
+    assert og.adam_step(p, g, m, v, step=1, lr=0.1) is None
+    assert host(p) == pytest.approx(0.9)
+    assert (host(g) == 1).all()
+
+
+@every_rule
+def test_update_out_gets_the_rules_step_without_decoupled_decay(xp, case):
+    rng, decay = np.random.default_rng(0), {"weight_decay": 0.5, "decoupled_weight_decay": True}
+    start, grad = normal(rng, 21), normal(rng, 21)
+    param, out, model = xp.array(start), xp.array(np.full(21, np.nan, "float32")), Model(case, start)
+    case.function(param, xp.array(grad), case.new_state(xp, param), step=1, update_out=out, **decay)
+    assert_close(out, model.step(grad, **decay))
+    assert_close(param, model.param)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_caffe2s_operator_has_no_weight_and_overwrites_its_gradient(xp, stride):
+    case, rng = CASES["rmsprop-momentum"]._replace(options={"momentum": 0.5}), np.random.default_rng(0)
+    options = {"eps_in_sqrt": True, "lr_in_momentum": True}
+    model, state = Model(case, np.zeros(9)), case.new_state(xp, ones(xp, 9))
+    for _ in range(3):
+        grad = xp.array(normal(rng, 9 * stride))[::stride]
+        expected = model.step(grad, lr=0.25, **options)
+        case.function(None, grad, state, lr=xp.array([0.25], "float32"), update_out=grad, **options)
+        assert_close(grad, expected, 3)
+        assert (host(grad) == host(state["momentum_buffer"])).all()
+
+
+def test_update_out_may_have_another_precision(xp):
+    out = xp.zeros(9, "float64")
+    og.sgd_step(ones(xp, 9), ones(xp, 9), lr=0.5, update_out=out)
+    assert (host(out) == 0.5).all()
+
+
+def test_zero_grad_zeroes_after_the_step(xp):
+    p, g, m, v = adam_arrays(xp, 11)
+    og.adam_step(p, g, m, v, step=1, lr=0.1, zero_grad=True)
+    assert host(p) == pytest.approx(0.9)
+    assert not host(g).any()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32", "float64"])
+def test_step_and_lr_may_be_arrays(xp, dtype):
+    expected, found = adam_arrays(xp), adam_arrays(xp)
+    og.adam_step(*expected, step=7, lr=0.25)
+    og.adam_step(*found, step=(step := xp.array([7], dtype)), lr=xp.array(0.25, "float32"))
+    assert_close(found[0], expected[0])
+    assert host(step) == 7
+
+
+def test_numpy_scalars_and_integers_are_numbers(xp):
+    p, g, m, v = adam_arrays(xp)
+    og.adam_step(p, g, m, v, step=np.int64(1), lr=np.float32(0.5), betas=[np.float64(0.9), 0], lr_mult=2, eps=0)
+    assert host(p) == pytest.approx(0, abs=1e-6)
+
+
+def test_a_rate_beyond_float32_overflows_alike_everywhere(xp):
+    og.sgd_step(param := ones(xp), ones(xp), lr=1e39)
+    assert (host(param) == -np.inf).all()
+
+
+def test_none_in_a_list_of_gradients_skips_that_array(xp):
+    params = [ones(xp), ones(xp)]
+    og.sgd_step(params, [None, ones(xp)], lr=1)
+    assert [host(param).tolist() for param in params] == [[1] * 3, [0] * 3]
+
+
+def test_empty_lists_are_accepted():
+    assert og.adam_step([], [], [], [], step=1) is None
+
+
+def test_state_that_no_option_needs_is_left_alone(xp):
+    og.adam_step(*adam_arrays(xp), peak := xp.zeros(3, "float32"), step=1)
+    og.sgd_step(ones(xp), ones(xp), buffer := xp.zeros(3, "float32"))
+    assert not host(peak).any()
+    assert not host(buffer).any()
+
+
+def test_rmsprop_updates_a_passed_buffer_at_momentum_zero(xp):
+    og.rmsprop_step(ones(xp), ones(xp), xp.zeros(3, "float32"), buffer := ones(xp))
+    assert host(buffer) == pytest.approx(10)
+
+
+@pytest.mark.parametrize(("step", "expected"), [(1, 1), (2, 1.5), (None, 1.5)])
+def test_sgd_overwrites_its_buffer_only_at_step_one(xp, step, expected):
+    og.sgd_step(ones(xp), ones(xp), buffer := ones(xp), momentum=0.5, step=step)
+    assert (host(buffer) == expected).all()
+
+
+def test_a_function_never_initialises_state(xp):
+    og.adagrad_step(ones(xp), ones(xp), total := xp.zeros(3, "float32"), step=1, initial_accumulator_value=5)
+    assert (host(total) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda p, g, m, v: og.adam_step(p, g, m, v), "step: expected"),
+        (lambda p, g, m, v: og.sgd_step(p, g, m, momentum=0.9, dampening=0.1), "step: expected"),
+        (lambda p, g, m, v: og.adagrad_step(p, g, m, lr_decay=0.1), "step: expected"),
+        (lambda p, g, m, v: og.adam_step(p, g, m, v, step=0), "step: expected.*found 0"),
+        (lambda p, g, m, v: og.adam_step(p, g, m, v, step=1.5), "step: expected.*1.5"),
+        (lambda p, g, m, v: og.adam_step(p, g, m, v, step=True), "step: expected.*True"),
+        (lambda p, g, m, v: og.adam_step(p, g, m, v, step=1, amsgrad=True), "max_exp_avg_sq: .*amsgrad"),
+        (lambda p, g, m, v: og.sgd_step(p, g, momentum=0.9), "momentum_buffer: .*momentum"),
+        (lambda p, g, m, v: og.rmsprop_step(p, g, v, centered=True), "grad_avg: .*centered"),
+        (lambda p, g, m, v: og.adam_step(p, g, None, v, step=1), "exp_avg: "),
+        (lambda p, g, m, v: og.sgd_step(None, g), "param: .*update_out"),
+        (lambda p, g, m, v: og.sgd_step(p, None), "grad: "),
+        (lambda p, g, m, v: og.sgd_step(None, g, update_out=m, weight_decay=0.1), "param: .*weight_decay"),
+        (lambda p, g, m, v: og.sgd_step([p, m], [g]), "param: expected 1 arrays.*found 2"),
+        (lambda p, g, m, v: og.sgd_step(p, [g]), "param: expected a list"),
+        (lambda p, g, m, v: og.sgd_step([p], g), "param: expected a NumPy or CuPy array, found list"),
+        (lambda p, g, m, v: og.sgd_step([p, None], [g, g]), r"param\[1\]"),
+        (lambda p, g, m, v: og.sgd_step([p, m], [g, g[:2]]), r"grad\[1\]: expected shape \(3,\), found \(2,\)"),
+        (lambda p, g, m, v: og.sgd_step(p, g, update_out=g, zero_grad=True), "overlaps"),
+        (lambda p, g, m, v: og.sgd_step(p, g, update_out=g[::-1]), "update_out.*overlaps grad"),
+        (lambda p, g, m, v: og.sgd_step(p, g, update_out=p), "overlaps"),
+        (lambda p, g, m, v: og.sgd_step([p, m], [g, g], update_out=[g, v]), r"update_out\[0\].*overlaps grad\[1\]"),
+        (lambda p, g, m, v: og.sgd_step(p, g, lr_mult={"w": 2}), "lr_mult: expected"),
+        (lambda p, g, m, v: og.adam_step(p, g, m, m, step=1), "exp_avg.*overlaps exp_avg_sq"),
+        (lambda p, g, m, v: og.adam_step(p, g, m, v.astype("float64"), step=1), "exp_avg_sq: .*float32.*float64"),
+    ],
+)
+def test_a_bad_call_is_refused_before_any_write(xp, call, message):
+    arrays = adam_arrays(xp)
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(*arrays)
+    assert [host(array).tolist() for array in arrays] == [[1] * 3, [1] * 3, [0] * 3, [0] * 3]
