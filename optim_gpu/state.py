@@ -44,11 +44,10 @@ class StateStore(Mapping[Key, "ParamState"]):
         for k, state in enumerate(self.rule.states):
             arrays = self.arrays[state.name]
             users = {at: each for at, each in stepped.items() if each[1].needs[k]}
-            lacking: dict[complex, dict[int, Layout]] = {}
+            lacking: dict[float, dict[int, Layout]] = {}
             for at, (layout, settings) in users.items():
                 if at not in arrays:
                     start = getattr(settings.options, state.start) if state.start else 0.0
-                    start *= 1 + 1j if layout[2].kind == "c" else 1  # each of the pair of reals
                     lacking.setdefault(start, {})[at] = packed_like(layout)
             for start, layouts in lacking.items():
                 arrays.update(zip(layouts, self.backend.allocate(list(layouts.values()), start), strict=True))

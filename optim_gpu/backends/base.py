@@ -5,7 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
 from ..plan import Plan, Tuning
@@ -15,6 +17,10 @@ Call: TypeAlias = Callable[[Descriptors, Tuning], None]
 
 #: The columns of the int64 counts, which have a row for each parameter: Count in kernels/tables.cuh.
 STEPS, STATE_USED = range(2)
+
+
+def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
+    return complex(value, value) if dtype.kind == "c" else value
 
 
 class Program(Protocol):
@@ -42,8 +48,8 @@ class Backend(ABC):
         """Return when the device has done all of its work."""
 
     @abstractmethod
-    def allocate(self, layouts: Sequence[Layout], value: complex) -> list[Array]:
-        """Make gapless arrays that are filled with a value."""
+    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
+        """Make gapless arrays that are filled with a value, in both parts of a complex number."""
 
     @abstractmethod
     def load(self, plan: Plan, targets: Descriptors, counts: Array | None) -> Program:

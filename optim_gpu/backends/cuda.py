@@ -16,7 +16,7 @@ from ..checks import NUMBER_TYPES
 from ..plan import Plan, Slot, Tuning
 from ..rule import Tick
 from . import cuda_kernels as kernels
-from .base import Backend, Call
+from .base import Backend, Call, in_every_part
 from .cuda_tables import Tables
 from .numpy import shared_scalars
 
@@ -41,14 +41,16 @@ class CudaBackend(Backend):
     def wait(self) -> None:
         cupy.cuda.Device(self.device).synchronize()
 
-    def allocate(self, layouts: Sequence[Layout], value: complex) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
         # One allocation and one fill for each dtype, however many arrays there are.
         ends: dict[np.dtype[Any], int] = {}
         offsets = []
         for shape, _, dtype, _ in layouts:
             offsets.append(_round_up(ends.get(dtype, 0), _STATE_ALIGNMENT))
             ends[dtype] = offsets[-1] + math.prod(shape) * dtype.itemsize
-        slabs = {dtype: cupy.full(end // dtype.itemsize, value, dtype) for dtype, end in ends.items()}
+        slabs = {
+            dtype: cupy.full(end // dtype.itemsize, in_every_part(value, dtype), dtype) for dtype, end in ends.items()
+        }
         return [
             cupy.ndarray(shape, dtype, slabs[dtype].data + offset, strides)
             for (shape, strides, dtype, _), offset in zip(layouts, offsets, strict=True)

@@ -67,7 +67,7 @@ def direct_kernel(variant: Variant) -> tuple[Kernel, struct.Struct]:
         const double words[] = {{{", ".join(f"{word}.real(), {word}.imag()" for word in words)}}};
         memcpy(&packed, words, sizeof packed);
         og::Task<V> task = {{packed.size}};
-        memcpy(task.address, packed.address, sizeof task.address);
+        for (int k = 0; k < V::kOperands; ++k) task.address[k] = packed.address[k];
         {" ".join(f"task.step.{field} = packed.scalar[{i}];" for i, field in enumerate(fields))}
         og::apply_dense<V, {BLOCK}>(task, packed.chunk); return"""
     return _build(variant, "direct", "apply.cuh", ", ".join(f"complex128 {word}" for word in words), body), packing

@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Array, Descriptors, Layout
 from ..plan import Plan, Slot, Tuning, Variant
 from ..rule import GRAD, PARAM, STATE, UPDATE, Block, Options, Tick
-from .base import STATE_USED, STEPS, Backend
+from .base import STATE_USED, STEPS, Backend, in_every_part
 
 BLOCK_BYTES = 1 << 18
 
@@ -26,9 +26,9 @@ class NumpyBackend(Backend):
     def wait(self) -> None:
         """NumPy's work is done when it returns."""
 
-    def allocate(self, layouts: Sequence[Layout], value: complex) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
         return [
-            np.ndarray(shape, dtype, np.full(shape, value, dtype), strides=strides)
+            np.ndarray(shape, dtype, np.full(shape, in_every_part(value, dtype), dtype), strides=strides)
             for shape, strides, dtype, _ in layouts
         ]
 
