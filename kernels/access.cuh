@@ -2,11 +2,6 @@
 #pragma once
 #include "arithmetic.cuh"
 
-#ifndef OG_LD
-#define OG_LD(p) (*(p))
-#define OG_ST(p, v) (*(p) = (v))
-#endif
-
 namespace og {
 
 // Addresses come out of a table, so the compiler cannot see that they are in global memory.
@@ -20,14 +15,14 @@ struct Wide {  // aligned to 16 bytes
   template <class S, int N>
   static INLINE void read(const char* address, S (&values)[N]) {
     float4 words[sizeof values / 16];
-    for (int i = 0; i < sizeof values / 16; ++i) words[i] = OG_LD(global<float4>(address) + i);
+    for (int i = 0; i < sizeof values / 16; ++i) words[i] = global<float4>(address)[i];
     memcpy(values, words, sizeof values);
   }
   template <class S, int N>
   static INLINE void write(char* address, const S (&values)[N]) {
     float4 words[sizeof values / 16];
     memcpy(words, values, sizeof values);
-    for (int i = 0; i < sizeof values / 16; ++i) OG_ST(global<float4>(address) + i, words[i]);
+    for (int i = 0; i < sizeof values / 16; ++i) global<float4>(address)[i] = words[i];
   }
 };
 

@@ -35,10 +35,6 @@ INLINE void apply_dense(const Task<V>& source, int chunk) {
   if (span.count <= 0) return;
   const int count = span.count;
 
-  char* at[V::kOperands];
-  const auto seek = [&](int64 element) {
-    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + element * item_size<V>(k);
-  };
   // Alignment is tested here, not planned for, because it may change with each new gradient.
   unsigned low_bits = 0;
   for (int k = 0; k < V::kOperands; ++k)
@@ -46,12 +42,14 @@ INLINE void apply_dense(const Task<V>& source, int chunk) {
   const int wide = low_bits % 16 ? 0 : count & -kWidth;
 
   int i = threadIdx.x * kWidth;
-  seek(span.begin + i);
+  char* at[V::kOperands];
+  for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (span.begin + i) * item_size<V>(k);
 #pragma unroll 1
   for (; i < wide; i += kBlock * kWidth) {
     task.step.template apply<kWidth, Wide>(at);
     for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kWidth * item_size<V>(k);
   }
+  // The tail reads the addresses again, so that the loop above need not keep them in registers.
 #pragma unroll 1
   for (i = wide + threadIdx.x; i < count; i += kBlock) {
     for (int k = 0; k < V::kOperands; ++k) at[k] = source.address[k] + (span.begin + i) * item_size<V>(k);

@@ -14,8 +14,7 @@ from .source import C_TYPES, assemble
 Kernel: TypeAlias = Any
 
 BLOCK = 128  #: threads in a block
-MIN_BLOCKS = 8
-EXTRA = ""
+MIN_BLOCKS = 8  #: that fit on a multiprocessor at once, which caps a thread at 64 registers
 _SHARED_SCALARS = ("sign", "l2", "decay")
 
 
@@ -77,7 +76,7 @@ def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) 
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {MIN_BLOCKS}) {name}\n"
-    preamble = EXTRA + assemble(variant, driver) + bounds
+    preamble = assemble(variant, driver) + bounds
     return cupy.ElementwiseKernel(
         arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false",)
     )

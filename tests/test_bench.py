@@ -1,0 +1,56 @@
+"""The benchmarks' whole path, at sizes whose times mean nothing."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from bench import contenders, gpu_check, machine, workloads
+from bench.by_hand import CASES
+
+
+def bench(module, *arguments):
+    return subprocess.run([sys.executable, "-m", module, *arguments], cwd=machine.ROOT, text=True, capture_output=True)
+
+
+def test_the_workloads_have_the_models_sizes():
+    assert workloads.elements(workloads.resnet50()) == 25_557_032
+    assert workloads.elements(workloads.gpt2()) == 124_439_808
+
+
+def test_a_contender_with_a_wrong_result_is_not_timed():
+    params, grads = [np.ones(5, "float32")], [np.ones(5, "float32")]
+    steps = contenders.contenders(machine.Machine(np, None, "host", 0), "Adam", params, grads)
+    with pytest.raises(AssertionError, match="idle is off"):
+        contenders.check(np, steps | {"idle": lambda: None}, params)
+
+
+def test_it_writes_a_table_json_and_a_chart(tmp_path):
+    pytest.importorskip("matplotlib")
+    done = bench("bench", "--cpu", "--tiny", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    assert {(row["workload"], row["rule"]) for row in rows} == {(w, r) for w in workloads.NAMES for r in CASES}
+    assert "| resnet50 | Adam " in done.stdout
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("trace")
+@pytest.mark.parametrize("module", ["bench", "bench.gpu_check"])
+def test_a_simulated_device_is_not_timed(tmp_path, module):
+    done = bench(module, "--out", tmp_path)
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "simulated" in done.stderr
+
+
+@pytest.mark.usefixtures("trace")
+def test_gpu_check_keeps_what_it_has_when_cut_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--out", str(tmp_path)])
+    monkeypatch.setattr(gpu_check, "BENCH_END", 0)
+    with pytest.raises(SystemExit, match="Out of time"):
+        gpu_check.main()
+    (report,) = (path.read_text(encoding="utf-8") for path in tmp_path.iterdir())
+    for expected in (machine.source_hash(), "Incomplete: measured as far as host time. The tests passed.", "| – "):
+        assert expected in report

@@ -1,0 +1,23 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def test_the_demo_learns_digits(xp, capsys):
+    pytest.importorskip("sklearn")
+    from examples.digits import train
+
+    assert train(xp, epochs=15) > 0.95
+    assert capsys.readouterr().out.count("held-out accuracy") == 15
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_the_code_in_the_manual_runs(xp, page):
+    """Its own assertions check the results."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", "\n".join(blocks))
+    assert "assert " in code
+    exec(code, {})

@@ -1,0 +1,49 @@
+"""Every way to install carries the CUDA source, and works away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+USE = """
+import sys, numpy as np, optim_gpu as og
+from optim_gpu.backends.source import KERNELS
+og.sgd_step(w := np.ones(1), np.ones(1), lr=0.5)
+print(w[0], KERNELS, {"cupy", "torch"} & set(sys.modules), sep="\\n")
+"""
+
+
+def run(*command, **more):
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **more).stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+def test_an_installed_copy_is_whole(tmp_path, source):
+    pytest.importorskip("hatchling")
+    tree, site = tmp_path / "tree", tmp_path / "site"
+    for name in ("optim_gpu", "kernels", "bench", "tests"):
+        shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, tree)
+    if source == "git":
+        if not shutil.which("git"):
+            pytest.skip("needs git")
+        for command in ("init -q", "add -A", "-c user.name=test -c user.email=test -c commit.gpgsign=no commit -qm x"):
+            run("git", *command.split(), cwd=tree)
+        what = f"git+{tree.as_uri()}"
+    else:
+        run(sys.executable, "-m", "build", "--no-isolation", f"--{source}", tree)
+        (what,) = (tree / "dist").iterdir()
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-t", site, what)
+
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["optim_gpu"]
+    assert (site / "optim_gpu/py.typed").exists()
+    shipped = {path.relative_to(site / "optim_gpu") for path in site.rglob("*.cuh")}
+    assert shipped == {path.relative_to(ROOT) for path in ROOT.glob("kernels/**/*.cuh")}
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert run(sys.executable, "-c", USE, **elsewhere).splitlines() == ["0.5", str(site / "optim_gpu/kernels"), "set()"]
+    assert "backend numpy: available" in run(sys.executable, "-m", "optim_gpu", **elsewhere)
