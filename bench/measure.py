@@ -97,8 +97,11 @@ def _host_costs(machine: Machine, effort: Effort, many: int) -> dict[str, float]
         "bound step, many arrays": og.Adam(params, grads=grads).step,
         "unbound step, many arrays": lambda: unbound.step(next(turns)),
         "reading many gradients": lambda: [(grad.data.ptr, grad.shape, grad.dtype) for grad in next(turns)],
-        "function, one array": lambda: og.adam_step(p, g, m, v, step=next(count), lr=LR),
-        "plain kernel, one array": lambda: plain(g, LR, 1 - 0.9 ** (t := next(count)), 1 - 0.999**t, p, m, v),
+        # A loop over a model's arrays repeats its step, and so can reuse the scalars.
+        "function, same step": lambda: og.adam_step(p, g, m, v, step=5, lr=LR),
+        "function, new step": lambda: og.adam_step(p, g, m, v, step=next(count), lr=LR),
+        "plain kernel, same step": lambda: plain(g, LR, 0.4, 0.005, p, m, v),
+        "plain kernel, new step": lambda: plain(g, LR, 1 - 0.9 ** (t := next(count)), 1 - 0.999**t, p, m, v),
     }
     timings = interleave(machine, steps, effort._replace(rounds=3 * effort.rounds))
     return {name: timing.host_seconds for name, timing in timings.items()}

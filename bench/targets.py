@@ -69,5 +69,6 @@ def _host_targets(seconds: dict[str, float]) -> Iterator[Target]:
     yield Target("host time, bound step: 1000 arrays over 10", flat, 1.2, at_most=True)
     unbound = ratio("unbound step, many arrays", 2, "reading many gradients", 0)
     yield Target("host time, unbound step: over reading the gradients", unbound, 3, at_most=True)
-    function = ratio("function, one array", 1, "plain kernel, one array", 1)
-    yield Target("host time, function: over a plain kernel call", function, 3, at_most=True)
+    for step in ("same step", "new step"):
+        function = ratio(f"function, {step}", 1, f"plain kernel, {step}", 1)
+        yield Target(f"host time, function, {step}: over a plain kernel call", function, 3, at_most=True)

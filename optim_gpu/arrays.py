@@ -49,11 +49,17 @@ def describe(
     A NumPy scalar becomes a 0-d array on the device of the other arrays, or of those `beside` them.
     """
     if _plain_gpu_types.issuperset(map(type, arrays)):
-        return Descriptors(
-            arrays,
-            [None if a is None else (a.shape, a.strides, a.dtype, a.data.device_id) for a in arrays],
-            [ABSENT if a is None else a.data.ptr for a in arrays],
-        )
+        layouts: list[Layout | None] = []
+        addresses = []
+        for array in arrays:
+            if array is None:
+                layouts.append(None)
+                addresses.append(ABSENT)
+            else:
+                memory = array.data
+                layouts.append((array.shape, array.strides, array.dtype, memory.device_id))
+                addresses.append(memory.ptr)
+        return Descriptors(arrays, layouts, addresses)
     owners, scalars = list(arrays), []
     for at, given in enumerate(arrays):
         if isinstance(given, np.number) and not written(at):

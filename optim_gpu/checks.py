@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any
 
@@ -47,7 +48,9 @@ def check_match(layout: Layout, lead: Layout, same_dtype: bool, label: Label, at
 
 def check_rate(lr: Any, device: int) -> Rate:
     """Return a float, or a one-element array that is read when the step runs."""
-    if type(lr) is float or not is_array(lr):
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
+    if not is_array(lr):
         return non_negative("lr", lr)
     array = _one_element("lr", lr, device, _RATE_TYPES)
     if device == HOST:
@@ -57,7 +60,9 @@ def check_rate(lr: Any, device: int) -> Rate:
 
 def check_step(step: Any, device: int) -> int | Array:
     """Return a function's step: an int, or a one-element array that is read when the step runs."""
-    if type(step) is int or not is_array(step):
+    if type(step) is int and 1 <= step <= MAX_COUNT:
+        return step
+    if not is_array(step):
         return check_count("step", step, 1)
     array = _one_element("step", step, device, NUMBER_TYPES)
     if device == HOST:

@@ -33,12 +33,13 @@ def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
 def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
     """Raise if a written array shares a byte with another. `spans` is `reaches(arrays.layouts)`."""
     addresses = arrays.addresses
-    intervals = sorted([(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans])
-    end = 0
-    for interval in intervals:
-        if interval[0] < end:
+    intervals = [(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans]
+    intervals.sort()
+    reached = 0
+    for start, end, _ in intervals:
+        if start < reached:
             break
-        end = interval[1]
+        reached = end
     else:
         return
     for cluster in _clusters(intervals):

@@ -6,6 +6,7 @@ import math
 import struct
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import cupy
@@ -14,16 +15,15 @@ import numpy as np
 from ..arrays import Array, Descriptors, Layout
 from ..checks import NUMBER_TYPES
 from ..plan import Plan, Slot, Tuning
-from ..rule import Tick
 from . import cuda_kernels as kernels
 from .base import Backend, Call, in_every_part
 from .cuda_tables import Tables
-from .numpy import shared_scalars
 
 #: Elements for each block, and how many blocks each multiprocessor should get before chunks grow.
 MIN_CHUNK, MAX_CHUNK, BLOCKS_PER_SM = 2048, 4096, 64
 
 _STATE_ALIGNMENT = 256
+_WORD = np.dtype(np.complex128)
 
 
 class CudaBackend(Backend):
@@ -74,24 +74,20 @@ class CudaBackend(Backend):
         ((variant, (slot,)),) = plan.batches.items()
         if not variant.dense:
             return through_tables
-        kernel, packing = kernels.direct_kernel(variant)
-        size, chunk = slot.walk.size, self.chunk_for(slot.walk.size)
-        threads = -(-size // chunk) * kernels.BLOCK
-        prepare, device, block = variant.rule.formula.prepare, self.device, kernels.BLOCK
+        kernel, place, scalars = kernels.direct_kernel(variant)
+        size, chunk, device, block = slot.walk.size, self.chunk_for(slot.walk.size), self.device, kernels.BLOCK
+        threads = -(-size // chunk) * block
+        present = itemgetter(*(k for k, kind in enumerate(variant.stored) if kind))
         current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
         def call(arrays: Descriptors, tuning: Tuning) -> None:
-            settings, lr, step = tuning
-            if type(lr) is not float or type(step) is not int:
+            if type(tuning.lr) is not float or type(tuning.step) is not int:
                 return through_tables(arrays, tuning)
             if current_device() != device:
                 with cupy.cuda.Device(device):
                     return call(arrays, tuning)
             _refuse_capture(current_stream(device))
-            options = settings.options
-            lr *= options.lr_mult
-            scalars = (*shared_scalars(options, lr), *prepare(options, Tick(lr, step, step == 1)))
-            words = np.frombuffer(packing.pack(size, chunk, *arrays.addresses, *scalars), np.complex128)
+            words = np.frombuffer(place.pack(size, *present(arrays.addresses), chunk) + scalars(tuning), _WORD)
             kernel(*words.tolist(), size=threads, block_size=block)
 
         return call

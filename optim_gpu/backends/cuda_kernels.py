@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import struct
-from functools import cache
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 
-from ..plan import Variant
+from ..plan import Tuning, Variant
+from ..rule import Tick
+from .numpy import shared_scalars
 from .source import C_TYPES, assemble
 
 Kernel: TypeAlias = Any
@@ -50,26 +53,44 @@ def apply_kernel(variant: Variant) -> Kernel:
     return _build(variant, "strided", "apply.cuh", f"{tables}, raw int64 axes, int32 chunk", call)
 
 
-@cache
-def direct_kernel(variant: Variant) -> tuple[Kernel, struct.Struct]:
-    """A dense kernel whose one task comes as arguments, and the format that packs them.
+class Direct(NamedTuple):
+    """A dense kernel whose one task comes as arguments: the bytes of `place`, then those of `scalars`.
 
-    The format takes the size, the chunk, every operand's address, then the shared scalars and the
-    rule's. CuPy takes no struct by value and spends up to a microsecond on each argument, so the
-    bytes travel in its widest scalar, complex128.
+    CuPy takes no struct by value and spends half a microsecond on each argument, so the bytes travel
+    in its widest scalar, complex128.
     """
+
+    kernel: Kernel
+    place: struct.Struct  #: the size, the address of each operand that exists, and the chunk
+    scalars: Callable[[Tuning], bytes]  #: the prepare phase, done on the host
+
+
+@cache
+def direct_kernel(variant: Variant) -> Direct:
     fields = [*_SHARED_SCALARS, *(f"rule.{name}" for name in variant.rule.formula._fields)]
-    layout = f"{2 + len(variant.stored)}q{len(fields)}{C_TYPES[variant.real][0]}"
-    packing = struct.Struct(f"{layout}{-struct.calcsize(layout) % 16}x")
-    words = [f"word{i}" for i in range(packing.size // 16)]
-    body = f"""struct {{ og::int64 size, chunk; char* address[V::kOperands]; V::T scalar[{len(fields)}]; }} packed;
+    present = [k for k, kind in enumerate(variant.stored) if kind]
+    real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
+    place, numbers = struct.Struct(f"{1 + len(present)}qi0{real}"), f"{len(fields)}{real}"
+    packing = struct.Struct(f"{numbers}{-(place.size + struct.calcsize(numbers)) % 16}x")
+    words = [f"word{i}" for i in range((place.size + packing.size) // 16)]
+    body = f"""struct {{ og::int64 size; char* address[{len(present)}]; int chunk; V::T scalar[{len(fields)}]; }} in;
         const double words[] = {{{", ".join(f"{word}.real(), {word}.imag()" for word in words)}}};
-        memcpy(&packed, words, sizeof packed);
-        og::Task<V> task = {{packed.size}};
-        for (int k = 0; k < V::kOperands; ++k) task.address[k] = packed.address[k];
-        {" ".join(f"task.step.{field} = packed.scalar[{i}];" for i, field in enumerate(fields))}
-        og::apply_dense<V, {BLOCK}>(task, packed.chunk); return"""
-    return _build(variant, "direct", "apply.cuh", ", ".join(f"complex128 {word}" for word in words), body), packing
+        memcpy(&in, words, sizeof in);
+        og::Task<V> task = {{in.size}};
+        {" ".join(f"task.address[{k}] = in.address[{i}];" for i, k in enumerate(present))}
+        {" ".join(f"task.step.{field} = in.scalar[{i}];" for i, field in enumerate(fields))}
+        og::apply_dense<V, {BLOCK}>(task, in.chunk); return"""
+
+    @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few tunings.
+    def scalars(tuning: Tuning) -> bytes:
+        settings, lr, step = tuning
+        options = settings.options
+        lr *= options.lr_mult
+        formula = variant.rule.formula.prepare(options, Tick(lr, step, step == 1))
+        return packing.pack(*shared_scalars(options, lr), *formula)
+
+    arguments = ", ".join(f"complex128 {word}" for word in words)
+    return Direct(_build(variant, "direct", "apply.cuh", arguments, body), place, scalars)
 
 
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
