@@ -18,14 +18,17 @@ Step: TypeAlias = Callable[[], object]
 
 BOUND, UNBOUND, TEXTBOOK, PLAIN = "optim_gpu, bound", "optim_gpu", "textbook", "plain kernels"
 TORCH = {"torch fused": {"fused": True}, "torch foreach": {"foreach": True}, "torch loop": {"foreach": False}}
+_START = 2.0**-6
 
 
-def contenders(machine: Machine, rule: str, params: list[Any], grads: list[Any]) -> dict[str, Step]:
-    """All of them step the same `params`, each with state of its own. The textbook form comes first."""
-    xp, case, make = machine.xp, CASES[rule], getattr(og, rule)
+def contenders(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:
+    """All of them step the same `params`, each with state of its own. The textbook form comes first.
+
+    A framework hands over gradients at new addresses, so the unbound step takes equal sets in turn.
+    """
+    xp, case, make, grads = machine.xp, CASES[rule], getattr(og, rule), grad_sets[0]
     steps = {TEXTBOOK: _per_array(xp, rule, params, grads, partial(case.expressions, xp))}
-    # A framework hands over gradients at new addresses, so two copies take turns.
-    turns = itertools.cycle([grads, [grad.copy() for grad in grads]] if machine.on_gpu else [grads])
+    turns = itertools.cycle(grad_sets)
     unbound = make(params, LR, **case.options)
     steps[UNBOUND] = lambda: unbound.step(next(turns))
     if machine.on_gpu:
@@ -37,19 +40,27 @@ def contenders(machine: Machine, rule: str, params: list[Any], grads: list[Any])
     return steps | (_torch_variants(machine.torch, rule, params, grads) if machine.torch else {})
 
 
-def check(xp: Any, steps: dict[str, Step], params: list[Any]) -> None:
-    """Raise unless three steps from zero take every contender where they take the first."""
-    expected = None
+def check(xp: Any, steps: dict[str, Step], params: list[Any], grad_sets: list[list[Any]]) -> None:
+    """Raise unless three steps take every contender where they take the first.
+
+    The gradients change between the steps, or the betas would not show. The weights start small
+    enough for a step to outweigh their rounding, and large enough for decay to show.
+    """
+    start, expected = xp.concatenate([grad.ravel() for grad in grad_sets[0]]) * _START, None
+    rounding = 4 * float(np.finfo(np.float32).eps) * float(abs(start).max())
     for name, step in steps.items():
-        for param in params:
-            param.fill(0)
-        for _ in range(3):
+        for param, grad in zip(params, grad_sets[0], strict=True):
+            xp.multiply(grad, _START, out=param)
+        for factor in (-2, -0.25, 2):  # These leave the gradients as they were.
             step()
-        found = xp.concatenate([param.ravel() for param in params])
-        expected = found if expected is None else expected
-        # Rounding makes about 1e-7, and 1 − β₂ formed in float32, as some torch kernels have it, 1e-5.
-        error, size = float(abs(found - expected).max()), float(abs(expected).max())
-        if not error < 1e-4 * size:
+            for grad in itertools.chain(*grad_sets):
+                grad *= factor
+        moved = xp.concatenate([param.ravel() for param in params])
+        moved -= start
+        expected = moved if expected is None else expected
+        # 1 − β₂ formed in float32, as some torch kernels have it, makes a relative error of 1e-5.
+        error, size = float(abs(moved - expected).max()), float(abs(expected).max())
+        if not error < 1e-4 * size + rounding:
             raise AssertionError(f"{name} is off by {error:.3g} in steps of {size:.3g}")
 
 

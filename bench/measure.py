@@ -66,10 +66,10 @@ def measure(
         if elements(shapes) * _BYTES_NEEDED > machine.memory:
             results.notes.append(f"The workload {workload} is left out for lack of memory.")
             continue
-        params, grads = _random(machine.xp, shapes), _random(machine.xp, shapes)
+        params, *grad_sets = (_random(machine.xp, shapes) for _ in range(3 if machine.on_gpu else 2))
         for rule in rules or CASES:
-            steps = contenders(machine, rule, params, grads)
-            check(machine.xp, steps, params)
+            steps = contenders(machine, rule, params, grad_sets)
+            check(machine.xp, steps, params, grad_sets)
             if not machine.on_gpu:
                 results.temporary_bytes = max(results.temporary_bytes or 0, _peak_bytes(steps[UNBOUND]))
             timings = interleave(machine, {**steps, _COPY: lambda: machine.xp.copyto(target, source)}, effort)

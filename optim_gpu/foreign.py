@@ -24,6 +24,11 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_VersionedTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
 def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__")
 
@@ -40,31 +45,24 @@ def to_cupy(given: Any) -> tuple[Any, bool]:
         raise TypeError(f"a {kind} on a GPU needs CuPy; `python -m optim_gpu` says how to get it") from error
     try:
         return _from_dlpack(cupy, given) if has_dlpack else _from_interface(cupy, given)
-    except BufferError as error:
+    except (BufferError, RuntimeError) as error:
         raise ValueError(f"expected an array that shares its memory, but this {kind} says: {error}") from error
 
 
 def _from_dlpack(cupy: Any, given: Any) -> tuple[Any, bool]:
-    # Producers older than DLPack 1.0 can state it only in the array interface.
-    flags = [getattr(given, "__cuda_array_interface__", {}).get("data", (0, False))[1]]
+    flags = []
 
     def export(**request: Any) -> Any:
         capsule = given.__dlpack__(**request)
-        flags.append(_capsule_is_read_only(capsule))
+        try:
+            flags.append(_open_capsule(capsule, b"dltensor_versioned").contents.flags & 1)
+        except ValueError:  # Producers older than DLPack 1.0 can state it only in the array interface.
+            flags.append(getattr(given, "__cuda_array_interface__", {}).get("data", (0, False))[1])
         return capsule
 
     with cupy.cuda.Device(given.__dlpack_device__()[1]):
         array = cupy.from_dlpack(SimpleNamespace(__dlpack__=export, __dlpack_device__=given.__dlpack_device__))
     return array, any(flags)
-
-
-def _capsule_is_read_only(capsule: object) -> bool:
-    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(_VersionedTensor), ctypes.py_object, ctypes.c_char_p)
-    try:
-        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
-    except ValueError:  # an unversioned capsule, which has no flags
-        return False
-    return bool(tensor.contents.flags & 1)
 
 
 def _from_interface(cupy: Any, given: Any) -> tuple[Any, bool]:

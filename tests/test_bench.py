@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import optim_gpu as og
 from bench import contenders, gpu_check, machine, workloads
 from bench.by_hand import CASES
 
@@ -20,11 +21,12 @@ def test_the_workloads_have_the_models_sizes():
     assert workloads.elements(workloads.gpt2()) == 124_439_808
 
 
-def test_a_contender_with_a_wrong_result_is_not_timed():
-    params, grads = [np.ones(5, "float32")], [np.ones(5, "float32")]
-    steps = contenders.contenders(machine.Machine(np, None, "host", 0), "Adam", params, grads)
-    with pytest.raises(AssertionError, match="idle is off"):
-        contenders.check(np, steps | {"idle": lambda: None}, params)
+@pytest.mark.parametrize("wrong", [{"lr": 0}, {"betas": (0.8, 0.999)}, {"betas": (0.9, 0.9)}, {"weight_decay": 0}])
+def test_a_contender_with_a_wrong_result_is_not_timed(wrong):
+    params, grads = [np.ones(5, "float32")], [np.linspace(-3, 3, 5, dtype="float32")]
+    steps = contenders.contenders(machine.Machine(np, None, "host", 0), "AdamW", params, [grads])
+    with pytest.raises(AssertionError, match="wrong is off"):
+        contenders.check(np, steps | {"wrong": og.AdamW(params, grads=grads, **wrong).step}, params, [grads])
 
 
 def test_it_writes_a_table_json_and_a_chart(tmp_path):

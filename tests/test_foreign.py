@@ -43,6 +43,22 @@ def test_a_named_stream_is_awaited_on_the_device_and_not_the_host(cupy, trace):
     assert (counts.syncs, host(param)[0]) == (0, 0)
 
 
+def test_a_producers_refusal_is_passed_on_with_the_parameters_name(cupy):
+    class Tracked:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, **request):
+            raise BufferError("use detach()")
+
+        @property
+        def __cuda_array_interface__(self):
+            raise RuntimeError("use detach()")
+
+    with pytest.raises(ValueError, match=r"parameter 'w': .*use detach"):
+        og.SGD({"w": Tracked()})
+
+
 def test_a_host_array_of_another_library_is_refused():
     with pytest.raises(TypeError, match="not on a CUDA device"):
         og.SGD(through_dlpack(np.ones(3)))
