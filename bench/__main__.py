@@ -33,11 +33,12 @@ def main() -> None:
     print(text)
     report.write(arguments.out / "bench.md", text)
     report.write(arguments.out / "bench.json", report.as_json(results))
-    if results.rows and not machine.simulated and optional("matplotlib"):
+    if set(arguments.workloads) != {"rows"} and results.rows and not machine.simulated and optional("matplotlib"):
         report.draw(results, arguments.out / "bench.png")
     else:
         print("There is no chart, which needs timings and matplotlib.", file=sys.stderr)
     print(f"Wrote to {arguments.out}", file=sys.stderr)
+    sys.exit(1 if results.failures else 0)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,10 @@ def check(xp: Any, steps: dict[str, Step], params: list[Any], grad_sets: list[li
             raise AssertionError(f"{name} is off by {error:.3g} in steps of {size:.3g}")
 
 
+def tensor_of(torch: Any, array: Any) -> Any:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+
+
 def _per_array(xp: Any, rule: str, params: list[Any], grads: list[Any], update: Callable[..., Any]) -> Step:
     rows = [[p, g, *(xp.zeros_like(p) for _ in CASES[rule].states)] for p, g in zip(params, grads, strict=True)]
     count = itertools.count(1)
@@ -77,10 +81,9 @@ def _per_array(xp: Any, rule: str, params: list[Any], grads: list[Any], update: 
 
 
 def _torch_variants(torch: Any, rule: str, params: list[Any], grads: list[Any]) -> dict[str, Step]:
-    view = torch.from_numpy if isinstance(params[0], np.ndarray) else torch.from_dlpack
-    tensors = [view(param) for param in params]
+    tensors = [tensor_of(torch, param) for param in params]
     for tensor, grad in zip(tensors, grads, strict=True):
-        tensor.grad = view(grad)
+        tensor.grad = tensor_of(torch, grad)
     probe = tensors[0].new_ones(1)
     probe.grad = probe.clone()
     make, steps = getattr(torch.optim, rule), {}

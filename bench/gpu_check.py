@@ -76,7 +76,7 @@ def main() -> None:
             sys.exit(f"Out of time. The report so far is in {path}")
     save(f"Complete in {time.monotonic() - start:.0f} s. {verdict}")
     print(f"The report is in {path}")
-    sys.exit(0 if passed else 1)
+    sys.exit(0 if passed and not results.failures else 1)
 
 
 if __name__ == "__main__":

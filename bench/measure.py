@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import gc
 import itertools
+import traceback
 import tracemalloc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import optim_gpu as og
 
+from . import whole_step
 from .by_hand import CASES, LR, plain_kernel
 from .contenders import UNBOUND, Step, check, contenders
 from .machine import Machine
-from .timing import FULL, TINY, Effort, interleave
-from .workloads import Shape, elements, workloads
+from .timing import FULL, TINY, Effort, Timing, interleave
+from .workloads import NAMES, ROW_WIDTH, ROWS, TABLES, Shape, elements, workloads
 
 _COPY = "copy"
 #: For each element: the weights, the gradients, every contender's state, and temporaries.
-_BYTES_NEEDED = 100
+_BYTES_NEEDED = 120
 
 
 class Row(NamedTuple):
@@ -40,6 +43,7 @@ class Results:
     facts: dict[str, str]
     on_gpu: bool
     notes: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     host_seconds: dict[str, float] = field(default_factory=dict)
     temporary_bytes: int | None = None  #: the NumPy backend's peak
@@ -60,27 +64,89 @@ def measure(
     every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
     source = _random(machine.xp, every["large"])[0]
     target = source.copy()
+    for workload, rule, least_bytes, checked_steps in _cases(machine, results, every, tiny, rules, only):
+        try:
+            steps = checked_steps()
+            if not machine.on_gpu and UNBOUND in steps:
+                results.temporary_bytes = max(results.temporary_bytes or 0, _peak_bytes(steps[UNBOUND]))
+            timings = interleave(machine, {**steps, _COPY: lambda: machine.xp.copyto(target, source)}, effort)
+            results.rows += _rows(workload, rule, timings, least_bytes, 2 * source.nbytes)
+            steps.clear()
+        except Exception as error:  # The other cases are still worth a borrowed card's time.
+            traceback.print_exc()
+            results.failures.append(f"FAILED: {workload} {rule}: {type(error).__name__}: {error}")
+        gc.collect()
+        machine.release()
+        yield f"{workload} {rule}"
+
+
+def _cases(
+    machine: Machine,
+    results: Results,
+    every: dict[str, list[Shape]],
+    tiny: bool,
+    rules: Sequence[str],
+    only: Sequence[str],
+) -> Iterator[tuple[str, str, int, Callable[[], dict[str, Step]]]]:
+    """Each case's workload, rule and least bytes, and what makes and checks its contenders."""
     for workload, shapes in every.items():
         if only and workload not in only:
             continue
-        if elements(shapes) * _BYTES_NEEDED > machine.memory:
+        if (size := elements(shapes)) * _BYTES_NEEDED > machine.memory:
             results.notes.append(f"The workload {workload} is left out for lack of memory.")
             continue
         params, *grad_sets = (_random(machine.xp, shapes) for _ in range(3 if machine.on_gpu else 2))
         for rule in rules or CASES:
-            steps = contenders(machine, rule, params, grad_sets)
-            check(machine.xp, steps, params, grad_sets)
-            if not machine.on_gpu:
-                results.temporary_bytes = max(results.temporary_bytes or 0, _peak_bytes(steps[UNBOUND]))
-            timings = interleave(machine, {**steps, _COPY: lambda: machine.xp.copyto(target, source)}, effort)
-            ceiling = 2 * source.nbytes / timings[_COPY].seconds
-            for name, timing in timings.items():
-                rate = ceiling if name == _COPY else CASES[rule].least_bytes * elements(shapes) / timing.seconds
-                results.rows.append(Row(workload, rule, name, *timing, rate / 1e9, rate / ceiling))
-            del steps
-            gc.collect()
-            machine.release()
-            yield f"{workload} {rule}"
+            yield (
+                workload,
+                rule,
+                CASES[rule].least_bytes * size,
+                partial(_plain_steps, machine, rule, params, grad_sets),
+            )
+        if "AdamW" in (rules or CASES):
+            whole = partial(_whole_steps, machine, params, grad_sets[0])
+            yield workload, whole_step.NAME, whole_step.LEAST_BYTES * size, whole
+    if "rows" in (only or NAMES):
+        yield "rows", "Adam", CASES["Adam"].least_bytes * ROWS * ROW_WIDTH, partial(_sparse_steps, machine.xp, tiny)
+
+
+def _rows(workload: str, rule: str, timings: dict[str, Timing], least_bytes: int, copied: int) -> Iterator[Row]:
+    ceiling, refill = copied / timings[_COPY].seconds, timings.pop(whole_step.REFILL, None)
+    for name, timing in timings.items():
+        if refill and name != _COPY:
+            seconds, host = timing.seconds - refill.seconds, timing.host_seconds - refill.host_seconds
+            timing = Timing(seconds, timing.spread * timing.seconds / seconds, host)
+        rate = ceiling if name == _COPY else least_bytes / timing.seconds
+        yield Row(workload, rule, name, *timing, rate / 1e9, rate / ceiling)
+
+
+def _plain_steps(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:
+    steps = contenders(machine, rule, params, grad_sets)
+    check(machine.xp, steps, params, grad_sets)
+    return steps
+
+
+def _whole_steps(machine: Machine, params: list[Any], grads: list[Any]) -> dict[str, Step]:
+    steps, values = whole_step.contenders(machine, params, grads)
+    check(machine.xp, {name: steps[name] for name in steps if name != whole_step.REFILL}, params, [values])
+    return steps
+
+
+def _sparse_steps(xp: Any, tiny: bool) -> dict[str, Step]:
+    """The same number of rows in a short and in a tall table, each checked by its first step."""
+    steps: dict[str, Step] = {}
+    (values,) = _random(xp, [(ROWS, ROW_WIDTH)])
+    for name, height in TABLES.items():
+        table = xp.zeros((2 * ROWS if tiny else height, ROW_WIDTH), np.float32)
+        indices = xp.asarray(np.random.default_rng(0).choice(len(table), ROWS, replace=False))
+        for unique in (True, False):
+            table.fill(0)
+            step = partial(og.Adam(table, LR, eps=0).step, og.Rows(indices, values, unique=unique))
+            step()
+            if not xp.allclose(table[indices], -LR * xp.sign(values)) or xp.count_nonzero(table) != values.size:
+                raise AssertionError(f"{name} got a wrong step")
+            steps[f"{name}{', unique' * unique}"] = step
+    return steps
 
 
 def _host_costs(machine: Machine, effort: Effort, many: int) -> dict[str, float]:

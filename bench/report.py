@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .by_hand import CASES
 from .contenders import BOUND, PLAIN, TEXTBOOK, UNBOUND
 from .measure import Results
 from .targets import by_case, fastest_torch, targets
@@ -39,11 +40,12 @@ def markdown(results: Results, title: str, preface: str = "") -> str:
     parts = [
         f"# {title}",
         *results.notes,
-        _table("Machine", ("item", "value"), results.facts.items()),
+        *results.failures,
+        table("Machine", ("item", "value"), results.facts.items()),
         preface,
-        _table("Targets", ("ratio", "target", "measured", "met"), goals),
-        _table("Host time of Adam, launches included", ("call", "µs"), host),
-        _table("Steps in float32", columns, steps),
+        table("Targets", ("ratio", "target", "measured", "met"), goals),
+        table("Host time of Adam, launches included", ("call", "µs"), host),
+        table("Steps in float32", columns, steps),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -66,7 +68,7 @@ def draw(results: Results, path: Path) -> None:
     for (workload, rule), rows in by_case(results).items():
         shown = {name: rows.get(name) for name in (BOUND, UNBOUND, PLAIN, TEXTBOOK)} | {"torch": fastest_torch(rows)}
         for name, row in shown.items():
-            if row:
+            if row and rule in CASES:
                 panels.setdefault(workload, {}).setdefault(name, {})[rule] = 100 * row.share
     figure = Figure(figsize=(9, 1 + 2.2 * len(panels)), layout="constrained")
     axes: Any
@@ -89,7 +91,7 @@ def write(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-def _table(heading: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(heading: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     cells = [columns, *rows]
     if len(cells) == 1:
         return ""

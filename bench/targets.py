@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from . import whole_step
 from .contenders import BOUND, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
@@ -26,7 +27,10 @@ def targets(results: Results) -> list[Target]:
     """Those that the results so far can answer. The GPU's are set for an H100 or H200."""
     found = [*_host_targets(results.host_seconds)] if results.host_seconds else []
     for (workload, rule), rows in by_case(results).items():
-        found += (_gpu_targets if results.on_gpu else _numpy_targets)(workload, rule, rows)
+        if rule == whole_step.NAME:
+            found += _whole_targets(workload, rows) if results.on_gpu else ()
+        else:
+            found += (_gpu_targets if results.on_gpu else _numpy_targets)(workload, rule, rows)
     if results.temporary_bytes is not None:
         found.append(Target("temporaries of a step, MB", results.temporary_bytes / 1e6, 16, at_most=True))
     return found
@@ -58,6 +62,13 @@ def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
         if goal:
             what = f"{workload} {rule}{', bound' * (ours == BOUND)}: speed over {torch.contender}"
             yield Target(what, torch.seconds / rows[ours].seconds, goal)
+
+
+def _whole_targets(workload: str, rows: dict[str, Row]) -> Iterator[Target]:
+    for torch in (whole_step.TORCH_PASSES, whole_step.TORCH_FOLDED):
+        if torch in rows:
+            speed = rows[torch].seconds / rows[UNBOUND].seconds
+            yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4)
 
 
 def _host_targets(seconds: dict[str, float]) -> Iterator[Target]:

@@ -37,7 +37,11 @@ def gpt2() -> list[Shape]:
     return [(50257, d), (1024, d), *(norm + attention + norm + mlp) * 12, *norm]
 
 
-NAMES = ("large", "resnet50", "gpt2", "small")
+NAMES = ("large", "resnet50", "gpt2", "small", "rows")
+
+#: The sparse gradient's size, and the heights of the tables that it goes to.
+ROWS, ROW_WIDTH = 1000, 16
+TABLES = {"rows of 10^4": 10**4, "rows of 10^7": 10**7}
 
 
 def workloads(on_gpu: bool, room: int, tiny: bool) -> dict[str, list[Shape]]:

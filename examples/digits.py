@@ -10,19 +10,9 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import optim_gpu as og
+from device import array_module
 
 HIDDEN, BATCH, LR = 96, 128, 2e-2
-
-
-def array_module() -> Any:
-    try:
-        import cupy
-    except ImportError:
-        return np
-    try:
-        return cupy if cupy.cuda.runtime.getDeviceCount() else np
-    except cupy.cuda.runtime.CUDARuntimeError:
-        return np
 
 
 def forward(xp: Any, params: dict[str, Any], images: Any) -> tuple[Any, Any]:

@@ -29,14 +29,22 @@ INLINE T maximum(T a, T b) {
   return a > b || a != a ? a : b;
 }
 
+// This keeps a NaN too.
+template <class T>
+INLINE T clamp(T x, T low, T high) {
+  return x < low ? low : x > high ? high : x;
+}
+
 // 1 - base^exponent, without the cancellation that costs hundreds of ulps when base is near 1.
 INLINE double one_minus_power(double base, double exponent) { return -expm1(exponent * log(base)); }
 
 // Where one array stands in its run.
 struct Tick {
-  double lr;    // lr_mult included
-  double step;  // counted from 1
-  bool first;   // no step has used the array's state yet
+  double lr;           // lr_mult included
+  double step;         // counted from 1
+  bool first;          // no step has used the rule's state yet
+  bool first_average;  // nor the weights' average
+  double factor;       // unscales and clips the gradient
 };
 
 }  // namespace og

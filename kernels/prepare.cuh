@@ -5,37 +5,51 @@
 
 namespace og {
 
-// `addresses` has a row of `params` entries for each operand. `counts` may be null.
+// What unscales and clips an array's gradient.
 template <class V>
-INLINE void prepare(const Slot& slot, const int64* addresses, int64 params, const Group<V>* groups,
-                    Count* counts, Task<V>& out) {
-  if (addresses[kGrad * params + slot.index] == kAbsent) {
+INLINE double gradient_factor(const Slot& slot, const Group<V>& group, const Header& header) {
+  if (!header.squares) return 1 / group.grad_scale.read();
+  if (!group.options.clip_norm) return 1 / header.verdict.scale;
+  const Norm norm = group.options.clip_scope ? header.squares[slot.index].norm() : header.verdict.norm;
+  return norm.clip_factor(group.options.clip_norm, header.verdict.scale);
+}
+
+// `addresses` has a row for each operand.
+template <class V>
+INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* groups, const Header& header,
+                    Task<V>& out) {
+  const bool skipped = V::kConditioned && header.verdict.skipped;
+  if (addresses[kGrad * header.params + slot.index] == kAbsent || (skipped && !V::kZeroGrad)) {
     out.size = out.first_chunk = 0;
     return;
   }
 
-  Task<V> task = {slot.size, slot.first_chunk};
+  Task<V> task = {slot.size_now<V>(header), int(slot.first_chunk)};
   task.first_axis = slot.first_axis;
   task.axes = slot.axes;
-  bool has_state = false;
+  if (V::kAddressing == kRows) task.rows = header.selections + slot.selection;
+  int64 in_use = 0;
   for (int k = 0; k < V::kOperands; ++k) {
-    if (V::has(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * params + slot.index]);
-    has_state |= V::has(k) && k >= kState;
+    if (V::has(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
+    if (V::has(k) && k >= kState) in_use |= k == Step<V>::kAverage ? Count::kAverage : Count::kRuleState;
   }
+  if (V::kAddressing == kDense) task.find_head();
 
   const Group<V>& group = groups[slot.group];
-  Tick tick;
-  tick.lr = group.lr.read() * group.options.lr_mult * slot.lr_mult;
-  if (counts) {
-    Count& count = counts[slot.index];
-    tick.step = double(++count.steps);
-    tick.first = !count.state_used;
-    if (has_state) count.state_used = 1;
+  Tick tick = {group.lr.read() * group.options.lr_mult * slot.lr_mult};
+  if (V::kConditioned) tick.factor = gradient_factor(slot, group, header);
+  if (header.counts) {
+    Count& count = header.counts[slot.index];
+    tick.step = double(count.steps + 1);
+    tick.first = !(count.used & Count::kRuleState);
+    tick.first_average = !(count.used & Count::kAverage);
+    if (!skipped) count = {count.steps + 1, count.used | in_use};
   } else {
     tick.step = group.step.read();
     tick.first = tick.step == 1;
   }
   task.step.prepare(group.options, tick);
+  task.step.skipped = skipped;
   out = task;
 }
 

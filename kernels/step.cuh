@@ -1,18 +1,21 @@
-// One step on a few adjacent elements: load, condition the gradient, apply the rule, store.
+// One step on a few adjacent elements: load, condition the gradient, apply the rule, constrain, store.
 //
 // V is a variant, which optim_gpu/backends/source.py writes:
 //   T, Grad, Update    the type of the weights and state, and those of the other two operands
 //   Rule, Options      a struct from rules/, and the options that its prepare() reads
 //   kOperands, has(k)  how many operands the rule can have, and which of them exist
-//   kZeroGrad
+//   kConditioned       whether the step may scale, clip, bound or skip
+//   kZeroGrad, kAddressing
 #pragma once
 #include "arithmetic.cuh"
 #include "storage.cuh"
 
 namespace og {
 
-// The order of a step's arrays, as in optim_gpu/rule.py. The rule's state follows from kState on.
+// The order of a step's arrays, as in optim_gpu/rule.py. The rule's state follows from kState on,
+// and the weights' average comes last.
 enum Operand { kGrad, kParam, kUpdate, kState };
+enum Addressing { kDense, kStrided, kRows };
 
 template <class V>
 INLINE constexpr int item_size(int operand) {
@@ -24,26 +27,55 @@ INLINE constexpr int item_size(int operand) {
 template <class V>
 struct Step {
   using T = typename V::T;
+  static constexpr int kAverage = V::kOperands - 1;
+
   T sign, l2, decay;
   typename V::Rule rule;
+  T factor, second_factor, clip_value, low, high;  // if conditioned
+  T ema_keep, ema_take;                            // if there is an average
+  bool first_average, skipped;
 
   INLINE void prepare(const typename V::Options& options, Tick tick) {
     sign = options.maximize ? -1 : 1;
     l2 = options.decoupled_weight_decay ? 0 : options.weight_decay;
     decay = options.decoupled_weight_decay ? tick.lr * options.weight_decay : 0;
     rule.prepare(options, tick);
+    if (V::kConditioned) {
+      // Clipping a huge gradient can take a factor that float cannot hold.
+      const bool extreme = tick.factor < 1e-30 || tick.factor > 1e30;
+      second_factor = extreme ? sqrt(tick.factor) : 1;
+      factor = sign * (extreme ? second_factor : T(tick.factor));
+      clip_value = options.clip_value;
+      low = options.bounds[sizeof(T) == 4 ? 2 : 0];
+      high = options.bounds[sizeof(T) == 4 ? 3 : 1];
+    }
+    if (V::has(kAverage)) {
+      ema_keep = options.ema_decay;
+      ema_take = 1 - options.ema_decay;
+      first_average = tick.first_average;
+    }
+  }
+
+  template <int N, class Access>
+  INLINE void apply(char* const (&at)[V::kOperands]) const {
+    // Without a gradient to zero, prepare leaves a skipped array no elements at all.
+    if (!(V::kConditioned && V::kZeroGrad && skipped)) advance<N, Access>(at);
+    const T zeros[N] = {};
+    if (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
   }
 
   // Every load comes before the first store, so the update may overwrite the gradient.
   template <int N, class Access>
-  INLINE void apply(char* const (&at)[V::kOperands]) const {
+  INLINE void advance(char* const (&at)[V::kOperands]) const {
     T x[V::kOperands][N] = {};
     load<typename V::Grad, Access>(at[kGrad], x[kGrad]);
     for (int k = kParam; k < V::kOperands; ++k)
       if (V::has(k) && k != kUpdate) load<T, Access>(at[k], x[k]);
 
-    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate];
-    if (sign < 0)
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate], (&average)[N] = x[kAverage];
+    if (V::kConditioned)
+      for (int i = 0; i < N; ++i) grad[i] = clamp(grad[i] * factor * second_factor, -clip_value, clip_value);
+    else if (sign < 0)
       for (int i = 0; i < N; ++i) grad[i] = -grad[i];
     // A decay of 0 is left out, or it would turn an infinite weight into NaN.
     if (l2 != 0)
@@ -53,20 +85,20 @@ struct Step {
     for (int i = 0; i < N; ++i) {
       update[i] = call_rule(grad[i], x, i);
       param[i] -= update[i];
+      if (V::kConditioned) param[i] = clamp(param[i], low, high);
+      if (V::has(kAverage)) average[i] = first_average ? param[i] : fma(ema_take, param[i], ema_keep * average[i]);
     }
 
     for (int k = kParam; k < V::kOperands; ++k)
       if (V::has(k) && k != kUpdate) store<T, Access>(at[k], x[k]);
     if (V::has(kUpdate)) store<typename V::Update, Access>(at[kUpdate], update);
-    const T zeros[N] = {};
-    if (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
   }
 
   // Spreads element i of each state array into the rule's arguments.
   template <int N, class... State>
   INLINE T call_rule(T grad, T (&x)[V::kOperands][N], int i, State&... state) const {
     constexpr int next = kState + sizeof...(State);
-    if constexpr (next == V::kOperands) return rule(grad, state...);
+    if constexpr (next == kAverage) return rule(grad, state...);
     else return call_rule(grad, x, i, state..., x[next][i]);
   }
 };

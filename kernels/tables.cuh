@@ -1,6 +1,7 @@
-// The rows of the tables that optim_gpu/backends/cuda.py fills. Every host-written field is 8 bytes.
+// The rows of the tables that optim_gpu/backends/cuda_program.py fills. Every host-written field is 8 bytes.
 #pragma once
 #include "step.cuh"
+#include "verdict.cuh"
 
 namespace og {
 
@@ -35,22 +36,55 @@ struct Number {
 
 template <class V>
 struct Group {
-  Number lr, step;  // step stands in for the counts, which a stateless call does not have
+  Number lr, grad_scale;
+  Number step;  // stands in for the counts, which a stateless call does not have
   typename V::Options options;
 };
 
 struct Count {
-  int64 steps, state_used;
+  enum : int64 { kRuleState = 1, kAverage = 2 };
+  int64 steps, used;
 };
 
-// One parameter of a launch.
+// The rows that a sparse gradient has in this step.
+struct Selection {
+  int64 size;  // in real numbers
+  const char* indices;
+  int64 stride, item_size;
+
+  INLINE int64 index(int64 row) const {
+    const char* at = indices + row * stride;
+    return item_size == 4 ? *reinterpret_cast<const int*>(at) : *reinterpret_cast<const int64*>(at);
+  }
+};
+
+// What all launches of a step share.
+struct Header {
+  int64 params;
+  Count* counts;  // null in a stateless call
+  const Selection* selections;
+  Squares* squares;  // for each parameter; null if nothing is measured
+  int64* parts_arrived;
+  Guard guard;
+  // These start at zero, and the measure phase writes them.
+  int64 arrays_arrived;
+  Verdict verdict;
+};
+
+// One parameter of a launch. For rows, the size and the blocks are those of the most that fit.
 struct Slot {
-  int64 index, group, size, first_chunk;
-  int64 first_axis, axes;  // strided launches only
+  int64 index, group, size;
+  int64 first_chunk, first_part, parts;  // its blocks in the apply and the measure launch
+  int64 first_axis, axes, selection;
   double lr_mult;
+
+  template <class V>
+  INLINE int64 size_now(const Header& header) const {
+    return V::kAddressing == kRows ? header.selections[selection].size : size;
+  }
 };
 
-// Axes run from the innermost outwards. Strides are in bytes.
+// Axes run from the innermost outwards. Strides are in bytes. Rows are the last axis.
 template <class V>
 struct Axis {
   int64 extent, stride[V::kOperands];
@@ -59,11 +93,27 @@ struct Axis {
 // All that a block needs to know about its array: prepare writes it and apply reads it.
 template <class V>
 struct alignas(16) Task {
+  // The elements that make 16 bytes of the narrowest operand.
+  static constexpr int kWidth = (item_size<V>(kGrad) | item_size<V>(kParam) | item_size<V>(kUpdate)) & 4 ? 4 : 2;
+
   int64 size;  // in real numbers; 0 when the array sits this step out
-  int64 first_chunk;
+  int first_chunk;
+  int head;  // if dense: how many elements come before the first at which every operand is aligned
   char* address[V::kOperands];
   Step<V> step;
   int first_axis, axes;
+  const Selection* rows;
+
+  // Alignment is found at each step, not planned for, because it may change with each new gradient.
+  INLINE void find_head() {
+    head = 1 << 30;  // there is no such element
+    for (int skip = 0; skip < kWidth; ++skip) {
+      unsigned low_bits = 0;
+      for (int k = 0; k < V::kOperands; ++k)
+        if (V::has(k)) low_bits |= reinterpret_cast<int64>(address[k]) + skip * item_size<V>(k);
+      if (low_bits % 16 == 0) head = skip;
+    }
+  }
 };
 
 }  // namespace og

@@ -1,11 +1,14 @@
 """Fused optimizer steps for CuPy and NumPy arrays. Importing it imports neither CuPy nor torch."""
 
+from . import schedules
+from .arrays import Rows
 from .optimizer import Optimizer
 from .rules.adadelta import Adadelta, adadelta_step
 from .rules.adagrad import Adagrad, adagrad_step
 from .rules.adam import Adam, AdamW, adam_step, adamw_step
 from .rules.rmsprop import RMSprop, rmsprop_step
 from .rules.sgd import SGD, sgd_step
+from .scaler import LossScaler
 
 __version__ = "0.1.0"
 
@@ -15,12 +18,15 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "LossScaler",
     "Optimizer",
     "RMSprop",
+    "Rows",
     "adadelta_step",
     "adagrad_step",
     "adam_step",
     "adamw_step",
     "rmsprop_step",
+    "schedules",
     "sgd_step",
 ]

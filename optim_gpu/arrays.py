@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,20 +23,67 @@ HOST = -1  #: The device of a NumPy array. GPUs count from 0.
 ABSENT = -1  #: The address of an array that is not there. 0 is an empty array's.
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A gradient for some rows of a parameter. Only those rows of the weights and state are stepped.
+
+    Parameters
+    ----------
+    indices
+        A 1-d array of int32 or int64. Repeated indices are summed first, in the order given.
+    values
+        A row for each index, on the same device.
+    unique
+        Promises valid and distinct indices, which saves a sort and a wait for the device. If the
+        promise is broken, invalid rows are passed over and repeated ones get an unspecified result.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> table = np.zeros((3, 2))
+    >>> og.SGD(table, lr=1).step(og.Rows(np.array([2, 2]), np.ones((2, 2))))
+    >>> table[:, 0]
+    array([ 0.,  0., -2.])
+    """
+
+    indices: Array
+    values: Array
+    unique: bool = False
+
+
+class Selection(NamedTuple):
+    """The descriptor of a sparse gradient's indices."""
+
+    indices: Array
+    layout: Layout
+    address: int
+    unique: bool
+
+
 class Descriptors(NamedTuple):
     """Where some arrays lie. An absent one has the owner None and the layout None."""
 
     owners: Sequence[Array]
     layouts: list[Layout | None]
     addresses: list[int]
+    #: By position, the indices of those arrays that are the values of `Rows`.
+    selections: Mapping[int, Selection] = {}
 
-    def part(self, positions: slice) -> Descriptors:
-        return Descriptors(self.owners[positions], self.layouts[positions], self.addresses[positions])
+    def split(self, at: int) -> tuple[Descriptors, Descriptors]:
+        """The gradients, and the arrays after them."""
+        owners, layouts, addresses, selections = self
+        return (
+            Descriptors(owners[:at], layouts[:at], addresses[:at], selections),
+            Descriptors(owners[at:], layouts[at:], addresses[at:]),
+        )
+
+    def indices(self) -> Descriptors:
+        each = self.selections.values()
+        return Descriptors([s.indices for s in each], [s.layout for s in each], [s.address for s in each])
 
     def followed_by(self, other: Descriptors) -> Descriptors:
-        return Descriptors(
-            [*self.owners, *other.owners], self.layouts + other.layouts, self.addresses + other.addresses
-        )
+        owners = [*self.owners, *other.owners]
+        return Descriptors(owners, self.layouts + other.layouts, self.addresses + other.addresses, self.selections)
 
 
 # The types that need no adopting. CuPy's joins when the first one is seen, to keep it unimported.
@@ -42,11 +91,12 @@ _plain_gpu_types: set[type] = {type(None)}
 
 
 def describe(
-    arrays: Sequence[Array], label: Label, written: Callable[[int], bool], beside: Sequence[Array] = ()
+    arrays: Sequence[Array], label: Label, written: Callable[[int], bool], beside: Sequence[Array] = (), grads: int = 0
 ) -> Descriptors:
     """Describe arrays without copying them. Refuse what is no array, or is written but read-only.
 
     A NumPy scalar becomes a 0-d array on the device of the other arrays, or of those `beside` them.
+    The first `grads` arrays may be `Rows`.
     """
     if _plain_gpu_types.issuperset(map(type, arrays)):
         layouts: list[Layout | None] = []
@@ -60,6 +110,16 @@ def describe(
                 layouts.append((array.shape, array.strides, array.dtype, memory.device_id))
                 addresses.append(memory.ptr)
         return Descriptors(arrays, layouts, addresses)
+    return _describe_others(arrays, label, written, beside, grads)
+
+
+def _describe_others(
+    arrays: Sequence[Array], label: Label, written: Callable[[int], bool], beside: Sequence[Array], grads: int
+) -> Descriptors:
+    if sparse := {at: rows for at, rows in enumerate(arrays[:grads]) if isinstance(rows, Rows)}:
+        selections = {at: _select(rows, label(at)) for at, rows in sparse.items()}
+        values = [sparse[at].values if at in sparse else array for at, array in enumerate(arrays)]
+        return describe(values, label, written, beside)._replace(selections=selections)
     owners, scalars = list(arrays), []
     for at, given in enumerate(arrays):
         if isinstance(given, np.number) and not written(at):
@@ -79,6 +139,48 @@ def describe(
         [None if a is None else (a.shape, a.strides, a.dtype, _device_of(a)) for a in owners],
         [ABSENT if a is None else _address_of(a) for a in owners],
     )
+
+
+class Recogniser:
+    """Describes CuPy arrays that are laid out like earlier ones, in three quarters of the time."""
+
+    def __init__(self, earlier: Descriptors) -> None:
+        self._layouts, self._expected = earlier.layouts, []
+        if not earlier.selections and all(earlier.layouts) and not isinstance(earlier.owners[0], np.ndarray):
+            # CuPy's flag is much quicker to read than its strides.
+            self._expected = [
+                (a.shape, None if a._c_contiguous else a.strides, a.dtype, a.data.device_id) for a in earlier.owners
+            ]
+
+    def __call__(self, arrays: Sequence[Array]) -> Descriptors | None:
+        if not self._expected:
+            return None
+        addresses, ndarray = [], sys.modules["cupy"].ndarray
+        for array, (shape, strides, dtype, device) in zip(arrays, self._expected, strict=True):
+            if type(array) is not ndarray or array.shape != shape or array.dtype is not dtype:
+                return None
+            memory = array.data
+            if memory.device_id != device or not (array.strides == strides if strides else array._c_contiguous):
+                return None
+            addresses.append(memory.ptr)
+        return Descriptors(arrays, self._layouts, addresses)
+
+
+def _select(rows: Rows, name: str) -> Selection:
+    for part in ("indices", "values"):
+        if not is_array(found := getattr(rows, part)):
+            raise TypeError(f"{name}: expected the {part} of Rows to be an array, found {type(found).__name__}")
+    if not isinstance(rows.unique, bool | np.bool_):
+        raise TypeError(f"{name}: expected unique to be True or False, found {rows.unique!r}")
+    return Selection(*describe_one(rows.indices, f"indices of {name}"), bool(rows.unique))
+
+
+def describe_one(given: Array, name: str) -> tuple[Array, Layout, int]:
+    """The owner, layout and address of an array that is only read."""
+    (array,), (layout,), (address,), _ = describe([given], lambda _: name, lambda _: False)
+    if layout is None:
+        raise TypeError(f"{name}: expected an array, found None")
+    return array, layout, address
 
 
 def _adopt(given: object, written: bool) -> Array:
@@ -119,6 +221,11 @@ def _device_of(array: Array) -> int:
 
 def _address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def packed(words: Sequence[int]) -> bytes:
+    """As int64, three times as fast as `np.array` would have it."""
+    return struct.pack(f"{len(words)}q", *words)
 
 
 def device_name(device: int) -> str:

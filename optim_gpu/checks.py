@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .arrays import HOST, Array, Label, Layout, describe, device_name, is_array
+from .arrays import HOST, Array, Label, Layout, describe_one, device_name, is_array
 from .geometry import REAL_TYPES
-from .options import Rate, non_negative
+from .options import Rate, inward, non_negative, within
 from .overlap import overlaps_itself
 
 _RATE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 #: The dtypes of one-element arrays, in the order of Number::Kind in kernels/tables.cuh.
 NUMBER_TYPES = (*_RATE_TYPES, np.dtype(np.int32), np.dtype(np.int64))
-MAX_COUNT = 2**63 - 1
+MAX_COUNT = 2**62  #: which leaves room to count on
+_positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
 
 
 def check_array(layout: Layout, device: int, written: bool, label: Label, at: int) -> None:
@@ -46,15 +48,33 @@ def check_match(layout: Layout, lead: Layout, same_dtype: bool, label: Label, at
         raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead_dtype}, found {dtype}")
 
 
+def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
+    """Check that bounds leave each parameter a value to take."""
+    for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
+        if dtype.kind == "c":
+            raise TypeError(f"bounds: expected real parameters, but {label(at)} is {dtype}")
+        low, high = inward(bounds, dtype.name)
+        if low > high or low == math.inf or high == -math.inf:
+            raise ValueError(f"bounds: expected them to hold a finite {dtype}, for {label(at)}; found {bounds}")
+
+
 def check_rate(lr: Any, device: int) -> Rate:
     """Return a float, or a one-element array that is read when the step runs."""
     if type(lr) is float and 0 <= lr < math.inf:
         return lr
-    if not is_array(lr):
-        return non_negative("lr", lr)
-    array = _one_element("lr", lr, device, _RATE_TYPES)
+    return _number_or_array("lr", lr, device, non_negative)
+
+
+def check_scale(scale: Any, device: int) -> float | Array:
+    return _number_or_array("grad_scale", scale, device, _positive)
+
+
+def _number_or_array(name: str, given: Any, device: int, check: Callable[[str, Any], float]) -> float | Array:
+    if not is_array(given):
+        return check(name, given)
+    array = _one_element(name, given, device, _RATE_TYPES)
     if device == HOST:
-        non_negative("lr", array.item())
+        check(name, array.item())
     return array
 
 
@@ -75,13 +95,12 @@ def check_count(name: str, count: Any, least: int) -> int:
     if type(count) is not int and (isinstance(count, bool) or not isinstance(count, numbers.Integral)):
         raise TypeError(f"{name}: expected an integer >= {least}, found {type(count).__name__} {count!r}")
     if not least <= int(count) <= MAX_COUNT:
-        raise ValueError(f"{name}: expected an integer from {least} to 2**63 - 1, found {count}")
+        raise ValueError(f"{name}: expected an integer from {least} to 2**62, found {count}")
     return int(count)
 
 
 def _one_element(name: str, given: Array, device: int, dtypes: tuple[np.dtype[Any], ...]) -> Array:
-    (array,), (layout,), _ = describe([given], lambda _: name, lambda _: False)
-    assert layout is not None
+    array, layout, _ = describe_one(given, name)
     if array.size != 1:
         raise ValueError(f"{name}: expected a number or an array of one element, found shape {array.shape}")
     if array.dtype not in dtypes:

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from .arrays import ABSENT, HOST, Array, Descriptors, Label, Layout, describe
-from .backends.base import Backend, Program
-from .checks import check_array, check_match, check_rate
+from . import sparse
+from .arrays import ABSENT, HOST, Array, Descriptors, Layout, Recogniser, describe
+from .backends.base import Backend, CaptureError, Ledger, Program
+from .checks import check_array, check_match, check_rate, check_scale
+from .groups import Group
 from .overlap import Fence, check_disjoint, reaches
 from .parameters import Parameters
-from .plan import Member, make_plan
-from .rule import STATE
+from .plan import Member, RowsLayout, Tuning, make_plan
+from .rule import STATE, Switches
 from .state import StateStore
+
+
+class _Loaded(NamedTuple):
+    """A program, and the gradients that it fits."""
+
+    program: Program
+    #: The layout of each parameter's latest gradient, or None.
+    layouts: Sequence[Layout | RowsLayout | None]
+    fence: Fence
+
+    def fits(self, layouts: Sequence[Layout | RowsLayout | None]) -> bool:
+        pairs = zip(layouts, self.layouts, strict=True)
+        return layouts == self.layouts or not any(new and new != old for new, old in pairs)
 
 
 class Engine:
@@ -20,119 +37,162 @@ class Engine:
     def __init__(self, params: Parameters, state: StateStore, bound: Sequence[Array] | None) -> None:
         self.params, self.state, self.bound = params, state, None if bound is None else list(bound)
         self._backend: Backend = state.backend
-        self._tunings = tuple(group.tuning for group in params.groups)
-        self._zeroing: Program | None = None
+        self._zeroing: _Loaded | None = None
+        #: What a graph replays. No other gradients may pass through its tables.
+        self._captured: Program | None = None
+        self._take_tunings()
         self._forget_plan()
         self._list_targets()
-        grads = self._describe([None] * len(params.keys) if bound is None else bound, self._written)
+        with self._backend.active():
+            grads = self._describe([None] * len(params.keys) if bound is None else bound, self._written)
         self._check(grads, self._written)
 
     def step(self, given: Sequence[Array] | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
-        if self.params.edited:
-            self.refresh()
-        with self._backend.active():
-            if self._backend.device == HOST:
+        backend = self._backend
+        if given is None and backend.capturing():
+            self._capture()
+        with backend.active(capturable=given is None):
+            if self.params.edits or self._scheduled:
+                self.refresh(scheduled=True)
+            if backend.device == HOST:
                 self._recheck_host_arrays()
-            grads = self._describe_bound() if given is None else self._describe(given, self._written)
-            if self._program is None or grads.addresses is not self._cleared:
-                self._admit(grads)
-            assert self._program is not None
-            self._program.run(grads, self._tunings)
+            if given is None and (program := self._captured or self._ready):
+                program.run(self._bound, self._tunings)
+            else:
+                self._step_anew(given)
+        self.state.calls += 1
 
     def zero(self, given: Sequence[Array] | None) -> None:
         """Zero gradients, as a step that has no other operand."""
+        count = len(self.params.keys)
         with self._backend.active():
-            if given is None and self._zeroing is not None and self._backend.device != HOST:
-                self._zeroing.run(self._describe_bound(), self._tunings)
-                return
-            count = len(self.params.keys)
             grads = self._describe(given or self.bound or [], [True] * count)
-            self._check(grads, [True] * count, may_share=True)
-            nothing = _absent(count * (STATE - 1 + len(self.params.rule.states)))
-            plan = make_plan(self.params.rule, grads.layouts + nothing.layouts, [Member(0, 1.0, True)] * count)
-            program = self._backend.load(plan, nothing, None)
-            program.run(grads, self._tunings)
-            if given is None:
-                self._zeroing = program
+            known = self._zeroing
+            if known is None or known.layouts != grads.layouts or grads.selections or not known.fence.clears(grads):
+                self._check(grads, [True] * count, may_share=True)
+            if known is None or known.layouts != grads.layouts:
+                nothing = _absent(count * (STATE - 1 + len(self.state.rule.all_states)))
+                members = [Member(0, 1.0, Switches(zero_grad=True))] * count
+                plan = make_plan(self.state.rule, grads.layouts, nothing.layouts, members)
+                fence = Fence(self._targets, grads.layouts, written=False)
+                known = self._zeroing = _Loaded(self._backend.load(plan, nothing, Ledger()), grads.layouts, fence)
+            known.program.run(grads._replace(selections={}), self._tunings)
 
-    def refresh(self) -> None:
-        """Check and take up the edits to `param_groups`. A refused edit stays until it is mended."""
+    def refresh(self, scheduled: bool = False) -> None:
+        """Take up the edits to `param_groups`, and the schedules' values. A refused edit stays until it is mended."""
         params = self.params
-        for number in sorted(params.edited):
-            try:
-                if params.groups[number].refresh(params.device):
-                    self._forget_plan()
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"param_groups[{number}]: {error}") from None
-        self._tunings = tuple([group.tuning for group in params.groups])
-        params.edited.clear()
+        for number in sorted(params.edits):
+            self._update(params.groups[number], partial(Group.refresh, device=params.device))
+        if params.edits:
+            self._take_tunings()
+            params.edits.clear()
+        if scheduled and self._scheduled:
+            follow = partial(Group.follow_schedules, step=self.state.calls, known={})
+            for group in self._scheduled:
+                self._update(group, follow)
+            self._take_tunings()
+
+    def _update(self, group: Group, change: Callable[[Group], bool]) -> None:
+        with group.named_in_errors():
+            if change(group):
+                self._forget_plan()
+
+    def _take_tunings(self) -> None:
+        self._tunings = tuple([Tuning(*group.tuning[:2], self.state.grad_scale) for group in self.params.groups])
+        self._scheduled = [group for group in self.params.groups if group.schedules]
 
     def _forget_plan(self) -> None:
         self._members = [member for group in self.params.groups for member in group.members]
-        self._written = [member.zero_grad for member in self._members]
-        self._program: Program | None = None
-        #: What the program was made for: the layout of each parameter's latest gradient, or None.
-        self._planned: list[Layout | None] = [None] * len(self._members)
-        #: The addresses of the last gradients, which need no second check.
-        self._cleared: list[int] = []
-        self._bound: Descriptors | None = None
+        self._written = [member.switches.zero_grad for member in self._members]
+        self.measured = any(member.switches.measured for member in self._members)
+        self._loaded: _Loaded | None = None
+        self._recognise: Recogniser | None = None
+        #: The program, while its tables hold the bound gradients and those need no further care.
+        self._ready: Program | None = None
 
-    def _admit(self, grads: Descriptors) -> None:
-        """Check gradients, as cheaply as their likeness to earlier ones allows."""
-        pairs = zip(grads.layouts, self._planned, strict=True)
-        if self._program is None or (grads.layouts != self._planned and any(new and new != old for new, old in pairs)):
-            self._check(grads, self._written)
-            self._replan([new or old for new, old in zip(grads.layouts, self._planned, strict=True)])
-        elif grads.addresses != self._cleared and not self._fence.clears(grads.addresses):
-            self._check(grads, self._written)
-        self._cleared = grads.addresses
+    def _step_anew(self, given: Sequence[Array] | None) -> None:
+        """Check gradients, as cheaply as their likeness to earlier ones allows, and step."""
+        arrays, loaded, self._ready = given or self.bound or [], self._loaded, None
+        grads = original = (self._recognise and self._recognise(arrays)) or self._describe(arrays, self._written)
+        layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
+        if original.selections:
+            sparse.check_rows(original, self.params.arrays.layouts, self._written, self._label)
+            grads = sparse.distinct(original, self.params.arrays.layouts, self._backend, self._label)
+            layouts = sparse.planned_layouts(grads, loaded.layouts if loaded else None)
+        if loaded is None or not loaded.fits(layouts):
+            self._check(original, self._written)
+            loaded = self._replan(
+                [new or old for new, old in zip(layouts, loaded.layouts if loaded else layouts, strict=True)]
+            )
+            self._recognise = Recogniser(original)
+        elif not loaded.fence.clears(original):
+            self._check(original, self._written)
 
-    def _replan(self, planned: list[Layout | None]) -> None:
-        params, self._program = self.params, None
-        stepped = {
-            at: (layout, self._tunings[member.group].settings)
-            for at, (layout, member, grad) in enumerate(zip(params.arrays.layouts, self._members, planned, strict=True))
-            if grad and layout
-        }
+        if not any(layouts):  # No phase runs, and the loss scale learns nothing.
+            if self.measured:
+                self.state.clear_outcome()
+            return
+        loaded.program.run(grads, self._tunings)
+        sparse.zero_originals(original, self._written)
+        if given is None and self._backend.device != HOST and all(s.unique for s in original.selections.values()):
+            self._ready, self._bound = loaded.program, grads
+
+    def _capture(self) -> None:
+        if self._captured:
+            return
+        if self._scheduled:
+            raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
+        if self.params.edits or self._ready is None:
+            raise CaptureError(
+                "a step can be captured in a CUDA graph only straight after an ordinary one, with the same "
+                "options and bound gradients. Rows among them need unique=True"
+            )
+        self._captured, self._ready, self._loaded = self._ready, None, None
+        self.params.edits.locked = True
+
+    def _replan(self, layouts: list[Layout | RowsLayout | None]) -> _Loaded:
+        params, self._loaded = self.params, None
+        stepped = {at: self._tunings[self._members[at].group].settings for at, grad in enumerate(layouts) if grad}
         try:
-            targets = params.arrays.followed_by(_absent(len(planned))).followed_by(self.state.provide(stepped))
+            state = self.state.provide(params.arrays, stepped)
         finally:
             self._list_targets()
-        plan = make_plan(params.rule, planned + targets.layouts, self._members)
-        self._planned, self._fence = planned, Fence(self._targets, planned, any(self._written))
-        self._program = self._backend.load(plan, targets, self.state.counts)
+        targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
+        plan = make_plan(self.state.rule, layouts, targets.layouts, self._members)
+        dense = [None if isinstance(each, RowsLayout) else each for each in layouts]
+        program = self._backend.load(plan, targets, self.state.ledger(plan.measured))
+        self._loaded = _Loaded(program, layouts, Fence(self._targets, dense, any(self._written)))
+        return self._loaded
 
     def _list_targets(self) -> None:
         """Every weight and state array, whether or not the next step uses it."""
         self._state_names = [(name, at) for name, arrays in self.state.arrays.items() for at in arrays]
         state = [self.state.arrays[name][at] for name, at in self._state_names]
         self._targets = self.params.arrays.followed_by(describe(state, str, lambda _: False))
+        self._zeroing = None
 
     def _describe(self, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
-        return describe(grads, self._label, written.__getitem__, beside=self.params.arrays.owners[:1])
-
-    def _describe_bound(self) -> Descriptors:
-        assert self.bound is not None
-        if self._bound is None or self._backend.device == HOST:
-            self._bound = self._describe(self.bound, self._written)
-        return self._bound
+        return describe(grads, self._label, written.__getitem__, self.params.arrays.owners[:1], len(grads))
 
     def _check(self, grads: Descriptors, written: list[bool], may_share: bool = False) -> None:
-        label: Label = self._label
-        for at, (layout, lead) in enumerate(zip(grads.layouts, self.params.arrays.layouts, strict=True)):
-            if layout and lead:
-                check_array(layout, self._backend.device, written[at], label, at)
-                check_match(layout, lead, False, label, at)
+        leads = self.params.arrays.layouts
+        sparse.check_rows(grads, leads, written, self._label)
+        for at, (layout, lead) in enumerate(zip(grads.layouts, leads, strict=True)):
+            if layout and lead and at not in grads.selections:
+                check_array(layout, self._backend.device, written[at], self._label, at)
+                check_match(layout, lead, False, self._label, at)
         arrays = grads.followed_by(self._targets)
         exclusive = [each and not may_share for each in written] + [True] * len(self._targets.layouts)
-        check_disjoint(arrays, reaches(arrays.layouts), exclusive, label)
+        check_disjoint(arrays, reaches(arrays.layouts), exclusive, self._label)
 
     def _recheck_host_arrays(self) -> None:
         """NumPy lets an array be locked, resized or reshaped in place after it was handed over."""
-        for tuning in self._tunings:  # A rate in an array may have changed too, and here it is cheap to read.
+        for tuning in self._tunings:  # A number in an array may have changed too, and here it is cheap to read.
             check_rate(tuning.lr, HOST)
-        for at, (array, layout, _) in enumerate(zip(*self._targets, strict=True), len(self.params.keys)):
+        check_scale(self.state.grad_scale, HOST)
+        targets = zip(self._targets.owners, self._targets.layouts, strict=True)
+        for at, (array, layout) in enumerate(targets, len(self.params.keys)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
                 raise ValueError(
                     f"{self._label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "

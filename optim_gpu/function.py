@@ -1,19 +1,26 @@
-"""The stateless step behind every `*_step` function."""
+"""The stateless step behind every `*_step` function.
+
+A call on one small array costs little but its checks. So what follows from its arguments' kinds, and
+then from their layouts, is cached, and only addresses and numbers are looked at each time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from types import NoneType
+from typing import Any, TypeAlias
 
-from . import backends
+from . import backends, sparse
 from .arrays import HOST, Array, Descriptors, Label, Layout, describe, is_array
-from .backends.base import Call
-from .checks import check_array, check_match, check_rate, check_step
+from .backends.base import Backend, Call, Ledger
+from .checks import check_array, check_bounds, check_match, check_rate, check_scale, check_step
 from .options import DEFAULT, Rate
 from .overlap import Interval, check_disjoint, reaches
 from .plan import LATER_STEP, Member, Tuning, lead_of, make_plan
-from .rule import GRAD, PARAM, STATE, UPDATE, Rule, settle
+from .rule import GRAD, PARAM, STATE, UPDATE, Options, Rule, Switches, settle
 
 #: One array, or a list with one for each parameter.
 Arrays: TypeAlias = Array | Sequence[Array]
@@ -21,73 +28,91 @@ Arrays: TypeAlias = Array | Sequence[Array]
 Step: TypeAlias = int | Array | None
 
 
-class _Form(NamedTuple):
-    """What follows from the arguments that a call passes, whatever their values."""
+@dataclass(frozen=True, eq=False, slots=True)
+class _Form:
+    """What follows from the kinds of a call's arguments."""
 
+    rule: Rule
     names: tuple[str, ...]
     unused: tuple[int, ...]  #: the states that were passed although no option calls for them
+    listed: bool
+    switches: Switches
+    backend: str | None
+
+    def label(self, count: int) -> Label:
+        return partial(_in_lists, self.names, count) if self.listed else self.names.__getitem__
 
 
-class _Checked(NamedTuple):
-    """What follows from a call's layouts, wherever its arrays lie."""
-
-    device: int
-    call: Call
-    spans: list[Interval]
-    written: list[bool]
+#: What follows from a call's layouts: the backend, the step itself, each array's reach and whether it is written.
+_Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool]]
 
 
 def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, options: dict[str, Any]) -> None:
     """Check everything, then step. `operands` is the gradient, the weights, `update_out` and each state."""
-    backend = options.pop("backend", None)
+    backend, scale = options.pop("backend", None), options.pop("grad_scale", None)
+    flat: Sequence[Array] = (*operands, options.pop("ema", None))
     if backend is not None:
         backends.check_name(backend)
+    if "skip_nonfinite" in options:
+        raise TypeError(
+            "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
+        )
     settings = settle(rule, options)
-    chosen = settings.options
     if step is None and settings.needs_step:
         raise TypeError(f"step: expected the step's number, from 1, since {rule.name} depends on it; found None")
-    names, unused = _form(rule, settings.needs, *[each is not None for each in operands])
-    if unused:
-        operands = [None if k in unused else each for k, each in enumerate(operands)]
-    if operands[PARAM] is None and chosen.weight_decay and not chosen.decoupled_weight_decay:
-        raise ValueError("param: expected the weights, which weight_decay adds to the gradient; found None")
+    form = _form(rule, settings.needs, settings.switches, scale is not None, backend, *map(type, flat))
+    if form.unused:
+        flat = _without(flat, form.unused)
+    if flat[PARAM] is None:
+        _check_weightless(settings.options)
 
-    flat: Sequence[Array]
-    label: Label
-    if isinstance(operands[GRAD], (list, tuple)):
-        count, check = len(operands[GRAD]), _check_lists
-        flat, label = _flatten(operands, names), partial(_in_lists, names, count)
-    else:
-        count, check, flat, label = 1, _check_arrays, operands, names.__getitem__
-    arrays = describe(flat, label, lambda at: chosen.zero_grad or at >= count)
-    device, call, spans, written = check(rule, tuple(arrays.layouts), names, chosen.zero_grad, backend)
-
-    if not spans and not any(arrays.layouts):  # no array tells on which device a rate should be
-        lr, step = (DEFAULT if is_array(lr) else lr), (None if is_array(step) else step)
+    count, check = 1, _check_arrays
+    if form.listed:
+        count, check, flat = len(flat[GRAD]), _check_lists, _flatten(flat, form.names)
+    label, zero_grad = form.label(count), form.switches.zero_grad
+    arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
+    if arrays.selections:
+        _check_rows(arrays, count, zero_grad, label)
+    checked = check(form, tuple(arrays.layouts), *arrays.selections)
+    if checked is None:  # There is no array, which would tell on which device a number should be.
+        return _check_numbers(lr, scale, step)
+    chosen, call, spans, written = checked
     tuning = Tuning(
         settings,
-        check_rate(rule.lr if lr is DEFAULT else lr, device),
-        LATER_STEP if step is None else check_step(step, device),
+        check_rate(rule.lr if lr is DEFAULT else lr, chosen.device),
+        1.0 if scale is None else check_scale(scale, chosen.device),
+        LATER_STEP if step is None else check_step(step, chosen.device),
     )
-    if operands[UPDATE] is not None and not chosen.zero_grad:
+    if settings.options.bounds:
+        check_bounds(settings.options.bounds, arrays.layouts[count : 2 * count], label, first=count)
+    if operands[UPDATE] is not None and not zero_grad:
         spans = _without_overwritten_grads(spans, arrays, count)
     check_disjoint(arrays, spans, written, label)
     call(arrays, tuning)
 
 
 @lru_cache(maxsize=256)
-def _form(rule: Rule, needs: tuple[bool, ...], *passed: bool) -> _Form:
+def _form(
+    rule: Rule, needs: tuple[bool, ...], switches: Switches, scaled: bool, backend: str | None, *kinds: type
+) -> _Form:
+    passed = [kind is not NoneType for kind in kinds]
     if not passed[GRAD]:
         raise TypeError("grad: expected an array or a list of arrays, found None")
     if not passed[PARAM] and not passed[UPDATE]:
         raise TypeError("param: expected an array or a list of arrays, or else update_out=; found None")
     unused = []
-    for k, (state, needed) in enumerate(zip(rule.states, needs, strict=True), STATE):
+    for k, (state, needed) in enumerate(zip(rule.all_states, needs, strict=True), STATE):
         if needed and not passed[k]:
             raise TypeError(f"{state.name}: expected an array, which {state.needed_by or rule.name} needs; found None")
         if passed[k] and not needed and not state.kept_if_passed:
             unused.append(k)
-    return _Form(("grad", "param", "update_out", *(state.name for state in rule.states)), tuple(unused))
+    names = ("grad", "param", "update_out", *(state.name for state in rule.all_states))
+    switches = switches._replace(conditioned=switches.conditioned or scaled)
+    return _Form(rule, names, tuple(unused), issubclass(kinds[GRAD], list | tuple), switches, backend)
+
+
+def _without(operands: Sequence[Arrays], unused: tuple[int, ...]) -> list[Arrays]:
+    return [None if k in unused else each for k, each in enumerate(operands)]
 
 
 def _flatten(operands: Sequence[Arrays], names: tuple[str, ...]) -> list[Array]:
@@ -112,38 +137,65 @@ def _in_lists(names: tuple[str, ...], count: int, at: int) -> str:
     return f"{names[at // count]}[{at % count}]"
 
 
-def _check(
-    listed: bool,
-    rule: Rule,
-    layouts: tuple[Layout | None, ...],
-    names: tuple[str, ...],
-    zero_grad: bool,
-    backend: object,
-) -> _Checked:
-    count = len(layouts) // len(names)
-    label: Label = partial(_in_lists, names, count) if listed else names.__getitem__
-    device = next((each[3] for each in (*layouts[count:], *layouts) if each), None)
+def _check_weightless(options: Options) -> None:
+    coupled = options.weight_decay and not options.decoupled_weight_decay
+    averaged = options.ema_decay is not None
+    for name, on in (("weight_decay", coupled), ("bounds", options.bounds), ("ema_decay", averaged)):
+        if on:
+            raise ValueError(f"param: expected the weights, which {name} needs; found None")
+
+
+def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
+    checks: list[tuple[Callable[[Any, int], Any], Any, Any]]
+    checks = [(check_rate, lr, DEFAULT), (check_scale, scale, None), (check_step, step, None)]
+    for check, value, absent in checks:
+        if value is not absent and not is_array(value):
+            check(value, HOST)
+
+
+def _check_rows(arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
+    for at in arrays.selections:
+        if arrays.layouts[UPDATE * count + at]:
+            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows")
+    sparse.check_rows(arrays, arrays.layouts[count:], [zero_grad] * count, label)
+
+
+def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
+    """`rows` holds the positions of sparse gradients, whose shapes were checked already."""
+    count = len(layouts) // len(form.names)
+    label, device = form.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
     if device is None:
-        return _Checked(HOST, lambda arrays, tuning: None, [], [])
-    written = [zero_grad] * count + [True] * (len(layouts) - count)
+        return None
+    written = [form.switches.zero_grad] * count + [True] * (len(layouts) - count)
     for at, layout in enumerate(layouts):
         if layout:
             check_array(layout, device, written[at], label, at)
     for at, layout in enumerate(layouts):
-        if layout and layouts[at % count]:
+        if layout and layouts[at % count] and at not in rows:
             check_match(layout, lead_of(layouts[at % count :: count]), at >= STATE * count, label, at)
-    plan = make_plan(rule, layouts, [Member(0, 1.0, zero_grad)] * count)
-    return _Checked(device, backends.choose(backend, device).stateless(plan), reaches(layouts), written)
+    backend, members = backends.choose(form.backend, device), [Member(0, 1.0, form.switches)] * count
+
+    def step_rows(arrays: Descriptors, tuning: Tuning) -> None:
+        """Their sums decide the plan, so it is made for each call."""
+        original, targets = arrays.split(count)
+        with backend.active():
+            grads = sparse.distinct(original, targets.layouts, backend, label)
+            plan = make_plan(form.rule, sparse.planned_layouts(grads), targets.layouts, members)
+            backend.load(plan, targets, Ledger()).run(grads, [tuning])
+            sparse.zero_originals(original, written)
+
+    call = step_rows if rows else backend.stateless(make_plan(form.rule, layouts[:count], layouts[count:], members))
+    return backend, call, reaches(layouts), written
 
 
 # A loop over a model's arrays needs many small entries, and a call on lists a few large ones.
-_check_arrays = lru_cache(maxsize=4096)(partial(_check, False))
-_check_lists = lru_cache(maxsize=16)(partial(_check, True))
+_check_arrays = lru_cache(maxsize=4096)(_check)
+_check_lists = lru_cache(maxsize=16)(_check)
 
 
 def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count: int) -> list[Interval]:
     """A gradient that is its own `update_out` is checked as that, and only once."""
-    _, layouts, addresses = arrays
+    layouts, addresses = arrays.layouts, arrays.addresses
     out = UPDATE * count
     return [
         (low, high, at)

@@ -30,11 +30,33 @@ class Walk(NamedTuple):
 
 
 def walk(layouts: Sequence[Layout | None], lead: Layout) -> Walk:
+    size, axes = _merged_axes(layouts, lead)
+    if size == 0 or len(axes) == 1:
+        return Walk(size, ())
+    return Walk(size, tuple(tuple(axis) for axis in axes if axis[0] > 1))
+
+
+def walk_rows(layouts: Sequence[Layout | None], lead: Layout, rows: int) -> Walk:
+    """A pass over some rows of the arrays. The last axis is theirs, with the extent of `lead`."""
+
+    def one_row(layout: Layout) -> Layout:
+        return layout[0][1:], layout[1][1:], layout[2], layout[3]
+
+    width, axes = _merged_axes([each and one_row(each) for each in layouts], one_row(lead))
+    outermost = (lead[0][0], *(each[1][0] if each else 0 for each in layouts))
+    return Walk(rows * width, (*(tuple(axis) for axis in axes if axis[0] > 1), outermost))
+
+
+def real_size(layout: Layout) -> int:
+    """How many real numbers an array holds."""
+    return math.prod(layout[0]) * (2 if layout[2].kind == "c" else 1)
+
+
+def _merged_axes(layouts: Sequence[Layout | None], lead: Layout) -> tuple[int, list[list[int]]]:
     """Order the axes as `lead` lies in memory, and merge those that every array allows."""
     shape, _, dtype, _ = lead
     items = [REAL_TYPES[each[2]].itemsize if each else 0 for each in layouts]
     axes = [[2 if dtype.kind == "c" else 1, *items]]
-    size = math.prod(shape) * axes[0][0]
     for axis in _inner_to_outer(lead):
         if shape[axis] > 1:
             strides = [each[1][axis] if each else 0 for each in layouts]
@@ -43,9 +65,7 @@ def walk(layouts: Sequence[Layout | None], lead: Layout) -> Walk:
                 axes[-1][0] *= shape[axis]
             else:
                 axes.append([shape[axis], *strides])
-    if size == 0 or len(axes) == 1:
-        return Walk(size, ())
-    return Walk(size, tuple(tuple(axis) for axis in axes if axis[0] > 1))
+    return real_size(lead), axes
 
 
 @lru_cache(maxsize=4096)

@@ -2,15 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from .arrays import Array
-from .checks import check_rate
-from .options import DEFAULT, Key, non_negative, suggestion
+import numpy as np
+
+from .arrays import Layout
+from .backends.base import CaptureError
+from .checks import check_bounds, check_rate
+from .options import DEFAULT, Key, Schedule, non_negative, suggestion
 from .plan import Member, Tuning
-from .rule import Rule, settle
+from .rule import Options, Rule, Settings, derive, settle
+
+_SCHEDULABLE = ("lr", "momentum", "weight_decay")
+
+
+class Whole(NamedTuple):
+    """What belongs to the whole optimizer, and so to every group alike."""
+
+    rule: Rule
+    scaled: bool  #: there is a `grad_scale`
+    skip_nonfinite: bool
+    clip_norm: float | None  #: the global one
+
+
+class Edits(set[int]):
+    """The numbers of the groups to refresh before the next step."""
+
+    locked = False
+
+    def check(self) -> None:
+        if self.locked:
+            raise CaptureError(
+                "options and groups are fixed once a step was captured in a CUDA graph, since a replay would "
+                "ignore the change; pass lr as a device array and write to that"
+            )
+
+    def note(self, number: int) -> None:
+        self.check()
+        self.add(number)
 
 
 class WatchedDict(dict[Any, Any]):
@@ -26,8 +58,8 @@ class WatchedDict(dict[Any, Any]):
 
 def _reporting(name: str) -> Callable[..., Any]:
     def method(self: WatchedDict, /, *args: Any, **kwargs: Any) -> Any:
-        self.edits += 1
         self.on_edit()
+        self.edits += 1
         return getattr(dict, name)(self, *args, **kwargs)
 
     return method
@@ -38,54 +70,113 @@ for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem"
 
 
 class Group:
-    """`view` is the caller's to edit. `tuning` and `members` hold what `refresh` last accepted."""
+    """`view` is the caller's to edit. `tuning`, `members` and `schedules` hold what was last accepted."""
 
     tuning: Tuning
     members: list[Member]
 
     def __init__(
         self,
-        rule: Rule,
+        whole: Whole,
         number: int,
-        arrays: Mapping[Key, Array],
-        defaults: Mapping[str, Any],
-        own: Mapping[str, Any],
-        edited: set[int],
+        keys: Sequence[Key],
+        layouts: Sequence[Layout | None],
+        options: Mapping[str, Any],
+        edits: Edits,
     ) -> None:
-        self._rule, self._number, self._keys, self._params = rule, number, list(arrays), tuple(arrays.values())
-        self.view = WatchedDict({**defaults, **own, "params": self._params}, partial(edited.add, number))
-        inherited = self.view.get("lr_mult")
-        if "lr_mult" not in own and isinstance(inherited, Mapping):
-            dict.update(self.view, lr_mult={key: inherited[key] for key in arrays if key in inherited})
+        self._whole, self._number, self._keys, self._layouts = whole, number, keys, layouts
+        self._params = options["params"]
+        self.view = WatchedDict(options, partial(edits.note, number))
+        self.schedules: dict[str, Schedule] = {}
+        self._scheduled_values: dict[str, float] = {}
         self._by_name: WatchedDict | None = None
         self._planned_for: tuple[Any, ...] = ()
 
     def refresh(self, device: int) -> bool:
         """Check the view and take its values. Return whether they call for another plan."""
-        options = dict(self.view)
+        whole, options = self._whole, dict(self.view)
         if options.pop("params", None) is not self._params:
             raise ValueError("params: a group's parameters are fixed; add_param_group adds others")
-        if "backend" in options:
-            raise ValueError("backend: expected it as an option of the whole optimizer, found it in a group")
+        for name in ("backend", "grad_scale", "skip_nonfinite"):
+            if name in options:
+                raise ValueError(f"{name}: expected it as an option of the whole optimizer, found it in a group")
+        # A stand-in checks a scheduled option against the others. Nesterov then allows a momentum that passes 0.
+        schedules = {name: options[name] for name in _SCHEDULABLE if callable(options.get(name))}
+        options |= dict.fromkeys(schedules, 1.0)
         lr = options.pop("lr", DEFAULT)
-        lr = check_rate(self._rule.lr if lr is DEFAULT else lr, device)
+        lr = check_rate(whole.rule.lr if lr is DEFAULT else lr, device)
         by_name = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
-        settings = settle(self._rule, options)
+        settings = settle(whole.rule, options)
+        self._check_against_the_rest(settings.options)
+        shown = {**vars(settings.options), "lr": lr, **schedules}
 
-        switches = (settings.needs, settings.options.zero_grad)
-        replan = by_name is not self._by_name or (switches, getattr(by_name, "edits", 0)) != self._planned_for
-        if replan:
-            factors = check_factors(by_name or {}, self._keys, "this group")
-            self.members = [Member(self._number, factors.get(k, 1.0), settings.options.zero_grad) for k in self._keys]
-            if by_name is not self._by_name:
-                self._by_name = None if by_name is None else WatchedDict(factors, self.view.on_edit)
-            self._planned_for = (switches, getattr(self._by_name, "edits", 0))
-        self.tuning = Tuning(settings, lr)
+        if by_name is not self._by_name or (self._by_name is not None and self._by_name.edits):
+            self._take_factors(by_name)
+        self.schedules = schedules
         # The view shows the defaults too, and holds no list or plain dict that could change unseen.
-        dict.update(self.view, vars(settings.options), lr=lr)
+        dict.update(self.view, shown if self._by_name is None else shown | {"lr_mult": self._by_name})
+        values = {name: value for name, value in self._scheduled_values.items() if name in schedules}
+        return self._take(Tuning(settings, lr), values)
+
+    def follow_schedules(self, step: int, known: dict[int, float]) -> bool:
+        """Take the schedules' values, each asked once for all groups. Return whether they call for another plan."""
+        for name, schedule in self.schedules.items():
+            if id(schedule) not in known:
+                known[id(schedule)] = scheduled_value(name, schedule, step)
+        self._scheduled_values = {name: known[id(schedule)] for name, schedule in self.schedules.items()}
+        return self._take(self.tuning, self._scheduled_values)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            if type(error) not in (TypeError, ValueError):  # a schedule's own
+                raise
+            raise type(error)(f"param_groups[{self._number}]: {error}").with_traceback(error.__traceback__) from None
+
+    def _take_factors(self, by_name: Mapping[Any, Any] | None) -> None:
+        factors = check_factors(by_name or {}, self._keys, "this group")
+        if by_name is not self._by_name:
+            self._by_name = None if by_name is None else WatchedDict({}, self.view.on_edit)
         if self._by_name is not None:
-            dict.update(self.view, lr_mult=self._by_name)
-        return replan
+            dict.update(self._by_name, factors)
+            self._by_name.edits = 0
+        self._planned_for = ()
+
+    def _take(self, tuning: Tuning, values: Mapping[str, float]) -> bool:
+        whole, settings = self._whole, tuning.settings
+        if varied := {name: value for name, value in values.items() if name != "lr"}:
+            settings = derive(whole.rule, Options(**vars(settings.options) | varied))
+        self.tuning = Tuning(settings, values.get("lr", tuning.lr))
+        if (settings.needs, settings.switches) == self._planned_for:
+            return False
+        self._planned_for = (settings.needs, settings.switches)
+        self._list_members(settings)
+        return True
+
+    def _list_members(self, settings: Settings) -> None:
+        whole, switches = self._whole, settings.switches
+        factors: Mapping[Key, float] = self._by_name or {}
+        if whole.scaled or whole.skip_nonfinite:
+            switches = switches._replace(conditioned=True, measured=switches.measured or whole.skip_nonfinite)
+        self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self._keys]
+
+    def _check_against_the_rest(self, options: Options) -> None:
+        if options.clip_scope == "global" and options.clip_norm != self._whole.clip_norm:
+            raise ValueError(
+                f"clip_norm: expected the whole optimizer's, {self._whole.clip_norm}, found {options.clip_norm} in a "
+                "group. A group may have its own only with clip_scope='array'"
+            )
+        if options.bounds:
+            check_bounds(options.bounds, self._layouts, lambda at: f"parameter {self._keys[at]!r}")
+
+
+def scheduled_value(name: str, schedule: Schedule, step: int) -> float:
+    value: Any = schedule(step)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value.item()
+    return non_negative(f"{name} from its schedule at {step}", value)
 
 
 def check_factors(by_name: Mapping[Any, Any], keys: Iterable[Key], whose: str) -> dict[Key, float]:

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from . import backends
-from .arrays import Array
+from .arrays import Array, is_array
 from .checks import check_rate
 from .engine import Engine
-from .groups import Group, check_factors
-from .options import Key, Rate
+from .groups import Edits, Group, Whole, check_factors, scheduled_value
+from .options import Key, Rate, Schedule, flag
 from .parameters import Grads, Parameters, Params, split_groups
-from .rule import Rule
+from .rule import Rule, settle
+from .scaler import LossScaler
 from .state import ParamState, StateStore
 
 
@@ -21,18 +22,51 @@ class Optimizer:
 
     An optimizer updates the arrays that it was given, in place. It is not safe to call one
     optimizer from two threads at once.
+
+    Other Parameters
+    ----------------
+    grad_scale
+        Divides the gradients: a number, a one-element array on the device, or a `LossScaler`.
+    skip_nonfinite
+        Change nothing in a step whose gradients hold inf or NaN.
+    clip_norm, clip_scope
+        Limit the norm of all gradients together (``"global"``, the default), or of each (``"array"``).
+    clip_value
+        Clamp each element of the gradients to ±clip_value.
+    maximize
+        Negate the gradients.
+    weight_decay, decoupled_weight_decay
+        Add λ·p to the gradient or, if decoupled, subtract lr·λ·p from the weight. λ may be a schedule.
+    lr_mult
+        Multiplies the rate: a number, or a dict by key.
+    bounds
+        Clamp the weights to ``(low, high)``. Either may be None.
+    ema_decay
+        Keep a moving average of the weights, as the state ``"ema"``.
+    zero_grad
+        Zero the gradients in the same pass.
+    backend
+        ``"cuda"`` or ``"numpy"``. By default it follows the arrays.
     """
 
     def __init__(self, rule: Rule, params: Params, grads: Grads | None, options: Mapping[str, Any]) -> None:
-        self._defaults = dict(options)
-        backend = self._defaults.pop("backend", None)
-        parameters = Parameters(rule).extended(split_groups(params), self._defaults)
-        if isinstance(by_name := self._defaults.get("lr_mult"), Mapping):
-            self._defaults["lr_mult"] = check_factors(by_name, parameters.keys, "this optimizer")
+        self._defaults = defaults = dict(options)
+        backend, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
+        scaler = scale if isinstance(scale, LossScaler) else None
+        skip_nonfinite = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or scaler is not None
+        clipping = settle(rule, {name: defaults[name] for name in ("clip_norm", "clip_scope") if name in defaults})
+        clip_norm = clipping.options.clip_norm if clipping.options.clip_scope == "global" else None
+        whole = Whole(rule, scale is not None, skip_nonfinite, clip_norm)
+        parameters = Parameters(whole).extended(split_groups(params), defaults)
+        if isinstance(by_name := defaults.get("lr_mult"), Mapping):
+            defaults["lr_mult"] = check_factors(by_name, parameters.keys, "this optimizer")
         # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
-        Group(rule, 0, {}, self._defaults, {}, set()).refresh(parameters.device)
-        state = StateStore(rule, backends.choose(backend, parameters.device))
-        self._take(parameters, state, None if grads is None else parameters.in_order(grads))
+        unused = defaults | {"params": ()} | ({"lr_mult": 1} if isinstance(by_name, Mapping) else {})
+        Group(whole, 0, (), (), unused, Edits()).refresh(parameters.device)
+        self._state = StateStore(rule, backends.choose(backend, parameters.device), skip_nonfinite, scale)
+        self._take(parameters, None if grads is None else parameters.in_order(grads))
+        if scaler and self._state.scaling:
+            scaler._attach(self._state.backend, self._state.scaling)
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step.
@@ -41,7 +75,8 @@ class Optimizer:
         ----------
         grads
             An array, a sequence in the parameters' order, or a dict by key. None, or a key left
-            out, skips that parameter. Without this argument the bound gradients are used.
+            out, skips that parameter, and `Rows` steps only some of its rows. Without this
+            argument the bound gradients are used.
         """
         self._engine.step(self._in_order(grads))
 
@@ -63,6 +98,7 @@ class Optimizer:
             The group's gradient buffers. Required if the optimizer has bound gradients, else refused.
         """
         engine = self._engine
+        engine.params.edits.check()
         if engine.bound is not None and grads is None:
             raise ValueError("grads: expected the new group's buffers, since the optimizer is bound; found None")
         if engine.bound is None and grads is not None:
@@ -70,7 +106,7 @@ class Optimizer:
         engine.refresh()
         parameters = engine.params.extended([group], self._defaults)
         bound = None if engine.bound is None else [*engine.bound, *parameters.in_order(grads, len(engine.bound))]
-        self._take(parameters, engine.state, bound)
+        self._take(parameters, bound)
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
@@ -80,23 +116,40 @@ class Optimizer:
     @property
     def state(self) -> Mapping[Key, ParamState]:
         """By each parameter's key: its live state arrays by name, and its count under `"step"`."""
-        return self._engine.state
+        return self._state
 
     @property
     def lr(self) -> Rate:
-        """The first group's next rate, before `lr_mult`. Setting it sets every group's."""
-        return self._views[0]["lr"]
+        """The first group's next rate, before `lr_mult`. Setting it sets every group's, and replaces a schedule."""
+        lr = self._views[0]["lr"]
+        return scheduled_value("lr", lr, self._state.calls) if callable(lr) else lr
 
     @lr.setter
-    def lr(self, lr: Rate) -> None:
-        lr = check_rate(lr, self._engine.params.device)
+    def lr(self, lr: Rate | Schedule) -> None:
+        if is_array(lr) and all(view["lr"] is lr for view in self._views):  # as after `opt.lr *= 0.5`
+            return
+        lr = lr if callable(lr) else check_rate(lr, self._state.backend.device)
         for view in self._views:
             view["lr"] = lr
 
     @property
+    def grad_norm(self) -> Array | None:
+        """The norm of the last step's gradients, unscaled and before clipping.
+
+        A 0-d float64 array on the parameters' device, which the next step overwrites. It is None
+        unless `clip_norm` or `skip_nonfinite` is on.
+        """
+        return self._state.outcome[0] if self._engine.measured else None
+
+    @property
+    def skipped(self) -> Array | None:
+        """Whether the last step was skipped: a 0-d bool array, and otherwise like `grad_norm`."""
+        return self._state.outcome[1] if self._engine.measured else None
+
+    @property
     def backend(self) -> str:
         """`"cuda"` or `"numpy"`."""
-        return self._engine.state.backend.name
+        return self._state.backend.name
 
     def __repr__(self) -> str:
         counts = f"{len(self._engine.params.keys)} parameters in {len(self._views)} groups"
@@ -106,10 +159,10 @@ class Optimizer:
         # A copy would inherit tables of addresses, and so step the original's arrays.
         raise TypeError(f"{type(self).__name__} cannot be copied or pickled")
 
-    def _take(self, parameters: Parameters, state: StateStore, bound: Sequence[Array] | None) -> None:
-        self._engine = Engine(parameters, state, bound)
+    def _take(self, parameters: Parameters, bound: Sequence[Array] | None) -> None:
+        self._engine = Engine(parameters, self._state, bound)
         self._views = tuple(group.view for group in parameters.groups)
-        state.positions = parameters.positions
+        self._state.positions = parameters.positions
 
     def _in_order(self, grads: Grads | None) -> Sequence[Array] | None:
         if grads is not None:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
 from .arrays import Array
 
+if TYPE_CHECKING:
+    from .scaler import LossScaler
+
 #: A learning rate: a number, or a one-element array on the parameters' device.
 Rate: TypeAlias = float | Array
+#: An option's value as a function of the number of earlier steps.
+Schedule: TypeAlias = Callable[[int], float]
 #: A parameter's name, else its position among all of the optimizer's parameters.
 Key: TypeAlias = str | int
 
@@ -28,18 +34,20 @@ DEFAULT: Any = _Default()
 
 class Option(NamedTuple):
     default: Any
-    #: Takes the option's name and a value. Returns a float, a bool or a tuple of floats, or raises.
+    #: Takes the option's name and a value. Returns the value in its plain form, or raises.
     check: Callable[[str, Any], Any]
+    #: A checked value as the numbers that kernels read, always equally many.
+    encode: Callable[[Any], tuple[float, ...]] = lambda value: value if isinstance(value, tuple) else (value or 0,)
 
 
-def _within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, Any], float]:
+def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, Any], float]:
     def check(name: str, value: Any) -> float:
         if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
             raise TypeError(f"{name}: expected {expected}, found {type(value).__name__} {value!r}")
         try:
             number = float(value)
         except OverflowError:
-            number = math.inf
+            number = math.nan
         if not accepts(number):
             raise ValueError(f"{name}: expected {expected}, found {value!r}")
         return number
@@ -47,9 +55,15 @@ def _within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, A
     return check
 
 
-non_negative = _within("a finite number >= 0", lambda x: 0 <= x < math.inf)
-fraction = _within("a number in [0, 1]", lambda x: 0 <= x <= 1)
-_below_one = _within("a number in [0, 1)", lambda x: 0 <= x < 1)
+non_negative = within("a finite number >= 0", lambda x: 0 <= x < math.inf)
+fraction = within("a number in [0, 1]", lambda x: 0 <= x <= 1)
+_below_one = within("a number in [0, 1)", lambda x: 0 <= x < 1)
+_limit = within("a number > 0, or None", lambda x: x > 0)
+_bound = within("a number or None", lambda x: not math.isnan(x))
+
+
+def _or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:
+    return lambda name, value: None if value is None else check(name, value)
 
 
 def decay_pair(name: str, value: Any) -> tuple[float, float]:
@@ -66,8 +80,53 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-#: The options of every rule, apart from `lr` and `backend`, which depend on the arrays.
+def _scope(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in ("global", "array"):
+        raise (ValueError if isinstance(value, str) else TypeError)(
+            f"{name}: expected 'global' or 'array', found {value!r}"
+        )
+    return value
+
+
+def _bounds(name: str, value: Any) -> tuple[float | None, float | None] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {value!r}")
+    if len(value) != 2:
+        raise ValueError(f"{name}: expected (low, high), found {value!r}")
+    low, high = (_or_none(_bound)(f"{name}[{side}]", value[side]) for side in (0, 1))
+    least, most = inward((low, high), "float64")
+    if least > most or least == math.inf or most == -math.inf:
+        raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {value!r}")
+    return low, high
+
+
+@lru_cache(maxsize=256)
+def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple[float, float]:
+    """The least and the greatest number of a type that lie within bounds."""
+
+    def up(bound: float | None) -> float:
+        if bound is None:
+            return -math.inf
+        tiny = float(np.finfo(real).tiny)
+        if real == "float32" and 0 < abs(bound) < tiny:  # A GPU would flush a subnormal bound to zero.
+            return tiny if bound > 0 else 0.0
+        with np.errstate(all="ignore"):
+            near = np.dtype(real).type(bound)
+            return float(near if float(near) >= bound else np.nextafter(near, type(near)(math.inf)))
+
+    low, high = bounds or (None, None)
+    return up(low), 0.0 - up(None if high is None else -high)
+
+
+#: The options of every rule, apart from `lr`, `grad_scale` and `backend`, which depend on the arrays.
 SHARED = {
+    "clip_norm": Option(None, _or_none(_limit)),
+    "clip_scope": Option("global", _scope, lambda scope: (scope == "array",)),
+    "clip_value": Option(None, _or_none(_limit), lambda limit: (limit or math.inf,)),
+    "bounds": Option(None, _bounds, lambda bounds: (*inward(bounds, "float64"), *inward(bounds, "float32"))),
+    "ema_decay": Option(None, _or_none(fraction)),
     "lr_mult": Option(1.0, non_negative),
     "weight_decay": Option(0.0, non_negative),
     "decoupled_weight_decay": Option(False, flag),
@@ -77,7 +136,11 @@ SHARED = {
 
 
 class _SharedOptions(TypedDict, total=False):
-    weight_decay: float
+    clip_norm: float | None
+    clip_scope: Literal["global", "array"]
+    clip_value: float | None
+    bounds: tuple[float | None, float | None] | None
+    ema_decay: float | None
     decoupled_weight_decay: bool
     maximize: bool
     zero_grad: bool
@@ -87,12 +150,18 @@ class _SharedOptions(TypedDict, total=False):
 class FunctionOptions(_SharedOptions, total=False):
     """The keyword arguments that every step function takes."""
 
+    grad_scale: float | Array | None
+    weight_decay: float
     lr_mult: float
+    ema: Array | Sequence[Array] | None
 
 
 class ClassOptions(_SharedOptions, total=False):
     """The keyword arguments that every optimizer class takes."""
 
+    grad_scale: float | Array | LossScaler | None
+    skip_nonfinite: bool
+    weight_decay: float | Schedule
     lr_mult: float | Mapping[Any, float]
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import ABSENT, Descriptors, Label, Layout
+from .arrays import ABSENT, Descriptors, Label, Layout, packed
 from .geometry import reach
 
 #: The first byte, one past the last, and the array's position.
@@ -32,20 +32,37 @@ def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
 
 def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
     """Raise if a written array shares a byte with another. `spans` is `reaches(arrays.layouts)`."""
-    addresses = arrays.addresses
-    intervals = [(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans]
+    if arrays.selections:
+        arrays, spans, written, label = _with_indices(arrays, spans, written, label)
+    addresses, intervals = arrays.addresses, []
+    for low, high, at in spans:
+        intervals.append((addresses[at] + low, addresses[at] + high, at))
     intervals.sort()
     reached = 0
     for start, end, _ in intervals:
         if start < reached:
-            break
+            return _check_exactly(intervals, arrays, written, label)
         reached = end
-    else:
-        return
+
+
+def _check_exactly(intervals: list[Interval], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
     for cluster in _clusters(intervals):
         if any(written[at] for _, _, at in cluster):
             for part in _clusters(_folded(cluster, arrays)):
                 _check_pairs([at for _, _, at in part], arrays, written, label)
+
+
+def _with_indices(
+    arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label
+) -> tuple[Descriptors, Sequence[Interval], Sequence[bool], Label]:
+    """The indices of sparse gradients are read too."""
+    count, owners, indices = len(arrays.layouts), list(arrays.selections), arrays.indices()
+    return (
+        arrays.followed_by(indices)._replace(selections={}),
+        [*spans, *((low, high, count + at) for low, high, at in reaches(indices.layouts))],
+        [*written, *[False] * len(owners)],
+        lambda at: label(at) if at < count else f"indices of {label(owners[at - count])}",
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -73,10 +90,17 @@ class Fence:
         self._low, self._high = np.array([reach(each) if each else (0, 0) for each in grads], np.int64).T.copy()
         self._written = written
 
-    def clears(self, addresses: list[int]) -> bool:
+    def clears(self, grads: Descriptors) -> bool:
         """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
-        at = np.array(addresses, np.int64)
+        at = np.frombuffer(packed(grads.addresses), np.int64)
         starts, ends = at + self._low, at + self._high
+        if grads.selections:  # Their rows differ in number from step to step.
+            values = [(grads.layouts[i], grads.addresses[i]) for i in grads.selections]
+            parts = [*values, *((each.layout, each.address) for each in grads.selections.values())]
+            more = np.array([(address, *reach(layout)) for layout, address in parts if layout], np.int64)
+            at = np.append(at, more[:, 0])
+            at[list(grads.selections)] = ABSENT
+            starts, ends = np.append(starts, more[:, 0] + more[:, 1]), np.append(ends, more[:, 0] + more[:, 2])
         if (self._furthest[self._starts.searchsorted(ends)] > starts)[at != ABSENT].any():
             return False
         if self._written:

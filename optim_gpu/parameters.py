@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from .arrays import Array, Descriptors, describe, is_array
+from .arrays import HOST, Array, Descriptors, Rows, describe, is_array
 from .checks import check_array
-from .groups import Group
+from .groups import Edits, Group, Whole
 from .options import Key, suggestion
-from .rule import Rule
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
 Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
-#: An array, a sequence in the parameters' order, or a dict by key. None skips a parameter.
+#: An array, a sequence in the parameters' order, or a dict by key. `Rows` may stand for an
+#: array, and None skips a parameter.
 Grads: TypeAlias = Array | Sequence[Array | None] | Mapping[Any, Array | None]
 
 
@@ -22,12 +23,12 @@ Grads: TypeAlias = Array | Sequence[Array | None] | Mapping[Any, Array | None]
 class Parameters:
     """It is extended by making another, so that a refused group changes nothing."""
 
-    rule: Rule
+    whole: Whole
     positions: dict[Key, int] = field(default_factory=dict)
     keys: tuple[Key, ...] = ()
     arrays: Descriptors = field(default_factory=lambda: Descriptors([], [], []))
     groups: tuple[Group, ...] = ()
-    edited: set[int] = field(default_factory=set)  #: the groups to refresh before the next step
+    edits: Edits = field(default_factory=Edits)
 
     @property
     def device(self) -> int:
@@ -54,19 +55,22 @@ class Parameters:
 
         added = describe([array for _, arrays in keyed for array in arrays.values()], label, lambda _: True)
         everything = self.arrays.followed_by(added)
+        device = next((layout[3] for layout in everything.layouts if layout), HOST)
         for at, layout in enumerate(added.layouts):
             if layout is None:
                 raise TypeError(f"{label(at)}: expected a NumPy or CuPy array, found None")
-            check_array(layout, (everything.layouts[0] or layout)[3], True, label, at)
+            check_array(layout, device, True, label, at)
 
-        made = [
-            Group(self.rule, number, arrays, defaults, group, self.edited)
-            for number, (group, arrays) in enumerate(keyed, len(self.groups))
-        ]
-        result = Parameters(self.rule, positions, keys, everything, (*self.groups, *made), self.edited)
-        for each in made:
-            each.refresh(result.device)
-        return result
+        made = []
+        for number, (own, arrays) in enumerate(keyed, len(self.groups)):
+            options = {**defaults, **own, "params": tuple(arrays.values())}
+            if "lr_mult" not in own and isinstance(inherited := options.get("lr_mult"), Mapping):
+                options["lr_mult"] = {key: inherited[key] for key in arrays if key in inherited}
+            layouts = [everything.layouts[positions[key]] for key in arrays]
+            made.append(Group(self.whole, number, list(arrays), layouts, options, self.edits))
+            with made[-1].named_in_errors() if len(own) > 1 else nullcontext():
+                made[-1].refresh(device)
+        return Parameters(self.whole, positions, keys, everything, (*self.groups, *made), self.edits)
 
     def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
         """One gradient or None for each parameter from position `first` on."""
@@ -74,7 +78,8 @@ class Parameters:
         if type(grads) is not list:
             if isinstance(grads, Mapping):
                 return self._by_key(grads, first)
-            grads = [grads] if is_array(grads) or hasattr(grads, "dtype") else _listed(grads, "grads")
+            single = is_array(grads) or isinstance(grads, Rows) or hasattr(grads, "dtype")
+            grads = [grads] if single else _listed(grads, "grads")
         if len(grads) != count:
             raise ValueError(f"grads: expected {count}, one for each parameter; found {len(grads)}")
         return grads

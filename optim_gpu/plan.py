@@ -8,15 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from .arrays import Array, Layout
-from .geometry import REAL_TYPES, Walk, walk
+from .geometry import REAL_TYPES, Walk, walk, walk_rows
 from .options import Rate
-from .rule import GRAD, PARAM, STATE, Rule, Settings
+from .rule import GRAD, PARAM, STATE, Rule, Settings, Switches
 
 #: Stands in where the caller gave no step, which is allowed if only being the first could matter.
 LATER_STEP = 2
+
+Addressing: TypeAlias = Literal["dense", "strided", "rows"]
 
 
 class Variant(NamedTuple):
@@ -26,7 +28,8 @@ class Variant(NamedTuple):
     real: str  #: the type that the rule computes in
     stored: tuple[str | None, ...]  #: each operand's real type, or None if it is absent
     zero_grad: bool
-    dense: bool
+    conditioned: bool
+    addressing: Addressing
 
 
 class Member(NamedTuple):
@@ -34,7 +37,7 @@ class Member(NamedTuple):
 
     group: int
     lr_mult: float  #: its factor from an `lr_mult` given by name
-    zero_grad: bool
+    switches: Switches
 
 
 class Slot(NamedTuple):
@@ -48,6 +51,7 @@ class Slot(NamedTuple):
 class Plan(NamedTuple):
     params: int  #: how many there are, those without a slot included
     batches: dict[Variant, list[Slot]]
+    measured: bool  #: whether a step begins with the measure phase
 
 
 class Tuning(NamedTuple):
@@ -55,18 +59,26 @@ class Tuning(NamedTuple):
 
     settings: Settings
     lr: Rate
+    grad_scale: float | Array = 1.0  #: the same in every group
     step: int | Array = LATER_STEP  #: read only where there are no counts
 
 
-def make_plan(rule: Rule, layouts: Sequence[Layout | None], members: Sequence[Member]) -> Plan:
+class RowsLayout(NamedTuple):
+    """Stands for a sparse gradient in a plan. Any number of rows up to that of `values` fits."""
+
+    values: Layout
+
+
+def make_plan(
+    rule: Rule, grads: Sequence[Layout | RowsLayout | None], targets: Sequence[Layout | None], members: Sequence[Member]
+) -> Plan:
     """Plan a step over checked layouts. A parameter whose gradient has none is left out."""
     batches: dict[Variant, list[Slot]] = {}
-    for param, member in enumerate(members):
-        operands = tuple(layouts[param :: len(members)])
-        if operands[GRAD]:
-            variant, route = _classify(rule, operands, member.zero_grad)
+    for param, (grad, member) in enumerate(zip(grads, members, strict=True)):
+        if grad:
+            variant, route = _classify(rule, grad, tuple(targets[param :: len(members)]), member.switches)
             batches.setdefault(variant, []).append(Slot(param, member, route))
-    return Plan(len(members), batches)
+    return Plan(len(members), batches, any(member.switches.measured for member in members))
 
 
 def lead_of(operands: Sequence[Layout | None]) -> Layout:
@@ -75,8 +87,16 @@ def lead_of(operands: Sequence[Layout | None]) -> Layout:
 
 
 @lru_cache(maxsize=4096)
-def _classify(rule: Rule, operands: tuple[Layout | None, ...], zero_grad: bool) -> tuple[Variant, Walk]:
+def _classify(
+    rule: Rule, grad: Layout | RowsLayout, targets: tuple[Layout | None, ...], switches: Switches
+) -> tuple[Variant, Walk]:
+    operands = (grad.values if isinstance(grad, RowsLayout) else grad, *targets)
     lead = lead_of(operands)
-    route = walk(operands, lead)
+    addressing: Addressing
+    if isinstance(grad, RowsLayout):
+        route, addressing = walk_rows(operands, lead, grad.values[0][0]), "rows"
+    else:
+        route = walk(operands, lead)
+        addressing = "strided" if route.axes else "dense"
     stored = tuple(REAL_TYPES[each[2]].name if each else None for each in operands)
-    return Variant(rule, REAL_TYPES[lead[2]].name, stored, zero_grad, dense=not route.axes), route
+    return Variant(rule, REAL_TYPES[lead[2]].name, stored, switches.zero_grad, switches.conditioned, addressing), route

@@ -17,7 +17,8 @@ Options: TypeAlias = SimpleNamespace
 #: A 1-d run of real numbers from one operand.
 Block: TypeAlias = NDArray[Any]
 
-#: The order of a step's arrays, as in kernels/step.cuh. The rule's state follows from STATE on.
+#: The order of a step's arrays, as in kernels/step.cuh. The rule's state follows from STATE on,
+#: and the weights' average comes last.
 GRAD, PARAM, UPDATE, STATE = range(4)
 
 
@@ -26,7 +27,9 @@ class Tick(NamedTuple):
 
     lr: float  #: lr_mult included
     step: float  #: counted from 1
-    first: bool  #: no step has used the array's state yet
+    first: bool  #: no step has used the rule's state yet
+    first_average: bool = False  #: nor the weights' average
+    factor: float = 1.0  #: unscales and clips the gradient
 
 
 class State(NamedTuple):
@@ -36,6 +39,10 @@ class State(NamedTuple):
     needed_by: str | None = None  #: the option that calls for it when true; None if always needed
     start: str | None = None  #: the option that holds its first value; None for zeros
     kept_if_passed: bool = False  #: a function updates it even when no option calls for it
+
+
+#: The state that every rule can have.
+AVERAGE = State("ema", needed_by="ema_decay")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +68,26 @@ class Rule:
     def all_options(self) -> dict[str, Option]:
         return {**SHARED, **self.options}
 
+    @property
+    def all_states(self) -> tuple[State, ...]:
+        return (*self.states, AVERAGE)
+
+
+class Switches(NamedTuple):
+    """What options ask of a plan, whatever their values."""
+
+    zero_grad: bool = False
+    conditioned: bool = False  #: the step may scale, clip, bound or skip
+    measured: bool = False  #: it needs the gradients' norms
+
 
 @dataclass(frozen=True, eq=False)
 class Settings:
     """A rule's checked options, apart from the rate."""
 
     options: Options
-    needs: tuple[bool, ...]  #: for each of the rule's states
+    needs: tuple[bool, ...]  #: for each of the rule's states, then the average
+    switches: Switches
     needs_step: bool
     numbers: tuple[float, ...]  #: the options in their declared order, flattened
 
@@ -90,16 +110,21 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     declared = rule.all_options
     for name in given:
         if name not in declared:
-            known = ["lr", *declared, "backend"]
+            known = ["lr", *declared, "grad_scale", "skip_nonfinite", "backend"]
             hint = suggestion(name, known) or f"; expected one of {', '.join(known)}"
             raise TypeError(f"{rule.name} has no option {name!r}{hint}")
     options = Options()
-    numbers: list[float] = []
-    for name, (default, check) in declared.items():
+    for name, option in declared.items():
         value = given.get(name, DEFAULT)
-        value = check(name, default if value is DEFAULT else value)
-        setattr(options, name, value)
-        numbers += map(float, value if isinstance(value, tuple) else [value])
+        setattr(options, name, option.check(name, option.default if value is DEFAULT else value))
     rule.check(options)
-    needs = tuple(state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states)
-    return Settings(options, needs, rule.needs_step(options), tuple(numbers))
+    return derive(rule, options)
+
+
+def derive(rule: Rule, options: Options) -> Settings:
+    """Work out what follows from checked options."""
+    numbers = tuple(float(x) for name, each in rule.all_options.items() for x in each.encode(getattr(options, name)))
+    needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
+    measured = options.clip_norm is not None
+    switches = Switches(options.zero_grad, measured or bool(options.clip_value or options.bounds), measured)
+    return Settings(options, (*needs, options.ema_decay is not None), switches, rule.needs_step(options), numbers)

@@ -1,29 +1,33 @@
-"""An optimizer's state arrays and step counts, and the mappings through which callers reach them."""
+"""What an optimizer keeps from step to step, and the mappings through which callers reach them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from .arrays import Array, Descriptors, Layout, describe
-from .backends.base import STEPS, Backend
-from .checks import check_array, check_count, check_match
+from .backends.base import STEPS, Backend, Ledger
+from .checks import check_array, check_count, check_match, check_scale
 from .geometry import packed_like
 from .options import Key
-from .rule import Rule, Settings
+from .rule import AVERAGE, Rule, Settings
+from .scaler import LossScaler
 
 
 class StateStore(Mapping[Key, "ParamState"]):
     """`opt.state`: each parameter's state by its key. Memory is taken at the first gradient."""
 
-    def __init__(self, rule: Rule, backend: Backend) -> None:
-        self.rule, self.backend = rule, backend
+    def __init__(self, rule: Rule, backend: Backend, skip_nonfinite: bool, grad_scale: object) -> None:
+        self.rule, self.backend, self._skip_nonfinite = rule, backend, skip_nonfinite
         self.positions: Mapping[Key, int] = {}
         #: For each of the rule's states, the arrays by their parameter's position.
-        self.arrays: dict[str, dict[int, Array]] = {state.name: {} for state in rule.states}
+        self.arrays: dict[str, dict[int, Array]] = {state.name: {} for state in rule.all_states}
         self.counts: Array | None = None
+        self.calls = 0  #: of `step`, which schedules go by
+        self.scaling = grad_scale._copy_to(backend) if isinstance(grad_scale, LossScaler) else None
+        given = self.scaling.scale if self.scaling else grad_scale
+        self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
 
     def __getitem__(self, key: Key) -> ParamState:
         return ParamState(self, key, self.positions[key])
@@ -37,31 +41,48 @@ class StateStore(Mapping[Key, "ParamState"]):
     def __repr__(self) -> str:
         return f"<state of {len(self)} parameters>"
 
-    def provide(self, stepped: Mapping[int, tuple[Layout, Settings]]) -> Descriptors:
+    def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
-        self.grow_counts()
         operands: list[Array] = []
-        for k, state in enumerate(self.rule.states):
+        for k, state in enumerate(self.rule.all_states):
             arrays = self.arrays[state.name]
-            users = {at: each for at, each in stepped.items() if each[1].needs[k]}
+            users = {at: settings for at, settings in stepped.items() if settings.needs[k]}
             lacking: dict[float, dict[int, Layout]] = {}
-            for at, (layout, settings) in users.items():
-                if at not in arrays:
+            for at, settings in users.items():
+                if at not in arrays and (layout := params.layouts[at]):
                     start = getattr(settings.options, state.start) if state.start else 0.0
                     lacking.setdefault(start, {})[at] = packed_like(layout)
             for start, layouts in lacking.items():
-                arrays.update(zip(layouts, self.backend.allocate(list(layouts.values()), start), strict=True))
+                made = self.backend.allocate(list(layouts.values()), start, [params.addresses[at] for at in layouts])
+                for at, array in zip(layouts, made, strict=True):
+                    if state is AVERAGE:  # The first step may be skipped, or reach only some rows.
+                        self.backend.copy(array, params.owners[at])
+                    arrays[at] = array
             operands += [arrays[at] if at in users else None for at in range(len(self))]
         return describe(operands, lambda _: "state", lambda _: True)
 
     def grow_counts(self) -> Array:
         """The counts, with a row for every parameter. A program that held the old ones is stale."""
         if self.counts is None or len(self.counts) < len(self):
-            (counts,) = self.backend.allocate([((len(self), 2), (16, 8), np.dtype(np.int64), self.backend.device)], 0)
+            counts = self.backend.new((len(self), 2), "int64")
             if self.counts is not None:
                 counts[: len(self.counts)] = self.counts
             self.counts = counts
         return self.counts
+
+    @cached_property
+    def outcome(self) -> tuple[Array, Array]:
+        """The last step's gradient norm, and whether it was skipped."""
+        with self.backend.active():
+            return self.backend.new((), "float64"), self.backend.new((), "bool")
+
+    def clear_outcome(self) -> None:
+        for array in self.outcome:
+            array.fill(0)
+
+    def ledger(self, measured: bool) -> Ledger:
+        grad_norm, skipped = self.outcome if measured else (None, None)
+        return Ledger(self.grow_counts(), self._skip_nonfinite, grad_norm, skipped, self.scaling)
 
 
 class ParamState(Mapping[str, Any]):
@@ -97,13 +118,13 @@ class ParamState(Mapping[str, Any]):
         if name not in self:
             raise ValueError(f"{label}: expected one of {list(self)}; state is made at a parameter's first gradient")
         live = self[name]
-        (_, given), (lead, layout), _ = describe([live, value], lambda _: label, lambda _: False)
+        (_, given), (lead, layout), *_ = describe([live, value], lambda _: label, lambda _: False)
         if lead is None or layout is None:
             raise TypeError(f"{label}: expected an array, found None")
         check_array(layout, backend.device, False, lambda _: label, 0)
         check_match(layout, lead, False, lambda _: label, 0)
         with backend.active():
-            live[...] = given
+            backend.copy(live, given)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()

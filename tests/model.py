@@ -31,18 +31,38 @@ class Model:
         self.rule, self.options = case.rule, _Zeros({"lr_mult": 1} | DEFAULTS[case.rule] | case.options)
         self.param, self.state, self.t = reals(param), {}, 0
 
-    def step(self, grad, **changes):
-        """Returns the rule's step."""
+    def step(self, grad, norm=None, **changes):
+        """`norm` is that of all gradients, if there are others. Returns the rule's step."""
         o = _Zeros(self.options | changes)
         self.t += 1
-        g, lr = -reals(grad) if o["maximize"] else reals(grad), o["lr"] * o["lr_mult"]
+        g, lr = reals(grad) / (o["grad_scale"] or 1), o["lr"] * o["lr_mult"]
+        if o["clip_norm"]:
+            norm = np.sqrt((g**2).sum()) if norm is None or o["clip_scope"] == "array" else norm
+            g = g * min(1, o["clip_norm"] / (norm + 1e-6))
+        if o["clip_value"]:
+            g = np.clip(g, -o["clip_value"], o["clip_value"])
+        if o["maximize"]:
+            g = -g
         if o["decoupled_weight_decay"]:
             self.param = self.param * (1 - lr * o["weight_decay"])
         else:
             g = g + o["weight_decay"] * self.param
         update = getattr(self, self.rule.lower())(g, lr, o)
-        self.param = self.param - update
+        self.param = np.clip(self.param - update, *(o["bounds"] or (-np.inf, np.inf)))
+        if "ema_decay" in o:
+            self.average("ema", self.param, o["ema_decay"], start=self.param)
         return update
+
+    def step_rows(self, indices, values, norm=None):
+        """A dense step, of which only the selected rows are kept."""
+        grad, touched = np.zeros_like(self.param), np.isin(np.arange(len(self.param)), indices)
+        np.add.at(grad, indices, reals(values))
+        param, state = self.param, dict(self.state)
+        self.step(grad, norm)
+        self.param[~touched] = param[~touched]
+        starts = {"ema": param} | dict.fromkeys(("square_avg", "sum"), self.options["initial_accumulator_value"])
+        for name, new in self.state.items():
+            new[~touched] = np.broadcast_to(state.get(name, starts.get(name, 0)), new.shape)[~touched]
 
     def keep(self, name, value):
         self.state[name] = value

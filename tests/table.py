@@ -18,6 +18,9 @@ class Case(NamedTuple):
     def function(self, param, grad, state, **more):
         getattr(og, f"{self.rule.lower()}_step")(param, grad, **state, **self.options | more)
 
+    def but(self, **options):
+        return self._replace(options=self.options | options)
+
     def new_state(self, xp, param):
         start = self.options.get("initial_accumulator_value", 0)
         start *= 1 + 1j if param.dtype.kind == "c" else 1
@@ -64,6 +67,9 @@ CASES = {
     ),
     "adagrad-all": Case("Adagrad", {"lr": 0.1, "eps": 0.1, "eps_in_sqrt": True, **DECOUPLED}, ("sum",)),
 }
+
+#: The options around the rule, each tight enough to act on standard normal gradients that were scaled by 8.
+AROUND = {"grad_scale": 8, "clip_norm": 6, "clip_value": 0.5, "bounds": (-1.25, 1.5), "ema_decay": 0.75}
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 #: Each rule with its defaults, for what does not depend on options.

@@ -8,10 +8,19 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def test_the_demo_learns_digits(xp, capsys):
     pytest.importorskip("sklearn")
-    from examples.digits import train
+    from digits import train
 
     assert train(xp, epochs=15) > 0.95
     assert capsys.readouterr().out.count("held-out accuracy") == 15
+
+
+def test_bounds_improve_a_reconstruction(xp, tmp_path):
+    pytest.importorskip("sklearn"), pytest.importorskip("matplotlib")
+    from deblur import run
+
+    errors = run(xp, picture := tmp_path / "deblur.png")
+    assert errors["with bounds"] < 0.7 * min(errors["without bounds"], errors["blurred"])
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])

@@ -110,6 +110,28 @@ def test_operands_at_different_offsets(xp):
         assert placed.read() == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("dtype", "grad_dtype"), [("f4", "f4"), ("f8", "f8"), ("f4", "f8")])
+@pytest.mark.parametrize("shift", [1, 2, 3])
+def test_operands_that_are_all_equally_far_from_alignment(xp, dtype, grad_dtype, shift):
+    for size in (1, 2, 3, 4, 5, 7, 8, 2047, 2048, 2049, 2051, 4100):
+        values = np.arange(1, size + 1, dtype=grad_dtype)
+        param = Placed(xp, np.zeros(size, dtype), offset=shift * np.dtype(dtype).itemsize)
+        grad = Placed(xp, values, offset=shift * values.itemsize).array
+        og.SGD(param.array, 1, momentum=0.5).step(grad)
+        og.sgd_step(param.array, grad, lr=1)
+        assert (param.read() == -2 * values).all()
+
+
+def test_a_gradient_that_differs_only_in_strides_or_dtype_is_not_mistaken_for_the_last(xp):
+    values = np.arange(9, dtype="float32").reshape(3, 3)
+    opt = og.SGD(param := xp.zeros((3, 3), "float32"), 1)
+    for name in ("c", "c", "f", "f", "gaps", "c"):
+        where = {"c": {}, "f": {"order": (1, 0)}, "gaps": {"steps": (2, 2)}}[name]
+        opt.step(Placed(xp, values, **where).array)
+    opt.step(xp.array(values, "float64"))
+    assert (host(param) == -7 * values).all()
+
+
 def test_a_gradient_may_lose_its_alignment_while_its_layout_stays(xp):
     param = xp.zeros(999, "float32")
     opt = og.SGD(param, lr=1)

@@ -176,6 +176,7 @@ def test_a_bad_gradient_is_refused_before_any_write(xp, grads, message, earlier)
         ({1: np.ones(1)}, "names that are strings"),
         ([{"lr": 0.1}], "the key 'params'"),
         ([{"params": {"w": np.ones(1)}}, {"params": {"w": np.ones(1)}}], "'w' again"),
+        ([{"params": np.ones(1)}, {"params": np.ones(1), "lr": -1}], r"param_groups\[1\]: lr"),
         ([{"params": np.ones(1), "backend": "numpy"}], "backend: .*whole optimizer"),
     ],
 )

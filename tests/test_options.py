@@ -8,6 +8,8 @@ import optim_gpu as og
 from .support import host, ones
 from .table import every_case, every_rule
 
+OPTIONAL = ("grad_scale", "clip_norm", "clip_value", "bounds", "ema_decay")
+
 
 def refusals(case, **options):
     """The messages of the class and of the function."""
@@ -24,9 +26,11 @@ def refusals(case, **options):
 
 
 @every_case
-@pytest.mark.parametrize("value", [-1, float("nan"), float("inf"), "0.1", None, 1j, 10**400])
+@pytest.mark.parametrize("value", [-1, float("nan"), float("inf"), "0.1", None, 1j, pytest.param(10**400, id="huge")])
 def test_every_option_refuses_a_bad_value_by_name(case, value):
-    for name in set(case.optimizer(np.ones(1)).param_groups[0]) - {"params"}:
+    for name in set(case.optimizer(np.ones(1)).param_groups[0]) - {"params"} | {"grad_scale"}:
+        if (value is None and name in OPTIONAL) or (value == float("inf") and name in ("clip_norm", "clip_value")):
+            continue
         for message in refusals(case, **{name: value}):
             assert message.startswith(f"{name}: expected")
             assert "found" in message
@@ -35,7 +39,7 @@ def test_every_option_refuses_a_bad_value_by_name(case, value):
 @every_rule
 @pytest.mark.parametrize(
     "unbuilt",
-    [{"clip_norm": 1}, {"grad_scale": 2}, {"convention": "torch"}, {"backend": "native"}, {"lr": lambda step: 0.1}],
+    [{"convention": "torch"}, {"backend": "native"}, {"rounding": "nearest"}, {"state_dtype": "int8"}, {"seed": 0}],
 )
 def test_what_is_not_built_is_refused(case, unbuilt):
     assert all(next(iter(unbuilt)) in message for message in refusals(case, **unbuilt))
@@ -56,6 +60,16 @@ def test_what_is_not_built_is_refused(case, unbuilt):
         (og.Adam, {"weight_decy": 0.1}, "no option 'weight_decy'; did you mean 'weight_decay'"),
         (og.RMSprop, {"alpha": 0.9}, "did you mean 'rho'"),
         (og.SGD, {"learning_rate": 0.1}, "did you mean 'lr'"),
+        (og.SGD, {"clip_norm": 0}, "clip_norm: expected a number > 0, or None"),
+        (og.SGD, {"grad_scale": 0}, "grad_scale: expected a finite number > 0"),
+        (og.SGD, {"clip_scope": "layer"}, "clip_scope: expected 'global' or 'array'"),
+        (og.SGD, {"skip_nonfinite": "yes"}, "skip_nonfinite: expected True or False"),
+        (og.SGD, {"ema_decay": 1.5}, "ema_decay: expected"),
+        (og.SGD, {"bounds": (1, 0)}, "bounds: expected low <= high"),
+        (og.SGD, {"bounds": (float("inf"), None)}, "bounds: expected low <= high"),
+        (og.SGD, {"bounds": (0, float("nan"))}, r"bounds\[1\]: expected"),
+        (og.SGD, {"bounds": (0,)}, r"bounds: expected \(low, high\)"),
+        (og.Adam, {"eps": lambda step: 1}, "eps: expected"),
         (og.SGD, {"update_out": np.ones(1)}, "no option 'update_out'"),
     ],
 )

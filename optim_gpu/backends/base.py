@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,33 @@ from ..plan import Plan, Tuning
 Call: TypeAlias = Callable[[Descriptors, Tuning], None]
 
 #: The columns of the int64 counts, which have a row for each parameter: Count in kernels/tables.cuh.
-STEPS, STATE_USED = range(2)
+STEPS, USED = range(2)
+#: The bits of the second column: which state a step has written.
+RULE_STATE_USED, AVERAGE_USED = 1, 2
+
+
+class CaptureError(RuntimeError, ValueError):
+    """A call that a CUDA graph could not replay, or an edit that a replay would ignore."""
+
+
+class Scaling(NamedTuple):
+    """A loss scaler on its device: LossScaler in kernels/verdict.cuh."""
+
+    scale: Array
+    streak: Array  #: the steps since the scale last changed or a step was skipped
+    growth: float
+    backoff: float
+    interval: int
+
+
+class Ledger(NamedTuple):
+    """What a step records beside weights and state. A stateless call records nothing."""
+
+    counts: Array | None = None
+    skip_nonfinite: bool = False
+    grad_norm: Array | None = None
+    skipped: Array | None = None
+    scaling: Scaling | None = None
 
 
 def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
@@ -24,10 +50,10 @@ def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
 
 
 class Program(Protocol):
-    """A plan bound to its weights, state and counts."""
+    """A plan bound to its weights, state and ledger."""
 
     def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
-        """Prepare every array that has a gradient, then apply. Call it inside `Backend.active`.
+        """Measure, prepare and apply every array that has a gradient. Call it inside `Backend.active`.
 
         An argument that is the same object as last time must hold the same values.
         """
@@ -40,27 +66,49 @@ class Backend(ABC):
         self.device = device
 
     @abstractmethod
-    def active(self) -> AbstractContextManager[object]:
-        """The context in which work may be given to the device."""
+    def active(self, capturable: bool = False) -> AbstractContextManager[object]:
+        """The context in which work may be given to the device. Raises CaptureError unless `capturable`."""
+
+    def capturing(self) -> bool:
+        """Whether work is being recorded into a graph."""
+        return False
 
     @abstractmethod
     def wait(self) -> None:
         """Return when the device has done all of its work."""
 
     @abstractmethod
-    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
-        """Make gapless arrays that are filled with a value, in both parts of a complex number."""
+    def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
+        """Make gapless arrays that are filled with a value, in both parts of a complex number.
+
+        `beside` may give for each the address of the weights that it will be stepped with.
+        """
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source
 
     @abstractmethod
-    def load(self, plan: Plan, targets: Descriptors, counts: Array | None) -> Program:
+    def coalesce(self, indices: Array, values: Array) -> tuple[Array, Array, tuple[int, int]]:
+        """Sum the rows that share an index. Return new indices and rows, and the least and greatest index.
+
+        The new indices may include -1, for rows that are to be passed over.
+        """
+
+    @abstractmethod
+    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> Program:
         """Bind every operand but the gradients. Without counts, each group's `step` is used."""
 
     def stateless(self, plan: Plan) -> Call:
         """Return what steps any arrays of the plan's layouts, and keeps none of them."""
-        grads, targets = slice(plan.params), slice(plan.params, None)
 
         def call(arrays: Descriptors, tuning: Tuning) -> None:
+            grads, targets = arrays.split(plan.params)
             with self.active():
-                self.load(plan, arrays.part(targets), None).run(arrays.part(grads), [tuning])
+                self.load(plan, targets, Ledger()).run(grads, [tuning])
 
         return call
+
+    def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
+        """One small array in C order."""
+        like = np.empty(shape, dtype)
+        return self.allocate([(shape, like.strides, like.dtype, self.device)], value)[0]

@@ -5,39 +5,58 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 
 from ..plan import Tuning, Variant
 from ..rule import Tick
-from .numpy import shared_scalars
-from .source import C_TYPES, assemble
+from .numpy_step import Step
+from .source import C_TYPES, assemble, inlined
 
 Kernel: TypeAlias = Any
 
 BLOCK = 128  #: threads in a block
-MIN_BLOCKS = 8  #: that fit on a multiprocessor at once, which caps a thread at 64 registers
-_SHARED_SCALARS = ("sign", "l2", "decay")
+#: Real numbers for each block of the apply and of the measure phase. docs/performance.md says why.
+CHUNK, PART = 2048, 16384
+
+_SHARED_TABLES = "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 header"
+_GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
+_AXES = "(const og::Axis<V>*)&axes[0]"
 
 
 def task_words(variant: Variant) -> int:
     """8-byte words that are enough for a Task. The prepare kernel asserts it."""
-    words = 3 + len(variant.stored) + len(_SHARED_SCALARS) + len(variant.rule.formula._fields)
+    scalars = len(Step._fields) + len(variant.rule.formula._fields)
+    words = 6 + len(variant.stored) + (scalars + 1) // (2 if variant.real == "float32" else 1)
     return words + words % 2
 
 
 @cache
+def measure_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each part. `owners` gives each part's slot."""
+    return _build(
+        variant,
+        "measure",
+        "measure.cuh",
+        f"{_SHARED_TABLES}, raw int64 owners, raw int64 axes, raw int64 parts, int32 concludes",
+        f"""og::measure<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owners[blockIdx.x]], &addresses[0],
+            {_GROUPS}, {_AXES}, (og::Squares*)&parts[0], {_HEADER}, concludes); return""",
+    )
+
+
+@cache
 def prepare_kernel(variant: Variant) -> Kernel:
-    """Launched with a thread for each slot. `counts` is an address, since it may be null."""
+    """Launched with a thread for each slot."""
     return _build(
         variant,
         "prepare",
         "prepare.cuh",
-        "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 tasks, int64 counts",
+        f"{_SHARED_TABLES}, raw int64 tasks",
         f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
-        og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], addresses.size() / V::kOperands,
-                    (const og::Group<V>*)&groups[0], (og::Count*)counts, ((og::Task<V>*)&tasks[0])[i])""",
+        og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER},
+                    ((og::Task<V>*)&tasks[0])[i])""",
     )
 
 
@@ -45,12 +64,10 @@ def prepare_kernel(variant: Variant) -> Kernel:
 def apply_kernel(variant: Variant) -> Kernel:
     """Launched with a block for each chunk. `owners` gives each chunk's task."""
     task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
-    tables = "raw int64 tasks, raw int64 owners"
-    if variant.dense:
-        call = f"og::apply_dense<V, {BLOCK}>({task}, chunk); return"
-        return _build(variant, "dense", "apply.cuh", f"{tables}, int32 chunk", call)
-    call = f"og::apply_strided<V, {BLOCK}>({task}, (const og::Axis<V>*)&axes[0], chunk); return"
-    return _build(variant, "strided", "apply.cuh", f"{tables}, raw int64 axes, int32 chunk", call)
+    tables, call = "raw int64 tasks, raw int64 owners", f"og::apply_dense<V, {BLOCK}, {CHUNK}>({task})"
+    if variant.addressing != "dense":
+        tables, call = f"{tables}, raw int64 axes", f"og::apply_strided<V, {BLOCK}, {CHUNK}>({task}, {_AXES})"
+    return _build(variant, variant.addressing, "apply.cuh", tables, f"{call}; return")
 
 
 class Direct(NamedTuple):
@@ -61,43 +78,64 @@ class Direct(NamedTuple):
     """
 
     kernel: Kernel
-    place: struct.Struct  #: the size, the address of each operand that exists, and the chunk
+    place: struct.Struct  #: the size, and the address of each operand that exists
     scalars: Callable[[Tuning], bytes]  #: the prepare phase, done on the host
 
 
 @cache
 def direct_kernel(variant: Variant) -> Direct:
-    fields = [*_SHARED_SCALARS, *(f"rule.{name}" for name in variant.rule.formula._fields)]
+    shared = ["l2", "decay"]
+    shared += ["factor", "second_factor", "clip_value", "low", "high"] if variant.conditioned else ["sign"]
+    shared += ["ema_keep", "ema_take"] * bool(variant.stored[-1])
+    fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
     present = [k for k, kind in enumerate(variant.stored) if kind]
     real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
-    place, numbers = struct.Struct(f"{1 + len(present)}qi0{real}"), f"{len(fields)}{real}"
+    place, numbers = struct.Struct(f"{1 + len(present)}q"), f"{len(fields)}{real}"
     packing = struct.Struct(f"{numbers}{-(place.size + struct.calcsize(numbers)) % 16}x")
     words = [f"word{i}" for i in range((place.size + packing.size) // 16)]
-    body = f"""struct {{ og::int64 size; char* address[{len(present)}]; int chunk; V::T scalar[{len(fields)}]; }} in;
+    body = f"""struct {{ og::int64 size; char* address[{len(present)}]; V::T scalar[{len(fields)}]; }} in;
         const double words[] = {{{", ".join(f"{word}.real(), {word}.imag()" for word in words)}}};
         memcpy(&in, words, sizeof in);
         og::Task<V> task = {{in.size}};
         {" ".join(f"task.address[{k}] = in.address[{i}];" for i, k in enumerate(present))}
         {" ".join(f"task.step.{field} = in.scalar[{i}];" for i, field in enumerate(fields))}
-        og::apply_dense<V, {BLOCK}>(task, in.chunk); return"""
+        task.find_head();
+        og::apply_dense<V, {BLOCK}, {CHUNK}>(task); return"""
+    read_shared = attrgetter(*shared)
 
     @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few tunings.
     def scalars(tuning: Tuning) -> bytes:
-        settings, lr, step = tuning
+        settings, lr, scale, count = tuning
         options = settings.options
-        lr *= options.lr_mult
-        formula = variant.rule.formula.prepare(options, Tick(lr, step, step == 1))
-        return packing.pack(*shared_scalars(options, lr), *formula)
+        step = Step.prepare(variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale))
+        return packing.pack(*read_shared(step), *step.rule)
 
     arguments = ", ".join(f"complex128 {word}" for word in words)
     return Direct(_build(variant, "direct", "apply.cuh", arguments, body), place, scalars)
 
 
+@cache
+def coalesce_kernel(real: str) -> Kernel:
+    """Launched with a thread for each real number of the values."""
+    return _kernel(
+        f"og_coalesce_{real}",
+        inlined("coalesce.cuh"),
+        f"raw int64 sorted, raw int64 order, raw {real} values, raw {real} sums, raw int64 indices",
+        f"""og::coalesce(i, sorted.size(), values.size() / sorted.size(), &sorted[0], &order[0], &values[0],
+                         (og::int64*)&indices[0], ({C_TYPES[real]}*)&sums[0])""",
+    )
+
+
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
+    # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there.
+    blocks = 8 if sum(map(bool, variant.stored)) < 6 else 6
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
-    bounds = f"#define {name} __launch_bounds__({BLOCK}, {MIN_BLOCKS}) {name}\n"
-    preamble = assemble(variant, driver) + bounds
+    bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"
+    return _kernel(name, assemble(variant, driver) + bounds, arguments, body)
+
+
+def _kernel(name: str, preamble: str, arguments: str, body: str) -> Kernel:
     return cupy.ElementwiseKernel(
         arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false",)
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import cupy
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from ..arrays import Array
 
@@ -20,20 +20,27 @@ _in_use_lock = threading.Lock()
 class Tables:
     """int64 tables in one allocation that never moves, so that one upload carries every change."""
 
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self._starts = [0]
-        for length in lengths:
-            self._starts.append(self._starts[-1] + length + length % 2)  # keeps each aligned to 16 bytes
-        self._host = np.zeros(self._starts[-1], np.int64)
-        self._device = cupy.empty(self._starts[-1], np.int64)
+    def __init__(self, lengths: Mapping[Hashable, int]) -> None:
+        self._places: dict[Hashable, slice] = {}
+        end = 0
+        for key, length in lengths.items():
+            self._places[key] = slice(end, end + length)
+            end += length + length % 2  # keeps each aligned to 16 bytes
+        self._host = np.zeros(end, np.int64)
+        self._device = cupy.empty(end, np.int64)
         self._home = cupy.cuda.get_current_stream().ptr
-        self._low, self._high = len(self._host), 0
-        self.views: list[Array] = [self._device[at : at + n] for at, n in zip(self._starts, lengths, strict=False)]
+        self._low, self._high = end, 0
 
-    def write(self, table: int, words: ArrayLike, offset: int = 0) -> None:
+    def view(self, table: Hashable) -> Array:
+        return self._device[self._places[table]]
+
+    def address(self, table: Hashable) -> int:
+        return int(self._device.data.ptr + 8 * self._places[table].start)
+
+    def write(self, table: Hashable, words: bytes | NDArray[np.int64], offset: int = 0) -> None:
         """Stage words for the next `upload`. It also sends whatever lies between the staged runs."""
-        flat = np.asarray(words, np.int64).ravel()
-        start = self._starts[table] + offset
+        flat = np.frombuffer(words, np.int64) if isinstance(words, bytes) else words.ravel()
+        start = self._places[table].start + offset
         self._host[start : start + flat.size] = flat
         self._low, self._high = min(self._low, start), max(self._high, start + flat.size)
 
@@ -48,7 +55,7 @@ class Tables:
 
     def used_on(self, stream: Any) -> None:
         """CuPy's pool orders the reuse of freed memory only on the stream that allocated it."""
-        if stream.ptr != self._home:
+        if stream.ptr != self._home and not (stream.ptr and stream.is_capturing()):
             _keep_until_done(stream, self._device)
 
 

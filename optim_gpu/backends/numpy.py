@@ -1,152 +1,144 @@
-"""Runs plans with NumPy, a block at a time, so that the temporaries stay in the cache."""
+"""Runs plans with NumPy: the same phases as on a GPU, an array and a block at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
 from ..plan import Member, Plan, Slot, Tuning, Variant
-from ..rule import GRAD, PARAM, STATE, UPDATE, Block, Options, Tick
-from .base import STATE_USED, STEPS, Backend, in_every_part
+from ..rule import GRAD, PARAM, STATE, Tick
+from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, in_every_part
+from .numpy_blocks import BLOCK_BYTES, buffered, selected, sliced, valid_rows
+from .numpy_norm import Norm, Squares, conclude, squares_of
+from .numpy_step import Step
 
-BLOCK_BYTES = 1 << 19
+Batches: TypeAlias = Mapping[Variant, list[Slot]]
 
 
 class NumpyBackend(Backend):
     name = "numpy"
 
-    def active(self) -> AbstractContextManager[object]:
+    def active(self, capturable: bool = False) -> AbstractContextManager[object]:
         # inf and NaN propagate silently, as on a GPU. A raised warning would leave half a step.
         return np.errstate(all="ignore")
 
     def wait(self) -> None:
         """NumPy's work is done when it returns."""
 
-    def allocate(self, layouts: Sequence[Layout], value: float) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
+        # np.zeros leaves pages untouched, so sparse rows pay only for those that they reach.
         return [
-            np.ndarray(shape, dtype, np.full(shape, in_every_part(value, dtype), dtype), strides=strides)
+            np.ndarray(
+                shape,
+                dtype,
+                np.full(shape, in_every_part(value, dtype), dtype) if value else np.zeros(shape, dtype),
+                strides=strides,
+            )
             for shape, strides, dtype, _ in layouts
         ]
 
-    def load(self, plan: Plan, targets: Descriptors, counts: Array | None) -> NumpyProgram:
-        return NumpyProgram(plan, targets, counts)
+    def coalesce(self, indices: Array, values: Array) -> tuple[Array, Array, tuple[int, int]]:
+        distinct, firsts, places = np.unique(indices, return_index=True, return_inverse=True)
+        sums = values[firsts]
+        if len(distinct) < len(indices):
+            repeats = np.delete(np.arange(len(indices)), firsts)
+            wide = sums.astype(np.result_type(values, np.float64))
+            np.add.at(wide, places[repeats], values[repeats].astype(wide.dtype))
+            sums = wide.astype(values.dtype)
+        return distinct, sums, (int(distinct[0]), int(distinct[-1]))
 
-
-class _Scalars(NamedTuple):
-    """What prepare works out for one array."""
-
-    shared: tuple[float, float, float]
-    formula: Any
+    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> NumpyProgram:
+        return NumpyProgram(plan, targets, ledger)
 
 
 class NumpyProgram:
-    def __init__(self, plan: Plan, targets: Descriptors, counts: Array | None) -> None:
-        self._plan, self._targets, self._counts = plan, targets.owners, counts
+    def __init__(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> None:
+        self._plan, self._targets, self._ledger = plan, targets.owners, ledger
 
     def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
-        for variant, tasks in self._prepare(grads, groups).items():
-            real, stored = np.dtype(variant.real), {*variant.stored[PARAM:]} - {None}
-            length = min(BLOCK_BYTES // real.itemsize, max((slot.walk.size for slot, _ in tasks), default=0))
-            scratch = [np.empty(length, real) for _ in range(3)]
-            split = _sliced if variant.dense and {variant.stored[GRAD], *stored} == {variant.real} else _buffered
-            for slot, scalars in tasks:
-                operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
-                if not stored:  # nothing takes a step, as in opt.zero_grad()
-                    operands[GRAD].fill(0)
-                elif slot.walk.size:
-                    for blocks in split(operands, real, length, variant.zero_grad):
-                        _step_block(scalars, blocks, scratch, variant.zero_grad)
+        batches = {
+            variant: [slot for slot in slots if grads.owners[slot.param] is not None]
+            for variant, slots in self._plan.batches.items()
+        }
+        scale = _read(groups[0].grad_scale)
+        factors: dict[int, float] = {}
+        if self._plan.measured:
+            squares = {s.param: self._measure(variant, s, grads) for variant, slots in batches.items() for s in slots}
+            total = Norm.of(sum((squares[param] for param in sorted(squares)), np.zeros(3)))
+            if conclude(total, scale, self._ledger):
+                for slot in (slot for variant, slots in batches.items() if variant.zero_grad for slot in slots):
+                    grads.owners[slot.param].fill(0)
+                return
+            for slot in (slot for slots in batches.values() for slot in slots):
+                if (options := groups[slot.member.group].settings.options).clip_norm:
+                    norm = Norm.of(squares[slot.param]) if options.clip_scope == "array" else total
+                    factors[slot.param] = norm.clip_factor(options.clip_norm, scale)
+        steps = self._prepare(batches, groups, factors, 1 / scale)
+        for variant, slots in batches.items():
+            self._apply(variant, slots, steps, grads)
 
-    def _prepare(self, grads: Descriptors, groups: Sequence[Tuning]) -> dict[Variant, list[tuple[Slot, _Scalars]]]:
-        """Advance the count of each array that has a gradient, and work out its scalars."""
-        counts = None if self._counts is None else self._counts.tolist()
-        known: dict[tuple[Member, float, bool], _Scalars] = {}  # Most arrays stand at the same step.
-        batches: dict[Variant, list[tuple[Slot, _Scalars]]] = {}
-        for variant, slots in self._plan.batches.items():
-            tasks, has_state = batches.setdefault(variant, []), any(variant.stored[STATE:])
+    def _measure(self, variant: Variant, slot: Slot, grads: Descriptors) -> Squares:
+        """Of the gradient as the step reads it, in the parameter's precision."""
+        grad, real, squares = grads.owners[slot.param], np.dtype(variant.real), np.zeros(3)
+        if grad.size:
+            length, parts = BLOCK_BYTES // 8, iter([grad])
+            if variant.addressing == "rows":
+                extent = len(self._targets[slot.param])
+                rows = valid_rows(grads.selections[slot.param].indices, grad, extent, length)
+                parts = (grad[places] for _, places in rows)
+            split = sliced if variant.addressing == "dense" and variant.stored[GRAD] == variant.real else buffered
+            for part in parts:
+                for (block,) in split([part], real, length, False):
+                    squares += squares_of(block)
+        return squares
+
+    def _prepare(
+        self, batches: Batches, groups: Sequence[Tuning], factors: Mapping[int, float], unclipped: float
+    ) -> dict[int, Step]:
+        """Advance the count of each array, and work out its scalars."""
+        counts = None if self._ledger.counts is None else self._ledger.counts.tolist()
+        steps = {}
+        for variant, slots in batches.items():
+            in_use = RULE_STATE_USED * any(variant.stored[STATE:-1]) | AVERAGE_USED * bool(variant.stored[-1])
+            known: dict[tuple[Member, float, int, float], Step] = {}  # Most arrays stand at the same step.
             for slot in slots:
-                if grads.owners[slot.param] is None:
-                    continue
-                group = groups[slot.member.group]
+                group, factor = groups[slot.member.group], factors.get(slot.param, unclipped)
                 if counts is None:
                     step = _read(group.step)
-                    first = step == 1
+                    used = AVERAGE_USED | RULE_STATE_USED * (step != 1)
                 else:
-                    count = counts[slot.param]
-                    step = count[STEPS] = count[STEPS] + 1
-                    first, count[STATE_USED] = not count[STATE_USED], count[STATE_USED] or has_state
-                if (key := (slot.member, step, first)) not in known:
+                    step, used = counts[slot.param][STEPS] + 1, counts[slot.param][USED]
+                    counts[slot.param] = step, used | in_use
+                if (key := (slot.member, step, used, factor)) not in known:
                     options = group.settings.options
-                    tick = Tick(_read(group.lr) * options.lr_mult * slot.member.lr_mult, step, first)
-                    known[key] = _Scalars(shared_scalars(options, tick.lr), variant.rule.formula.prepare(options, tick))
-                tasks.append((slot, known[key]))
-        if self._counts is not None:
-            self._counts[...] = counts
-        return batches
+                    lr = _read(group.lr) * options.lr_mult * slot.member.lr_mult
+                    tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
+                    known[key] = Step.prepare(variant, options, tick)
+                steps[slot.param] = known[key]
+        if self._ledger.counts is not None:
+            self._ledger.counts[...] = counts
+        return steps
 
-
-def shared_scalars(options: Options, lr: float) -> tuple[float, float, float]:
-    """`sign`, `l2` and `decay`, as Step::prepare in kernels/step.cuh works them out."""
-    sign = -1.0 if options.maximize else 1.0
-    if options.decoupled_weight_decay:
-        return sign, 0.0, lr * options.weight_decay
-    return sign, options.weight_decay, 0.0
-
-
-def _sliced(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Iterable[list[Any]]:
-    """Blocks of dense arrays of one precision."""
-    flat = [None if array is None else array.ravel("K") for array in operands]
-    if operands[GRAD].dtype != real:
-        flat = [None if array is None else array.view(real) for array in flat]
-    size = operands[GRAD].nbytes // real.itemsize
-    if size <= length:
-        return [flat]
-    return ([None if array is None else array[at : at + length] for array in flat] for at in range(0, size, length))
-
-
-def _buffered(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Iterable[list[Any]]:
-    """Blocks of any arrays. NumPy gathers, converts and scatters what needs it."""
-    present = [k for k, array in enumerate(operands) if array is not None]
-    modes: dict[int, Any] = {GRAD: "readwrite" if zero_grad else "readonly", UPDATE: "writeonly"}
-    with np.nditer(
-        [_as_reals(operands[k]) for k in present],
-        ["external_loop", "buffered"],
-        [[modes.get(k, "readwrite")] for k in present],
-        [real] * len(present),
-        casting="same_kind",
-        buffersize=length,
-    ) as iterator:
-        for views in iterator:
-            blocks = dict(zip(present, views, strict=True))
-            yield [blocks.get(k) for k in range(len(operands))]
-
-
-def _step_block(scalars: _Scalars, blocks: list[Any], scratch: list[Block], zero_grad: bool) -> None:
-    """The NumPy twin of Step::apply in kernels/step.cuh."""
-    grad, param, update_out, *state = blocks
-    conditioned, update, spare = scratch if len(grad) == len(scratch[0]) else [row[: len(grad)] for row in scratch]
-    sign, l2, decay = scalars.shared
-    if sign < 0:
-        grad = np.negative(grad, out=conditioned)
-    if l2:
-        grad = np.add(grad, np.multiply(param, l2, out=spare), out=conditioned)
-    scalars.formula.apply(grad, *state, out=update, spare=spare)
-    if param is not None:
-        if decay:
-            param -= np.multiply(param, decay, out=spare)
-        param -= update
-    if update_out is not None:
-        update_out[...] = update
-    if zero_grad:
-        blocks[GRAD].fill(0)
-
-
-def _as_reals(array: Array) -> Array:
-    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+    def _apply(self, variant: Variant, slots: list[Slot], steps: Mapping[int, Step], grads: Descriptors) -> None:
+        real, stored = np.dtype(variant.real), {*variant.stored[PARAM:]} - {None}
+        length = min(BLOCK_BYTES // real.itemsize, max((slot.walk.size for slot in slots), default=0))
+        scratch = [np.empty(length, real) for _ in range(3)]
+        split = (
+            sliced if variant.addressing == "dense" and {variant.stored[GRAD], *stored} == {variant.real} else buffered
+        )
+        for slot in slots:
+            operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
+            if not stored:  # nothing takes a step, as in opt.zero_grad()
+                operands[GRAD].fill(0)
+            elif slot.walk.size:
+                cut = (operands, real, length, variant.zero_grad)
+                rows = grads.selections.get(slot.param)
+                for blocks in selected(rows.indices, *cut) if rows else split(*cut):
+                    steps[slot.param].apply(blocks, scratch, variant.zero_grad)
 
 
 def _read(number: float | Array) -> float:

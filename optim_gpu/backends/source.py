@@ -19,17 +19,15 @@ C_TYPES = {"float32": "float", "float64": "double"}
 
 def assemble(variant: Variant, driver: str) -> str:
     """A driver from kernels/, the variant's rule, and the struct `V` that joins them."""
-    return f'{_inlined(driver, f"rules/{variant.rule.struct.lower()}.cuh")}#line 1 "variant"\n{_declare(variant)}'
+    return f'{inlined(driver, f"rules/{variant.rule.struct.lower()}.cuh")}#line 1 "variant"\n{_declare(variant)}'
 
 
 def _declare(variant: Variant) -> str:
     rule, stored = variant.rule, variant.stored
-    optional = [kind for state, kind in zip(rule.states, stored[STATE:], strict=True) if state.needed_by]
+    optional = [kind for state, kind in zip(rule.states, stored[STATE:-1], strict=True) if state.needed_by]
     switches = "".join(", true" if kind else ", false" for kind in optional)
-    options = ", ".join(
-        f"{name}[{len(option.default)}]" if isinstance(option.default, tuple) else name
-        for name, option in rule.all_options.items()
-    )
+    lengths = {name: len(option.encode(option.default)) for name, option in rule.all_options.items()}
+    options = ", ".join(f"{name}[{length}]" if length > 1 else name for name, length in lengths.items())
     present = sum(1 << k for k, kind in enumerate(stored) if kind)
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
@@ -39,13 +37,15 @@ def _declare(variant: Variant) -> str:
   struct Options {{ double {options}; }};
   static constexpr int kOperands = {len(stored)};
   static constexpr bool kZeroGrad = {str(variant.zero_grad).lower()};
+  static constexpr bool kConditioned = {str(variant.conditioned).lower()};
+  static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
   static INLINE constexpr bool has(int operand) {{ return {present:#b} >> operand & 1; }}
 }};
 """
 
 
 @cache
-def _inlined(*names: str) -> str:
+def inlined(*names: str) -> str:
     """Expand includes, because CuPy's cache would not notice an edit to an included file."""
     seen: set[Path] = set()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, fraction, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, fraction, non_negative
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
 from .arithmetic import average_square, root
@@ -58,14 +58,14 @@ class Adadelta(Optimizer):
     params
         An array, an iterable of arrays, a dict of them by name, or a list of groups.
     lr : default 1
-        A number, or a one-element array on the parameters' device.
+        A number, a schedule, or a one-element array on the parameters' device.
     rho : default 0.9
         In [0, 1].
     eps : default 1e-6
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
     **shared
-        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+        The options of every rule, which `Optimizer` lists.
 
     Notes
     -----
@@ -84,7 +84,7 @@ class Adadelta(Optimizer):
     def __init__(
         self,
         params: Params,
-        lr: Rate = DEFAULT,
+        lr: Rate | Schedule = DEFAULT,
         *,
         rho: float = DEFAULT,
         eps: float = DEFAULT,

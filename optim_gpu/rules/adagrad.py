@@ -8,7 +8,7 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, flag, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, flag, non_negative
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
 from .arithmetic import root
@@ -59,7 +59,7 @@ class Adagrad(Optimizer):
     params
         An array, an iterable of arrays, a dict of them by name, or a list of groups.
     lr : default 1e-2
-        A number, or a one-element array on the parameters' device.
+        A number, a schedule, or a one-element array on the parameters' device.
     eps : default 1e-10
     lr_decay : default 0
     eps_in_sqrt : default False
@@ -69,7 +69,7 @@ class Adagrad(Optimizer):
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
     **shared
-        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+        The options of every rule, which `Optimizer` lists.
 
     Notes
     -----
@@ -88,7 +88,7 @@ class Adagrad(Optimizer):
     def __init__(
         self,
         params: Params,
-        lr: Rate = DEFAULT,
+        lr: Rate | Schedule = DEFAULT,
         *,
         eps: float = DEFAULT,
         lr_decay: float = DEFAULT,

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, decay_pair, flag, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, decay_pair, flag, non_negative
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
 from .arithmetic import average, average_square, one_minus_power, root
@@ -81,7 +81,7 @@ class Adam(Optimizer):
     params
         An array, an iterable of arrays, a dict of them by name, or a list of groups.
     lr : default 1e-3
-        A number, or a one-element array on the parameters' device.
+        A number, a schedule, or a one-element array on the parameters' device.
     betas : default (0.9, 0.999)
         Each in [0, 1).
     eps : default 1e-8
@@ -94,7 +94,7 @@ class Adam(Optimizer):
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
     **shared
-        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+        The options of every rule, which `Optimizer` lists.
 
     Notes
     -----
@@ -113,7 +113,7 @@ class Adam(Optimizer):
     def __init__(
         self,
         params: Params,
-        lr: Rate = DEFAULT,
+        lr: Rate | Schedule = DEFAULT,
         *,
         betas: tuple[float, float] = DEFAULT,
         eps: float = DEFAULT,
@@ -178,7 +178,7 @@ class AdamW(Optimizer):
     def __init__(
         self,
         params: Params,
-        lr: Rate = DEFAULT,
+        lr: Rate | Schedule = DEFAULT,
         *,
         betas: tuple[float, float] = DEFAULT,
         eps: float = DEFAULT,

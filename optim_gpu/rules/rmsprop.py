@@ -8,7 +8,7 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, flag, fraction, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, flag, fraction, non_negative
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
 from .arithmetic import average, average_square, root
@@ -90,7 +90,7 @@ class RMSprop(Optimizer):
     params
         An array, an iterable of arrays, a dict of them by name, or a list of groups.
     lr : default 1e-2
-        A number, or a one-element array on the parameters' device.
+        A number, a schedule, or a one-element array on the parameters' device.
     rho : default 0.99
         In [0, 1]. torch calls it ``alpha``.
     eps : default 1e-8
@@ -106,7 +106,7 @@ class RMSprop(Optimizer):
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
     **shared
-        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+        The options of every rule, which `Optimizer` lists.
 
     Notes
     -----
@@ -125,11 +125,11 @@ class RMSprop(Optimizer):
     def __init__(
         self,
         params: Params,
-        lr: Rate = DEFAULT,
+        lr: Rate | Schedule = DEFAULT,
         *,
         rho: float = DEFAULT,
         eps: float = DEFAULT,
-        momentum: float = DEFAULT,
+        momentum: float | Schedule = DEFAULT,
         centered: bool = DEFAULT,
         eps_in_sqrt: bool = DEFAULT,
         lr_in_momentum: bool = DEFAULT,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, flag, fraction, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, flag, fraction, non_negative
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
 
@@ -78,7 +78,7 @@ class SGD(Optimizer):
     params
         An array, an iterable of arrays, a dict of them by name, or a list of groups.
     lr : default 1e-3
-        A number, or a one-element array on the parameters' device.
+        A number, a schedule, or a one-element array on the parameters' device.
     momentum : default 0
         At 0 the step is ``lr·g``, and a buffer is neither made nor changed.
     dampening : default 0
@@ -90,7 +90,7 @@ class SGD(Optimizer):
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
     **shared
-        ``lr_mult``, ``weight_decay``, ``decoupled_weight_decay``, ``maximize``, ``zero_grad``, ``backend``.
+        The options of every rule, which `Optimizer` lists.
 
     Notes
     -----
@@ -109,9 +109,9 @@ class SGD(Optimizer):
     def __init__(
         self,
         params: Params,
-        lr: Rate = DEFAULT,
+        lr: Rate | Schedule = DEFAULT,
         *,
-        momentum: float = DEFAULT,
+        momentum: float | Schedule = DEFAULT,
         dampening: float = DEFAULT,
         nesterov: bool = DEFAULT,
         lr_in_momentum: bool = DEFAULT,

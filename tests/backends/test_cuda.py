@@ -94,7 +94,11 @@ def test_threads_may_step_their_own_arrays(cupy):
 def test_arrays_on_another_gpu_than_the_current_one(cupy):
     with cupy.cuda.Device(1):
         param, grad, scalar = ones(cupy), ones(cupy), ones(cupy, ())
+        rows = og.Rows(cupy.array([0, 0]), cupy.zeros(2, "float32"))
     three_steps(param, grad)
+    og.SGD(param, grad_scale=(scaler := og.LossScaler()), ema_decay=0.5).step(rows)
+    scaler.scale = 2
+    assert (scaler.scale.device.id, float(scaler.scale)) == (1, 2)
     opt = og.Adam(scalar, lr=0.1)
     opt.step(np.float32(1))
     assert cupy.cuda.runtime.getDevice() == 0
@@ -102,15 +106,3 @@ def test_arrays_on_another_gpu_than_the_current_one(cupy):
     assert (host(param), host(scalar)) == (pytest.approx(0.7), pytest.approx(0.9))
     with pytest.raises(ValueError, match="grad: expected an array on GPU 1, found one on GPU 0"):
         og.sgd_step(param, ones(cupy))
-
-
-def test_capture_in_a_graph_is_refused(cupy):
-    param, grad = ones(cupy), ones(cupy)
-    opt = og.SGD(param, 1, grads=grad)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        for call in (opt.step, opt.zero_grad, lambda: og.sgd_step(param, grad)):
-            with pytest.raises(RuntimeError, match="CUDA graph"):
-                call()
-        stream.end_capture()
-    assert (host(param) == 1).all()

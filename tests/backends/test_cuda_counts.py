@@ -7,7 +7,7 @@ import optim_gpu as og
 from bench.workloads import elements, resnet50
 
 from ..support import ones
-from ..table import every_case, every_rule
+from ..table import AROUND, every_case, every_rule
 
 #: ResNet-50's 161 arrays, the large ones with a sixteenth of their rows.
 SHAPES = [(shape[0] // 16, *shape[1:]) if len(shape) > 1 else shape for shape in resnet50()]
@@ -96,3 +96,77 @@ def test_state_takes_no_memory_before_the_first_gradient(cupy):
     opt.step([None, grad])
     assert cupy.get_default_memory_pool().used_bytes() - before < 10_000
     assert np.isfinite(params[1].get()).all()
+
+
+def test_the_whole_adamw_step_is_three_launches_and_44_bytes_an_element(cupy, trace):
+    options = {"grad_scale": og.LossScaler(), "clip_norm": 1, "ema_decay": 0.99, "zero_grad": True}
+    opt = og.AdamW(arrays(cupy), grads=arrays(cupy), **options)
+    opt.step()
+    with trace() as counts:
+        opt.step()
+    assert [launch.name.split("_")[-1] for launch in counts.launches] == ["measure", "prepare", "dense"]
+    assert (counts.syncs, counts.uploads, counts.downloads, counts.allocated_bytes) == (0,) * 4
+    assert 44 * elements(SHAPES) <= counts.bytes_moved <= 1.02 * 44 * elements(SHAPES)
+    assert sum(launch.bytes_in_16_byte_accesses for launch in counts.launches) >= 0.98 * counts.bytes_moved
+
+
+@every_case
+def test_kernels_with_every_option_do_not_spill(cupy, trace, case):
+    opt = case.optimizer(ones(cupy, 4099), zero_grad=True, **AROUND)
+    with trace() as counts:
+        opt.step(ones(cupy, 4099))
+    measure, _, dense = counts.launches[-3:]
+    assert (measure.spilled_bytes, dense.spilled_bytes, dense.local_accesses, dense.float64_instructions) == (0,) * 4
+
+
+def test_options_that_need_no_norm_add_no_launch_and_no_value_compiles(cupy, trace):
+    p, g, ema = arrays(cupy, [5] * 3)
+    options = AROUND | {"clip_norm": None}
+    opt = og.SGD(ones(cupy, 5), og.schedules.cosine(1, 9), momentum=lambda step: 1 / (step + 2), grads=g, **options)
+    opt.step()
+    og.sgd_step(p, g, ema=ema, **options)
+    with trace() as counts:
+        for step in range(1, 11):
+            values = {"clip_value": step, "bounds": (-step, None), "ema_decay": 1 / step}
+            opt.param_groups[0].update(values)
+            opt.step()
+            og.sgd_step(p, g, ema=ema, grad_scale=step, **values)
+    assert (len(counts.launches), counts.modules_loaded, counts.syncs) == (30, 0, 0)
+
+
+@pytest.mark.parametrize("unique", [False, True])
+def test_the_work_of_rows_does_not_depend_on_the_table(cupy, trace, unique):
+    def work(table_rows):
+        opt = og.SGD(cupy.zeros((table_rows, 16), "float32"), clip_norm=1)
+        indices = np.random.default_rng(0).permutation(1000) * (table_rows // 1000)
+        grads = [og.Rows(cupy.array(indices), ones(cupy, (1000, 16)), unique=unique) for _ in range(2)]
+        opt.step(grads[0])
+        with trace() as counts:
+            opt.step(grads[1])
+        assert counts.syncs == 0 or not unique
+        return [(launch.name, launch.grid, launch.bytes_written) for launch in counts.launches], counts.bytes_moved
+
+    (large, large_bytes), (small, small_bytes) = work(10**7), work(10**4)
+    assert large == small
+    # Loads that a block's threads share are counted only about once: equal steps differ by 1%.
+    assert large_bytes == pytest.approx(small_bytes, rel=0.03)
+
+
+def test_a_changing_number_of_rows_costs_one_upload(cupy, trace):
+    opt = og.Adam(ones(cupy, (200, 4)))
+    grads = [og.Rows(cupy.arange(n), ones(cupy, (n, 4)), unique=True) for n in (130, 127, 129, 60, 200)]
+    opt.step(grads[0])
+    with trace() as counts:
+        for grad in grads[1:]:
+            opt.step(grad)
+    assert (len(counts.launches), counts.uploads, counts.allocated_bytes) == (8, 4, 0)
+
+
+def test_views_of_flat_buffers_keep_their_wide_accesses(cupy, trace):
+    """One odd size puts every later array off a 16-byte boundary."""
+    params, grads = (cupy.split(flat, [10, 20_001, 40_003]) for flat in arrays(cupy, [60_000] * 2))
+    opt = og.Adam(params, grads=grads)
+    opt.step()
+    with trace() as counts:
+        opt.step()
+    assert sum(launch.bytes_in_16_byte_accesses for launch in counts.launches) >= 0.98 * counts.bytes_moved

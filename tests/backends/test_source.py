@@ -16,6 +16,7 @@ from ..table import CASES
 
 MAIN = """
 extern "C" int printf(const char*, ...);
+const double inf = __builtin_inf();
 struct Plain {
   template <class S> static void read(const char* at, S (&x)[1]) { x[0] = *(const S*)at; }
   template <class S> static void write(char* at, const S (&x)[1]) { *(S*)at = x[0]; }
@@ -38,10 +39,10 @@ int main() {
 @pytest.mark.parametrize("name", ["sgd-all", "rmsprop-momentum", "adam-all", "adadelta-all", "adagrad-all"])
 def test_a_step_compiles_and_runs_on_the_host(tmp_path, name):
     case = CASES[name]
-    rule = case.optimizer(np.ones(1))._engine.params.rule
+    rule = case.optimizer(np.ones(1))._engine.state.rule
     settings = settle(rule, {key: value for key, value in case.options.items() if key != "lr"})
     stored = ("float64", "float64", None, *("float64" if needed else None for needed in settings.needs))
-    source = assemble(Variant(rule, "float64", stored, zero_grad=False, dense=True), "step.cuh")
+    source = assemble(Variant(rule, "float64", stored, False, False, "dense"), "step.cuh")
     source += MAIN % (", ".join(map(repr, settings.numbers)), case.options["lr"] * settings.options.lr_mult)
     program = tmp_path / "step"
     subprocess.run(["c++", "-std=c++17", "-xc++", "-", "-o", program], input=source, text=True, check=True)

@@ -1,0 +1,83 @@
+"""Dynamic loss scaling."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from . import backends
+from .arrays import HOST, Array
+from .backends.base import Backend, Scaling
+from .checks import check_count
+from .options import within
+
+#: The normal numbers of float32, as in kernels/verdict.cuh.
+LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+_check_scale = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
+_check_growth = within("a finite number >= 1", lambda x: 1 <= x < math.inf)
+_check_backoff = within("a number in (0, 1]", lambda x: 0 < x <= 1)
+
+
+class LossScaler:
+    """A loss scale that one optimizer adapts on its device. Pass it as that optimizer's `grad_scale`.
+
+    Multiply the loss by `scale` before working out gradients. The optimizer divides them by it, and
+    skips a step whose gradients hold inf or NaN.
+
+    Parameters
+    ----------
+    scale
+        The first scale.
+    growth
+        What the scale is multiplied by after `interval` steps in a row were not skipped.
+    backoff
+        What it is multiplied by when a step is skipped.
+    interval
+        A number of steps.
+
+    Notes
+    -----
+    A change that would leave float32's normal range is left out, so the scale never reaches 0 or inf.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> scaler = og.LossScaler(1024)
+    >>> opt = og.SGD(np.ones(1), grad_scale=scaler)
+    >>> opt.step(np.array([np.inf]))
+    >>> bool(opt.skipped), float(scaler.scale)
+    (True, 512.0)
+    """
+
+    def __init__(self, scale: float = 65536, growth: float = 2, backoff: float = 0.5, interval: int = 2000) -> None:
+        self._scale: Array = np.array(_check_scale("scale", scale), np.float32)
+        self._rates = _check_growth("growth", growth), _check_backoff("backoff", backoff)
+        self._interval = check_count("interval", interval, 1)
+        self._backend, self._taken = backends.choose(None, HOST), False
+
+    @property
+    def scale(self) -> Array:
+        """The live 0-d float32 array, on the optimizer's device once there is one. Assign a number to set it."""
+        return self._scale
+
+    @scale.setter
+    def scale(self, scale: float) -> None:
+        if scale is not self._scale:  # as after `scaler.scale *= 2`
+            with self._backend.active():
+                self._scale.fill(_check_scale("scale", scale))
+
+    def _copy_to(self, backend: Backend) -> Scaling:
+        """The scaler on an optimizer's device. It stays free until `_attach`, in case the optimizer is refused."""
+        if self._taken:
+            raise ValueError("grad_scale: expected a LossScaler of this optimizer's own, found one that another adapts")
+        with backend.active():
+            scale = backend.new((), "float32", _check_scale("scale", float(self._scale)))
+            return Scaling(scale, backend.new((), "int64"), *self._rates, self._interval)
+
+    def _attach(self, backend: Backend, scaling: Scaling) -> None:
+        self._backend, self._scale, self._taken = backend, scaling.scale, True
+
+    def __repr__(self) -> str:
+        return f"LossScaler(growth={self._rates[0]}, backoff={self._rates[1]}, interval={self._interval})"

@@ -1,0 +1,151 @@
+"""Ready-made schedules for a class's `lr`, `momentum` and `weight_decay`.
+
+A schedule is any function of the number of earlier `step` calls, skipped ones included.
+
+Examples
+--------
+>>> import optim_gpu as og
+>>> lr = og.schedules.warmup(og.schedules.linear(1, 0, steps=4), steps=2)
+>>> [lr(i) for i in range(8)]
+[0.0, 0.5, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from .checks import check_count
+from .options import Schedule, flag, non_negative
+
+__all__ = ["constant", "cosine", "exponential", "linear", "piecewise", "warmup"]
+
+
+def _steps(name: str, value: Any, least: int = 1) -> int:
+    return check_count(name, int(value) if isinstance(value, float) and value.is_integer() else value, least)
+
+
+def _steps_or_zero(name: str, value: Any) -> int:
+    return _steps(name, value, 0)
+
+
+def _each(check: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
+    def check_all(name: str, values: Any) -> tuple[Any, ...]:
+        if not isinstance(values, Iterable):
+            raise TypeError(f"{name}: expected a sequence, found {type(values).__name__} {values!r}")
+        return tuple(check(f"{name}[{at}]", value) for at, value in enumerate(values))
+
+    return check_all
+
+
+def _settle(schedule: object, /, **checks: Callable[[str, Any], Any]) -> None:
+    for name, check in checks.items():
+        object.__setattr__(schedule, name, check(name, getattr(schedule, name)))
+
+
+def _between(start: float, end: float, share: float) -> float:
+    """Exact at both ends."""
+    return (1 - share) * start + share * end
+
+
+@dataclass(frozen=True)
+class constant:
+    """Always `value`."""
+
+    value: float
+
+    def __post_init__(self) -> None:
+        _settle(self, value=non_negative)
+
+    def __call__(self, step: int) -> float:
+        return self.value
+
+
+@dataclass(frozen=True)
+class exponential:
+    """``start · rate ** (step / steps)``. With `staircase`, the exponent is rounded down."""
+
+    start: float
+    rate: float
+    steps: int
+    staircase: bool = False
+
+    def __post_init__(self) -> None:
+        _settle(self, start=non_negative, rate=non_negative, steps=_steps, staircase=flag)
+
+    def __call__(self, step: int) -> float:
+        try:
+            return self.start * math.pow(self.rate, step // self.steps if self.staircase else step / self.steps)
+        except OverflowError:
+            return math.inf
+
+
+@dataclass(frozen=True)
+class piecewise:
+    """``values[0]`` at first. Each later value applies from its boundary on."""
+
+    boundaries: Sequence[int]
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        _settle(self, boundaries=_each(_steps_or_zero), values=_each(non_negative))
+        if any(a >= b for a, b in pairwise(self.boundaries)):
+            raise ValueError(f"boundaries: expected rising numbers, found {self.boundaries}")
+        if len(self.values) != len(self.boundaries) + 1:
+            raise ValueError(
+                f"values: expected {len(self.boundaries) + 1}, one more than boundaries; found {self.values}"
+            )
+
+    def __call__(self, step: int) -> float:
+        return self.values[bisect_right(self.boundaries, step)]
+
+
+@dataclass(frozen=True)
+class linear:
+    """A straight line from `start` to `end`, which it reaches after `steps` and keeps."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        _settle(self, start=non_negative, end=non_negative, steps=_steps)
+
+    def __call__(self, step: int) -> float:
+        return _between(self.start, self.end, min(step / self.steps, 1))
+
+
+@dataclass(frozen=True)
+class cosine:
+    """Half a cosine wave from `start` to `end`, which it reaches after `steps` and keeps."""
+
+    start: float
+    steps: int
+    end: float = 0
+
+    def __post_init__(self) -> None:
+        _settle(self, start=non_negative, steps=_steps, end=non_negative)
+
+    def __call__(self, step: int) -> float:
+        return _between(self.start, self.end, (1 - math.cos(math.pi * min(step / self.steps, 1))) / 2)
+
+
+@dataclass(frozen=True)
+class warmup:
+    """Rises from 0 to ``schedule(0)`` over `steps`, then runs the schedule from its beginning."""
+
+    schedule: Schedule | float
+    steps: int
+
+    def __post_init__(self) -> None:
+        _settle(self, steps=_steps_or_zero)
+        if not callable(self.schedule):
+            _settle(self, schedule=non_negative)
+
+    def __call__(self, step: int) -> float:
+        value = self.schedule(max(step - self.steps, 0)) if callable(self.schedule) else self.schedule
+        return value * (step / self.steps) if step < self.steps else value

@@ -1,0 +1,75 @@
+"""Checks sparse gradients, and brings them into the form that a plan steps: distinct rows, at least one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .arrays import ABSENT, Descriptors, Label, Layout, Selection, describe_one, device_name
+from .backends.base import Backend
+from .checks import check_array, check_match
+from .plan import RowsLayout
+
+
+def check_rows(grads: Descriptors, params: Sequence[Layout | None], written: Sequence[bool], label: Label) -> None:
+    """Check each sparse gradient against its parameter, without reading either."""
+    for at, selection in grads.selections.items():
+        values, param, name = grads.layouts[at], params[at], label(at)
+        shape, _, dtype, device = selection.layout
+        if values is None or param is None or not param[0]:
+            raise ValueError(f"{name}: expected Rows only for weights that have rows, found no weights or 0-d ones")
+        if dtype not in ("int32", "int64"):
+            raise TypeError(f"{name}: expected indices of int32 or int64, found {dtype}")
+        if len(shape) != 1:
+            raise ValueError(f"{name}: expected indices of one dimension, found shape {shape}")
+        if device != param[3]:
+            raise ValueError(
+                f"{name}: expected indices on {device_name(param[3])}, found them on {device_name(device)}"
+            )
+        check_array(values, device, written[at], label, at)
+        check_match(values, ((*shape, *param[0][1:]), *param[1:]), False, label, at)
+        # CuPy's own kernels sort and copy them, and would fault.
+        for layout, address in ((values, grads.addresses[at]), (selection.layout, selection.address)):
+            if device >= 0 and any(offset % layout[2].itemsize for offset in (address, *layout[1])):
+                raise ValueError(f"{name}: expected Rows that are aligned to their dtypes, found misaligned ones")
+
+
+def distinct(grads: Descriptors, params: Sequence[Layout | None], backend: Backend, label: Label) -> Descriptors:
+    """Check the indices' range and sum repeated rows, into new arrays. A gradient without rows becomes absent."""
+    owners, layouts, addresses, selections = list(grads.owners), list(grads.layouts), list(grads.addresses), {}
+    for at, selection in grads.selections.items():
+        if not selection.indices.size:
+            owners[at], layouts[at], addresses[at] = None, None, ABSENT
+            continue
+        if not selection.unique:
+            indices, values, extremes = backend.coalesce(selection.indices, owners[at])
+            rows = param[0][0] if (param := params[at]) else 0
+            for index in extremes:
+                if not 0 <= index < rows:
+                    raise IndexError(f"{label(at)}: expected indices from 0 to {rows - 1}, found {index}")
+            owners[at], layouts[at], addresses[at] = describe_one(values, label(at))
+            selection = Selection(*describe_one(indices, label(at)), unique=True)
+        selections[at] = selection
+    return Descriptors(owners, layouts, addresses, selections)
+
+
+def zero_originals(grads: Descriptors, written: Sequence[bool]) -> None:
+    """Under `zero_grad`, a step zeroes only the sums that `distinct` gave it."""
+    for at, selection in grads.selections.items():
+        if written[at] and not selection.unique:
+            grads.owners[at].fill(0)
+
+
+def planned_layouts(
+    grads: Descriptors, earlier: Sequence[Layout | RowsLayout | None] | None = None
+) -> list[Layout | RowsLayout | None]:
+    """What a plan needs to know of gradients. Rows get room to spare, so that one plan serves many steps."""
+    layouts: list[Layout | RowsLayout | None] = [*grads.layouts]
+    for at in grads.selections:
+        values = grads.layouts[at]
+        assert values is not None
+        rows, *row_shape = values[0]
+        room = max(64, 1 << rows.bit_length())
+        if earlier and isinstance(old := earlier[at], RowsLayout) and rows <= old.values[0][0] <= 8 * room:
+            room = old.values[0][0]
+        layouts[at] = RowsLayout(((room, *row_shape), *values[1:]))
+    return layouts
