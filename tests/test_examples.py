@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,10 +24,11 @@ def test_bounds_improve_a_reconstruction(xp, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/training.md"])
 def test_the_code_in_the_manual_runs(xp, page):
     """Its own assertions check the results."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", "\n".join(blocks))
+    code = code.partition("# GPU only")[0] if xp is np else code
     assert "assert " in code
     exec(code, {})

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from optim_gpu.backends.source import assemble
+from optim_gpu.backends.source import KERNELS, assemble
 from optim_gpu.plan import Variant
 from optim_gpu.rule import settle
 
@@ -50,3 +50,10 @@ def test_a_step_compiles_and_runs_on_the_host(tmp_path, name):
     for _ in range(3):
         model.step(0.5)
     assert_close(np.float64(subprocess.check_output([program], text=True)), model.param, 3)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize("header", ["verdict.cuh", "coalesce.cuh"])
+def test_the_other_portable_headers_compile_on_the_host(header):
+    source = f'#include "{KERNELS / header}"'
+    assert subprocess.run(["c++", "-std=c++17", "-xc++", "-fsyntax-only", "-"], input=source, text=True).returncode == 0
