@@ -8,6 +8,7 @@ from pathlib import Path
 
 from . import report
 from .by_hand import CASES
+from .counts import counts
 from .machine import ROOT, find_cpu, find_gpu, optional
 from .measure import Results, measure
 from .workloads import NAMES
@@ -23,8 +24,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     machine = (None if arguments.cpu else find_gpu()) or find_cpu()
-    if machine.simulated and not arguments.tiny:
-        sys.exit("The GPU is simulated, so it has no timings. --tiny tries the path, and --cpu times NumPy.")
+    if machine.simulated:
+        print("The GPU is simulated, so its work is counted and not timed. --cpu times NumPy.", file=sys.stderr)
+        print(text := counts(machine, arguments.tiny))
+        return report.write(arguments.out / "counts.md", text + "\n")
     results = Results(machine.facts(), machine.on_gpu)
     for done in measure(machine, results, arguments.tiny, arguments.rules, arguments.workloads):
         print(f"measured: {done}", file=sys.stderr)
@@ -33,10 +36,10 @@ def main() -> None:
     print(text)
     report.write(arguments.out / "bench.md", text)
     report.write(arguments.out / "bench.json", report.as_json(results))
-    if set(arguments.workloads) != {"rows"} and results.rows and not machine.simulated and optional("matplotlib"):
+    if set(arguments.workloads) != {"rows"} and results.rows and optional("matplotlib"):
         report.draw(results, arguments.out / "bench.png")
     else:
-        print("There is no chart, which needs timings and matplotlib.", file=sys.stderr)
+        print("There is no chart, which needs a dense workload and matplotlib.", file=sys.stderr)
     print(f"Wrote to {arguments.out}", file=sys.stderr)
     sys.exit(1 if results.failures else 0)
 

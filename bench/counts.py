@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ import optim_gpu as og
 from . import whole_step
 from .by_hand import CASES
 from .contenders import Step
-from .machine import find_gpu, optional
+from .machine import Machine, optional
 from .report import table
-from .workloads import ROW_WIDTH, ROWS, TABLES, elements, resnet50
+from .workloads import ROW_WIDTH, ROWS, TABLES, elements, workloads
 
 
 def count(cudasim: Any, name: str, step: Step, size: int, least: int) -> tuple[str, ...]:
@@ -33,24 +32,20 @@ def count(cudasim: Any, name: str, step: Step, size: int, least: int) -> tuple[s
     )
 
 
-def main() -> None:
-    machine = find_gpu()
-    if machine is None or not machine.simulated:
-        sys.exit("Only a simulated device counts its work.")
-    cupy, cudasim, size = machine.xp, optional("cudasim"), elements(resnet50())
-    params, grads = ([cupy.ones(shape, np.float32) for shape in resnet50()] for _ in range(2))
+def counts(machine: Machine, tiny: bool) -> str:
+    """A Markdown table, over the shapes of ResNet-50."""
+    shapes = workloads(True, 1, tiny)["resnet50"]
+    cupy, cudasim, size = machine.xp, optional("cudasim"), elements(shapes)
+    params, grads = ([cupy.ones(shape, np.float32) for shape in shapes] for _ in range(2))
     rows = [
         count(cudasim, rule, getattr(og, rule)(params, grads=grads, **case.options).step, size, case.least_bytes)
         for rule, case in CASES.items()
     ]
     rows.append(count(cudasim, whole_step.NAME, whole_step.optimizer(params, grads).step, size, whole_step.LEAST_BYTES))
     for name, height in TABLES.items():
+        height = ROWS if tiny else height
         grad = og.Rows(cupy.arange(ROWS) * (height // ROWS), cupy.ones((ROWS, ROW_WIDTH), np.float32), unique=True)
         opt = og.Adam(cupy.ones((height, ROW_WIDTH), np.float32), grads=grad)
         rows.append(count(cudasim, f"Adam, {name}", opt.step, ROWS * ROW_WIDTH, CASES["Adam"].least_bytes))
     columns = ("step", "launches, waits, uploads", "bytes an element", "in 16-byte accesses", "PTX an element")
-    print(table(f"Bound steps on {machine.name}", (*columns, "registers, spilled"), rows))
-
-
-if __name__ == "__main__":
-    main()
+    return table(f"Bound steps on {machine.name}", (*columns, "registers, spilled"), rows)

@@ -104,7 +104,7 @@ def _cases(
                 partial(_plain_steps, machine, rule, params, grad_sets),
             )
         if "AdamW" in (rules or CASES):
-            whole = partial(_whole_steps, machine, params, grad_sets[0])
+            whole = partial(whole_step.checked_contenders, machine, params, grad_sets[0])
             yield workload, whole_step.NAME, whole_step.LEAST_BYTES * size, whole
     if "rows" in (only or NAMES):
         yield "rows", "Adam", CASES["Adam"].least_bytes * ROWS * ROW_WIDTH, partial(_sparse_steps, machine.xp, tiny)
@@ -123,12 +123,6 @@ def _rows(workload: str, rule: str, timings: dict[str, Timing], least_bytes: int
 def _plain_steps(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:
     steps = contenders(machine, rule, params, grad_sets)
     check(machine.xp, steps, params, grad_sets)
-    return steps
-
-
-def _whole_steps(machine: Machine, params: list[Any], grads: list[Any]) -> dict[str, Step]:
-    steps, values = whole_step.contenders(machine, params, grads)
-    check(machine.xp, {name: steps[name] for name in steps if name != whole_step.REFILL}, params, [values])
     return steps
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 import optim_gpu as og
 
 from .by_hand import LR
-from .contenders import BOUND, UNBOUND, Step, tensor_of
+from .contenders import BOUND, UNBOUND, Step, check, tensor_of
 from .machine import Machine
 
 NAME = "whole AdamW"
@@ -25,33 +26,50 @@ def optimizer(params: list[Any], grads: list[Any] | None = None) -> og.AdamW:
     return og.AdamW(params, LR, grads=grads, grad_scale=scaler, clip_norm=_CLIP, ema_decay=_DECAY, zero_grad=True)
 
 
-def contenders(machine: Machine, params: list[Any], values: list[Any]) -> tuple[dict[str, Step], list[Any]]:
-    """The steps, and the gradient values that they start from.
-
-    Each step first refills the gradients, since zeros are not real data. `REFILL` does that alone.
-    """
+def checked_contenders(machine: Machine, params: list[Any], values: list[Any]) -> dict[str, Step]:
+    """Each step first refills its gradients, since zeros are not real data. `REFILL` does that alone."""
     xp = machine.xp
     starts = list(itertools.accumulate((-(-each.size // 128) * 128 for each in values), initial=0))
-    source, buffer = xp.zeros((2, starts[-1]), np.float32)
-    sources, grads = (
+    source, *buffers = flats = xp.zeros((3, starts[-1]), np.float32)
+    sources, *grad_sets = (
         [flat[at : at + each.size].reshape(each.shape) for at, each in zip(starts, values, strict=False)]
-        for flat in (source, buffer)
+        for flat in flats
     )
     for view, each in zip(sources, values, strict=True):
         view[...] = each
+    grads, turns, unbound = grad_sets[0], itertools.cycle([1, 0]), optimizer(params)
 
     def refilled(step: Step) -> Step:
-        return lambda: (xp.copyto(buffer, source), step())
+        return lambda: (xp.copyto(buffers[0], source), step())
 
-    unbound = optimizer(params)
-    steps: dict[str, Step] = {UNBOUND: lambda: unbound.step(grads)}
+    def at_new_addresses() -> None:
+        xp.copyto(buffers[turn := next(turns)], source)
+        unbound.step(grad_sets[turn])
+
+    steps: dict[str, Step] = {UNBOUND: at_new_addresses}
+    outcomes = {UNBOUND: partial(_outcome, unbound)}
     if machine.on_gpu:
-        steps |= {BOUND: optimizer(params, grads).step, GRAPH: _replayed(xp, optimizer(params, grads))}
-    if machine.torch:
-        steps |= {
-            name: _torch(machine.torch, params, grads, name == TORCH_FOLDED) for name in (TORCH_PASSES, TORCH_FOLDED)
-        }
-    return {name: refilled(step) for name, step in steps.items()} | {REFILL: refilled(lambda: None)}, sources
+        bound, captured = optimizer(params, grads), optimizer(params, grads)
+        steps |= {BOUND: refilled(bound.step), GRAPH: refilled(_replayed(xp, captured))}
+        outcomes |= {BOUND: partial(_outcome, bound), GRAPH: partial(_outcome, captured)}
+    for name in (TORCH_PASSES, TORCH_FOLDED) if machine.torch else ():
+        step, outcomes[name] = _torch(machine.torch, params, grads, folded=name == TORCH_FOLDED)
+        steps[name] = refilled(step)
+
+    check(xp, steps, params, [sources])
+    # The weights show neither the scale, which clipping hides, nor the average, nor the zeroing.
+    norm = float(xp.linalg.norm(source.astype(np.float64))) / 2 / _SCALE  # The check's last gradients were halved.
+    found = {name: outcome() for name, outcome in outcomes.items()}
+    for name, (own_norm, average) in found.items():
+        steps[name]()
+        if not np.allclose((own_norm, average), (norm, found[UNBOUND][1]), rtol=1e-3, atol=0) or flats[1:].any():
+            raise AssertionError(f"{name} has the norm {own_norm} and the average {average}, or left a gradient")
+    return steps | {REFILL: refilled(lambda: None)}
+
+
+def _outcome(opt: og.AdamW) -> tuple[float, float]:
+    """The last gradient norm, and the first element of the average."""
+    return float(cast(Any, opt.grad_norm)), float(opt.state[0]["ema"].flat[0])
 
 
 def _replayed(cupy: Any, opt: og.AdamW) -> Step:
@@ -71,25 +89,28 @@ def _replayed(cupy: Any, opt: og.AdamW) -> Step:
     return step
 
 
-def _torch(torch: Any, params: list[Any], grads: list[Any], folded: bool) -> Step:
-    """torch's fastest call for each pass. Folded, the fused step unscales and clips, which saves two of them."""
+def _torch(torch: Any, params: list[Any], grads: list[Any], folded: bool) -> tuple[Step, Any]:
+    """torch's fastest call for each pass. Folded, the fused step unscales and clips, which saves two passes."""
     tensors, gradients = ([tensor_of(torch, array) for array in arrays] for arrays in (params, grads))
     for tensor, gradient in zip(tensors, gradients, strict=True):
         tensor.grad = gradient
     opt, averages = torch.optim.AdamW(tensors, LR, fused=True), [tensor.clone() for tensor in tensors]
     scale, streak = tensors[0].new_full((), _SCALE), tensors[0].new_zeros((), dtype=torch.int32)
+    norm: Any = None
 
     def step() -> None:
+        nonlocal norm
+        first = norm is None
         if folded:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale
             opt.found_inf, opt.grad_scale = (~norm.isfinite()).float(), scale * ((norm + 1e-6) / _CLIP).clamp(min=1)
         else:
             opt.found_inf, opt.grad_scale = scale.new_zeros(()), None
             torch._amp_foreach_non_finite_check_and_unscale_(gradients, opt.found_inf, scale.reciprocal())
-            torch.nn.utils.clip_grad_norm_(tensors, _CLIP, foreach=True)
+            norm = torch.nn.utils.clip_grad_norm_(tensors, _CLIP, foreach=True)
         opt.step()
         torch._amp_update_scale_(scale, streak, opt.found_inf, 2.0, 0.5, 2000)
-        torch._foreach_lerp_(averages, tensors, 1 - _DECAY)
+        torch._foreach_lerp_(averages, tensors, 1.0 if first else 1 - _DECAY)
         torch._foreach_zero_(gradients)
 
-    return step
+    return step, lambda: (float(norm), float(averages[0].flatten()[0]))

@@ -23,6 +23,17 @@ INLINE double log(double x) { return __builtin_log(x); }
 INLINE double expm1(double x) { return __builtin_expm1(x); }
 #endif
 
+// A cast would flush a subnormal to zero on the GPU, where CuPy compiles with -ftz.
+INLINE double widen(float x) {
+#ifdef __CUDACC__
+  double wide;
+  asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
+  return wide;
+#else
+  return x;
+#endif
+}
+
 // Unlike fmax, this keeps a NaN on either side.
 template <class T>
 INLINE T maximum(T a, T b) {

@@ -7,9 +7,9 @@ namespace og {
 // One thread for each real number of the result. `order` is a stable sort of the indices, and `sorted`
 // their values in that order. A run's first row takes its sum. The others keep the index -1, which
 // every step passes over, so the host need not learn how many rows are left.
-template <class Stored>
+template <class Grad, class T>
 INLINE void coalesce(int64 element, int64 rows, int64 width, const int64* sorted, const int64* order,
-                     const Stored* values, int64* indices, Stored* sums) {
+                     const Grad* values, int64* indices, T* sums) {
   const int64 row = element / width, column = element % width, index = sorted[row];
   if (row > 0 && sorted[row - 1] == index) return;
   if (column == 0) indices[row] = index;
@@ -23,7 +23,7 @@ INLINE void coalesce(int64 element, int64 rows, int64 width, const int64* sorted
   double sum = 0;
 #pragma unroll 8
   for (int64 r = row; r <= last; ++r) sum += values[order[r] * width + column];
-  sums[element] = Stored(sum);
+  sums[element] = T(sum);
 }
 
 }  // namespace og

@@ -46,28 +46,35 @@ INLINE Squares gather(const Squares* sums, int64 count) {
   return block_sum<kBlock>(own);
 }
 
+template <class T>
+INLINE T or_infinite(T x, T greatest) {
+  return abs(x) > greatest ? T(__int_as_float(0x7f800000)) : x;
+}
+
 // Adds this thread's whole runs of four, from element i on.
 template <class V, int kBlock, class Access>
-INLINE void add_runs(Squares& own, const char* grad, int& i, int count) {
+INLINE void add_runs(Squares& own, const char* grad, int& i, int count, typename V::T greatest) {
 #pragma unroll 4
   for (; i + 4 <= count; i += kBlock * 4) {
     typename V::T x[4];
     load<typename V::Grad, Access>(grad + i * sizeof(typename V::Grad), x);
-    for (int j = 0; j < 4; ++j) own.add(x[j]);
+    for (int j = 0; j < 4; ++j) own.add(or_infinite(x[j], greatest));
   }
 }
 
 // One thread's share of the elements from `begin`. Every loop deals them out in runs of four, so
 // neither alignment nor the gradient's strides change the sum.
 template <class V, int kBlock>
-INLINE Squares own_squares(char* grad, int64 begin, int count, const Axis<V>* axes, int rank, const Selection* rows) {
+INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T greatest, const Axis<V>* axes, int rank,
+                           const Selection* rows) {
   using Grad = typename V::Grad;
   Squares own = {};
   int i = threadIdx.x * 4;
   if (V::kAddressing == kDense) {
-    const int64 address = reinterpret_cast<int64>(grad);
-    if (address % 16 == 0) add_runs<V, kBlock, Wide>(own, grad + begin * sizeof(Grad), i, count);
-    else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, grad + begin * sizeof(Grad), i, count);
+    const char* first = grad + begin * sizeof(Grad);
+    const int64 address = reinterpret_cast<int64>(first);
+    if (address % 16 == 0) add_runs<V, kBlock, Wide>(own, first, i, count, greatest);
+    else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, first, i, count, greatest);
   }
 #pragma unroll 1
   for (; i < count; i += i % 4 < 3 ? 1 : kBlock * 4 - 3) {
@@ -77,7 +84,7 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, const Axis<V>* ax
     typename V::T x[1];
     if (reinterpret_cast<int64>(at[kGrad]) % sizeof(Grad)) load<Grad, Bytewise>(at[kGrad], x);
     else load<Grad, Narrow>(at[kGrad], x);
-    own.add(x[0]);
+    own.add(or_infinite(x[0], greatest));
   }
   return own;
 }
@@ -91,8 +98,10 @@ INLINE void measure(const Slot& slot, const int64* addresses, const Group<V>* gr
   Squares sum = {};
   if (grad != kAbsent) {
     const int count = max(min(slot.size_now<V>(header) - begin, int64(kPart)), int64(0));
-    sum = own_squares<V, kBlock>(reinterpret_cast<char*>(grad), begin, count, axes + slot.first_axis, slot.axes,
-                                 header.selections + slot.selection);
+    // The last block changes the scale, but only after every other one has arrived.
+    const auto greatest = header.guard.greatest<typename V::T>(groups[0].grad_scale.read());
+    sum = own_squares<V, kBlock>(reinterpret_cast<char*>(grad), begin, count, greatest, axes + slot.first_axis,
+                                 slot.axes, header.selections + slot.selection);
   }
   sum = block_sum<kBlock>(sum);
   if (slot.parts > 1) {

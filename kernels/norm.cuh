@@ -20,7 +20,7 @@ struct Squares {
   static constexpr double kUp = 0x1p600, kDown = 0x1p-600;
   double tiny, usual, huge;
 
-  INLINE void add(float x) { usual = fma(double(x), double(x), usual); }
+  INLINE void add(float x) { usual = fma(widen(x), widen(x), usual); }
 
   INLINE void add(double x) {
     const double size = x < 0 ? -x : x;

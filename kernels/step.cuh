@@ -32,8 +32,8 @@ struct Step {
   T sign, l2, decay;
   typename V::Rule rule;
   T factor, second_factor, clip_value, low, high;  // if conditioned
-  T ema_keep, ema_take;                            // if there is an average
-  bool first_average, skipped;
+  T ema_take;                                      // if there is an average
+  bool skipped;
 
   INLINE void prepare(const typename V::Options& options, Tick tick) {
     sign = options.maximize ? -1 : 1;
@@ -49,11 +49,7 @@ struct Step {
       low = options.bounds[sizeof(T) == 4 ? 2 : 0];
       high = options.bounds[sizeof(T) == 4 ? 3 : 1];
     }
-    if (V::has(kAverage)) {
-      ema_keep = options.ema_decay;
-      ema_take = 1 - options.ema_decay;
-      first_average = tick.first_average;
-    }
+    if (V::has(kAverage)) ema_take = tick.first_average ? 1 : 1 - options.ema_decay;
   }
 
   template <int N, class Access>
@@ -86,7 +82,8 @@ struct Step {
       update[i] = call_rule(grad[i], x, i);
       param[i] -= update[i];
       if (V::kConditioned) param[i] = clamp(param[i], low, high);
-      if (V::has(kAverage)) average[i] = first_average ? param[i] : fma(ema_take, param[i], ema_keep * average[i]);
+      // As floats, d and 1 - d do not add up to 1, so d·e + (1 - d)·p would drift away from steady weights.
+      if (V::has(kAverage)) average[i] = ema_take == 1 ? param[i] : fma(ema_take, param[i] - average[i], average[i]);
     }
 
     for (int k = kParam; k < V::kOperands; ++k)

@@ -99,8 +99,8 @@ struct alignas(16) Task {
   int64 size;  // in real numbers; 0 when the array sits this step out
   int first_chunk;
   int head;  // if dense: how many elements come before the first at which every operand is aligned
-  char* address[V::kOperands];
   Step<V> step;
+  char* address[V::kOperands];
   int first_axis, axes;
   const Selection* rows;
 

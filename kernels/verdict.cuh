@@ -31,9 +31,16 @@ struct Guard {
   bool* skipped;
   LossScaler scaler;
 
+  // A gradient above this counts as infinite, because it would be once it is unscaled.
+  template <class T>
+  INLINE T greatest(double scale) const {
+    const double most = sizeof(T) == 4 ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
+    return T(skip_nonfinite && scale < 1 ? most * scale : most);
+  }
+
   INLINE Verdict conclude(Squares total, double scale) const {
     const Norm norm = total.norm();
-    const bool skip = skip_nonfinite && !(norm.root < 0x1p1000);
+    const bool skip = skip_nonfinite && !(norm.root < 0x1p1000 && scale > 0);
     if (grad_norm) *grad_norm = norm.root / scale * norm.unit;
     if (skipped) *skipped = skip;
     if (scaler.scale) scaler.adapt(skip);

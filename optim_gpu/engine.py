@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -135,7 +136,8 @@ class Engine:
             return
         loaded.program.run(grads, self._tunings)
         sparse.zero_originals(original, self._written)
-        if given is None and self._backend.device != HOST and all(s.unique for s in original.selections.values()):
+        bound = self.bound is not None and not self._captured and all(map(operator.is_, arrays, self.bound))
+        if bound and self._backend.device != HOST and all(s.unique for s in original.selections.values()):
             self._ready, self._bound = loaded.program, grads
 
     def _capture(self) -> None:

@@ -106,6 +106,8 @@ def _form(
             raise TypeError(f"{state.name}: expected an array, which {state.needed_by or rule.name} needs; found None")
         if passed[k] and not needed and not state.kept_if_passed:
             unused.append(k)
+    if len(kinds) - 1 in unused:
+        raise TypeError("ema_decay: expected a number, since ema= was passed; found None")
     names = ("grad", "param", "update_out", *(state.name for state in rule.all_states))
     switches = switches._replace(conditioned=switches.conditioned or scaled)
     return _Form(rule, names, tuple(unused), issubclass(kinds[GRAD], list | tuple), switches, backend)

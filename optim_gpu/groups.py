@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Layout
+from .arrays import Layout, is_array
 from .backends.base import CaptureError
 from .checks import check_bounds, check_rate
 from .options import DEFAULT, Key, Schedule, non_negative, suggestion
@@ -17,6 +17,10 @@ from .plan import Member, Tuning
 from .rule import Options, Rule, Settings, derive, settle
 
 _SCHEDULABLE = ("lr", "momentum", "weight_decay")
+GLOBAL_CLIP_IN_GROUP = (
+    "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
+    "A group may have its own with clip_scope='array'"
+)
 
 
 class Whole(NamedTuple):
@@ -52,6 +56,10 @@ class WatchedDict(dict[Any, Any]):
         super().__init__(items)
         self.on_edit, self.edits = on_edit, 0
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not (is_array(value) and self.get(key) is value):  # `group["lr"] *= 0.5` only wrote to the array
+            self.update({key: value})
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
@@ -65,7 +73,7 @@ def _reporting(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
+for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
     setattr(WatchedDict, _name, _reporting(_name))
 
 
@@ -164,10 +172,7 @@ class Group:
 
     def _check_against_the_rest(self, options: Options) -> None:
         if options.clip_scope == "global" and options.clip_norm != self._whole.clip_norm:
-            raise ValueError(
-                f"clip_norm: expected the whole optimizer's, {self._whole.clip_norm}, found {options.clip_norm} in a "
-                "group. A group may have its own only with clip_scope='array'"
-            )
+            raise ValueError(GLOBAL_CLIP_IN_GROUP)
         if options.bounds:
             check_bounds(options.bounds, self._layouts, lambda at: f"parameter {self._keys[at]!r}")
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from . import backends
-from .arrays import Array, is_array
+from .arrays import Array
 from .checks import check_rate
 from .engine import Engine
 from .groups import Edits, Group, Whole, check_factors, scheduled_value
@@ -126,8 +126,6 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
-        if is_array(lr) and all(view["lr"] is lr for view in self._views):  # as after `opt.lr *= 0.5`
-            return
         lr = lr if callable(lr) else check_rate(lr, self._state.backend.device)
         for view in self._views:
             view["lr"] = lr

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from .arrays import HOST, Array, Descriptors, Rows, describe, is_array
 from .checks import check_array
-from .groups import Edits, Group, Whole
+from .groups import GLOBAL_CLIP_IN_GROUP, Edits, Group, Whole
 from .options import Key, suggestion
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
@@ -69,6 +69,8 @@ class Parameters:
             layouts = [everything.layouts[positions[key]] for key in arrays]
             made.append(Group(self.whole, number, list(arrays), layouts, options, self.edits))
             with made[-1].named_in_errors() if len(own) > 1 else nullcontext():
+                if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
+                    raise ValueError(GLOBAL_CLIP_IN_GROUP)
                 made[-1].refresh(device)
         return Parameters(self.whole, positions, keys, everything, (*self.groups, *made), self.edits)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from . import backends
-from .arrays import HOST, Array
+from .arrays import HOST, Array, is_array
 from .backends.base import Backend, Scaling
 from .checks import check_count
 from .options import within
@@ -15,9 +16,13 @@ from .options import within
 #: The normal numbers of float32, as in kernels/verdict.cuh.
 LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
-_check_scale = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
+_in_range = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
 _check_growth = within("a finite number >= 1", lambda x: 1 <= x < math.inf)
 _check_backoff = within("a number in (0, 1]", lambda x: 0 < x <= 1)
+
+
+def _check_scale(name: str, scale: Any) -> float:
+    return _in_range(name, scale.item() if is_array(scale) and scale.ndim == 0 else scale)
 
 
 class LossScaler:
@@ -63,7 +68,7 @@ class LossScaler:
         return self._scale
 
     @scale.setter
-    def scale(self, scale: float) -> None:
+    def scale(self, scale: float | Array) -> None:
         if scale is not self._scale:  # as after `scaler.scale *= 2`
             with self._backend.active():
                 self._scale.fill(_check_scale("scale", scale))
@@ -73,7 +78,7 @@ class LossScaler:
         if self._taken:
             raise ValueError("grad_scale: expected a LossScaler of this optimizer's own, found one that another adapts")
         with backend.active():
-            scale = backend.new((), "float32", _check_scale("scale", float(self._scale)))
+            scale = backend.new((), "float32", _check_scale("scale", self._scale))
             return Scaling(scale, backend.new((), "int64"), *self._rates, self._interval)
 
     def _attach(self, backend: Backend, scaling: Scaling) -> None:

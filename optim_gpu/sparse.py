@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from .arrays import ABSENT, Descriptors, Label, Layout, Selection, describe_one, device_name
 from .backends.base import Backend
 from .checks import check_array, check_match
 from .plan import RowsLayout
+
+_CHEAP_ROOM = 1 << 24  #: elements whose idle blocks cost far less than a new plan
 
 
 def check_rows(grads: Descriptors, params: Sequence[Layout | None], written: Sequence[bool], label: Label) -> None:
@@ -41,8 +44,10 @@ def distinct(grads: Descriptors, params: Sequence[Layout | None], backend: Backe
             owners[at], layouts[at], addresses[at] = None, None, ABSENT
             continue
         if not selection.unique:
-            indices, values, extremes = backend.coalesce(selection.indices, owners[at])
-            rows = param[0][0] if (param := params[at]) else 0
+            param = params[at]
+            assert param is not None
+            rows = param[0][0]
+            indices, values, extremes = backend.coalesce(selection.indices, owners[at], param[2])
             for index in extremes:
                 if not 0 <= index < rows:
                     raise IndexError(f"{label(at)}: expected indices from 0 to {rows - 1}, found {index}")
@@ -69,7 +74,9 @@ def planned_layouts(
         assert values is not None
         rows, *row_shape = values[0]
         room = max(64, 1 << rows.bit_length())
-        if earlier and isinstance(old := earlier[at], RowsLayout) and rows <= old.values[0][0] <= 8 * room:
-            room = old.values[0][0]
+        if earlier and isinstance(old := earlier[at], RowsLayout):
+            had = old.values[0][0]
+            if rows <= had and (had <= 8 * room or math.prod(old.values[0]) <= _CHEAP_ROOM):
+                room = had
         layouts[at] = RowsLayout(((room, *row_shape), *values[1:]))
     return layouts

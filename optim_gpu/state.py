@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from .arrays import Array, Descriptors, Layout, describe
-from .backends.base import STEPS, Backend, Ledger
+from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger
 from .checks import check_array, check_count, check_match, check_scale
 from .geometry import packed_like
 from .options import Key
@@ -125,6 +125,8 @@ class ParamState(Mapping[str, Any]):
         check_match(layout, lead, False, lambda _: label, 0)
         with backend.active():
             backend.copy(live, given)
+            # Otherwise a first step, after skipped ones, would overwrite it.
+            self._store.grow_counts()[self._at, USED] |= AVERAGE_USED if name == AVERAGE.name else RULE_STATE_USED
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()

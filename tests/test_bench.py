@@ -41,9 +41,15 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
 
 
 @pytest.mark.usefixtures("trace")
-@pytest.mark.parametrize("module", ["bench", "bench.gpu_check"])
-def test_a_simulated_device_is_not_timed(tmp_path, module):
-    done = bench(module, "--out", tmp_path)
+def test_a_simulated_device_is_counted(tmp_path):
+    done = bench("bench", "--tiny", "--out", tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["counts.md"]
+    assert "| whole AdamW        | 3, 0, 0 " in done.stdout
+
+
+@pytest.mark.usefixtures("trace")
+def test_a_simulated_device_is_not_timed(tmp_path):
+    done = bench("bench.gpu_check", "--out", tmp_path)
     assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "simulated" in done.stderr
 

@@ -28,6 +28,11 @@ def test_it_is_right_where_squares_overflow_or_underflow(xp, scope, dtype, size)
     assert_close(param, [-0.6, -0.8] if size > 1 else -grad)
 
 
+def test_it_counts_subnormal_gradients(xp):
+    opt, _ = measured(xp, [xp.array(np.array([3, 4] * 4, "float32") * np.float32(2.0**-140))])
+    assert float(opt.grad_norm) == 10 * 2.0**-140
+
+
 def test_a_norm_beyond_float64_still_clips_and_is_not_skipped(xp):
     opt, (param,) = measured(xp, [xp.full(4, 1.5e308)], skip_nonfinite=True)
     assert (bool(opt.skipped), float(opt.grad_norm)) == (False, math.inf)

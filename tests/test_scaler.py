@@ -47,7 +47,8 @@ def test_a_step_without_gradients_does_not_count(xp):
 def test_the_scale_may_be_set_and_survives_a_new_group(xp):
     scaler = og.LossScaler()
     opt = og.SGD(a := ones(xp), 1, grad_scale=scaler)
-    scaler.scale = 2
+    scaler.scale = 4
+    scaler.scale = og.LossScaler(scaler.scale / 2).scale
     scaler.scale *= 2
     opt.add_param_group({"params": (b := ones(xp))})
     opt.step([ones(xp), ones(xp)])

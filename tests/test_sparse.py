@@ -101,6 +101,12 @@ def test_repeated_rows_make_one_step_with_their_sum(xp):
     assert host(opt.state[0]["exp_avg_sq"]).ravel() == pytest.approx([0.009, 0])
 
 
+def test_sums_have_the_parameters_precision(xp):
+    values = np.array([1, 2**-40, 3e38, 3e38], "float32")
+    og.sgd_step(param := xp.zeros(2), rows(xp, [0, 0, 1, 1], values), lr=1)
+    assert host(param).tolist() == [-1 - 2**-40, -2 * float(values[2])]
+
+
 def test_repeats_are_summed_in_the_order_given(xp):
     rng = np.random.default_rng(0)
     indices, values = rng.integers(0, 3, 5000), normal(rng, 5000, "float64") * 10 ** rng.uniform(-9, 9, 5000)

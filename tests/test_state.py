@@ -57,3 +57,11 @@ def test_groups_start_their_accumulators_at_their_own_values(xp):
     opt = og.Adagrad(groups, initial_accumulator_value=4)
     opt.step([ones(xp), ones(xp, 3, "complex64")])
     assert (host(opt.state[0]["sum"])[0], host(opt.state[1]["sum"])[0]) == (3, 5 + 4j)
+
+
+def test_state_that_is_assigned_after_a_skipped_first_step_counts_as_used(xp):
+    opt = og.SGD(xp.zeros(3, "float32"), 1, momentum=0.5, ema_decay=0.5, skip_nonfinite=True)
+    opt.step(xp.full(3, np.inf, "float32"))
+    opt.state[0]["momentum_buffer"] = opt.state[0]["ema"] = 10 * ones(xp)
+    opt.step(ones(xp))
+    assert (host(opt.state[0]["momentum_buffer"])[0], host(opt.state[0]["ema"])[0]) == (6, 2)

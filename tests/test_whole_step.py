@@ -240,6 +240,7 @@ def test_an_average_does_not_use_up_sgds_first_step(xp):
     ("weights", "options", "message"),
     [
         (True, {"ema_decay": 0}, "ema: expected an array, which ema_decay needs"),
+        (True, {"ema": np.ones(1)}, "ema_decay: expected a number"),
         (True, {"skip_nonfinite": True}, "skip_nonfinite: expected it in a class"),
         (True, {"grad_scale": og.LossScaler()}, "grad_scale: expected"),
         (True, {"lr": og.schedules.constant(1)}, "lr: expected"),
@@ -250,3 +251,27 @@ def test_an_average_does_not_use_up_sgds_first_step(xp):
 def test_what_a_function_cannot_do_is_refused(weights, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         og.sgd_step(np.ones(1) if weights else None, np.ones(1), update_out=np.ones(1), **options)
+
+
+def test_the_average_of_steady_weights_does_not_drift(xp):
+    opt = og.SGD(param := xp.array([255, 0.1, 7], "float32"), 0, ema_decay=0.999, grads=ones(xp))
+    for _ in range(200):
+        opt.step()
+    assert (host(opt.state[0]["ema"]) == host(param)).all()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 3e35), ("float64", 1.5e305)])
+def test_a_gradient_that_overflows_when_it_is_unscaled_is_skipped(xp, dtype, size):
+    opt = og.SGD(param := ones(xp, 9, dtype), 1e-30, grad_scale=2**-10, skip_nonfinite=True)
+    opt.step(xp.full(9, -2 * size, dtype))
+    assert (bool(opt.skipped), host(param)[0]) == (True, 1)
+    opt.step(xp.full(9, size, dtype))  # Its norm overflows, but no element does.
+    assert not opt.skipped
+    assert np.isfinite(host(param)).all()
+
+
+@pytest.mark.parametrize("scale", [0, np.nan])
+def test_a_device_scale_that_has_gone_bad_skips_the_step(cupy, scale):
+    opt = og.SGD(param := ones(cupy), grad_scale=cupy.array(scale, "float32"), skip_nonfinite=True)
+    opt.step(cupy.zeros(3, "float32"))
+    assert (bool(opt.skipped), host(param)[0]) == (True, 1)

@@ -88,8 +88,8 @@ class Backend(ABC):
         target[...] = source
 
     @abstractmethod
-    def coalesce(self, indices: Array, values: Array) -> tuple[Array, Array, tuple[int, int]]:
-        """Sum the rows that share an index. Return new indices and rows, and the least and greatest index.
+    def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
+        """Sum the rows that share an index. Return new indices, rows of `dtype`, and the range of the indices.
 
         The new indices may include -1, for rows that are to be passed over.
         """

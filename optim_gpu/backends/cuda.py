@@ -62,14 +62,13 @@ class CudaBackend(Backend):
             source = _realigned(source)  # CuPy's own kernels would fault.
         target[...] = source
 
-    def coalesce(self, indices: Array, values: Array) -> tuple[Array, Array, tuple[int, int]]:
+    def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         order = cupy.argsort(indices)  # which is stable in CuPy
         ordered = indices[order].astype(np.int64, copy=False)
         values = cupy.ascontiguousarray(values)
-        distinct, sums = cupy.full_like(ordered, -1), cupy.empty_like(values)
-        real = REAL_TYPES[values.dtype]
-        flat = [array.reshape(-1).view(real) for array in (values, sums)]
-        kernels.coalesce_kernel(real.name)(ordered, order, *flat, distinct, size=flat[0].size)
+        distinct, sums = cupy.full_like(ordered, -1), cupy.empty(values.shape, dtype)
+        given, summed = (array.reshape(-1).view(REAL_TYPES[array.dtype]) for array in (values, sums))
+        kernels.coalesce_kernel()(ordered, order, given, summed, distinct, size=given.size)
         extremes = ordered[:: max(len(ordered) - 1, 1)].get()
         return distinct, sums, (int(extremes[0]), int(extremes[-1]))
 

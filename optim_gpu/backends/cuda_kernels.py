@@ -86,7 +86,7 @@ class Direct(NamedTuple):
 def direct_kernel(variant: Variant) -> Direct:
     shared = ["l2", "decay"]
     shared += ["factor", "second_factor", "clip_value", "low", "high"] if variant.conditioned else ["sign"]
-    shared += ["ema_keep", "ema_take"] * bool(variant.stored[-1])
+    shared += ["ema_take"] * bool(variant.stored[-1])
     fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
     present = [k for k, kind in enumerate(variant.stored) if kind]
     real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
@@ -115,14 +115,14 @@ def direct_kernel(variant: Variant) -> Direct:
 
 
 @cache
-def coalesce_kernel(real: str) -> Kernel:
+def coalesce_kernel() -> Kernel:
     """Launched with a thread for each real number of the values."""
     return _kernel(
-        f"og_coalesce_{real}",
+        "og_coalesce",
         inlined("coalesce.cuh"),
-        f"raw int64 sorted, raw int64 order, raw {real} values, raw {real} sums, raw int64 indices",
-        f"""og::coalesce(i, sorted.size(), values.size() / sorted.size(), &sorted[0], &order[0], &values[0],
-                         (og::int64*)&indices[0], ({C_TYPES[real]}*)&sums[0])""",
+        "raw int64 sorted, raw int64 order, raw G values, raw T sums, raw int64 indices",
+        """og::coalesce(i, sorted.size(), values.size() / sorted.size(), &sorted[0], &order[0], &values[0],
+                        (og::int64*)&indices[0], (T*)&sums[0])""",
     )
 
 

@@ -107,7 +107,7 @@ class CudaProgram:
         self._launches: list[tuple[kernels.Kernel, tuple[Any, ...], int]] = []
         self._groups: Sequence[Tuning] | None = None
         self._addresses: list[int] | None = None
-        self._selections = b""
+        self._selections: object = None
 
     def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
         if not self._blueprint.launches:
@@ -122,9 +122,9 @@ class CudaProgram:
         if grads.addresses is not self._addresses and grads.addresses != self._addresses:
             tables.write("addresses", packed(grads.addresses))
         self._addresses = grads.addresses
-        if grads.selections and (rows := _selection_rows(grads, self._blueprint.sparse)) != self._selections:
-            tables.write("selections", rows)
-            self._selections = rows
+        if grads.selections and grads.selections is not self._selections:
+            tables.write("selections", _selection_rows(grads, self._blueprint.sparse))
+            self._selections = grads.selections
         stream = cupy.cuda.get_current_stream()
         tables.upload(stream)
         for kernel, arguments, threads in self._launches:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -41,15 +41,17 @@ class NumpyBackend(Backend):
             for shape, strides, dtype, _ in layouts
         ]
 
-    def coalesce(self, indices: Array, values: Array) -> tuple[Array, Array, tuple[int, int]]:
+    def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         distinct, firsts, places = np.unique(indices, return_index=True, return_inverse=True)
         sums = values[firsts]
-        if len(distinct) < len(indices):
-            repeats = np.delete(np.arange(len(indices)), firsts)
-            wide = sums.astype(np.result_type(values, np.float64))
-            np.add.at(wide, places[repeats], values[repeats].astype(wide.dtype))
-            sums = wide.astype(values.dtype)
-        return distinct, sums, (int(distinct[0]), int(distinct[-1]))
+        if len(distinct) < len(indices) and sums.size:
+            repeats, width = np.delete(np.arange(len(indices)), firsts), sums[0].size
+            sums = sums.astype(np.result_type(values, np.float64), order="C")
+            # np.add.at is quick only in one dimension.
+            for rows in np.array_split(repeats, 1 + repeats.size * width * 8 // BLOCK_BYTES):
+                flat = places[rows, None] * width + np.arange(width)
+                np.add.at(sums.reshape(-1), flat.ravel(), values[rows].astype(sums.dtype).ravel())
+        return distinct, sums.astype(dtype, copy=False), (int(distinct[0]), int(distinct[-1]))
 
     def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> NumpyProgram:
         return NumpyProgram(plan, targets, ledger)
@@ -67,7 +69,9 @@ class NumpyProgram:
         scale = _read(groups[0].grad_scale)
         factors: dict[int, float] = {}
         if self._plan.measured:
-            squares = {s.param: self._measure(variant, s, grads) for variant, slots in batches.items() for s in slots}
+            squares = {
+                s.param: self._measure(variant, s, grads, scale) for variant, slots in batches.items() for s in slots
+            }
             total = Norm.of(sum((squares[param] for param in sorted(squares)), np.zeros(3)))
             if conclude(total, scale, self._ledger):
                 for slot in (slot for variant, slots in batches.items() if variant.zero_grad for slot in slots):
@@ -81,7 +85,7 @@ class NumpyProgram:
         for variant, slots in batches.items():
             self._apply(variant, slots, steps, grads)
 
-    def _measure(self, variant: Variant, slot: Slot, grads: Descriptors) -> Squares:
+    def _measure(self, variant: Variant, slot: Slot, grads: Descriptors, scale: float) -> Squares:
         """Of the gradient as the step reads it, in the parameter's precision."""
         grad, real, squares = grads.owners[slot.param], np.dtype(variant.real), np.zeros(3)
         if grad.size:
@@ -93,7 +97,7 @@ class NumpyProgram:
             split = sliced if variant.addressing == "dense" and variant.stored[GRAD] == variant.real else buffered
             for part in parts:
                 for (block,) in split([part], real, length, False):
-                    squares += squares_of(block)
+                    squares += squares_of(block, scale, self._ledger)
         return squares
 
     def _prepare(

@@ -17,7 +17,9 @@ _UP, _DOWN = 2.0**600, 2.0**-600
 _FLOAT32 = np.finfo(np.float32)
 
 
-def squares_of(block: Block) -> Squares:
+def squares_of(block: Block, scale: float, ledger: Ledger) -> Squares:
+    if ledger.skip_nonfinite and scale < 1 and abs(block).max() > float(np.finfo(block.dtype).max) * scale:
+        return np.array([0, np.inf, 0])  # as it would be once it is unscaled
     usual = np.square(block, dtype=np.float64).sum()
     # In this range nothing overflowed, and what underflowed is too small to count.
     if block.dtype == np.float32 or 2.0**-700 < usual < 2.0**800:

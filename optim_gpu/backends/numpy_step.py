@@ -10,7 +10,6 @@ import numpy as np
 from ..options import inward
 from ..plan import Variant
 from ..rule import GRAD, Block, Options, Tick
-from ..rules.arithmetic import average
 
 
 class Step(NamedTuple):
@@ -25,9 +24,7 @@ class Step(NamedTuple):
     clip_value: float = math.inf
     low: float = -math.inf
     high: float = math.inf
-    ema_keep: float = 0
     ema_take: float = 1
-    first_average: bool = False
 
     @classmethod
     def prepare(cls, variant: Variant, options: Options, tick: Tick) -> Step:
@@ -39,9 +36,9 @@ class Step(NamedTuple):
         extreme = tick.factor < 1e-30 or tick.factor > 1e30
         second_factor = math.sqrt(tick.factor) if extreme else 1
         factor = sign * (second_factor if extreme else tick.factor)
-        (low, high), keep = inward(options.bounds, variant.real), options.ema_decay or 0
-        limit = options.clip_value or math.inf
-        return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, keep, 1 - keep, tick.first_average)
+        (low, high), limit = inward(options.bounds, variant.real), options.clip_value or math.inf
+        ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
+        return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
 
     def apply(self, blocks: list[Any], scratch: list[Block], zero_grad: bool) -> None:
         grad, param, update_out, *state, ema = blocks
@@ -60,10 +57,10 @@ class Step(NamedTuple):
             param -= update
             if self.low > -math.inf or self.high < math.inf:
                 np.clip(param, self.low, self.high, out=param)
-        if ema is not None and self.first_average:
+        if ema is not None and self.ema_take == 1:
             ema[...] = param
         elif ema is not None:
-            average(ema, self.ema_keep, self.ema_take, param, spare)
+            ema += np.multiply(np.subtract(param, ema, out=spare), self.ema_take, out=spare)
         if update_out is not None:
             update_out[...] = update
         if zero_grad:

@@ -1,4 +1,8 @@
-"""The work of a warm step, as a simulated device counts it."""
+"""The work of a warm step, as a simulated device counts it.
+
+The simulator finds loads that a block's threads share through a small hash table. If two loads of a Task
+collide there, it counts 2 more bytes an element at some addresses. Another order of Task's fields cures that.
+"""
 
 import numpy as np
 import pytest
@@ -153,8 +157,8 @@ def test_the_work_of_rows_does_not_depend_on_the_table(cupy, trace, unique):
 
 
 def test_a_changing_number_of_rows_costs_one_upload(cupy, trace):
-    opt = og.Adam(ones(cupy, (200, 4)))
-    grads = [og.Rows(cupy.arange(n), ones(cupy, (n, 4)), unique=True) for n in (130, 127, 129, 60, 200)]
+    opt = og.Adam(ones(cupy, (3000, 4)))
+    grads = [og.Rows(cupy.arange(n), ones(cupy, (n, 4)), unique=True) for n in (2049, 2047, 3, 3000, 100)]
     opt.step(grads[0])
     with trace() as counts:
         for grad in grads[1:]:

@@ -28,14 +28,16 @@ def capture(cupy):
 
 def test_a_replay_reads_the_device_rate_and_advances_the_count(cupy, capture):
     param, lr = ones(cupy), cupy.array([0.1], "float32")
-    opt = og.Adam(param, lr, grads=ones(cupy))
-    opt.step()
+    opt = og.Adam(param, lr, grads=(grad := ones(cupy)))
+    opt.step(grad)
     graph = capture(opt.step)
     assert (host(param)[0], opt.state[0]["step"]) == (pytest.approx(0.9), 1)
     graph.launch()
     opt.lr *= 0.1  # This writes to the array, so it is no edit.
     graph.launch()
-    assert (host(param)[0], opt.state[0]["step"]) == (pytest.approx(0.79), 3)
+    opt.param_groups[0]["lr"] *= 2
+    graph.launch()
+    assert (host(param)[0], opt.state[0]["step"]) == (pytest.approx(0.77), 4)
 
 
 @every_rule
