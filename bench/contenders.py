@@ -40,7 +40,7 @@ def contenders(machine: Machine, rule: str, params: list[Any], grad_sets: list[l
     return steps | (_torch_variants(machine.torch, rule, params, grads) if machine.torch else {})
 
 
-def check(xp: Any, steps: dict[str, Step], params: list[Any], grad_sets: list[list[Any]]) -> None:
+def check(xp: Any, steps: dict[str, Step], params: list[Any], grad_sets: list[list[Any]], allowance: float = 0) -> None:
     """Raise unless three steps take every contender where they take the first.
 
     The gradients change between the steps, or the betas would not show. The weights start small
@@ -60,7 +60,7 @@ def check(xp: Any, steps: dict[str, Step], params: list[Any], grad_sets: list[li
         expected = moved if expected is None else expected
         # 1 − β₂ formed in float32, as some torch kernels have it, makes a relative error of 1e-5.
         error, size = float(abs(moved - expected).max()), float(abs(expected).max())
-        if not error < 1e-4 * size + rounding:
+        if not error < (1e-4 + allowance) * size + rounding:
             raise AssertionError(f"{name} is off by {error:.3g} in steps of {size:.3g}")
 
 

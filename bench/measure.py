@@ -62,6 +62,8 @@ def measure(
         results.host_seconds = _host_costs(machine, effort, 20 if tiny else 1000)
         yield "host time"
     every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
+    if not machine.on_gpu:
+        results.notes.append("The copy and the NumPy backend use one thread, and torch may use more.")
     source = _random(machine.xp, every["large"])[0]
     target = source.copy()
     for workload, rule, least_bytes, checked_steps in _cases(machine, results, every, tiny, rules, only):

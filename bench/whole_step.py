@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import partial
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ NAME = "whole AdamW"
 LEAST_BYTES = 44
 REFILL, GRAPH, TORCH_PASSES, TORCH_FOLDED = "refill", "optim_gpu, graph", "torch passes", "torch folded"
 _SCALE, _CLIP, _DECAY = 4.0, 1.0, 0.9
+#: On a CPU, torch's float32 norm of 38 million elements is off by 0.3%.
+_TORCH_NORM_ERROR = 0.01
 
 
 def optimizer(params: list[Any], grads: list[Any] | None = None) -> og.AdamW:
@@ -56,13 +59,17 @@ def checked_contenders(machine: Machine, params: list[Any], values: list[Any]) -
         step, outcomes[name] = _torch(machine.torch, params, grads, folded=name == TORCH_FOLDED)
         steps[name] = refilled(step)
 
-    check(xp, steps, params, [sources])
+    # An element near eps passes on up to a quarter of an error in the norm.
+    check(xp, steps, params, [sources], allowance=0 if machine.on_gpu else _TORCH_NORM_ERROR / 4)
     # The weights show neither the scale, which clipping hides, nor the average, nor the zeroing.
-    norm = float(xp.linalg.norm(source.astype(np.float64))) / 2 / _SCALE  # The check's last gradients were halved.
+    norm = (
+        float(xp.square(source, dtype=np.float64).sum() ** 0.5) / 2 / _SCALE
+    )  # The check's last gradients were halved.
     found = {name: outcome() for name, outcome in outcomes.items()}
     for name, (own_norm, average) in found.items():
         steps[name]()
-        if not np.allclose((own_norm, average), (norm, found[UNBOUND][1]), rtol=1e-3, atol=0) or flats[1:].any():
+        right_norm = math.isclose(own_norm, norm, rel_tol=_TORCH_NORM_ERROR if name.startswith("torch") else 1e-9)
+        if not right_norm or not math.isclose(average, found[UNBOUND][1], rel_tol=1e-4) or flats[1:].any():
             raise AssertionError(f"{name} has the norm {own_norm} and the average {average}, or left a gradient")
     return steps | {REFILL: refilled(lambda: None)}
 
