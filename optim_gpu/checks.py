@@ -11,7 +11,7 @@ import numpy as np
 
 from .arrays import HOST, Array, Label, Layout, describe_one, device_name, is_array
 from .geometry import REAL_TYPES
-from .options import Rate, inward, non_negative, within
+from .options import Rate, holds_finite, non_negative, within
 from .overlap import overlaps_itself
 
 _RATE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
@@ -53,8 +53,7 @@ def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, fir
     for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
         if dtype.kind == "c":
             raise TypeError(f"bounds: expected real parameters, but {label(at)} is {dtype}")
-        low, high = inward(bounds, dtype.name)
-        if low > high or low == math.inf or high == -math.inf:
+        if not holds_finite(bounds, dtype.name):
             raise ValueError(f"bounds: expected them to hold a finite {dtype}, for {label(at)}; found {bounds}")
 
 

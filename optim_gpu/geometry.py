@@ -47,6 +47,11 @@ def walk_rows(layouts: Sequence[Layout | None], lead: Layout, rows: int) -> Walk
     return Walk(rows * width, (*(tuple(axis) for axis in axes if axis[0] > 1), outermost))
 
 
+def is_aligned(address: int, strides: Sequence[int], itemsize: int) -> bool:
+    """Whether every element starts at a multiple of its size. CuPy's own kernels fault otherwise."""
+    return not any(offset % itemsize for offset in (address, *strides))
+
+
 def real_size(layout: Layout) -> int:
     """How many real numbers an array holds."""
     return math.prod(layout[0]) * (2 if layout[2].kind == "c" else 1)

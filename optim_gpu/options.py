@@ -96,10 +96,15 @@ def _bounds(name: str, value: Any) -> tuple[float | None, float | None] | None:
     if len(value) != 2:
         raise ValueError(f"{name}: expected (low, high), found {value!r}")
     low, high = (_or_none(_bound)(f"{name}[{side}]", value[side]) for side in (0, 1))
-    least, most = inward((low, high), "float64")
-    if least > most or least == math.inf or most == -math.inf:
+    if not holds_finite((low, high), "float64"):
         raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {value!r}")
     return low, high
+
+
+def holds_finite(bounds: tuple[float | None, float | None], real: str) -> bool:
+    """Whether a finite number of a type lies within bounds."""
+    low, high = inward(bounds, real)
+    return low <= high and low != math.inf and high != -math.inf
 
 
 @lru_cache(maxsize=256)

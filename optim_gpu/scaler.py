@@ -9,12 +9,9 @@ import numpy as np
 
 from . import backends
 from .arrays import HOST, Array, is_array
-from .backends.base import Backend, Scaling
+from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .checks import check_count
 from .options import within
-
-#: The normal numbers of float32, as in kernels/verdict.cuh.
-LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 _in_range = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
 _check_growth = within("a finite number >= 1", lambda x: 1 <= x < math.inf)

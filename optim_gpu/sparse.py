@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .arrays import ABSENT, Descriptors, Label, Layout, Selection, describe_one, device_name
+from .arrays import ABSENT, HOST, Descriptors, Label, Layout, Selection, describe_one, device_name
 from .backends.base import Backend
 from .checks import check_array, check_match
+from .geometry import is_aligned
 from .plan import RowsLayout
 
 _CHEAP_ROOM = 1 << 24  #: elements whose idle blocks cost far less than a new plan
@@ -30,9 +31,9 @@ def check_rows(grads: Descriptors, params: Sequence[Layout | None], written: Seq
             )
         check_array(values, device, written[at], label, at)
         check_match(values, ((*shape, *param[0][1:]), *param[1:]), False, label, at)
-        # CuPy's own kernels sort and copy them, and would fault.
+        # CuPy's own kernels sort and copy them.
         for layout, address in ((values, grads.addresses[at]), (selection.layout, selection.address)):
-            if device >= 0 and any(offset % layout[2].itemsize for offset in (address, *layout[1])):
+            if device != HOST and not is_aligned(address, layout[1], layout[2].itemsize):
                 raise ValueError(f"{name}: expected Rows that are aligned to their dtypes, found misaligned ones")
 
 

@@ -19,6 +19,8 @@ Call: TypeAlias = Callable[[Descriptors, Tuning], None]
 STEPS, USED = range(2)
 #: The bits of the second column: which state a step has written.
 RULE_STATE_USED, AVERAGE_USED = 1, 2
+#: A loss scale's range: the normal numbers of float32, as in kernels/verdict.cuh.
+LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 class CaptureError(RuntimeError, ValueError):

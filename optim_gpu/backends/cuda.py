@@ -14,7 +14,7 @@ import cupy
 import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
-from ..geometry import REAL_TYPES
+from ..geometry import REAL_TYPES, is_aligned
 from ..plan import Plan, Tuning
 from . import cuda_kernels as kernels
 from .base import Backend, Call, CaptureError, Ledger, in_every_part
@@ -58,8 +58,8 @@ class CudaBackend(Backend):
         ]
 
     def copy(self, target: Array, source: Array) -> None:
-        if any(offset % source.itemsize for offset in (source.data.ptr, *source.strides)):
-            source = _realigned(source)  # CuPy's own kernels would fault.
+        if not is_aligned(source.data.ptr, source.strides, source.itemsize):
+            source = _realigned(source)
         target[...] = source
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:

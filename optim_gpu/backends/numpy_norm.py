@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..rule import Block
-from .base import Ledger, Scaling
+from .base import LEAST_SCALE, MOST_SCALE, Ledger, Scaling
 
 #: Sums of squares in three ranges: tiny, usual and huge.
 Squares: TypeAlias = NDArray[np.float64]
 
 _UP, _DOWN = 2.0**600, 2.0**-600
-_FLOAT32 = np.finfo(np.float32)
 
 
 def squares_of(block: Block, scale: float, ledger: Ledger) -> Squares:
@@ -64,5 +63,5 @@ def _adapt(scaling: Scaling, skipped: bool) -> None:
     grow = not skipped and streak >= scaling.interval
     scaling.streak[...] = 0 if skipped or grow else streak
     scale = float(scaling.scale) * (scaling.backoff if skipped else scaling.growth if grow else 1)
-    if float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
+    if LEAST_SCALE <= scale <= MOST_SCALE:
         scaling.scale[...] = scale
