@@ -79,7 +79,7 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
     chosen, call, spans, written = checked
     tuning = Tuning(
         settings,
-        check_rate(rule.lr if lr is DEFAULT else lr, chosen.device),
+        check_rate(settings.default_lr if lr is DEFAULT else lr, chosen.device),
         1.0 if scale is None else check_scale(scale, chosen.device),
         LATER_STEP if step is None else check_step(step, chosen.device),
     )

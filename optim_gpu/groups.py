@@ -93,7 +93,7 @@ class Group:
         edits: Edits,
     ) -> None:
         self._whole, self._number, self._keys, self._layouts = whole, number, keys, layouts
-        self._params = options["params"]
+        self._params, self._convention = options["params"], options.get("convention")
         self.view = WatchedDict(options, partial(edits.note, number))
         self.schedules: dict[str, Schedule] = {}
         self._scheduled_values: dict[str, float] = {}
@@ -112,9 +112,9 @@ class Group:
         schedules = {name: options[name] for name in _SCHEDULABLE if callable(options.get(name))}
         options |= dict.fromkeys(schedules, 1.0)
         lr = options.pop("lr", DEFAULT)
-        lr = check_rate(whole.rule.lr if lr is DEFAULT else lr, device)
         by_name = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
         settings = settle(whole.rule, options)
+        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device)
         self._check_against_the_rest(settings.options)
         shown = {**vars(settings.options), "lr": lr, **schedules}
 
@@ -171,6 +171,8 @@ class Group:
         self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self._keys]
 
     def _check_against_the_rest(self, options: Options) -> None:
+        if options.convention != self._convention:  # Its defaults are in the view by now, so nothing would change.
+            raise ValueError(f"convention: expected it to stay {self._convention!r}, found {options.convention!r}")
         if options.clip_scope == "global" and options.clip_norm != self._whole.clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
         if options.bounds:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from . import backends
 from .arrays import Array
@@ -25,6 +25,8 @@ class Optimizer:
 
     Other Parameters
     ----------------
+    convention
+        A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.
     grad_scale
         Divides the gradients: a number, a one-element array on the device, or a `LossScaler`.
     skip_nonfinite
@@ -49,7 +51,10 @@ class Optimizer:
         ``"cuda"`` or ``"numpy"``. By default it follows the arrays.
     """
 
-    def __init__(self, rule: Rule, params: Params, grads: Grads | None, options: Mapping[str, Any]) -> None:
+    _rule: ClassVar[Rule]
+
+    def __init__(self, params: Params, grads: Grads | None, options: Mapping[str, Any]) -> None:
+        rule = self._rule
         self._defaults = defaults = dict(options)
         backend, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
         scaler = scale if isinstance(scale, LossScaler) else None

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
@@ -21,6 +21,9 @@ Rate: TypeAlias = float | Array
 Schedule: TypeAlias = Callable[[int], float]
 #: A parameter's name, else its position among all of the optimizer's parameters.
 Key: TypeAlias = str | int
+#: A framework whose defaults and switches a rule can take.
+Convention: TypeAlias = Literal["torch", "caffe2", "singa", "nntrainer", "tensorflow", "keras", "optax"]
+CONVENTIONS = get_args(Convention)
 
 
 class _Default:
@@ -88,6 +91,14 @@ def _scope(name: str, value: Any) -> str:
     return value
 
 
+def _convention(name: str, value: Any) -> str | None:
+    if value is not None and (not isinstance(value, str) or value not in CONVENTIONS):
+        raise (ValueError if isinstance(value, str) else TypeError)(
+            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {value!r}{suggestion(value, CONVENTIONS)}"
+        )
+    return value
+
+
 def _bounds(name: str, value: Any) -> tuple[float | None, float | None] | None:
     if value is None:
         return None
@@ -127,6 +138,7 @@ def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple
 
 #: The options of every rule, apart from `lr`, `grad_scale` and `backend`, which depend on the arrays.
 SHARED = {
+    "convention": Option(None, _convention, lambda _: ()),
     "clip_norm": Option(None, _or_none(_limit)),
     "clip_scope": Option("global", _scope, lambda scope: (scope == "array",)),
     "clip_value": Option(None, _or_none(_limit), lambda limit: (limit or math.inf,)),
@@ -141,6 +153,7 @@ SHARED = {
 
 
 class _SharedOptions(TypedDict, total=False):
+    convention: Convention | None
     clip_norm: float | None
     clip_scope: Literal["global", "array"]
     clip_value: float | None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -63,6 +63,8 @@ class Rule:
     check: Callable[[Options], None] = lambda options: None
     #: Whether the result depends on the step count.
     needs_step: Callable[[Options], bool] = lambda options: False
+    #: For each framework that has the rule, its defaults where they are not ours. "lr" may be among them.
+    conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @property
     def all_options(self) -> dict[str, Option]:
@@ -86,6 +88,7 @@ class Settings:
     """A rule's checked options, apart from the rate."""
 
     options: Options
+    default_lr: float
     needs: tuple[bool, ...]  #: for each of the rule's states, then the average
     switches: Switches
     needs_step: bool
@@ -113,10 +116,15 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
             known = ["lr", *declared, "grad_scale", "skip_nonfinite", "backend"]
             hint = suggestion(name, known) or f"; expected one of {', '.join(known)}"
             raise TypeError(f"{rule.name} has no option {name!r}{hint}")
-    options = Options()
+    convention = declared["convention"].check("convention", given.get("convention"))
+    if convention and convention not in rule.conventions:
+        raise ValueError(
+            f"convention: expected one that has {rule.name} ({', '.join(rule.conventions)}), found {convention!r}"
+        )
+    options, defaults = Options(), rule.conventions.get(convention, {})
     for name, option in declared.items():
         value = given.get(name, DEFAULT)
-        setattr(options, name, option.check(name, option.default if value is DEFAULT else value))
+        setattr(options, name, option.check(name, defaults.get(name, option.default) if value is DEFAULT else value))
     rule.check(options)
     return derive(rule, options)
 
@@ -127,4 +135,5 @@ def derive(rule: Rule, options: Options) -> Settings:
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
     measured = options.clip_norm is not None
     switches = Switches(options.zero_grad, measured or bool(options.clip_value or options.bounds), measured)
-    return Settings(options, (*needs, options.ema_decay is not None), switches, rule.needs_step(options), numbers)
+    lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
+    return Settings(options, lr, (*needs, options.ema_decay is not None), switches, rule.needs_step(options), numbers)

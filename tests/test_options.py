@@ -8,7 +8,7 @@ import optim_gpu as og
 from .support import host, ones
 from .table import every_case, every_rule
 
-OPTIONAL = ("grad_scale", "clip_norm", "clip_value", "bounds", "ema_decay")
+OPTIONAL = ("convention", "grad_scale", "clip_norm", "clip_value", "bounds", "ema_decay")
 
 
 def refusals(case, **options):
@@ -39,7 +39,7 @@ def test_every_option_refuses_a_bad_value_by_name(case, value):
 @every_rule
 @pytest.mark.parametrize(
     "unbuilt",
-    [{"convention": "torch"}, {"backend": "native"}, {"rounding": "nearest"}, {"state_dtype": "int8"}, {"seed": 0}],
+    [{"backend": "native"}, {"rounding": "nearest"}, {"state_dtype": "int8"}, {"seed": 0}],
 )
 def test_what_is_not_built_is_refused(case, unbuilt):
     assert all(next(iter(unbuilt)) in message for message in refusals(case, **unbuilt))

@@ -27,7 +27,7 @@ def _declare(variant: Variant) -> str:
     optional = [kind for state, kind in zip(rule.states, stored[STATE:-1], strict=True) if state.needed_by]
     switches = "".join(", true" if kind else ", false" for kind in optional)
     lengths = {name: len(option.encode(option.default)) for name, option in rule.all_options.items()}
-    options = ", ".join(f"{name}[{length}]" if length > 1 else name for name, length in lengths.items())
+    options = ", ".join(f"{name}[{length}]" if length > 1 else name for name, length in lengths.items() if length)
     present = sum(1 << k for k, kind in enumerate(stored) if kind)
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};

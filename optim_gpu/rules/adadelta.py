@@ -40,6 +40,12 @@ RULE = Rule(
     states=(State("square_avg"), State("acc_delta")),
     struct="Adadelta",
     formula=Formula,
+    conventions={
+        "torch": {},
+        "tensorflow": {"lr": 1e-3, "rho": 0.95, "eps": 1e-8},
+        "keras": {"lr": 1e-3, "rho": 0.95, "eps": 1e-7, "decoupled_weight_decay": True},
+        "optax": {},
+    },
 )
 
 
@@ -81,6 +87,8 @@ class Adadelta(Optimizer):
     array([0.9968, 1.0032])
     """
 
+    _rule = RULE
+
     def __init__(
         self,
         params: Params,
@@ -92,7 +100,7 @@ class Adadelta(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"rho": rho, "eps": eps}
-        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, grads, {"lr": lr, **own, **shared})
 
 
 def adadelta_step(

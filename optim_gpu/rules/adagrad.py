@@ -30,6 +30,7 @@ class Formula(NamedTuple):
         out *= self.lr
 
 
+_OPTAX = {"eps": 1e-7, "eps_in_sqrt": True, "initial_accumulator_value": 0.1}
 RULE = Rule(
     name="Adagrad",
     lr=1e-2,
@@ -43,6 +44,13 @@ RULE = Rule(
     struct="Adagrad",
     formula=Formula,
     needs_step=lambda options: bool(options.lr_decay),
+    conventions={
+        "torch": {},
+        "singa": {"eps": 1e-8, "eps_in_sqrt": True},
+        "tensorflow": {"eps": 0, "initial_accumulator_value": 0.1},
+        "keras": {**_OPTAX, "lr": 1e-3, "decoupled_weight_decay": True},
+        "optax": _OPTAX,
+    },
 )
 
 
@@ -85,6 +93,8 @@ class Adagrad(Optimizer):
     array([0.9, 1.1])
     """
 
+    _rule = RULE
+
     def __init__(
         self,
         params: Params,
@@ -103,7 +113,7 @@ class Adagrad(Optimizer):
             "eps_in_sqrt": eps_in_sqrt,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, grads, {"lr": lr, **own, **shared})
 
 
 def adagrad_step(

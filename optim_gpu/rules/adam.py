@@ -45,6 +45,11 @@ class Formula(NamedTuple):
         out *= self.step_size
 
 
+def _check(options: Options) -> None:
+    if options.amsgrad and options.convention == "optax":
+        raise ValueError("amsgrad: expected False with convention 'optax', whose maximum is of v / c₂; found True")
+
+
 ADAM = Rule(
     name="Adam",
     lr=1e-3,
@@ -58,12 +63,25 @@ ADAM = Rule(
     states=(State("exp_avg"), State("exp_avg_sq"), State("max_exp_avg_sq", needed_by="amsgrad")),
     struct="Adam",
     formula=Formula,
+    check=_check,
     needs_step=lambda options: options.bias_correction,
+    conventions={
+        "torch": {},
+        "nntrainer": {"eps": 1e-7, "eps_hat": True},
+        "tensorflow": {"eps_hat": True},
+        "keras": {"eps": 1e-7, "eps_hat": True, "decoupled_weight_decay": True},
+        "optax": {},
+    },
 )
 ADAMW = replace(
     ADAM,
     name="AdamW",
     options={**ADAM.options, "weight_decay": Option(0.01, non_negative), "decoupled_weight_decay": Option(True, flag)},
+    conventions={
+        "torch": {},
+        "keras": {**ADAM.conventions["keras"], "weight_decay": 0.004},
+        "optax": {"weight_decay": 1e-4},
+    },
 )
 
 
@@ -110,6 +128,8 @@ class Adam(Optimizer):
     array([0.9, 1.1])
     """
 
+    _rule = ADAM
+
     def __init__(
         self,
         params: Params,
@@ -124,7 +144,7 @@ class Adam(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-        super().__init__(ADAM, params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, grads, {"lr": lr, **own, **shared})
 
 
 def adam_step(
@@ -175,6 +195,8 @@ class AdamW(Optimizer):
     array([0.899, 1.099])
     """
 
+    _rule = ADAMW
+
     def __init__(
         self,
         params: Params,
@@ -189,7 +211,7 @@ class AdamW(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-        super().__init__(ADAMW, params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, grads, {"lr": lr, **own, **shared})
 
 
 def adamw_step(

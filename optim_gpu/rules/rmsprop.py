@@ -54,6 +54,7 @@ class Formula(NamedTuple):
         np.multiply(direction, self.lr_outside, out=out)
 
 
+_INSIDE = {"rho": 0.9, "eps_in_sqrt": True, "lr_in_momentum": True}
 RULE = Rule(
     name="RMSprop",
     lr=1e-2,
@@ -73,6 +74,15 @@ RULE = Rule(
     ),
     struct="RMSprop",
     formula=Formula,
+    conventions={
+        "torch": {},
+        "caffe2": {**_INSIDE, "eps": 1e-5},
+        "singa": {"rho": 0.95, "eps_in_sqrt": True},
+        "nntrainer": {"lr": 1e-3, "rho": 0.9, "eps": 1e-7},
+        "tensorflow": {**_INSIDE, "eps": 1e-10, "initial_accumulator_value": 1},
+        "keras": {**_INSIDE, "lr": 1e-3, "eps": 1e-7, "decoupled_weight_decay": True},
+        "optax": _INSIDE,
+    },
 )
 
 
@@ -122,6 +132,8 @@ class RMSprop(Optimizer):
     array([0.9, 1.1])
     """
 
+    _rule = RULE
+
     def __init__(
         self,
         params: Params,
@@ -146,7 +158,7 @@ class RMSprop(Optimizer):
             "lr_in_momentum": lr_in_momentum,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, grads, {"lr": lr, **own, **shared})
 
 
 def rmsprop_step(

@@ -62,6 +62,15 @@ RULE = Rule(
     formula=Formula,
     check=_check,
     needs_step=lambda options: bool(options.momentum and options.dampening),
+    conventions={
+        "torch": {},
+        "caffe2": {"lr_in_momentum": True},
+        "singa": {"lr_in_momentum": True},
+        "nntrainer": {"lr": 1e-4},
+        "tensorflow": {},
+        "keras": {"lr": 1e-2, "lr_in_momentum": True, "decoupled_weight_decay": True},
+        "optax": {},
+    },
 )
 
 
@@ -106,6 +115,8 @@ class SGD(Optimizer):
     array([0.9, 1.2])
     """
 
+    _rule = RULE
+
     def __init__(
         self,
         params: Params,
@@ -119,7 +130,7 @@ class SGD(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov, "lr_in_momentum": lr_in_momentum}
-        super().__init__(RULE, params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, grads, {"lr": lr, **own, **shared})
 
 
 def sgd_step(
