@@ -11,7 +11,7 @@ from .by_hand import CASES
 from .counts import counts
 from .machine import ROOT, find_cpu, find_gpu, optional
 from .measure import Results, measure
-from .workloads import NAMES
+from .workloads import DENSE, NAMES
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     print(text)
     report.write(arguments.out / "bench.md", text)
     report.write(arguments.out / "bench.json", report.as_json(results))
-    if set(arguments.workloads) != {"rows"} and results.rows and optional("matplotlib"):
+    if any(row.workload in DENSE for row in results.rows) and optional("matplotlib"):
         report.draw(results, arguments.out / "bench.png")
     else:
         print("There is no chart, which needs a dense workload and matplotlib.", file=sys.stderr)

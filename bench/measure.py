@@ -9,16 +9,18 @@ import tracemalloc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import optim_gpu as og
 
-from . import whole_step
+from . import checkpoints, whole_step
 from .by_hand import CASES, LR, plain_kernel
 from .contenders import UNBOUND, Step, check, contenders
-from .machine import Machine
+from .machine import ROOT, Machine, optional
 from .timing import FULL, TINY, Effort, Timing, interleave
 from .workloads import NAMES, ROW_WIDTH, ROWS, TABLES, Shape, elements, workloads
 
@@ -108,6 +110,12 @@ def _cases(
         if "AdamW" in (rules or CASES):
             whole = partial(whole_step.checked_contenders, machine, params, grad_sets[0])
             yield workload, whole_step.NAME, whole_step.LEAST_BYTES * size, whole
+    if "checkpoint" in (only or NAMES) and optional("safetensors"):
+        params, grads = (_random(machine.xp, every["resnet50"]) for _ in range(2))
+        (ROOT / "build").mkdir(exist_ok=True)  # The usual temporary folder may be in memory.
+        with TemporaryDirectory(dir=ROOT / "build") as folder:
+            steps = partial(checkpoints.checked_contenders, machine.xp, params, grads, Path(folder))
+            yield "checkpoint", "Adam", 8 * elements(every["resnet50"]), steps
     if "rows" in (only or NAMES):
         yield "rows", "Adam", CASES["Adam"].least_bytes * ROWS * ROW_WIDTH, partial(_sparse_steps, machine.xp, tiny)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import whole_step
+from . import checkpoints, whole_step
 from .contenders import BOUND, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
@@ -27,7 +27,9 @@ def targets(results: Results) -> list[Target]:
     """Those that the results so far can answer. The GPU's are set for an H100 or H200."""
     found = [*_host_targets(results.host_seconds)] if results.host_seconds else []
     for (workload, rule), rows in by_case(results).items():
-        if rule == whole_step.NAME:
+        if workload == "checkpoint":
+            found += _checkpoint_targets(rows)
+        elif rule == whole_step.NAME:
             found += _whole_targets(workload, rows) if results.on_gpu else ()
         else:
             found += (_gpu_targets if results.on_gpu else _numpy_targets)(workload, rule, rows)
@@ -69,6 +71,13 @@ def _whole_targets(workload: str, rows: dict[str, Row]) -> Iterator[Target]:
         if torch in rows:
             speed = rows[torch].seconds / rows[UNBOUND].seconds
             yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4)
+
+
+def _checkpoint_targets(rows: dict[str, Row]) -> Iterator[Target]:
+    for ours, plain in checkpoints.YARDSTICKS.items():
+        yield Target(
+            f"checkpoint, {ours}: time over {plain}", rows[ours].seconds / rows[plain].seconds, 2, at_most=True
+        )
 
 
 def _host_targets(seconds: dict[str, float]) -> Iterator[Target]:

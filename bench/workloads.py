@@ -37,7 +37,8 @@ def gpt2() -> list[Shape]:
     return [(50257, d), (1024, d), *(norm + attention + norm + mlp) * 12, *norm]
 
 
-NAMES = ("large", "resnet50", "gpt2", "small", "rows")
+DENSE = ("large", "resnet50", "gpt2", "small")
+NAMES = (*DENSE, "rows", "checkpoint")
 
 #: The sparse gradient's size, and the heights of the tables that it goes to.
 ROWS, ROW_WIDTH = 1000, 16

@@ -2,6 +2,7 @@
 
 from . import schedules
 from .arrays import Rows
+from .factory import OptimizerType, create, from_config
 from .optimizer import Optimizer
 from .rules.adadelta import Adadelta, adadelta_step
 from .rules.adagrad import Adagrad, adagrad_step
@@ -20,12 +21,15 @@ __all__ = [
     "AdamW",
     "LossScaler",
     "Optimizer",
+    "OptimizerType",
     "RMSprop",
     "Rows",
     "adadelta_step",
     "adagrad_step",
     "adam_step",
     "adamw_step",
+    "create",
+    "from_config",
     "rmsprop_step",
     "schedules",
     "sgd_step",

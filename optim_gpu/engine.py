@@ -16,6 +16,7 @@ from .overlap import Fence, check_disjoint, reaches
 from .parameters import Parameters
 from .plan import Member, RowsLayout, Tuning, make_plan
 from .rule import STATE, Switches
+from .scaler import LossScaler
 from .state import StateStore
 
 
@@ -36,17 +37,27 @@ class Engine:
     """Steps one fixed set of parameters. Adding a group makes another engine over the same state."""
 
     def __init__(self, params: Parameters, state: StateStore, bound: Sequence[Array] | None) -> None:
-        self.params, self.state, self.bound = params, state, None if bound is None else list(bound)
+        self.state, self.bound = state, None if bound is None else list(bound)
         self._backend: Backend = state.backend
         self._zeroing: _Loaded | None = None
         #: What a graph replays. No other gradients may pass through its tables.
         self._captured: Program | None = None
-        self._take_tunings()
-        self._forget_plan()
-        self._list_targets()
+        self.restart(params)
         with self._backend.active():
             grads = self._describe([None] * len(params.keys) if bound is None else bound, self._written)
         self._check(grads, self._written)
+
+    def restart(self, params: Parameters) -> None:
+        """Go on with these options for the same arrays, and with whatever state there is now."""
+        self.params = params
+        self._take_tunings()
+        self._forget_plan()
+        self._list_targets()
+
+    @property
+    def grad_scale(self) -> float | Array | LossScaler | None:
+        """As a constructor takes it."""
+        return (self.state.scaler or self.state.grad_scale) if self.params.whole.scaled else None
 
     def step(self, given: Sequence[Array] | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
@@ -163,7 +174,7 @@ class Engine:
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
         plan = make_plan(self.state.rule, layouts, targets.layouts, self._members)
         dense = [None if isinstance(each, RowsLayout) else each for each in layouts]
-        program = self._backend.load(plan, targets, self.state.ledger(plan.measured))
+        program = self._backend.load(plan, targets, self.state.ledger(plan.measured, params.whole.skip_nonfinite))
         self._loaded = _Loaded(program, layouts, Fence(self._targets, dense, any(self._written)))
         return self._loaded
 

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import Layout, is_array
+from .arrays import Array, Layout, is_array
 from .backends.base import CaptureError
 from .checks import check_bounds, check_rate
-from .options import DEFAULT, Key, Schedule, non_negative, suggestion
+from .options import DEFAULT, Key, Schedule, flag, non_negative, suggestion
 from .plan import Member, Tuning
 from .rule import Options, Rule, Settings, derive, settle
+from .scaler import LossScaler
 
-_SCHEDULABLE = ("lr", "momentum", "weight_decay")
+SCHEDULABLE = ("lr", "momentum", "weight_decay")
 GLOBAL_CLIP_IN_GROUP = (
     "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
     "A group may have its own with clip_scope='array'"
@@ -30,6 +31,12 @@ class Whole(NamedTuple):
     scaled: bool  #: there is a `grad_scale`
     skip_nonfinite: bool
     clip_norm: float | None  #: the global one
+
+    @classmethod
+    def of(cls, rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Whole:
+        skips = flag("skip_nonfinite", skip_nonfinite) or isinstance(grad_scale, LossScaler)
+        clip = settle(rule, {name: defaults[name] for name in ("clip_norm", "clip_scope") if name in defaults}).options
+        return cls(rule, grad_scale is not None, skips, clip.clip_norm if clip.clip_scope == "global" else None)
 
 
 class Edits(set[int]):
@@ -92,7 +99,7 @@ class Group:
         options: Mapping[str, Any],
         edits: Edits,
     ) -> None:
-        self._whole, self._number, self._keys, self._layouts = whole, number, keys, layouts
+        self._whole, self._number, self.keys, self._layouts = whole, number, keys, layouts
         self._params, self._convention = options["params"], options.get("convention")
         self.view = WatchedDict(options, partial(edits.note, number))
         self.schedules: dict[str, Schedule] = {}
@@ -109,7 +116,7 @@ class Group:
             if name in options:
                 raise ValueError(f"{name}: expected it as an option of the whole optimizer, found it in a group")
         # A stand-in checks a scheduled option against the others. Nesterov then allows a momentum that passes 0.
-        schedules = {name: options[name] for name in _SCHEDULABLE if callable(options.get(name))}
+        schedules = {name: options[name] for name in SCHEDULABLE if callable(options.get(name))}
         options |= dict.fromkeys(schedules, 1.0)
         lr = options.pop("lr", DEFAULT)
         by_name = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
@@ -134,6 +141,22 @@ class Group:
         self._scheduled_values = {name: known[id(schedule)] for name, schedule in self.schedules.items()}
         return self._take(self.tuning, self._scheduled_values)
 
+    def arrays(self) -> Any:
+        return as_given(self.keys, self._params)
+
+    def options(self) -> dict[str, Any]:
+        """The view's options, in a form that would make this group again."""
+        options = {name: value for name, value in self.view.items() if name != "params"}
+        if options["clip_scope"] == "global" and options["clip_norm"] is not None:
+            del options["clip_norm"]  # It is the whole optimizer's.
+        return options
+
+    def succeed(self, earlier: Group) -> None:
+        """Take over the dict that the caller may hold."""
+        dict.clear(earlier.view)
+        dict.update(earlier.view, self.view)
+        self.view = earlier.view
+
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
         try:
@@ -144,7 +167,7 @@ class Group:
             raise type(error)(f"param_groups[{self._number}]: {error}").with_traceback(error.__traceback__) from None
 
     def _take_factors(self, by_name: Mapping[Any, Any] | None) -> None:
-        factors = check_factors(by_name or {}, self._keys, "this group")
+        factors = check_factors(by_name or {}, self.keys, "this group")
         if by_name is not self._by_name:
             self._by_name = None if by_name is None else WatchedDict({}, self.view.on_edit)
         if self._by_name is not None:
@@ -168,7 +191,7 @@ class Group:
         factors: Mapping[Key, float] = self._by_name or {}
         if whole.scaled or whole.skip_nonfinite:
             switches = switches._replace(conditioned=True, measured=switches.measured or whole.skip_nonfinite)
-        self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self._keys]
+        self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self.keys]
 
     def _check_against_the_rest(self, options: Options) -> None:
         if options.convention != self._convention:  # Its defaults are in the view by now, so nothing would change.
@@ -176,7 +199,12 @@ class Group:
         if options.clip_scope == "global" and options.clip_norm != self._whole.clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
         if options.bounds:
-            check_bounds(options.bounds, self._layouts, lambda at: f"parameter {self._keys[at]!r}")
+            check_bounds(options.bounds, self._layouts, lambda at: f"parameter {self.keys[at]!r}")
+
+
+def as_given(keys: Sequence[Key], arrays: Iterable[Array]) -> dict[Key, Array] | list[Array]:
+    """A group's "params" that have these keys, which are all names or all positions."""
+    return dict(zip(keys, arrays, strict=True)) if keys and isinstance(keys[0], str) else list(arrays)
 
 
 def scheduled_value(name: str, schedule: Schedule, step: int) -> float:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
-from . import backends
+from . import backends, checkpoint_file
 from .arrays import Array
+from .checkpoint import snapshot
 from .checks import check_rate
+from .config import configuration
 from .engine import Engine
-from .groups import Edits, Group, Whole, check_factors, scheduled_value
-from .options import Key, Rate, Schedule, flag
+from .groups import Edits, Whole, scheduled_value
+from .options import DEFAULT, Key, Rate, Schedule
 from .parameters import Grads, Parameters, Params, split_groups
-from .rule import Rule, settle
-from .scaler import LossScaler
+from .restore import restore
+from .rule import Rule
 from .state import ParamState, StateStore
+
+_MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
 
 
 class Optimizer:
@@ -54,24 +59,14 @@ class Optimizer:
     _rule: ClassVar[Rule]
 
     def __init__(self, params: Params, grads: Grads | None, options: Mapping[str, Any]) -> None:
-        rule = self._rule
-        self._defaults = defaults = dict(options)
-        backend, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
-        scaler = scale if isinstance(scale, LossScaler) else None
-        skip_nonfinite = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or scaler is not None
-        clipping = settle(rule, {name: defaults[name] for name in ("clip_norm", "clip_scope") if name in defaults})
-        clip_norm = clipping.options.clip_norm if clipping.options.clip_scope == "global" else None
-        whole = Whole(rule, scale is not None, skip_nonfinite, clip_norm)
-        parameters = Parameters(whole).extended(split_groups(params), defaults)
-        if isinstance(by_name := defaults.get("lr_mult"), Mapping):
-            defaults["lr_mult"] = check_factors(by_name, parameters.keys, "this optimizer")
-        # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
-        unused = defaults | {"params": ()} | ({"lr_mult": 1} if isinstance(by_name, Mapping) else {})
-        Group(whole, 0, (), (), unused, Edits()).refresh(parameters.device)
-        self._state = StateStore(rule, backends.choose(backend, parameters.device), skip_nonfinite, scale)
+        defaults = {name: value for name, value in options.items() if value is not DEFAULT}
+        self._backend_asked, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
+        whole = Whole.of(self._rule, defaults, scale, defaults.pop("skip_nonfinite", False))
+        parameters = Parameters.of(whole, split_groups(params), defaults, Edits())
+        self._state = state = StateStore(self._rule, backends.choose(self._backend_asked, parameters.device), scale)
         self._take(parameters, None if grads is None else parameters.in_order(grads))
-        if scaler and self._state.scaling:
-            scaler._attach(self._state.backend, self._state.scaling)
+        if state.scaler and state.scaling:
+            state.scaler._attach(state.backend, state.scaling)
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step.
@@ -109,9 +104,37 @@ class Optimizer:
         if engine.bound is None and grads is not None:
             raise ValueError("grads: expected None, since the optimizer was made without grads=")
         engine.refresh()
-        parameters = engine.params.extended([group], self._defaults)
+        parameters = engine.params.extended([group])
         bound = None if engine.bound is None else [*engine.bound, *parameters.in_order(grads, len(engine.bound))]
         self._take(parameters, bound)
+
+    def config(self) -> dict[str, Any]:
+        """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
+
+        A device rate or scale is given by its value. A schedule must be one of `og.schedules`.
+        """
+        return configuration(self._engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
+        return snapshot(self._engine, copy=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take up what `state_dict` gave. If it does not fit, raise ValueError and change nothing.
+
+        State is copied into the arrays that exist, and reset where the checkpoint has none. A
+        schedule stays, and a rate or scale that is an array is written in place.
+        """
+        restore(self._engine, state_dict, "state_dict")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
+        checkpoint_file.write(path, snapshot(self._engine, copy=False))
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take up a file that `save` wrote, as `load_state_dict` would."""
+        with checkpoint_file.opened(path) as saved:
+            restore(self._engine, saved, os.fspath(path))
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
@@ -158,9 +181,22 @@ class Optimizer:
         counts = f"{len(self._engine.params.keys)} parameters in {len(self._views)} groups"
         return f"<{type(self).__name__}: {counts}, backend {self.backend!r}>"
 
-    def __getstate__(self) -> NoReturn:
-        # A copy would inherit tables of addresses, and so step the original's arrays.
-        raise TypeError(f"{type(self).__name__} cannot be copied or pickled")
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments and a checkpoint, since the engine's tables hold these arrays' addresses."""
+        engine = self._engine
+        saved = snapshot(engine, copy=False)
+        return {
+            "params": [group.options() | {"params": group.arrays()} for group in engine.params.groups],
+            "grads": engine.bound,
+            "options": engine.params.defaults | {"backend": self._backend_asked, "grad_scale": engine.grad_scale},
+            "checkpoint": saved,
+            "attributes": {name: value for name, value in vars(self).items() if name not in _MADE_ANEW},
+        }
+
+    def __setstate__(self, pickled: Mapping[str, Any]) -> None:
+        vars(self).update(pickled["attributes"])
+        Optimizer.__init__(self, pickled["params"], pickled["grads"], pickled["options"])
+        restore(self._engine, pickled["checkpoint"], "pickle")
 
     def _take(self, parameters: Parameters, bound: Sequence[Array] | None) -> None:
         self._engine = Engine(parameters, self._state, bound)

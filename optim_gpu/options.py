@@ -183,15 +183,22 @@ class ClassOptions(_SharedOptions, total=False):
     lr_mult: float | Mapping[Any, float]
 
 
-# What other frameworks call our options, where spelling alone would not find them.
-_ALIASES = {"alpha": "rho", "learning_rate": "lr", "epsilon": "eps", "beta1": "betas", "beta2": "betas"}
+#: What other frameworks call our options. `beta1` and `beta2` are the halves of `betas`.
+ALIASES = {
+    "learning_rate": "lr",
+    "epsilon": "eps",
+    "use_nesterov": "nesterov",
+    "b1": "beta1",
+    "b2": "beta2",
+}
 
 
 def suggestion(name: object, known: Iterable[Key]) -> str:
     """The end of an error message: the known name nearest to a wrong one, if any is near."""
     import difflib
 
-    names = [each for each in known if isinstance(each, str)]
-    text = str(name).lower() if str(name).lower() in (*names, *_ALIASES) else str(name)
-    nearest = difflib.get_close_matches(_ALIASES.get(text, text), names, n=1)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+    names = {each: each for each in known if isinstance(each, str)}
+    names = {alias: ours for alias, ours in ALIASES.items() if ours in names} | names
+    names = {spelling.lower(): ours for spelling, ours in names.items()}
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    return f"; did you mean {names[nearest[0]]!r}?" if nearest else ""

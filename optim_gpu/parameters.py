@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from .arrays import HOST, Array, Descriptors, Rows, describe, is_array
 from .checks import check_array
-from .groups import GLOBAL_CLIP_IN_GROUP, Edits, Group, Whole
+from .groups import GLOBAL_CLIP_IN_GROUP, Edits, Group, Whole, check_factors
 from .options import Key, suggestion
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
@@ -24,11 +24,30 @@ class Parameters:
     """It is extended by making another, so that a refused group changes nothing."""
 
     whole: Whole
+    defaults: dict[str, Any]  #: the options that were given for all groups
     positions: dict[Key, int] = field(default_factory=dict)
     keys: tuple[Key, ...] = ()
     arrays: Descriptors = field(default_factory=lambda: Descriptors([], [], []))
     groups: tuple[Group, ...] = ()
     edits: Edits = field(default_factory=Edits)
+
+    @classmethod
+    def of(
+        cls, whole: Whole, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any], edits: Edits
+    ) -> Parameters:
+        made = cls(whole, dict(defaults), edits=edits).extended(groups)
+        if isinstance(by_name := defaults.get("lr_mult"), Mapping):
+            made.defaults["lr_mult"] = check_factors(by_name, made.keys, "this optimizer")
+        # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
+        checked = made.inherited()
+        made.defaults.update({name: checked[name] for name in defaults})
+        return made
+
+    def inherited(self) -> Mapping[str, Any]:
+        """Every option of a group that states none."""
+        group = Group(self.whole, 0, self.keys, (), {**self.defaults, "params": ()}, Edits())
+        group.refresh(self.device)
+        return group.view
 
     @property
     def device(self) -> int:
@@ -36,12 +55,12 @@ class Parameters:
         assert first is not None
         return first[3]
 
-    def extended(self, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any]) -> Parameters:
+    def extended(self, groups: Iterable[Mapping[str, Any]]) -> Parameters:
         """Add groups, each of which takes from `defaults` the options that it does not state."""
         positions = dict(self.positions)
         keyed = []
         for group in groups:
-            keyed.append((group, _keyed_arrays(group, len(positions))))
+            keyed.append((group, keyed_arrays(group, len(positions))))
             for key in keyed[-1][1]:
                 if key in positions:
                     raise ValueError(f"params: expected each name once, found {key!r} again")
@@ -63,7 +82,7 @@ class Parameters:
 
         made = []
         for number, (own, arrays) in enumerate(keyed, len(self.groups)):
-            options = {**defaults, **own, "params": tuple(arrays.values())}
+            options = {**self.defaults, **own, "params": tuple(arrays.values())}
             if "lr_mult" not in own and isinstance(inherited := options.get("lr_mult"), Mapping):
                 options["lr_mult"] = {key: inherited[key] for key in arrays if key in inherited}
             layouts = [everything.layouts[positions[key]] for key in arrays]
@@ -72,7 +91,7 @@ class Parameters:
                 if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
                     raise ValueError(GLOBAL_CLIP_IN_GROUP)
                 made[-1].refresh(device)
-        return Parameters(self.whole, positions, keys, everything, (*self.groups, *made), self.edits)
+        return Parameters(self.whole, self.defaults, positions, keys, everything, (*self.groups, *made), self.edits)
 
     def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
         """One gradient or None for each parameter from position `first` on."""
@@ -103,7 +122,7 @@ def split_groups(params: Params) -> list[Mapping[str, Any]]:
     return items if items and isinstance(items[0], Mapping) else [{"params": items}]
 
 
-def _keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
+def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
     """A group's parameters by key, when `first` others come before them."""
     if not isinstance(group, Mapping):
         raise TypeError(f"expected a group, {{'params': ..., **options}}, found {type(group).__name__}")

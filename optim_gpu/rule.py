@@ -40,6 +40,9 @@ class State(NamedTuple):
     start: str | None = None  #: the option that holds its first value; None for zeros
     kept_if_passed: bool = False  #: a function updates it even when no option calls for it
 
+    def first_value(self, options: Options) -> float:
+        return float(getattr(options, self.start)) if self.start else 0.0
+
 
 #: The state that every rule can have.
 AVERAGE = State("ema", needed_by="ema_decay")
@@ -65,6 +68,8 @@ class Rule:
     needs_step: Callable[[Options], bool] = lambda options: False
     #: For each framework that has the rule, its defaults where they are not ours. "lr" may be among them.
     conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: Other frameworks' names for its own options.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def all_options(self) -> dict[str, Option]:
@@ -114,7 +119,7 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     for name in given:
         if name not in declared:
             known = ["lr", *declared, "grad_scale", "skip_nonfinite", "backend"]
-            hint = suggestion(name, known) or f"; expected one of {', '.join(known)}"
+            hint = suggestion(rule.aliases.get(name, name), known) or f"; expected one of {', '.join(known)}"
             raise TypeError(f"{rule.name} has no option {name!r}{hint}")
     convention = declared["convention"].check("convention", given.get("convention"))
     if convention and convention not in rule.conventions:

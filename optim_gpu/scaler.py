@@ -54,32 +54,47 @@ class LossScaler:
     """
 
     def __init__(self, scale: float = 65536, growth: float = 2, backoff: float = 0.5, interval: int = 2000) -> None:
-        self._scale: Array = np.array(_check_scale("scale", scale), np.float32)
-        self._rates = _check_growth("growth", growth), _check_backoff("backoff", backoff)
-        self._interval = check_count("interval", interval, 1)
+        self._scaling = Scaling(
+            np.array(_check_scale("scale", scale), np.float32),
+            np.array(0, np.int64),
+            _check_growth("growth", growth),
+            _check_backoff("backoff", backoff),
+            check_count("interval", interval, 1),
+        )
         self._backend, self._taken = backends.choose(None, HOST), False
 
     @property
     def scale(self) -> Array:
         """The live 0-d float32 array, on the optimizer's device once there is one. Assign a number to set it."""
-        return self._scale
+        return self._scaling.scale
 
     @scale.setter
     def scale(self, scale: float | Array) -> None:
-        if scale is not self._scale:  # as after `scaler.scale *= 2`
+        if scale is not self.scale:  # as after `scaler.scale *= 2`
             with self._backend.active():
-                self._scale.fill(_check_scale("scale", scale))
+                self.scale.fill(_check_scale("scale", scale))
 
     def _copy_to(self, backend: Backend) -> Scaling:
         """The scaler on an optimizer's device. It stays free until `_attach`, in case the optimizer is refused."""
         if self._taken:
             raise ValueError("grad_scale: expected a LossScaler of this optimizer's own, found one that another adapts")
         with backend.active():
-            scale = backend.new((), "float32", _check_scale("scale", self._scale))
-            return Scaling(scale, backend.new((), "int64"), *self._rates, self._interval)
+            scale = backend.new((), "float32", _check_scale("scale", self.scale))
+            return self._scaling._replace(scale=scale, streak=backend.new((), "int64"))
 
     def _attach(self, backend: Backend, scaling: Scaling) -> None:
-        self._backend, self._scale, self._taken = backend, scaling.scale, True
+        self._backend, self._scaling, self._taken = backend, scaling, True
+
+    def _arguments(self) -> dict[str, Any]:
+        """What would make a scaler that starts where this one stands."""
+        scale, _, growth, backoff, interval = self._scaling
+        with self._backend.active():
+            self._backend.wait()
+            return {"scale": _check_scale("scale", scale), "growth": growth, "backoff": backoff, "interval": interval}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is free, until a copy of the optimizer takes it."""
+        return type(self), tuple(self._arguments().values())
 
     def __repr__(self) -> str:
-        return f"LossScaler(growth={self._rates[0]}, backoff={self._rates[1]}, interval={self._interval})"
+        return "LossScaler(growth={}, backoff={}, interval={})".format(*self._scaling[2:])

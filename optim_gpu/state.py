@@ -18,14 +18,15 @@ from .scaler import LossScaler
 class StateStore(Mapping[Key, "ParamState"]):
     """`opt.state`: each parameter's state by its key. Memory is taken at the first gradient."""
 
-    def __init__(self, rule: Rule, backend: Backend, skip_nonfinite: bool, grad_scale: object) -> None:
-        self.rule, self.backend, self._skip_nonfinite = rule, backend, skip_nonfinite
+    def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
+        self.rule, self.backend = rule, backend
         self.positions: Mapping[Key, int] = {}
         #: For each of the rule's states, the arrays by their parameter's position.
         self.arrays: dict[str, dict[int, Array]] = {state.name: {} for state in rule.all_states}
         self.counts: Array | None = None
         self.calls = 0  #: of `step`, which schedules go by
-        self.scaling = grad_scale._copy_to(backend) if isinstance(grad_scale, LossScaler) else None
+        self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
+        self.scaling = self.scaler._copy_to(backend) if self.scaler else None
         given = self.scaling.scale if self.scaling else grad_scale
         self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
 
@@ -50,8 +51,7 @@ class StateStore(Mapping[Key, "ParamState"]):
             lacking: dict[float, dict[int, Layout]] = {}
             for at, settings in users.items():
                 if at not in arrays and (layout := params.layouts[at]):
-                    start = getattr(settings.options, state.start) if state.start else 0.0
-                    lacking.setdefault(start, {})[at] = packed_like(layout)
+                    lacking.setdefault(state.first_value(settings.options), {})[at] = packed_like(layout)
             for start, layouts in lacking.items():
                 made = self.backend.allocate(list(layouts.values()), start, [params.addresses[at] for at in layouts])
                 for at, array in zip(layouts, made, strict=True):
@@ -77,12 +77,17 @@ class StateStore(Mapping[Key, "ParamState"]):
             return self.backend.new((), "float64"), self.backend.new((), "bool")
 
     def clear_outcome(self) -> None:
-        for array in self.outcome:
+        for array in vars(self).get("outcome", ()):  # which starts as zeros
             array.fill(0)
 
-    def ledger(self, measured: bool) -> Ledger:
+    def ledger(self, measured: bool, skip_nonfinite: bool) -> Ledger:
         grad_norm, skipped = self.outcome if measured else (None, None)
-        return Ledger(self.grow_counts(), self._skip_nonfinite, grad_norm, skipped, self.scaling)
+        return Ledger(self.grow_counts(), skip_nonfinite, grad_norm, skipped, self.scaling)
+
+
+def used_bit(name: str) -> int:
+    """The bit of a parameter's count that says whether a step has written this state."""
+    return AVERAGE_USED if name == AVERAGE.name else RULE_STATE_USED
 
 
 class ParamState(Mapping[str, Any]):
@@ -126,7 +131,7 @@ class ParamState(Mapping[str, Any]):
         with backend.active():
             backend.copy(live, given)
             # Otherwise a first step, after skipped ones, would overwrite it.
-            self._store.grow_counts()[self._at, USED] |= AVERAGE_USED if name == AVERAGE.name else RULE_STATE_USED
+            self._store.grow_counts()[self._at, USED] |= used_bit(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()

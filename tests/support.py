@@ -110,3 +110,15 @@ LAYOUTS = {
     "offset": {"offset": 8},
     "misaligned": {"offset": 1},
 }
+
+
+def everything(opt):
+    """An optimizer's weights and checkpoint, in a form that is equal only if every bit is."""
+
+    def frozen(value):
+        if isinstance(value, dict):
+            return {key: frozen(each) for key, each in value.items()}
+        return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+    weights = [frozen(host(param)) for group in opt.param_groups for param in group["params"]]
+    return weights, frozen(opt.state_dict())

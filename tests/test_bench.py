@@ -34,8 +34,8 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
     done = bench("bench", "--cpu", "--tiny", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
-    dense = {(workload, rule) for workload in workloads.NAMES[:-1] for rule in (*CASES, "whole AdamW")}
-    assert {(row["workload"], row["rule"]) for row in rows} == {*dense, ("rows", "Adam")}
+    dense = {(workload, rule) for workload in workloads.DENSE for rule in (*CASES, "whole AdamW")}
+    assert {(row["workload"], row["rule"]) for row in rows} == {*dense, ("rows", "Adam"), ("checkpoint", "Adam")}
     assert "| resnet50 | Adam " in done.stdout
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 

@@ -21,7 +21,7 @@ STEPS = len(RECORDED["rates"])
 
 def follow(xp, rule, options):
     opt = getattr(og, rule)(weights := xp.array(RECORDED["start"]), **options)
-    for grad, opt.lr in zip(RECORDED["grads"], RECORDED["rates"], strict=True):  # noqa: B020
+    for grad, opt.lr in zip(RECORDED["grads"], RECORDED["rates"], strict=True):
         opt.step(xp.array(grad))
     return weights, opt
 
@@ -114,7 +114,7 @@ def test_refusals():
 def test_caffe2s_operator(xp, momentum, overwrite):
     square, buffer, lr = xp.zeros(6), xp.zeros(6), xp.zeros(1)
     v = b = np.zeros(6)
-    for values, lr[0] in zip(np.array(RECORDED["grads"]), RECORDED["rates"], strict=True):  # noqa: B020
+    for values, lr[0] in zip(np.array(RECORDED["grads"]), RECORDED["rates"], strict=True):
         grad = xp.array(values)
         out = grad if overwrite else xp.empty(6)
         og.rmsprop_step(None, grad, square, buffer, lr=lr, momentum=momentum, convention="caffe2", update_out=out)

@@ -24,9 +24,26 @@ def test_bounds_improve_a_reconstruction(xp, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/training.md"])
-def test_the_code_in_the_manual_runs(xp, page):
+def test_embeddings_learn_and_resume_to_the_same_bits(xp, tmp_path):
+    pytest.importorskip("safetensors")
+    from embeddings import CONFIG, train
+
+    table, losses = train(xp, CONFIG, tmp_path / "unbroken", stop=60)
+    assert np.mean(losses[-5:]) < 0.95 * losses[0]
+    train(xp, CONFIG, tmp_path / "broken", stop=25)
+    resumed, later = train(xp, CONFIG, tmp_path / "broken", stop=60)
+    assert (resumed == table).all()
+    assert later == losses[25:]
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("usage", "training", "moving", "checkpoints"))]
+)
+def test_the_code_in_the_manual_runs(xp, page, tmp_path, monkeypatch):
     """Its own assertions check the results."""
+    if "checkpoints" in page:
+        pytest.importorskip("safetensors")
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", "\n".join(blocks))
     code = code.partition("# GPU only")[0] if xp is np else code

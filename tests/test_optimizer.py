@@ -1,6 +1,4 @@
-import copy
 import gc
-import pickle
 import weakref
 
 import numpy as np
@@ -191,12 +189,6 @@ def test_the_backend_follows_the_arrays(xp):
     for call in (lambda: og.SGD(ones(xp), backend=wrong), lambda: og.sgd_step(ones(xp), ones(xp), backend=wrong)):
         with pytest.raises(ValueError, match=f"backend: expected '{right}'"):
             call()
-
-
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
-def test_copies_are_refused(duplicate):
-    with pytest.raises(TypeError, match="cannot be copied"):
-        duplicate(og.Adam(np.ones(1)))
 
 
 def test_state_is_freed_with_its_optimizer_without_the_collector(xp):

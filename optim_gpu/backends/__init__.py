@@ -8,13 +8,13 @@ from ..arrays import HOST, device_name
 from .base import Backend
 from .numpy import NumpyBackend
 
-_NAMES = ("cuda", "numpy")
+NAMES = ("cuda", "numpy")
 
 
 def check_name(name: object) -> None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"backend: expected 'cuda', 'numpy' or None, found {type(name).__name__} {name!r}")
-    if name is not None and name not in _NAMES:
+    if name is not None and name not in NAMES:
         raise ValueError(f"backend: expected 'cuda', 'numpy' or None, found {name!r}")
 
 

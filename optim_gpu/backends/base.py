@@ -89,6 +89,14 @@ class Backend(ABC):
     def copy(self, target: Array, source: Array) -> None:
         target[...] = source
 
+    def download(self, array: Array) -> Array:
+        """A gapless array's values on the host and in C order. That may be the array itself."""
+        return np.asarray(array, order="C")
+
+    def upload(self, array: Array, values: Array) -> None:
+        """Write host values into a gapless array. Neither this nor `download` takes memory on the device."""
+        array[...] = values
+
     @abstractmethod
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         """Sum the rows that share an index. Return new indices, rows of `dtype`, and the range of the indices.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from itertools import zip_longest
@@ -21,6 +21,7 @@ from .base import Backend, Call, CaptureError, Ledger, in_every_part
 from .cuda_program import Blueprint, CudaProgram
 
 _STATE_ALIGNMENT = 256
+_PIECE = 1 << 18  #: elements
 _WORD = np.dtype(np.complex128)
 
 
@@ -61,6 +62,16 @@ class CudaBackend(Backend):
         if not is_aligned(source.data.ptr, source.strides, source.itemsize):
             source = _realigned(source)
         target[...] = source
+
+    def download(self, array: Array) -> Array:
+        values = np.empty(array.shape, array.dtype)
+        for there, here in _pieces(array, values, "writeonly"):
+            there.get(out=here)
+        return values
+
+    def upload(self, array: Array, values: Array) -> None:
+        for there, here in _pieces(array, values, "readonly"):
+            there.set(here)
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         order = cupy.argsort(indices)  # which is stable in CuPy
@@ -107,6 +118,17 @@ class CudaBackend(Backend):
             kernel(*words.tolist(), size=threads, block_size=block)
 
         return call
+
+
+def _pieces(array: Array, values: Array, mode: str) -> Iterator[tuple[Array, Array]]:
+    """Runs of a gapless array's memory, each with the matching host values. NumPy reorders them in a small buffer."""
+    flat, start = cupy.ndarray(array.size, array.dtype, array.data), 0
+    ordered = values.transpose(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+    flags: Any = ["external_loop", "buffered", "grow_inner", "zerosize_ok"]
+    modes: Any = [mode, "contig"]
+    with np.nditer(ordered, flags, modes, order="C", buffersize=_PIECE) as pieces:
+        for piece in pieces:
+            yield flat[start : (start := start + len(piece))], piece
 
 
 def _realigned(array: Array) -> Array:

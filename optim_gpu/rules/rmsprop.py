@@ -83,6 +83,7 @@ RULE = Rule(
         "keras": {**_INSIDE, "lr": 1e-3, "eps": 1e-7, "decoupled_weight_decay": True},
         "optax": _INSIDE,
     },
+    aliases={"alpha": "rho"},
 )
 
 

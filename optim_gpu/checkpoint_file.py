@@ -1,0 +1,119 @@
+"""A checkpoint as a safetensors file. Tensors are named by position, so a parameter may have any name."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from .checkpoint import Unread, check_version, field
+
+#: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
+_REAL = {"F32": "float32", "F64": "float64"}
+_COMPLEX = {"F32": "complex64", "F64": "complex128"}
+
+
+def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    metadata = {name: str(saved.pop(name)) for name in ("format_version", "type")}
+    tensors, params = {}, []
+    for at, (key, arrays) in enumerate(saved.pop("state").items()):
+        step = arrays.pop("step")
+        params.append({"key": key, **saved["params"][key], "step": step, "state": list(arrays)})
+        for name, array in arrays.items():
+            tensors[f"{at}.{name}"] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+    metadata["optimizer"] = json.dumps(saved | {"params": params}, allow_nan=False, separators=(",", ":"))
+    with _replacing(path) as draft:
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))
+            raise (OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))) from error
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A draft beside a file, which takes that file's place and permissions once it is whole on the disk."""
+    target = os.path.realpath(os.fsdecode(path))
+    if os.path.exists(target) and not os.path.isfile(target):
+        code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
+        raise OSError(code, "expected a regular file or a new name", os.fspath(path))
+    draft = os.path.join(os.path.dirname(target), f".{os.urandom(6).hex()}.part")
+    try:
+        open(draft, "xb").close()
+        mode = stat.S_IMODE(os.stat(target if os.path.exists(target) else draft).st_mode)
+        yield draft
+        _sync(draft, os.O_RDWR)
+        os.chmod(draft, mode)  # safetensors leaves it readable by its owner alone.
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) if error.errno else error from None
+    finally:
+        with suppress(OSError):
+            os.remove(draft)
+    with suppress(OSError):  # Not every system can sync a folder.
+        _sync(os.path.dirname(target), os.O_RDONLY)
+
+
+def _sync(path: str, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """The file as a `state_dict` whose arrays are still unread."""
+    from safetensors import SafetensorError, safe_open
+
+    open(os.fspath(path), "rb").close()  # for the usual errors, which safetensors garbles
+    try:
+        # Mapped pages would count as a second copy, and a file that shrank under them would kill the process.
+        with safe_open(os.fsdecode(path), framework="np", backend="pread") as file:
+            try:
+                saved = _describe(file)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise ValueError(f"{os.fspath(path)}: {error}") from None
+            yield saved
+    except SafetensorError as error:
+        found = f"a truncated or other one ({error})"
+        raise ValueError(f"{os.fspath(path)}: expected a whole safetensors file, found {found}") from None
+
+
+def _describe(file: Any) -> dict[str, Any]:
+    metadata = file.metadata() or {}
+    if "format_version" not in metadata:
+        raise ValueError("expected a checkpoint of optim_gpu, found a safetensors file without 'format_version'")
+    version = metadata["format_version"]
+    check_version(version := int(version) if version.isdecimal() else version)
+    try:
+        saved = json.loads(field(metadata, "optimizer", str))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"expected JSON under 'optimizer', found damaged text ({error})") from None
+    listed = field(saved, "params", list)
+    names = [f"{at}.{name}" for at, param in enumerate(listed) for name in field(param, "state", list)]
+    for name in set(names) ^ set(file.keys()):
+        raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {name!r}")
+    params, state = {}, {}
+    for at, param in enumerate(listed):
+        arrays = {name: _unread(file, f"{at}.{name}", param) for name in param["state"]}
+        params[param.get("key")], state[param.get("key")] = param, {"step": param.get("step"), **arrays}
+    return {**saved, "format_version": version, "type": metadata.get("type"), "params": params, "state": state}
+
+
+def _unread(file: Any, name: str, param: Mapping[str, Any]) -> Unread:
+    tensor = file.get_slice(name)
+    shape, code = tuple(tensor.get_shape()), tensor.get_dtype()
+    if code in _COMPLEX and param.get("dtype") == _COMPLEX[code] and shape[-1:] == (2,):
+        return Unread(shape[:-1], _COMPLEX[code], lambda: file.get_tensor(name).view(_COMPLEX[code])[..., 0])
+    return Unread(shape, _REAL.get(code, code), partial(file.get_tensor, name))

@@ -1,0 +1,159 @@
+"""Makes an optimizer by its name, from a configuration or from property strings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
+
+from . import schedules
+from .arrays import Array
+from .groups import as_given
+from .optimizer import Optimizer
+from .options import Key, suggestion
+from .parameters import Grads, Params, keyed_arrays, split_groups
+from .rule import Rule, settle
+from .rules.adadelta import Adadelta
+from .rules.adagrad import Adagrad
+from .rules.adam import Adam, AdamW
+from .rules.rmsprop import RMSprop
+from .rules.sgd import SGD
+from .spelling import Pairs, by_name, choice, read_count, read_flag, read_number, read_option, take_type
+
+_CLASSES: dict[str, Any] = {each.__name__: each for each in (SGD, RMSprop, Adam, AdamW, Adadelta, Adagrad)}
+_WHOLE = ("grad_scale", "skip_nonfinite", "backend")
+_STRUCTURE = ("param_groups", "params")
+
+
+class OptimizerType(StrEnum):
+    """The names that `create` takes."""
+
+    SGD = "SGD"
+    RMSPROP = "RMSprop"
+    ADAM = "Adam"
+    ADAMW = "AdamW"
+    ADADELTA = "Adadelta"
+    ADAGRAD = "Adagrad"
+
+
+def create(name: str | OptimizerType, params: Params, *properties: str, **options: Any) -> Optimizer:
+    """Make an optimizer by its name, in any letter case.
+
+    Parameters
+    ----------
+    properties
+        Strings of ``key=value``, one each or joined by ``|``, as in nntrainer.
+    options
+        The class's keyword arguments. nntrainer's defaults need ``convention="nntrainer"``.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> opt = og.create("adam", np.ones(2), "learning_rate = 1E-2 | beta1=0.8", weight_decay=0.1)
+    >>> opt.lr, opt.param_groups[0]["betas"]
+    (0.01, (0.8, 0.999))
+    """
+    grads = options.pop("grads", None)
+    pairs = [pair for text in properties for pair in _split(text)]
+    return _make(choice("name", name, _CLASSES), params, [*pairs, *options.items()], grads)
+
+
+def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | None = None) -> Optimizer:
+    """Make an optimizer from what `Optimizer.config` gave, or from a configuration file's contents.
+
+    Parameters
+    ----------
+    mapping
+        The rule's name under ``"type"``, and options. Numbers may be text.
+    params, grads
+        As for the classes.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> og.from_config({"type": "rmsprop", "Learning Rate": "1e-3", "alpha": 0.9}, np.ones(2)).config()["rho"]
+    0.9
+    """
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"mapping: expected options in a dict, found {type(mapping).__name__}")
+    name, pairs = take_type(mapping, _CLASSES, "mapping")
+    return _make(name, params, pairs, grads)
+
+
+def _split(text: object) -> Pairs:
+    if not isinstance(text, str):
+        raise TypeError(f"properties: expected strings of key=value, found {type(text).__name__} {text!r}")
+    for part in filter(str.strip, text.split("|")):
+        if not (pair := re.fullmatch(r"\s*([^=]+?)\s*=\s*([^=]*?)\s*", part)):
+            raise ValueError(f"properties: expected key=value, with | between two of them; found {part!r}")
+        yield pair[1], pair[2]
+
+
+def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
+    rule = _CLASSES[name]._rule
+    options = _read(rule, pairs, (*_WHOLE, "param_groups"), {})
+    if (listed := options.pop("param_groups", None)) is not None:
+        params = _regrouped(rule, params, listed, options)
+    made: Optimizer = _CLASSES[name](params, grads=grads, **options)
+    return made
+
+
+def _read(rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[str, Any]) -> dict[str, Any]:
+    """Options under our names, from those of any framework."""
+    declared = rule.all_options
+    parts = ["decay_rate", "decay_steps", *["beta1", "beta2"] * ("betas" in declared)]
+    parts += ["torch_ref"] * ("eps_hat" in declared)
+    given = by_name(pairs, ["lr", *declared, *others, *parts], rule.name, rule.aliases)
+    split = {name: given.pop(name) for name in parts if name in given}
+    options = {name: value if name in _STRUCTURE else read_option(rule, name, value) for name, value in given.items()}
+    for part, whole in (("beta1", "betas"), ("beta2", "betas"), ("torch_ref", "eps_hat")):
+        if part in split and whole in options:
+            raise ValueError(f"{whole}: expected it once, found it also as {part!r}")
+    known = {**inherited, **options}
+    if "torch_ref" in split:
+        torch_ref = read_flag("torch_ref", split["torch_ref"])
+        options["eps_hat"] = not declared["eps_hat"].check("torch_ref", torch_ref)
+    if "beta1" in split or "beta2" in split:
+        betas = settle(rule, {name: known[name] for name in ("convention", "betas") if name in known}).options.betas
+        options["betas"] = [read_number(f"beta{i}", split.get(f"beta{i}", beta)) for i, beta in enumerate(betas, 1)]
+    if "decay_rate" in split or "decay_steps" in split:
+        if not split.keys() >= {"decay_rate", "decay_steps"}:
+            raise ValueError("decay_rate and decay_steps: expected both or neither, found one")
+        start = known.get("lr", settle(rule, {"convention": known.get("convention")}).default_lr)
+        rate, steps = read_number("decay_rate", split["decay_rate"]), read_count("decay_steps", split["decay_steps"])
+        try:
+            options["lr"] = schedules.exponential(start, rate, steps)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"lr, decay_rate and decay_steps make no schedule: {error}") from None
+    return options
+
+
+def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The configuration's groups with their arrays, after one for the parameters that it does not list."""
+    if not isinstance(listed, list | tuple) or not all(isinstance(each, Mapping) for each in listed):
+        raise TypeError(f"param_groups: expected a list of dicts, found {listed!r}")
+    arrays: dict[Key, Array] = {}
+    for group in split_groups(params):
+        found = keyed_arrays(group, len(arrays))
+        if unstated := group.keys() - shared.keys() - {"params"}:
+            raise ValueError(f"{min(unstated)}: expected it in the configuration, which has groups; found it in params")
+        for name in found.keys() & arrays.keys():
+            raise ValueError(f"params: expected each name once, found {name!r} again")
+        arrays |= found
+    groups, left = [_read(rule, each.items(), ("params",), shared) for each in listed], dict(arrays)
+    for number, group in enumerate(groups):
+        keys = group.get("params")
+        group["params"] = keys if isinstance(keys, list | tuple) else [keys]
+        for key in group["params"]:
+            if type(key) not in (str, int) or key not in left:
+                raise ValueError(
+                    f"param_groups[{number}]: expected under 'params' the keys of parameters that no other group has, "
+                    f"found {key!r}{suggestion(key, left)}"
+                )
+            del left[key]
+    groups = [{"params": list(left)}] * bool(left) + groups
+    for at, (key, lead) in enumerate((key, group["params"][0]) for group in groups for key in group["params"]):
+        if type(key) is not type(lead) or (isinstance(key, int) and key != at):
+            raise ValueError(f"param_groups: expected names, or else positions in their order; found {key!r} at {at}")
+    return [group | {"params": as_given(group["params"], map(arrays.get, group["params"]))} for group in groups]

@@ -1,0 +1,180 @@
+"""Restores a checkpoint. Everything is checked and read before anything is changed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, is_array
+from .backends.base import STEPS, USED, in_every_part
+from .checkpoint import SCHEDULE, Unread, check_version, field
+from .checks import check_count, check_rate, check_scale
+from .engine import Engine
+from .geometry import packed_like
+from .groups import SCHEDULABLE, Whole
+from .parameters import Parameters
+from .rule import AVERAGE
+from .scaler import LossScaler
+from .spelling import read_option
+from .state import StateStore, used_bit
+
+
+def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
+    engine.refresh()
+    store, backend = engine.state, engine.state.backend
+    with backend.active():
+        backend.wait()  # on both sides, since steps may run on other streams
+        try:
+            check_version(field(saved, "format_version", int))
+            if saved.get("type") != store.rule.name:
+                raise ValueError(f"expected a checkpoint of {store.rule.name}, found one of {saved.get('type')!r}")
+            state, options = _State(engine.params, saved), _Options(engine, saved)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{source}: {error}") from None
+        if _replayed(options.params, options.scale) != _replayed(engine.params, engine.grad_scale):
+            engine.params.edits.check()
+        if lost := ", ".join(sorted(options.lost_schedules)):
+            message = f"{source}: the saved run had a schedule for {lost}; this optimizer keeps its constant instead"
+            warnings.warn(message, stacklevel=3)
+        state.write(store, options.params)
+        options.write(engine)
+        backend.wait()
+
+
+def _replayed(params: Parameters, scale: object) -> object:
+    """The values that a captured graph goes on using."""
+
+    def fixed(number: object) -> object:
+        return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
+
+    groups = [(group.tuning.settings.numbers, group.members, fixed(group.tuning.lr)) for group in params.groups]
+    return params.whole, groups, fixed(scale)
+
+
+class _State:
+    """A checkpoint's arrays and counts, checked against the parameters."""
+
+    def __init__(self, params: Parameters, saved: Mapping[str, Any]) -> None:
+        described, state = field(saved, "params", dict), field(saved, "state", dict)
+        for keys in (described, state):
+            for key in keys.keys() ^ params.positions.keys():
+                raise ValueError(f"expected the same parameters, found {'also' if key in keys else 'no'} {key!r}")
+        self._calls = check_count("calls", saved.get("calls"), 0)
+        self._counts = np.zeros((len(params.keys), 2), np.int64)
+        self._arrays: dict[tuple[str, int], Array | Unread] = {}
+        names = [each.name for each in params.whole.rule.all_states]
+        always = {each.name for each in params.whole.rule.states if not each.needed_by}
+        for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
+            label, record = f"parameter {key!r}", described[key]
+            _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
+            self._counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
+            found = state[key].keys() - {"step"}
+            if not found <= {*names} or (found - {AVERAGE.name} and not always <= found):
+                raise ValueError(f"{label}: expected a whole state out of {names}, found {[*state[key]]}")
+            for name in found:
+                self._arrays[name, at] = array = state[key][name]
+                if type(array) not in (np.ndarray, np.memmap, Unread):
+                    raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
+                _check_like(f"{name} of {label}", array.shape, str(array.dtype), param)
+                self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
+
+    def write(self, store: StateStore, params: Parameters) -> None:
+        # Reading and allocating may fail, so they come first.
+        backend, (weights, layouts, addresses, _) = store.backend, params.arrays
+        values = {place: each.read() if isinstance(each, Unread) else each for place, each in self._arrays.items()}
+        lacking = {
+            (name, at): packed_like(layout)
+            for name, at in sorted(values)
+            if at not in store.arrays[name] and (layout := layouts[at])
+        }
+        made = backend.allocate(list(lacking.values()), 0, [addresses[at] for _, at in lacking])
+        backend.upload(store.grow_counts(), self._counts)
+        for (name, at), array in zip(lacking, made, strict=True):
+            store.arrays[name][at] = array
+
+        options = [group.tuning.settings.options for group in params.groups for _ in group.keys]
+        for state in store.rule.all_states:
+            for at, array in store.arrays[state.name].items():
+                if (state.name, at) in values:
+                    backend.upload(array, values.pop((state.name, at)))
+                elif state is AVERAGE:
+                    backend.copy(array, weights[at])
+                else:
+                    array.fill(in_every_part(state.first_value(options[at]), array.dtype))
+        store.calls = self._calls
+        store.clear_outcome()
+
+
+def _check_like(label: str, shape: tuple[int, ...], dtype: str, param: Array) -> None:
+    if shape != param.shape or dtype != str(param.dtype):
+        raise ValueError(f"{label}: expected {param.dtype} of shape {param.shape}, found {dtype} of shape {shape}")
+
+
+class _Options:
+    """A checkpoint's options, beside the schedules, arrays and scaler that the caller's loop may hold."""
+
+    def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
+        live, listed = engine.params, field(saved, "param_groups", list)
+        self._rule, self._device = live.whole.rule, live.device
+        self._streak = check_count("streak", saved.get("streak"), 0)
+        self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
+        self.lost_schedules: set[str] = set()
+        scale = read_option(self._rule, "grad_scale", saved.get("grad_scale"))
+        self.scale = self._check_scale(scale, engine.grad_scale)
+
+        if len(listed) != len(live.groups):
+            raise ValueError(f"param_groups: expected {len(live.groups)}, as in this optimizer; found {len(listed)}")
+        groups = []
+        for group, own in zip(live.groups, listed, strict=True):
+            with group.named_in_errors():
+                for key in set(field(own, "params", list)) ^ set(group.keys):
+                    raise ValueError(f"expected the same parameters, found {key!r} on one side only")
+                if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
+                    self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
+                groups.append(self._merged(own, group.view) | {"params": group.arrays()})
+            self.lost_schedules |= {name for name in SCHEDULABLE if own.get(name) == SCHEDULE} - group.schedules.keys()
+        defaults = self._merged(field(saved, "defaults", dict), live.defaults)
+        whole = Whole.of(self._rule, defaults, self.scale, saved.get("skip_nonfinite"))
+        self.params = Parameters.of(whole, groups, defaults, live.edits)
+
+    def _check_scale(self, saved: Any, live: Any) -> Any:
+        if isinstance(saved, LossScaler):
+            if not isinstance(live, LossScaler):
+                raise ValueError("grad_scale: expected a LossScaler, as the saved optimizer had; found none")
+            return saved
+        if saved is not None:
+            saved = check_scale(saved, self._device)
+            if is_array(live):
+                self._write_later("grad_scale", live, saved)
+        return live if isinstance(live, LossScaler) or is_array(live) else saved
+
+    def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        scheduled = {name for name in SCHEDULABLE if saved.get(name) == SCHEDULE}
+        kept = {name: value for name, value in live.items() if callable(value) or is_array(value) or name in scheduled}
+        taken = [name for name in saved if name not in (*kept, *scheduled, "params")]
+        return kept | {name: read_option(self._rule, name, saved[name]) for name in taken}
+
+    def _write_later(self, name: str, array: Array, number: float) -> None:
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            if array.item() != number:
+                raise ValueError(f"{name}: expected a writable array to take {number}, found a read-only one")
+        elif self._numbers.setdefault(id(array), (array, number))[1] != number:
+            raise ValueError(f"{name}: expected one value for groups that share an array, found {number} and another")
+
+    def write(self, engine: Engine) -> None:
+        store = engine.state
+        for array, number in self._numbers.values():
+            array.fill(number)
+        if store.scaler and (scaling := store.scaling) and self.scale is not store.scaler:
+            scaling.scale.fill(self.scale.scale.item())
+            scaling.streak.fill(self._streak)
+            store.scaling = self.scale._scaling._replace(scale=scaling.scale, streak=scaling.streak)
+            store.scaler._attach(store.backend, store.scaling)
+        elif isinstance(store.grad_scale, float):
+            store.grad_scale = self.scale or 1.0
+        for group, earlier in zip(self.params.groups, engine.params.groups, strict=True):
+            group.succeed(earlier)
+        engine.restart(self.params)

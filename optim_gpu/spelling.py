@@ -1,0 +1,167 @@
+"""Reads options as people type them. Text is only matched: none is evaluated, and none outlives the checks."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from . import backends
+from .config import SCHEDULES
+from .options import ALIASES, CONVENTIONS, decay_pair, flag, suggestion
+from .rule import Rule
+from .scaler import LossScaler
+
+Pairs: TypeAlias = Iterable[tuple[Any, Any]]
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NOTHING = ("none", "null", "~")
+_WORDS = {"convention": CONVENTIONS, "clip_scope": ("global", "array"), "backend": backends.NAMES}
+_MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
+#: Other frameworks' names that look like one of ours, but mean something else or more than one thing.
+_TRAPS = {
+    "clipnorm": "Keras's limits each array: write clip_norm, with clip_scope 'array' or 'global'",
+    "decay": "it may mean rho, weight_decay or a falling lr: write one of those",
+}
+
+
+def squeezed(word: object) -> str:
+    """A name without what people vary: case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", _folded(str(word)))
+
+
+def choice(what: str, word: object, known: Iterable[str]) -> str:
+    by_spelling = {squeezed(name): name for name in known}
+    if not isinstance(word, str) or squeezed(word) not in by_spelling:
+        names = list(by_spelling.values())
+        message = f"{what}: expected one of {', '.join(names)}, found {word!r}{suggestion(word, names)}"
+        raise (ValueError if isinstance(word, str) else TypeError)(message)
+    return by_spelling[squeezed(word)]
+
+
+def by_name(pairs: Pairs, known: Iterable[str], owner: str, aliases: Mapping[str, str] = ALIASES) -> dict[str, Any]:
+    """Values under the known names that their keys stand for."""
+    names = {squeezed(name): name for name in known}
+    spellings = {squeezed(alias): name for alias, name in {**ALIASES, **aliases}.items() if name in names.values()}
+    spellings |= names
+    found: dict[str, Any] = {}
+    keys: dict[str, Any] = {}
+    for key, value in pairs:
+        if cause := _TRAPS.get(_folded(str(key))):
+            raise ValueError(f"{key}: expected a name with one meaning, but {cause}")
+        if (name := spellings.get(squeezed(key))) is None:
+            hint = suggestion(key, names.values()) or f"; expected one of {', '.join(names.values())}"
+            raise ValueError(f"{owner} has no option {key!r}{hint}")
+        if name in found:
+            raise ValueError(f"{name}: expected it once, found it as {keys[name]!r} and as {key!r}")
+        found[name], keys[name] = value, key
+    return found
+
+
+def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> tuple[str, Pairs]:
+    """The name under "type", and the other items."""
+    types = [value for key, value in mapping.items() if squeezed(key) == "type"]
+    if len(types) != 1:
+        raise ValueError(f"{owner}: expected one key 'type' ({', '.join(known)}), found the keys {[*mapping]}")
+    return choice("type", types[0], known), [item for item in mapping.items() if squeezed(item[0]) != "type"]
+
+
+def read_option(rule: Rule, name: str, value: Any) -> Any:
+    """A value in the form that a constructor takes. The constructor checks it."""
+    option = rule.all_options.get(name)
+    if name == "skip_nonfinite" or (option and option.check is flag):
+        return read_flag(name, value)
+    if isinstance(value, str) and _folded(value) in _NOTHING:
+        return None
+    if name in _WORDS:
+        return None if value is None else choice(name, value, _WORDS[name])
+    if name == "bounds" or (option and option.check is decay_pair):
+        return _read_list(name, value, read_number, pair=True)
+    if name == "lr_mult" and isinstance(value, Mapping | list):
+        return _read_factors(value)
+    return _read_made(name, value) if isinstance(value, Mapping) else read_number(name, value)
+
+
+def read_flag(name: str, value: Any) -> Any:
+    if type(value) is int or isinstance(value, str):
+        if _folded(str(value)) not in _FLAGS:
+            raise ValueError(f"{name}: expected true or false, found {value!r}")
+        return _FLAGS[_folded(str(value))]
+    return value
+
+
+def read_number(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = _folded(value).replace(".inf", "inf")  # as YAML has it
+    if text in _NOTHING:
+        return None
+    if text.isascii():
+        with suppress(ValueError):
+            return float(text)
+    if re.fullmatch(r"[-+\d.e]*(,[-+\d.e ]+)+", text):
+        raise ValueError(
+            f"{name}: expected one number, found {value!r}, whose comma is ambiguous: "
+            "write a point for decimals, and nothing between thousands"
+        )
+    raise ValueError(f"{name}: expected a number such as 0.001 or 1e-3, found {value!r}")
+
+
+def read_count(name: str, value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}\.\d{3}", _folded(value)):
+        raise ValueError(f"{name}: expected a whole number, found {value!r}, whose point is ambiguous: leave it out")
+    number = read_number(name, value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: bool = False) -> Any:
+    if isinstance(value, str):
+        text = _folded(value)
+        inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+        items = re.split(r"\s*,\s*" if "," in inner else r"\s+", inner.strip()) if inner else []
+        # "1,000, 2,000" and "0,9 0,99" may hold two numbers or four.
+        if (pair and len(items) != 2) or (re.search(r"\d,\d", inner) and " " in inner.strip()):
+            raise ValueError(
+                f"{name}: expected {'two ' * pair}numbers between commas, with points for decimals; found {value!r}"
+            )
+        value = items
+    if isinstance(value, list | tuple):
+        return tuple(read(f"{name}[{at}]", each) for at, each in enumerate(value))
+    return value
+
+
+def _read_factors(value: Mapping[Any, Any] | list[Any]) -> dict[Any, Any]:
+    """JSON has no integer keys, so factors by position come as pairs."""
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    keyed = all(isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
+    if not keyed or len(dict(pairs)) < len(pairs):
+        raise ValueError(f"lr_mult: expected a number, or [key, factor] pairs with each key once; found {value!r}")
+    return {key: read_number(f"lr_mult[{key!r}]", factor) for key, factor in pairs}
+
+
+def _read_made(name: str, mapping: Mapping[Any, Any]) -> Any:
+    """A schedule or a loss scaler."""
+    kind, pairs = take_type(mapping, ["LossScaler"] if name == "grad_scale" else SCHEDULES, name)
+    signature = inspect.signature(_MADE[kind])
+    try:
+        given = by_name(pairs, signature.parameters, kind)
+        signature.bind(**given)
+        return _MADE[kind](**{field: _read_field(field, value) for field, value in given.items()})
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _read_field(field: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return _read_made(field, value)
+    read = read_count if field in ("steps", "interval", "boundaries") else read_number
+    if field in ("boundaries", "values"):
+        return _read_list(field, value, read)
+    return read_flag(field, value) if field == "staircase" else read(field, value)
+
+
+def _folded(text: str) -> str:
+    """Also mends what editors and documents put for a space or a minus sign."""
+    return " ".join(text.split()).replace("\N{MINUS SIGN}", "-").lower()
