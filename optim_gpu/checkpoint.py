@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from .arrays import Array
@@ -14,6 +15,8 @@ from .state import used_bit
 VERSION = 1
 SCHEDULE = "schedule"  #: stands for a callable, which a checkpoint does not carry
 T = TypeVar("T")
+#: NumPy takes microseconds to spell a dtype.
+dtype_name: Callable[[Any], str] = lru_cache(maxsize=32, typed=True)(str)
 
 
 class Unread(NamedTuple):
@@ -37,7 +40,7 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
             count = counts[at] if at < len(counts) else (0, 0)
             live = {name: arrays[at] for name, arrays in store.arrays.items() if at in arrays}
             unused = [name for name in live if not count[USED] & used_bit(name)]
-            saved["params"][key] = {"shape": list(param.shape), "dtype": param.dtype.name, "unused": unused}
+            saved["params"][key] = {"shape": list(param.shape), "dtype": dtype_name(param.dtype), "unused": unused}
             saved["state"][key] = state = {"step": count[STEPS]}
             for name, array in live.items():
                 values = backend.download(array)

@@ -78,16 +78,20 @@ def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
     open(os.fspath(path), "rb").close()  # for the usual errors, which safetensors garbles
     try:
-        # Mapped pages would count as a second copy, and a file that shrank under them would kill the process.
-        with safe_open(os.fsdecode(path), framework="np", backend="pread") as file:
-            try:
-                saved = _describe(file)
-            except (TypeError, ValueError, RecursionError) as error:
-                raise ValueError(f"{os.fspath(path)}: {error}") from None
-            yield saved
+        # Mapped pages would count as a copy, and a file that shrank under them would kill the process.
+        file = safe_open(os.fsdecode(path), framework="np", backend="pread")
     except SafetensorError as error:
         found = f"a truncated or other one ({error})"
         raise ValueError(f"{os.fspath(path)}: expected a whole safetensors file, found {found}") from None
+    with file:
+        try:
+            saved = _describe(file)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+        try:
+            yield saved
+        except SafetensorError as error:
+            raise OSError(f"{os.fspath(path)}: reading failed halfway; state may be partly replaced") from error
 
 
 def _describe(file: Any) -> dict[str, Any]:

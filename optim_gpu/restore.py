@@ -1,4 +1,4 @@
-"""Restores a checkpoint. Everything is checked and read before anything is changed."""
+"""Restores a checkpoint. Everything is checked before anything is changed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from .arrays import Array, is_array
 from .backends.base import STEPS, USED, in_every_part
-from .checkpoint import SCHEDULE, Unread, check_version, field
+from .checkpoint import SCHEDULE, Unread, check_version, dtype_name, field
 from .checks import check_count, check_rate, check_scale
 from .engine import Engine
 from .geometry import packed_like
@@ -78,38 +78,44 @@ class _State:
                 self._arrays[name, at] = array = state[key][name]
                 if type(array) not in (np.ndarray, np.memmap, Unread):
                     raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
-                _check_like(f"{name} of {label}", array.shape, str(array.dtype), param)
+                _check_like(f"{name} of {label}", array.shape, array.dtype, param)
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
 
     def write(self, store: StateStore, params: Parameters) -> None:
-        # Reading and allocating may fail, so they come first.
         backend, (weights, layouts, addresses, _) = store.backend, params.arrays
-        values = {place: each.read() if isinstance(each, Unread) else each for place, each in self._arrays.items()}
         lacking = {
             (name, at): packed_like(layout)
-            for name, at in sorted(values)
+            for name, at in sorted(self._arrays)
             if at not in store.arrays[name] and (layout := layouts[at])
         }
+        # New arrays come first and join when all are filled, so a lack of memory changes nothing.
         made = backend.allocate(list(lacking.values()), 0, [addresses[at] for _, at in lacking])
+        for place, array in zip(lacking, made, strict=True):
+            backend.upload(array, _values(self._arrays[place]))
         backend.upload(store.grow_counts(), self._counts)
-        for (name, at), array in zip(lacking, made, strict=True):
-            store.arrays[name][at] = array
 
         options = [group.tuning.settings.options for group in params.groups for _ in group.keys]
         for state in store.rule.all_states:
             for at, array in store.arrays[state.name].items():
-                if (state.name, at) in values:
-                    backend.upload(array, values.pop((state.name, at)))
+                if (state.name, at) in self._arrays:
+                    backend.upload(array, _values(self._arrays[state.name, at]))
                 elif state is AVERAGE:
                     backend.copy(array, weights[at])
                 else:
                     array.fill(in_every_part(state.first_value(options[at]), array.dtype))
+        for (name, at), array in zip(lacking, made, strict=True):
+            store.arrays[name][at] = array
         store.calls = self._calls
         store.clear_outcome()
 
 
-def _check_like(label: str, shape: tuple[int, ...], dtype: str, param: Array) -> None:
-    if shape != param.shape or dtype != str(param.dtype):
+def _values(array: Array | Unread) -> Array:
+    """One array at a time is read. Holding them all would take several times as long, in page faults."""
+    return array.read() if isinstance(array, Unread) else array
+
+
+def _check_like(label: str, shape: tuple[int, ...], dtype: object, param: Array) -> None:
+    if shape != param.shape or dtype_name(dtype) != dtype_name(param.dtype):
         raise ValueError(f"{label}: expected {param.dtype} of shape {param.shape}, found {dtype} of shape {shape}")
 
 

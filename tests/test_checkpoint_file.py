@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
+from optim_gpu import checkpoint_file
 
 from .fixtures import version_1
 from .support import assert_close, everything, host
@@ -105,6 +106,15 @@ def test_a_changed_file_is_refused(path, tensors, metadata, cause):
     )
     files.save_file(tensors, path, metadata)
     refused(path, cause)
+
+
+def test_a_file_that_shrinks_while_it_is_read_leaves_a_new_optimizer_as_it_was(path):
+    target = og.Adam(np.ones(3, "float32"))
+    before = everything(target)
+    with pytest.raises(OSError, match="reading failed halfway"), checkpoint_file.opened(path) as saved:  # noqa: PT012
+        os.truncate(path, path.stat().st_size - 1)
+        target.load_state_dict(saved)
+    assert everything(target) == before
 
 
 def test_sizes_are_checked_before_memory_is_taken(path):
