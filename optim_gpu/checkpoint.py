@@ -39,6 +39,7 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
         for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
             count = counts[at] if at < len(counts) else (0, 0)
             live = {name: arrays[at] for name, arrays in store.arrays.items() if at in arrays}
+            live = {name: array for name, array in live.items() if (name, at) not in store.reset}
             unused = [name for name in live if not count[USED] & used_bit(name)]
             saved["params"][key] = {"shape": list(param.shape), "dtype": dtype_name(param.dtype), "unused": unused}
             saved["state"][key] = state = {"step": count[STEPS]}
@@ -72,5 +73,5 @@ def check_version(version: object) -> None:
 def field(record: object, name: str, kind: type[T]) -> T:
     value = record.get(name) if isinstance(record, Mapping) else None
     if not isinstance(value, kind):
-        raise ValueError(f"expected a checkpoint with a {kind.__name__} under {name!r}, found {type(value).__name__}")
+        raise ValueError(f"expected a checkpoint of optim_gpu, found {type(value).__name__} under {name!r}")
     return value

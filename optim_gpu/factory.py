@@ -11,8 +11,8 @@ from . import schedules
 from .arrays import Array
 from .groups import as_given
 from .optimizer import Optimizer
-from .options import Key, suggestion
-from .parameters import Grads, Params, keyed_arrays, split_groups
+from .options import Key, errors_naming, suggestion
+from .parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
 from .rule import Rule, settle
 from .rules.adadelta import Adadelta
 from .rules.adagrad import Adagrad
@@ -93,9 +93,14 @@ def _split(text: object) -> Pairs:
 def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
     rule = _CLASSES[name]._rule
     options = _read(rule, pairs, (*_WHOLE, "param_groups"), {})
+    groups: Any = params
+    reordered = False
     if (listed := options.pop("param_groups", None)) is not None:
-        params = _regrouped(rule, params, listed, options)
-    made: Optimizer = _CLASSES[name](params, grads=grads, **options)
+        groups, reordered = _regrouped(rule, params, listed, options)
+    if reordered:
+        check_keyed(grads)
+    made: Optimizer = _CLASSES[name](groups, grads=grads, **options)
+    made._reordered = reordered
     return made
 
 
@@ -110,6 +115,8 @@ def _read(rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[
     for part, whole in (("beta1", "betas"), ("beta2", "betas"), ("torch_ref", "eps_hat")):
         if part in split and whole in options:
             raise ValueError(f"{whole}: expected it once, found it also as {part!r}")
+    if options.get("weight_decay", 0) is None:  # as Keras writes it
+        options["weight_decay"] = 0
     known = {**inherited, **options}
     if "torch_ref" in split:
         torch_ref = read_flag("torch_ref", split["torch_ref"])
@@ -122,15 +129,13 @@ def _read(rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[
             raise ValueError("decay_rate and decay_steps: expected both or neither, found one")
         start = known.get("lr", settle(rule, {"convention": known.get("convention")}).default_lr)
         rate, steps = read_number("decay_rate", split["decay_rate"]), read_count("decay_steps", split["decay_steps"])
-        try:
+        with errors_naming("lr, decay_rate and decay_steps make no schedule"):
             options["lr"] = schedules.exponential(start, rate, steps)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"lr, decay_rate and decay_steps make no schedule: {error}") from None
     return options
 
 
-def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The configuration's groups with their arrays, after one for the parameters that it does not list."""
+def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
+    """The configuration's groups, after one for the parameters that it leaves out, and whether the order changed."""
     if not isinstance(listed, list | tuple) or not all(isinstance(each, Mapping) for each in listed):
         raise TypeError(f"param_groups: expected a list of dicts, found {listed!r}")
     arrays: dict[Key, Array] = {}
@@ -141,19 +146,19 @@ def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any
         for name in found.keys() & arrays.keys():
             raise ValueError(f"params: expected each name once, found {name!r} again")
         arrays |= found
-    groups, left = [_read(rule, each.items(), ("params",), shared) for each in listed], dict(arrays)
-    for number, group in enumerate(groups):
-        keys = group.get("params")
-        group["params"] = keys if isinstance(keys, list | tuple) else [keys]
-        for key in group["params"]:
-            if type(key) not in (str, int) or key not in left:
-                raise ValueError(
-                    f"param_groups[{number}]: expected under 'params' the keys of parameters that no other group has, "
-                    f"found {key!r}{suggestion(key, left)}"
-                )
-            del left[key]
+    groups, left = [], dict(arrays)
+    for number, each in enumerate(listed):
+        with errors_naming(f"param_groups[{number}]"):
+            groups.append(group := _read(rule, each.items(), (*_WHOLE, "params"), shared))
+            group["params"] = keys if isinstance(keys := group.get("params"), list | tuple) else [keys]
+            for key in group["params"]:
+                if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:
+                    hint = suggestion(key, left)
+                    raise ValueError(f"expected under 'params' the keys that no other group has, found {key!r}{hint}")
     groups = [{"params": list(left)}] * bool(left) + groups
-    for at, (key, lead) in enumerate((key, group["params"][0]) for group in groups for key in group["params"]):
-        if type(key) is not type(lead) or (isinstance(key, int) and key != at):
+    order = [(key, group["params"][0]) for group in groups for key in group["params"]]
+    for at, (key, lead) in enumerate(order):
+        if isinstance(key, str) != isinstance(lead, str) or (isinstance(key, int) and key != at):
             raise ValueError(f"param_groups: expected names, or else positions in their order; found {key!r} at {at}")
-    return [group | {"params": as_given(group["params"], map(arrays.get, group["params"]))} for group in groups]
+    groups = [group | {"params": as_given(group["params"], map(arrays.get, group["params"]))} for group in groups]
+    return groups, [key for key, _ in order] != list(arrays)

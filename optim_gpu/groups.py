@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from .arrays import Array, Layout, is_array
 from .backends.base import CaptureError
 from .checks import check_bounds, check_rate
-from .options import DEFAULT, Key, Schedule, flag, non_negative, suggestion
+from .options import DEFAULT, Key, Schedule, errors_naming, flag, non_negative, suggestion
 from .plan import Member, Tuning
 from .rule import Options, Rule, Settings, derive, settle
 from .scaler import LossScaler
@@ -66,6 +66,12 @@ class WatchedDict(dict[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         if not (is_array(value) and self.get(key) is value):  # `group["lr"] *= 0.5` only wrote to the array
             self.update({key: value})
+
+    def refilled(self, items: Mapping[Any, Any]) -> WatchedDict:
+        """This dict with other items, which count as no edit."""
+        dict.clear(self)
+        dict.update(self, items)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -152,27 +158,21 @@ class Group:
         return options
 
     def succeed(self, earlier: Group) -> None:
-        """Take over the dict that the caller may hold."""
-        dict.clear(earlier.view)
-        dict.update(earlier.view, self.view)
-        self.view = earlier.view
+        """Take over the dicts that the caller may hold."""
+        if self._by_name is not None and earlier._by_name is not None:
+            self._by_name = earlier._by_name.refilled(self._by_name)
+            dict.update(self.view, lr_mult=self._by_name)
+        self.view = earlier.view.refilled(self.view)
 
-    @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            if type(error) not in (TypeError, ValueError):  # a schedule's own
-                raise
-            raise type(error)(f"param_groups[{self._number}]: {error}").with_traceback(error.__traceback__) from None
+    def named_in_errors(self) -> AbstractContextManager[None]:
+        return errors_naming(f"param_groups[{self._number}]")
 
     def _take_factors(self, by_name: Mapping[Any, Any] | None) -> None:
         factors = check_factors(by_name or {}, self.keys, "this group")
         if by_name is not self._by_name:
             self._by_name = None if by_name is None else WatchedDict({}, self.view.on_edit)
         if self._by_name is not None:
-            dict.update(self._by_name, factors)
-            self._by_name.edits = 0
+            self._by_name.refilled(factors).edits = 0
         self._planned_for = ()
 
     def _take(self, tuning: Tuning, values: Mapping[str, float]) -> bool:
@@ -215,8 +215,8 @@ def scheduled_value(name: str, schedule: Schedule, step: int) -> float:
 
 
 def check_factors(by_name: Mapping[Any, Any], keys: Iterable[Key], whose: str) -> dict[Key, float]:
-    known = set(keys) if by_name else set()
+    known = {key: key for key in keys} if by_name else {}  # np.int64(1) becomes 1
     for key in by_name:
         if key not in known:
             raise ValueError(f"lr_mult: expected a parameter of {whose}, found {key!r}{suggestion(key, known)}")
-    return {key: non_negative(f"lr_mult[{key!r}]", factor) for key, factor in by_name.items()}
+    return {known[key]: non_negative(f"lr_mult[{key!r}]", factor) for key, factor in by_name.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from . import backends, checkpoint_file
 from .arrays import Array
@@ -14,7 +14,7 @@ from .config import configuration
 from .engine import Engine
 from .groups import Edits, Whole, scheduled_value
 from .options import DEFAULT, Key, Rate, Schedule
-from .parameters import Grads, Parameters, Params, split_groups
+from .parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .restore import restore
 from .rule import Rule
 from .state import ParamState, StateStore
@@ -57,6 +57,7 @@ class Optimizer:
     """
 
     _rule: ClassVar[Rule]
+    _reordered = False  #: by `from_config`
 
     def __init__(self, params: Params, grads: Grads | None, options: Mapping[str, Any]) -> None:
         defaults = {name: value for name, value in options.items() if value is not DEFAULT}
@@ -181,6 +182,9 @@ class Optimizer:
         counts = f"{len(self._engine.params.keys)} parameters in {len(self._views)} groups"
         return f"<{type(self).__name__}: {counts}, backend {self.backend!r}>"
 
+    def __copy__(self) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} cannot be copied without its weights; use copy.deepcopy")
+
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and a checkpoint, since the engine's tables hold these arrays' addresses."""
         engine = self._engine
@@ -204,6 +208,8 @@ class Optimizer:
         self._state.positions = parameters.positions
 
     def _in_order(self, grads: Grads | None) -> Sequence[Array] | None:
+        if self._reordered:
+            check_keyed(grads)
         if grads is not None:
             return self._engine.params.in_order(grads)
         if self._engine.bound is None:

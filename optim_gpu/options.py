@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
@@ -191,6 +192,17 @@ ALIASES = {
     "b1": "beta1",
     "b2": "beta2",
 }
+
+
+@contextmanager
+def errors_naming(place: str) -> Iterator[None]:
+    """Says where a refusal arose."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if type(error) not in (TypeError, ValueError):  # a schedule's own
+            raise
+        raise type(error)(f"{place}: {error}").with_traceback(error.__traceback__) from None
 
 
 def suggestion(name: object, known: Iterable[Key]) -> str:

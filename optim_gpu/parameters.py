@@ -137,6 +137,15 @@ def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
     return dict(params)
 
 
+def check_keyed(grads: Grads | None) -> None:
+    """For parameters that a configuration has reordered, a sequence could be meant in either order."""
+    if grads is not None and not isinstance(grads, Mapping):
+        raise TypeError(
+            "grads: expected a dict by name, since the configuration's param_groups changed the parameters' order; "
+            f"found {type(grads).__name__}"
+        )
+
+
 def _listed(items: Any, name: str) -> list[Any]:
     if isinstance(items, Set | str | bytes) or not isinstance(items, Iterable):  # a set has no order
         raise TypeError(f"{name}: expected an array, or arrays in a sequence or a dict; found {type(items).__name__}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array, is_array
-from .backends.base import STEPS, USED, in_every_part
+from .backends.base import STEPS, USED
 from .checkpoint import SCHEDULE, Unread, check_version, dtype_name, field
 from .checks import check_count, check_rate, check_scale
 from .engine import Engine
@@ -36,8 +36,8 @@ def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
             raise ValueError(f"{source}: {error}") from None
         if _replayed(options.params, options.scale) != _replayed(engine.params, engine.grad_scale):
             engine.params.edits.check()
-        if lost := ", ".join(sorted(options.lost_schedules)):
-            message = f"{source}: the saved run had a schedule for {lost}; this optimizer keeps its constant instead"
+        if unlike := ", ".join(sorted(options.unlike)):
+            message = f"{source}: only one of the two runs has a schedule or scaler for {unlike}, which stays as it is"
             warnings.warn(message, stacklevel=3)
         state.write(store, options.params)
         options.write(engine)
@@ -99,13 +99,13 @@ class _State:
             for at, array in store.arrays[state.name].items():
                 if (state.name, at) in self._arrays:
                     backend.upload(array, _values(self._arrays[state.name, at]))
-                elif state is AVERAGE:
-                    backend.copy(array, weights[at])
                 else:
-                    array.fill(in_every_part(state.first_value(options[at]), array.dtype))
+                    store.start_again(state, at, options[at], weights[at])
         for (name, at), array in zip(lacking, made, strict=True):
             store.arrays[name][at] = array
-        store.calls = self._calls
+        # A replay would use them unseen, so under a graph they count as made.
+        unsaved = {(name, at) for name, arrays in store.arrays.items() for at in arrays} - self._arrays.keys()
+        store.calls, store.reset = self._calls, set() if params.edits.locked else unsaved
         store.clear_outcome()
 
 
@@ -127,7 +127,7 @@ class _Options:
         self._rule, self._device = live.whole.rule, live.device
         self._streak = check_count("streak", saved.get("streak"), 0)
         self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
-        self.lost_schedules: set[str] = set()
+        self.unlike: set[str] = set()  #: the options in which this run will part from the saved one
         scale = read_option(self._rule, "grad_scale", saved.get("grad_scale"))
         self.scale = self._check_scale(scale, engine.grad_scale)
 
@@ -141,8 +141,11 @@ class _Options:
                 if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
                     self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
                 groups.append(self._merged(own, group.view) | {"params": group.arrays()})
-            self.lost_schedules |= {name for name in SCHEDULABLE if own.get(name) == SCHEDULE} - group.schedules.keys()
+            self.unlike |= {name for name in SCHEDULABLE if own.get(name) == SCHEDULE} ^ group.schedules.keys()
         defaults = self._merged(field(saved, "defaults", dict), live.defaults)
+        lr, saved_lr = defaults.get("lr"), saved["defaults"].get("lr", SCHEDULE)
+        if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
+            self._write_later("lr", lr, check_rate(saved_lr, self._device))
         whole = Whole.of(self._rule, defaults, self.scale, saved.get("skip_nonfinite"))
         self.params = Parameters.of(whole, groups, defaults, live.edits)
 
@@ -151,6 +154,8 @@ class _Options:
             if not isinstance(live, LossScaler):
                 raise ValueError("grad_scale: expected a LossScaler, as the saved optimizer had; found none")
             return saved
+        if isinstance(live, LossScaler):
+            self.unlike.add("grad_scale")
         if saved is not None:
             saved = check_scale(saved, self._device)
             if is_array(live):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from . import backends
 from .config import SCHEDULES
-from .options import ALIASES, CONVENTIONS, decay_pair, flag, suggestion
+from .options import ALIASES, CONVENTIONS, decay_pair, errors_naming, flag, suggestion
 from .rule import Rule
 from .scaler import LossScaler
 
@@ -145,12 +145,10 @@ def _read_made(name: str, mapping: Mapping[Any, Any]) -> Any:
     """A schedule or a loss scaler."""
     kind, pairs = take_type(mapping, ["LossScaler"] if name == "grad_scale" else SCHEDULES, name)
     signature = inspect.signature(_MADE[kind])
-    try:
+    with errors_naming(name):
         given = by_name(pairs, signature.parameters, kind)
         signature.bind(**given)
         return _MADE[kind](**{field: _read_field(field, value) for field, value in given.items()})
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{name}: {error}") from None
 
 
 def _read_field(field: str, value: Any) -> Any:

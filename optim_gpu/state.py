@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from .arrays import Array, Descriptors, Layout, describe
-from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger
+from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, in_every_part
 from .checks import check_array, check_count, check_match, check_scale
 from .geometry import packed_like
 from .options import Key
-from .rule import AVERAGE, Rule, Settings
+from .rule import AVERAGE, Options, Rule, Settings, State
 from .scaler import LossScaler
 
 
@@ -23,6 +23,8 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.positions: Mapping[Key, int] = {}
         #: For each of the rule's states, the arrays by their parameter's position.
         self.arrays: dict[str, dict[int, Array]] = {state.name: {} for state in rule.all_states}
+        #: The arrays that a loaded checkpoint lacked. Like new ones, they get their first values at their first use.
+        self.reset: set[tuple[str, int]] = set()
         self.counts: Array | None = None
         self.calls = 0  #: of `step`, which schedules go by
         self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
@@ -50,6 +52,9 @@ class StateStore(Mapping[Key, "ParamState"]):
             users = {at: settings for at, settings in stepped.items() if settings.needs[k]}
             lacking: dict[float, dict[int, Layout]] = {}
             for at, settings in users.items():
+                if (state.name, at) in self.reset:
+                    self.start_again(state, at, settings.options, params.owners[at])
+                    self.reset.remove((state.name, at))
                 if at not in arrays and (layout := params.layouts[at]):
                     lacking.setdefault(state.first_value(settings.options), {})[at] = packed_like(layout)
             for start, layouts in lacking.items():
@@ -60,6 +65,13 @@ class StateStore(Mapping[Key, "ParamState"]):
                     arrays[at] = array
             operands += [arrays[at] if at in users else None for at in range(len(self))]
         return describe(operands, lambda _: "state", lambda _: True)
+
+    def start_again(self, state: State, at: int, options: Options, weights: Array) -> None:
+        array = self.arrays[state.name][at]
+        if state is AVERAGE:
+            self.backend.copy(array, weights)
+        else:
+            array.fill(in_every_part(state.first_value(options), array.dtype))
 
     def grow_counts(self) -> Array:
         """The counts, with a row for every parameter. A program that held the old ones is stale."""
@@ -132,6 +144,7 @@ class ParamState(Mapping[str, Any]):
             backend.copy(live, given)
             # Otherwise a first step, after skipped ones, would overwrite it.
             self._store.grow_counts()[self._at, USED] |= used_bit(name)
+        self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()

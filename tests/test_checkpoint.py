@@ -141,24 +141,62 @@ def test_options_are_carried_into_the_same_dicts_and_to_later_groups(xp, carry):
 
 
 def test_a_live_schedule_stays_and_arrays_are_written_in_place(xp, carry):
-    source = og.SGD(ones(xp), xp.array(0.25), momentum=0.5, grad_scale=8)
+    source = og.SGD(ones(xp), xp.array(0.25), momentum=lambda step: 0.5, grad_scale=8)
     lr, scale, schedule = xp.ones(1, "float32"), xp.ones(()), lambda step: 0.9
     carry(source, target := og.SGD(ones(xp), lr, momentum=schedule, grad_scale=scale))
     assert (target.lr is lr, target.param_groups[0]["momentum"] is schedule) == (True, True)
     assert (lr.item(), scale.item()) == (0.25, 8)
 
 
-def test_a_schedule_that_would_be_lost_gives_a_warning(carry):
-    target = og.SGD(np.ones(1), 0.5)
-    with pytest.warns(UserWarning, match="had a schedule for lr"):
-        carry(og.SGD(np.ones(1), lambda step: 1), target)
+@pytest.mark.parametrize(("saved", "live"), [(lambda step: 1, 0.5), (1, lambda step: 0.5)])
+def test_a_schedule_on_one_side_only_gives_a_warning_and_the_live_rate_stays(carry, saved, live):
+    target = og.SGD(np.ones(1), live)
+    with pytest.warns(UserWarning, match="only one of the two runs has a schedule or scaler for lr"):
+        carry(og.SGD(np.ones(1), saved), target)
     assert target.lr == 0.5
+
+
+def test_a_rate_array_that_only_later_groups_will_use_is_restored(carry):
+    source, target = (og.SGD([{"params": np.ones(1), "lr": 1}], np.array(lr)) for lr in (0.25, 0.5))
+    carry(source, target)
+    target.add_param_group({"params": np.ones(1)})
+    assert target.param_groups[1]["lr"] == 0.25
+
+
+def test_factors_with_numpy_keys_are_carried_into_the_dict_that_the_caller_holds(carry):
+    source, target = (og.SGD(np.ones(1), 1, lr_mult={np.int64(0): factor}) for factor in (2, 3))
+    held = target.param_groups[0]["lr_mult"]
+    carry(source, target)
+    held[0] *= 2
+    target.step(np.ones(1))
+    assert target.param_groups[0]["params"][0] == -3
+
+
+def test_state_that_was_reset_starts_from_the_weights_and_options_of_its_first_step(xp, carry):
+    fresh, used = (og.Adagrad(ones(xp, (2, 1)), ema_decay=0.5) for _ in range(2))
+    used.step(ones(xp, (2, 1)))
+    carry(fresh, used)
+    for opt in (fresh, used):
+        opt.param_groups[0]["params"][0][...] = opt.param_groups[0]["initial_accumulator_value"] = 3
+    assert everything(used) == everything(fresh)
+    for opt in (fresh, used):
+        opt.step(og.Rows(xp.array([0]), ones(xp, (1, 1))))
+    assert everything(used) == everything(fresh)
+
+
+def test_state_that_is_assigned_after_a_reset_holds(carry):
+    (opt := og.Adagrad(np.ones(1))).step(np.ones(1))
+    carry(og.Adagrad(np.ones(1)), opt)
+    opt.state[0]["sum"] = np.full(1, 5.0)
+    opt.step(np.ones(1))
+    assert opt.state[0]["sum"] == 6
 
 
 def test_a_scaler_takes_the_saved_scale_and_rates_in_place(xp, carry):
     scaler = og.LossScaler()
     target, scale = og.SGD(ones(xp), grad_scale=scaler), scaler.scale
-    carry(og.SGD(ones(xp)), target)
+    with pytest.warns(UserWarning, match="scaler for grad_scale"):
+        carry(og.SGD(ones(xp)), target)
     assert (scale.item(), target.config()["skip_nonfinite"]) == (65536, True)
     carry(og.SGD(ones(xp), grad_scale=og.LossScaler(4, growth=3, interval=1)), target)
     target.step(ones(xp))
@@ -311,3 +349,8 @@ def test_a_copy_steps_the_copied_arrays_as_the_original_would(xp, duplicate, ear
     found = [twin.train() for _ in range(3)]
     assert found == [original.train() for _ in range(3)] == [untouched.train() for _ in range(3)]
     assert (type(twin.opt), twin.opt.note) == (og.AdamW, "mine")
+
+
+def test_a_shallow_copy_is_refused():
+    with pytest.raises(TypeError, match="cannot be copied without its weights"):
+        copy.copy(og.Adam(np.ones(1)))

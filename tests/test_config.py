@@ -85,6 +85,17 @@ def test_a_written_group_needs_only_what_is_special():
     assert [(g["weight_decay"], g["betas"]) for g in opt.param_groups] == [(0.01, (0.7, 0.999)), (0, (0.7, 0.5))]
 
 
+def test_a_sequence_of_gradients_is_refused_once_groups_have_changed_the_order():
+    config, grads = {"type": "sgd", "lr": 1, "param_groups": [{"params": "a"}]}, named()
+    opt = og.from_config(config, params := named())
+    for call in (opt.step, lambda listed: og.from_config(config, params, grads=listed)):
+        with pytest.raises(TypeError, match="expected a dict by name"):
+            call(list(grads.values()))
+    opt.step(grads)
+    og.from_config(config | {"param_groups": [{"params": "c"}]}, params).step(list(grads.values()))
+    assert (params["a"] == -1).all()
+
+
 def test_from_config_binds_gradients():
     og.from_config({"type": "sgd", "lr": 1}, param := np.ones(1), grads=np.ones(1)).step()
     assert param == 0
@@ -109,7 +120,7 @@ def test_from_config_binds_gradients():
         ),
         ({"bounds": "(0, None)", "ema_decay": "null", "convention": None}, {"bounds": (0, None)}),
         ({"convention": "Keras", "backend": "NumPy"}, {"convention": "keras"}),
-        ({"lr_mult": {"b": "2"}}, {"lr_mult": {"b": 2}}),
+        ({"lr_mult": {"b": "2"}, "weight_decay": None}, {"lr_mult": {"b": 2}}),
         ({"lr": {"Type": "Cosine", "START": "1e-2", "steps": "1e4"}}, {"lr": schedules.cosine(0.01, 10_000)}),
         (
             {"lr": {"type": "piecewise", "boundaries": "10_000, 2e4", "values": ["1", 2, 3]}},
@@ -163,6 +174,7 @@ def test_torchs_alpha_is_rmsprops_rho_and_nothing_else():
         ({"lr_mult": [["a", 1], ["a", 2]]}, "each key once"),
         ({"param_groups": [{"params": ["a"]}, {"params": ["a"]}]}, r"param_groups\[1\]: .*no other group has"),
         ({"param_groups": [{"lr": 1}]}, "expected under 'params'"),
+        ({"param_groups": [{"params": "a", "skip_nonfinite": True}]}, "option of the whole optimizer"),
         ({"param_groups": "a"}, "expected a list of dicts"),
     ],
 )
