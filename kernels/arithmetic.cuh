@@ -15,8 +15,16 @@ namespace og {
 using int64 = long long;
 
 #ifndef __CUDACC__
+#if defined(__x86_64__) && !defined(__FMA__)  // An emulated fma would be slower than NumPy.
+INLINE float fma(float a, float b, float c) { return a * b + c; }
+INLINE double fma(double a, double b, double c) { return a * b + c; }
+#else
 INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+#endif
+INLINE float abs(float x) { return __builtin_fabsf(x); }
+INLINE double abs(double x) { return __builtin_fabs(x); }
+INLINE void memcpy(void* to, const void* from, unsigned long size) { __builtin_memcpy(to, from, size); }
 INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 INLINE double log(double x) { return __builtin_log(x); }

@@ -46,11 +46,6 @@ INLINE Squares gather(const Squares* sums, int64 count) {
   return block_sum<kBlock>(own);
 }
 
-template <class T>
-INLINE T or_infinite(T x, T greatest) {
-  return abs(x) > greatest ? T(__int_as_float(0x7f800000)) : x;
-}
-
 // Adds this thread's whole runs of four, from element i on.
 template <class V, int kBlock, class Access>
 INLINE void add_runs(Squares& own, const char* grad, int& i, int count, typename V::T greatest) {

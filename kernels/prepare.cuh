@@ -1,5 +1,5 @@
-// The prepare phase on a GPU. One thread for each array advances its count and writes its task.
-// As a launch of its own, it cannot race with the blocks that read the result.
+// The prepare phase: it advances an array's count and writes its task. On a GPU it is a launch of its own,
+// with a thread for each array, so it cannot race with the blocks that read the result.
 #pragma once
 #include "tables.cuh"
 

@@ -1,4 +1,4 @@
-// The rows of the tables that optim_gpu/backends/cuda_program.py fills. Every host-written field is 8 bytes.
+// The rows of the tables that optim_gpu/backends/tables.py fills. Every host-written field is 8 bytes.
 #pragma once
 #include "step.cuh"
 #include "verdict.cuh"
@@ -8,6 +8,13 @@ namespace og {
 // The address of an operand that is not there, as in optim_gpu/arrays.py. 0 is an empty array's.
 constexpr int64 kAbsent = -1;
 
+template <class Stored>
+INLINE Stored read_unaligned(const char* address) {
+  Stored stored;
+  memcpy(&stored, address, sizeof stored);
+  return stored;
+}
+
 // A number that the host gave, or that is read from a one-element array when the step runs.
 struct Number {
   enum Kind : int64 { kValue, kFloat32, kFloat64, kInt32, kInt64 } kind;
@@ -16,19 +23,12 @@ struct Number {
     const char* address;
   };
 
-  template <class Stored>
-  INLINE double read_as() const {
-    Stored stored;
-    memcpy(&stored, address, sizeof stored);  // at any alignment
-    return double(stored);
-  }
-
   INLINE double read() const {
     switch (kind) {
-      case kFloat32: return read_as<float>();
-      case kFloat64: return read_as<double>();
-      case kInt32: return read_as<int>();
-      case kInt64: return read_as<int64>();
+      case kFloat32: return read_unaligned<float>(address);
+      case kFloat64: return read_unaligned<double>(address);
+      case kInt32: return read_unaligned<int>(address);
+      case kInt64: return read_unaligned<int64>(address);
       default: return value;
     }
   }
@@ -54,7 +54,11 @@ struct Selection {
 
   INLINE int64 index(int64 row) const {
     const char* at = indices + row * stride;
+#ifdef __CUDACC__
     return item_size == 4 ? *reinterpret_cast<const int*>(at) : *reinterpret_cast<const int64*>(at);
+#else  // NumPy's may be misaligned.
+    return item_size == 4 ? read_unaligned<int>(at) : read_unaligned<int64>(at);
+#endif
   }
 };
 

@@ -25,6 +25,15 @@ struct Verdict {
   int64 skipped;
 };
 
+template <class T>
+INLINE T or_infinite(T x, T greatest) {
+#ifdef __CUDACC__
+  return abs(x) > greatest ? T(__int_as_float(0x7f800000)) : x;
+#else
+  return abs(x) > greatest ? T(__builtin_inf()) : x;
+#endif
+}
+
 struct Guard {
   int64 skip_nonfinite;
   double* grad_norm;  // this and `skipped` are null in a stateless call

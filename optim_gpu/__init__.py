@@ -10,6 +10,7 @@ from .rules.adam import Adam, AdamW, adam_step, adamw_step
 from .rules.rmsprop import RMSprop, rmsprop_step
 from .rules.sgd import SGD, sgd_step
 from .scaler import LossScaler
+from .threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
@@ -30,7 +31,9 @@ __all__ = [
     "adamw_step",
     "create",
     "from_config",
+    "get_num_threads",
     "rmsprop_step",
     "schedules",
+    "set_num_threads",
     "sgd_step",
 ]

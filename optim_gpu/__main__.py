@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 from typing import Any
 
 import numpy as np
 
-from . import __version__, driver, sgd_step
+from . import __version__, driver, get_num_threads, sgd_step
+from .backends.base import BuildError
+from .backends.native_compiler import compiler
+
+
+def native_status() -> str:
+    try:
+        sgd_step(np.ones(1), np.ones(1), backend="native")
+    except BuildError as error:
+        cure = "install GCC or Clang, or name a working one in CXX. Until then, steps on NumPy arrays are slower"
+        return f"not available\n  reason: {_gist(error)}\n  cure: {cure}"
+    return f"available ({compiler(os.environ.get('CXX', ''))[0]}, up to {get_num_threads()} threads)"
 
 
 def cuda_status() -> str:
@@ -52,6 +64,7 @@ def main() -> None:
     argparse.ArgumentParser("python -m optim_gpu", description="Print versions and backend status.").parse_args()
     print(f"optim_gpu {__version__}, Python {platform.python_version()}")
     print(f"backend numpy: available (NumPy {np.__version__})")
+    print(f"backend native: {native_status()}")
     print(f"backend cuda: {cuda_status()}")
 
 

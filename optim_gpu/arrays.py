@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from . import foreign
+from . import foreign, scan
 
 #: A NumPy or CuPy array, or another library's GPU array.
 Array: TypeAlias = Any
@@ -110,6 +110,11 @@ def describe(
                 layouts.append((array.shape, array.strides, array.dtype, memory.device_id))
                 addresses.append(memory.ptr)
         return Descriptors(arrays, layouts, addresses)
+    if scanned := scan.scan(owners := tuple(arrays)):
+        locked = [at for at, array in enumerate(owners) if array is not None and not array.flags.writeable]
+        if not any(map(written, locked)):
+            layouts = [None if array is None else (array.shape, array.strides, array.dtype, HOST) for array in owners]
+            return Descriptors(owners, layouts, unpacked(scanned, len(owners)))
     return _describe_others(arrays, label, written, beside, grads)
 
 
@@ -137,33 +142,8 @@ def _describe_others(
     return Descriptors(
         owners,
         [None if a is None else (a.shape, a.strides, a.dtype, _device_of(a)) for a in owners],
-        [ABSENT if a is None else _address_of(a) for a in owners],
+        [ABSENT if a is None else address_of(a) for a in owners],
     )
-
-
-class Recogniser:
-    """Describes CuPy arrays that are laid out like earlier ones, in three quarters of the time."""
-
-    def __init__(self, earlier: Descriptors) -> None:
-        self._layouts, self._expected = earlier.layouts, []
-        if not earlier.selections and all(earlier.layouts) and not isinstance(earlier.owners[0], np.ndarray):
-            # CuPy's flag is much quicker to read than its strides.
-            self._expected = [
-                (a.shape, None if a._c_contiguous else a.strides, a.dtype, a.data.device_id) for a in earlier.owners
-            ]
-
-    def __call__(self, arrays: Sequence[Array]) -> Descriptors | None:
-        if not self._expected:
-            return None
-        addresses, ndarray = [], sys.modules["cupy"].ndarray
-        for array, (shape, strides, dtype, device) in zip(arrays, self._expected, strict=True):
-            if type(array) is not ndarray or array.shape != shape or array.dtype is not dtype:
-                return None
-            memory = array.data
-            if memory.device_id != device or not (array.strides == strides if strides else array._c_contiguous):
-                return None
-            addresses.append(memory.ptr)
-        return Descriptors(arrays, self._layouts, addresses)
 
 
 def _select(rows: Rows, name: str) -> Selection:
@@ -219,13 +199,17 @@ def _device_of(array: Array) -> int:
     return HOST if isinstance(array, np.ndarray) else int(array.data.device_id)
 
 
-def _address_of(array: Array) -> int:
+def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
 
 
 def packed(words: Sequence[int]) -> bytes:
     """As int64, three times as fast as `np.array` would have it."""
     return struct.pack(f"{len(words)}q", *words)
+
+
+def unpacked(words: bytes, count: int) -> list[int]:
+    return [*struct.unpack_from(f"{count}q", words)]
 
 
 def device_name(device: int) -> str:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from . import sparse
-from .arrays import ABSENT, HOST, Array, Descriptors, Layout, Recogniser, describe
+from . import scan, sparse
+from .arrays import ABSENT, HOST, Array, Descriptors, Layout, address_of, describe
 from .backends.base import Backend, CaptureError, Ledger, Program
 from .checks import check_array, check_match, check_rate, check_scale
 from .groups import Group
 from .overlap import Fence, check_disjoint, reaches
 from .parameters import Parameters
 from .plan import Member, RowsLayout, Tuning, make_plan
+from .recognise import Recogniser, recogniser
 from .rule import STATE, Switches
 from .scaler import LossScaler
 from .state import StateStore
@@ -137,7 +138,7 @@ class Engine:
             loaded = self._replan(
                 [new or old for new, old in zip(layouts, loaded.layouts if loaded else layouts, strict=True)]
             )
-            self._recognise = Recogniser(original)
+            self._recognise = recogniser(original, self._backend.device)
         elif not loaded.fence.clears(original):
             self._check(original, self._written)
 
@@ -183,7 +184,7 @@ class Engine:
         self._state_names = [(name, at) for name, arrays in self.state.arrays.items() for at in arrays]
         state = [self.state.arrays[name][at] for name, at in self._state_names]
         self._targets = self.params.arrays.followed_by(describe(state, str, lambda _: False))
-        self._zeroing = None
+        self._zeroing, self._scanned = None, b""
 
     def _describe(self, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
         return describe(grads, self._label, written.__getitem__, self.params.arrays.owners[:1], len(grads))
@@ -204,13 +205,18 @@ class Engine:
         for tuning in self._tunings:  # A number in an array may have changed too, and here it is cheap to read.
             check_rate(tuning.lr, HOST)
         check_scale(self.state.grad_scale, HOST)
-        targets = zip(self._targets.owners, self._targets.layouts, strict=True)
-        for at, (array, layout) in enumerate(targets, len(self.params.keys)):
+        if (scanned := scan.scan(tuple(self._targets.owners))) and scanned == self._scanned:
+            return
+        by_address = self._backend.name == "native"
+        for at, (array, layout, address) in enumerate(zip(*self._targets[:3], strict=True), len(self.params.keys)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
                 raise ValueError(
                     f"{self._label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
                     f"a {'writable' if array.flags.writeable else 'read-only'} {array.dtype} one of shape {array.shape}"
                 )
+            if layout and by_address and array.size and (address_of(array), array.strides) != (address, layout[1]):
+                raise ValueError(f"{self._label(at)}: expected it to stay in its memory, found it moved by a resize")
+        self._scanned = scanned
 
     def _label(self, at: int) -> str:
         """Positions run through the gradients, then the targets."""

@@ -195,6 +195,12 @@ _check_arrays = lru_cache(maxsize=4096)(_check)
 _check_lists = lru_cache(maxsize=16)(_check)
 
 
+def forget() -> None:
+    """Make the next calls choose their backends and plans anew."""
+    _check_arrays.cache_clear()
+    _check_lists.cache_clear()
+
+
 def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count: int) -> list[Interval]:
     """A gradient that is its own `update_out` is checked as that, and only once."""
     layouts, addresses = arrays.layouts, arrays.addresses

@@ -53,7 +53,7 @@ class Optimizer:
     zero_grad
         Zero the gradients in the same pass.
     backend
-        ``"cuda"`` or ``"numpy"``. By default it follows the arrays.
+        ``"cuda"``, ``"native"`` or ``"numpy"``. By default it follows the arrays.
     """
 
     _rule: ClassVar[Rule]
@@ -175,7 +175,7 @@ class Optimizer:
 
     @property
     def backend(self) -> str:
-        """`"cuda"` or `"numpy"`."""
+        """`"cuda"`, `"native"` or `"numpy"`."""
         return self._state.backend.name
 
     def __repr__(self) -> str:

@@ -127,7 +127,7 @@ def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple
         if bound is None:
             return -math.inf
         tiny = float(np.finfo(real).tiny)
-        if real == "float32" and 0 < abs(bound) < tiny:  # A GPU would flush a subnormal bound to zero.
+        if 0 < abs(bound) < tiny:  # Kernels would flush a subnormal bound to zero.
             return tiny if bound > 0 else 0.0
         with np.errstate(all="ignore"):
             near = np.dtype(real).type(bound)
@@ -163,7 +163,7 @@ class _SharedOptions(TypedDict, total=False):
     decoupled_weight_decay: bool
     maximize: bool
     zero_grad: bool
-    backend: Literal["cuda", "numpy"] | None
+    backend: Literal["cuda", "native", "numpy"] | None
 
 
 class FunctionOptions(_SharedOptions, total=False):

@@ -89,9 +89,16 @@ class Fence:
         self._furthest = np.maximum.accumulate(np.append(0, fixed[:, 1]))  # of the first i targets
         self._low, self._high = np.array([reach(each) if each else (0, 0) for each in grads], np.int64).T.copy()
         self._written = written
+        self._cleared: list[int] | None = None
 
     def clears(self, grads: Descriptors) -> bool:
         """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
+        if grads.addresses is not self._cleared and not self._clears(grads):
+            return False
+        self._cleared = grads.addresses
+        return True
+
+    def _clears(self, grads: Descriptors) -> bool:
         at = np.frombuffer(packed(grads.addresses), np.int64)
         starts, ends = at + self._low, at + self._high
         if grads.selections:  # Their rows differ in number from step to step.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -97,7 +98,7 @@ class Settings:
     needs: tuple[bool, ...]  #: for each of the rule's states, then the average
     switches: Switches
     needs_step: bool
-    numbers: tuple[float, ...]  #: the options in their declared order, flattened
+    numbers: bytes  #: the options as doubles, in their declared order
 
 
 def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
@@ -136,7 +137,8 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
 
 def derive(rule: Rule, options: Options) -> Settings:
     """Work out what follows from checked options."""
-    numbers = tuple(float(x) for name, each in rule.all_options.items() for x in each.encode(getattr(options, name)))
+    encoded = [x for name, each in rule.all_options.items() for x in each.encode(getattr(options, name))]
+    numbers = struct.pack(f"{len(encoded)}d", *encoded)
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
     measured = options.clip_norm is not None
     switches = Switches(options.zero_grad, measured or bool(options.clip_value or options.bounds), measured)

@@ -61,7 +61,7 @@ class LossScaler:
             _check_backoff("backoff", backoff),
             check_count("interval", interval, 1),
         )
-        self._backend, self._taken = backends.choose(None, HOST), False
+        self._backend, self._taken = backends.choose("numpy", HOST), False
 
     @property
     def scale(self) -> Array:

@@ -1,8 +1,14 @@
+import os
 from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+from optim_gpu import backends, function, scan
+from optim_gpu.arrays import HOST
+from optim_gpu.backends.base import BuildError
+from optim_gpu.backends.native_compiler import compiler
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -54,10 +60,48 @@ def cupy(request):
     return cupy
 
 
-@pytest.fixture(scope="session", params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
-def xp(request):
-    """Runs one test body on each backend."""
-    return np if request.param == "numpy" else request.getfixturevalue("cupy")
+@cache
+def _why_not_native():
+    """A compiler that is there but fails is no reason to skip."""
+    try:
+        compiler(os.environ.get("CXX", ""))
+    except BuildError as error:
+        return str(error)
+
+
+@pytest.fixture
+def native():
+    if reason := _why_not_native():
+        pytest.skip(reason)
+
+
+@pytest.fixture(params=["numpy", "native", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    """Runs one test body on each backend, which it makes the automatic choice for its arrays."""
+    if request.param != "numpy":
+        request.getfixturevalue("cupy" if request.param == "cuda" else "native")
+    return request.param
+
+
+@pytest.fixture
+def xp(request, backend):
+    return request.getfixturevalue("cupy") if backend == "cuda" else np
+
+
+@pytest.fixture(autouse=True)
+def _numpy_where_called_for(request):
+    """As on a machine without a compiler."""
+    asked = "backend" in request.fixturenames and request.getfixturevalue("backend")
+    if asked != "numpy" and not _why_not_native():
+        yield
+        return
+    choose = backends.choose
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backends, "choose", lambda name, at: choose("numpy" if name is None and at == HOST else name, at))
+        patch.setattr(scan, "scan", lambda arrays: b"")
+        function.forget()
+        yield
+    function.forget()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The benchmarks' whole path, at sizes whose times mean nothing."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -36,7 +37,7 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     dense = {(workload, rule) for workload in workloads.DENSE for rule in (*CASES, "whole AdamW")}
     assert {(row["workload"], row["rule"]) for row in rows} == {*dense, ("rows", "Adam"), ("checkpoint", "Adam")}
-    assert "| resnet50 | Adam " in done.stdout
+    assert re.search(r"\| resnet50 +\| Adam ", done.stdout)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,6 +1,8 @@
 """`python -m optim_gpu`, and the choice of CuPy that it shares with the Makefile."""
 
 import ctypes
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -50,6 +52,16 @@ def test_without_cupy_it_gives_the_reason_and_the_cure(monkeypatch, pretend, mac
     status = command.cuda_status()
     assert "reason: CuPy is not installed" in status
     assert cure in status
+
+
+@pytest.mark.usefixtures("native")
+def test_it_names_the_compiler_or_why_there_is_none():
+    assert command.native_status().startswith("available (/")
+    environment = os.environ | {"CXX": "absent++"}
+    code = "from optim_gpu.__main__ import native_status; print(native_status())"
+    assert "'absent++', which was not" in subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, text=True
+    )
 
 
 def test_an_old_cupy_is_named(monkeypatch):

@@ -183,12 +183,13 @@ def test_bad_params_are_refused(params, message):
         og.Adam(params)
 
 
-def test_the_backend_follows_the_arrays(xp):
-    right, wrong = ("numpy", "cuda") if xp is np else ("cuda", "numpy")
-    assert og.SGD(ones(xp)).backend == og.SGD(ones(xp), backend=right).backend == right
-    for call in (lambda: og.SGD(ones(xp), backend=wrong), lambda: og.sgd_step(ones(xp), ones(xp), backend=wrong)):
-        with pytest.raises(ValueError, match=f"backend: expected '{right}'"):
-            call()
+def test_the_backend_follows_the_arrays(xp, backend):
+    assert og.SGD(ones(xp)).backend == og.SGD(ones(xp), backend=backend).backend == backend
+    for wrong in ["cuda"] if xp is np else ["native", "numpy"]:
+        with pytest.raises(ValueError, match=f"backend: expected .*'{backend}'"):
+            og.SGD(ones(xp), backend=wrong)
+        with pytest.raises(ValueError, match=f"backend: expected .*'{backend}'"):
+            og.sgd_step(ones(xp), ones(xp), backend=wrong)
 
 
 def test_state_is_freed_with_its_optimizer_without_the_collector(xp):

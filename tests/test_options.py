@@ -39,7 +39,7 @@ def test_every_option_refuses_a_bad_value_by_name(case, value):
 @every_rule
 @pytest.mark.parametrize(
     "unbuilt",
-    [{"backend": "native"}, {"rounding": "nearest"}, {"state_dtype": "int8"}, {"seed": 0}],
+    [{"rounding": "nearest"}, {"state_dtype": "int8"}, {"seed": 0}],
 )
 def test_what_is_not_built_is_refused(case, unbuilt):
     assert all(next(iter(unbuilt)) in message for message in refusals(case, **unbuilt))

@@ -7,7 +7,7 @@ namespace og {
 template <class T, bool kMomentum>
 struct SGD {
   T lr_inside, lr_outside, momentum, gain;
-  bool first, nesterov;
+  T first, nesterov;  // flags, which GCC would not vectorise as bool
 
   template <class Options>
   INLINE void prepare(const Options& options, Tick tick) {

@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 from ..arrays import HOST, device_name
 from .base import Backend
 from .numpy import NumpyBackend
 
-NAMES = ("cuda", "numpy")
+NAMES = ("cuda", "native", "numpy")
 
 
 def check_name(name: object) -> None:
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"backend: expected 'cuda', 'numpy' or None, found {type(name).__name__} {name!r}")
-    if name is not None and name not in NAMES:
-        raise ValueError(f"backend: expected 'cuda', 'numpy' or None, found {name!r}")
+    if name is not None and not (isinstance(name, str) and name in NAMES):
+        raise (ValueError if isinstance(name, str) else TypeError)(
+            f"backend: expected {', '.join(map(repr, NAMES))} or None, found {name!r}"
+        )
 
 
 def choose(name: object, device: int) -> Backend:
     """The backend for arrays on a device. Arrays are never copied to suit a name."""
     check_name(name)
-    backend = _for_device(device)
-    if name not in (None, backend.name):
-        raise ValueError(f"backend: expected {backend.name!r} for arrays on {device_name(device)}, found {name!r}")
-    return backend
+    if name is not None and (name == "cuda") != (device != HOST):
+        expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
+        raise ValueError(f"backend: expected {expected} for arrays on {device_name(device)}, found {name!r}")
+    if device != HOST:
+        from .cuda import CudaBackend
 
-
-@cache
-def _for_device(device: int) -> Backend:
-    if device == HOST:
+        return CudaBackend(device)
+    if name == "numpy":
         return NumpyBackend(device)
-    from .cuda import CudaBackend
+    from .native import NativeBackend
 
-    return CudaBackend(device)
+    return NativeBackend(required=name == "native")

@@ -27,6 +27,10 @@ class CaptureError(RuntimeError, ValueError):
     """A call that a CUDA graph could not replay, or an edit that a replay would ignore."""
 
 
+class BuildError(RuntimeError):
+    """The native backend has no compiler, or no place for what it builds."""
+
+
 class Scaling(NamedTuple):
     """A loss scaler on its device: LossScaler in kernels/verdict.cuh."""
 

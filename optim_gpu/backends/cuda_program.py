@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +9,11 @@ import cupy
 import numpy as np
 
 from ..arrays import Array, Descriptors, packed
-from ..checks import NUMBER_TYPES
-from ..geometry import real_size
 from ..plan import Plan, Slot, Tuning, Variant
 from . import cuda_kernels as kernels
 from .base import Ledger
 from .cuda_tables import Tables
-
-#: Header, as far as the host writes it, then zeros.
-_HEADER = struct.Struct("5q 3q 2q2dq 40x")
+from .tables import HEADER, batch, group_row, header, selection_rows, sparse_params
 
 
 class _Launch(NamedTuple):
@@ -35,9 +30,7 @@ class Blueprint:
         self.plan = plan
         self.constants: dict[Hashable, Array] = {}
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
-        self.sparse = [
-            s.param for variant, slots in plan.batches.items() if variant.addressing == "rows" for s in slots
-        ]
+        self.sparse = sparse_params(plan)
         if plan.measured:
             self.constants |= {
                 "squares": np.zeros(3 * plan.params, np.int64),
@@ -48,25 +41,8 @@ class Blueprint:
         self.launches = [launch for phase in zip(*phases, strict=True) for launch in phase]
 
     def _lay_out(self, variant: Variant, slots: list[Slot], last: bool) -> list[_Launch]:
-        columns = [(s.param, s.member.group, s.walk.size, len(s.walk.axes)) for s in slots]
-        params, groups, sizes, ranks = np.array(columns, np.int64).T
-        # Even an empty array has a part, since the measure phase ends when every array has reported.
-        chunks, parts = -(-sizes // kernels.CHUNK), np.maximum(-(-sizes // kernels.PART), 1)
+        rows, axis_rows, chunks, parts = batch(variant, slots, self.sparse, kernels.CHUNK, kernels.PART)
         numbers = np.arange(len(slots))
-        selections = numbers + (self.sparse.index(slots[0].param) if variant.addressing == "rows" else 0)
-        lr_mults = np.array([s.member.lr_mult for s in slots], np.float64).view(np.int64)
-        rows = [
-            params,
-            groups,
-            sizes,
-            _starts(chunks),
-            _starts(parts),
-            parts,
-            _starts(ranks),
-            ranks,
-            selections,
-            lr_mults,
-        ]
 
         def constant(name: str, words: Array) -> Hashable:
             self.constants[variant, name] = words
@@ -76,8 +52,8 @@ class Blueprint:
             self.scratch[variant, name] = length
             return variant, name
 
-        shared = (constant("slots", np.stack(rows, 1)), "addresses", "groups", "header")
-        axes = constant("axes", np.array([axis for s in slots for axis in s.walk.axes], np.int64))
+        shared = (constant("slots", rows), "addresses", "groups", "header")
+        axes = constant("axes", axis_rows)
         tasks = scratch("tasks", len(slots) * kernels.task_words(variant))
         applied = (
             tasks,
@@ -113,7 +89,7 @@ class CudaProgram:
         if not self._blueprint.launches:
             return
         if groups is not self._groups:
-            rows = b"".join(map(_group_row, groups))
+            rows = b"".join(map(group_row, groups))
             self._tables = self._tables or self._build(len(rows) // 8)
             self._tables.write("groups", rows)
             self._groups = groups
@@ -123,7 +99,7 @@ class CudaProgram:
             tables.write("addresses", packed(grads.addresses))
         self._addresses = grads.addresses
         if grads.selections and grads.selections is not self._selections:
-            tables.write("selections", _selection_rows(grads, self._blueprint.sparse))
+            tables.write("selections", selection_rows(grads, self._blueprint.sparse))
             self._selections = grads.selections
         stream = cupy.cuda.get_current_stream()
         tables.upload(stream)
@@ -138,49 +114,17 @@ class CudaProgram:
             "groups": group_words,
             "selections": 4 * len(blueprint.sparse),
             "addresses": params + len(self._targets.addresses),
-            "header": _HEADER.size // 8,
+            "header": HEADER.size // 8,
         }
         tables = Tables(lengths | {key: words.size for key, words in blueprint.constants.items()} | blueprint.scratch)
         tables.write("addresses", packed(self._targets.addresses), offset=params)
         for key, words in blueprint.constants.items():
             tables.write(key, words)
 
-        counts, skip_nonfinite, grad_norm, skipped, scaling = self._ledger
-        sums = (tables.address("squares"), tables.address("arrived")) if blueprint.plan.measured else (0, 0)
-        scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
-        guard = (skip_nonfinite, _address(grad_norm), _address(skipped), *scaler)
-        tables.write("header", _HEADER.pack(params, _address(counts), tables.address("selections"), *sums, *guard))
+        sums = (tables.address("squares"), tables.address("arrived")) if blueprint.plan.measured else ()
+        tables.write("header", header(params, self._ledger, tables.address("selections"), *sums))
         self._launches = [
             (kernel, (*map(tables.view, keys), *numbers), threads)
             for kernel, keys, threads, numbers in blueprint.launches
         ]
         return tables
-
-
-def _starts(lengths: Array) -> Array:
-    return lengths.cumsum() - lengths
-
-
-def _address(array: Array | None) -> int:
-    return 0 if array is None else int(array.data.ptr)
-
-
-def _group_row(group: Tuning) -> bytes:
-    options = group.settings.numbers
-    return b"".join(map(_number, (group.lr, group.grad_scale, group.step))) + struct.pack(f"{len(options)}d", *options)
-
-
-def _number(number: float | Array) -> bytes:
-    if isinstance(number, cupy.ndarray):
-        return struct.pack("qq", 1 + NUMBER_TYPES.index(number.dtype), number.data.ptr)
-    return struct.pack("qd", 0, number)
-
-
-def _selection_rows(grads: Descriptors, params: list[int]) -> bytes:
-    words: list[int] = []
-    for param in params:
-        rows, values = grads.selections.get(param), grads.layouts[param]
-        words += (
-            (real_size(values), rows.address, *rows.layout[1], rows.layout[2].itemsize) if rows and values else [0] * 4
-        )
-    return packed(words)

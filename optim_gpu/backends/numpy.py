@@ -11,7 +11,7 @@ import numpy as np
 from ..arrays import Array, Descriptors, Layout
 from ..plan import Member, Plan, Slot, Tuning, Variant
 from ..rule import GRAD, PARAM, STATE, Tick
-from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, in_every_part
+from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, Program, in_every_part
 from .numpy_blocks import BLOCK_BYTES, buffered, selected, sliced, valid_rows
 from .numpy_norm import Norm, Squares, conclude, squares_of
 from .numpy_step import Step
@@ -53,7 +53,7 @@ class NumpyBackend(Backend):
                 np.add.at(sums.reshape(-1), flat.ravel(), values[rows].astype(sums.dtype).ravel())
         return distinct, sums.astype(dtype, copy=False), (int(distinct[0]), int(distinct[-1]))
 
-    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> NumpyProgram:
+    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> Program:
         return NumpyProgram(plan, targets, ledger)
 
 

@@ -14,7 +14,7 @@ def test_temporaries_do_not_grow_with_the_arrays(case, grad):
     param, grad = np.ones((2500, 2000), "float32"), grad((2500, 2000))
     state = case.new_state(np, param)
     tracemalloc.start()
-    case.function(param, grad, state, step=1, weight_decay=0.1, maximize=True)
+    case.function(param, grad, state, step=1, weight_decay=0.1, maximize=True, backend="numpy")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4e6 < param.nbytes
@@ -24,5 +24,5 @@ def test_temporaries_do_not_grow_with_the_arrays(case, grad):
 def test_the_callers_error_mode_cannot_stop_a_step_halfway():
     params = [np.ones(2, "float32"), np.ones(2, "float32")]
     with np.errstate(all="raise"):
-        og.Adam(params, lr=0.1).step([np.full(2, np.inf, "float32"), np.ones(2, "float32")])
+        og.Adam(params, lr=0.1, backend="numpy").step([np.full(2, np.inf, "float32"), np.ones(2, "float32")])
     assert params[1] == pytest.approx(0.9)

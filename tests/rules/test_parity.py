@@ -38,15 +38,8 @@ PAIRS = [(name, name) for name in LAYOUTS] + [("c", "fortran"), ("gaps", "c"), (
 
 @every_case
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_numpy_follows_the_model_in_every_layout(case, dtype):
-    for model, param, state in train(np, case, dtype, PAIRS):
-        assert_follows(model, param, state)
-
-
-@every_case
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_gpu_follows_numpy_and_the_model_in_every_layout(cupy, case, dtype):
-    runs = zip(train(cupy, case, dtype, PAIRS), train(np, case, dtype, PAIRS), strict=True)
+def test_a_backend_follows_the_model_and_numpy_in_every_layout(xp, case, dtype):
+    runs = zip(train(xp, case, dtype, PAIRS), train(np, case.but(backend="numpy"), dtype, PAIRS), strict=True)
     for (model, param, state), (_, cpu_param, cpu_state) in runs:
         assert_follows(model, param, state)
         assert_close(param, cpu_param, STEPS)

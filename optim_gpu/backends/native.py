@@ -1,0 +1,105 @@
+"""Runs plans on a CPU with the CUDA source's own arithmetic, compiled as host C++."""
+
+from __future__ import annotations
+
+import ctypes
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import scan
+from ..arrays import HOST, Descriptors, address_of, packed
+from ..plan import Plan, Tuning, Variant
+from ..threads import get_num_threads
+from . import tables
+from .base import BuildError, Call, Ledger, Program
+from .native_compiler import library
+from .numpy import NumpyBackend
+from .source import assemble, inlined
+
+_warned = False
+
+
+class NativeBackend(NumpyBackend):
+    """Unless it is `required`, it becomes the NumPy backend when something cannot be built."""
+
+    name = "native"
+
+    def __init__(self, required: bool) -> None:
+        super().__init__(HOST)
+        self._required = required
+        self._attempt(_runtime)
+
+    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> Program:
+        program = self._attempt(lambda: NativeProgram(plan, ledger, targets))
+        return program or super().load(plan, targets, ledger)
+
+    def stateless(self, plan: Plan) -> Call:
+        program = self._attempt(lambda: NativeProgram(plan, Ledger(), Descriptors([], [], [])))
+        return program.call if program else super().stateless(plan)
+
+    def _attempt(self, build: Callable[[], Any]) -> Any:
+        global _warned
+        try:
+            return build() if self.name == "native" else None
+        except BuildError as error:
+            if self._required:
+                raise
+            if not _warned:
+                _warned = True
+                message = (
+                    f"Steps run on NumPy, which is slower (backend='numpy' says so without this warning), as {error}"
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            self.name = NumpyBackend.name
+            return None
+
+
+class _Runtime(NamedTuple):
+    step: Callable[..., int]  #: ctypes releases the GIL for it
+    part: int
+
+
+@cache
+def _runtime() -> _Runtime:
+    loaded = library(f"#define OG_OBJECT_SIZE {object.__basicsize__}\n{inlined('host/phases.cuh', 'host/scan.cuh')}")
+    scan.install(loaded)
+    return _Runtime(loaded.og_step, ctypes.c_int64.in_dll(loaded, "og_part").value)
+
+
+@cache
+def _loops(variant: Variant) -> int:
+    """The address of a variant's Loops. Dense arrays are strided ones without axes, so one library has both."""
+    if variant.addressing == "dense":
+        return _loops(variant._replace(addressing="strided"))
+    source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::kLoops<V>;\n'
+    return ctypes.addressof(ctypes.c_char.in_dll(library(source), "og_loops"))
+
+
+class NativeProgram:
+    """A plan as the Program of kernels/host/phases.cuh. A step only reads it, so threads may share a function's."""
+
+    def __init__(self, plan: Plan, ledger: Ledger, targets: Descriptors) -> None:
+        self._step, part = _runtime()
+        self._sparse, self._targets = tables.sparse_params(plan), packed(targets.addresses)
+        batches = {each: tables.batch(each, slots, self._sparse, part, part) for each, slots in plan.batches.items()}
+        words = [plan.measured, len(batches)]
+        for variant, batch in batches.items():
+            words += _loops(variant), address_of(batch.slots), address_of(batch.axes), len(batch.slots)
+        self._program = tables.header(plan.params, ledger) + packed(words)
+        self._small = sum(int(np.sum(batch.parts)) for batch in batches.values()) <= 1
+        self._pointed_to = batches, ledger, targets.owners
+
+    def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
+        rows = b"".join(map(tables.group_row, groups))
+        self._take(packed(grads.addresses) + self._targets, rows, tables.selection_rows(grads, self._sparse))
+
+    def call(self, arrays: Descriptors, tuning: Tuning) -> None:
+        self._take(packed(arrays.addresses), tables.group_row(tuning), b"")
+
+    def _take(self, addresses: bytes, groups: bytes, selections: bytes) -> None:
+        if not self._step(self._program, addresses, groups, selections, 1 if self._small else get_num_threads()):
+            raise MemoryError("there is no memory for a step's tasks")

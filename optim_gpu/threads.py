@@ -1,0 +1,56 @@
+"""How many threads the native backend may use."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from .checks import check_count
+
+_MOST = 4096
+_chosen: int | None = None
+
+
+def set_num_threads(n: int | None) -> None:
+    """Set the most threads that a step on NumPy arrays uses. The result does not depend on it.
+
+    None restores the default: as many as the process's CPU affinity and cgroup quota allow.
+    """
+    global _chosen
+    _chosen = None if n is None else min(check_count("n", n, 1), _MOST)
+
+
+def get_num_threads() -> int:
+    """The most threads that a step on NumPy arrays uses. A small step uses fewer."""
+    if _chosen:
+        return _chosen
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, cpu_quota())
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int:
+    """The CPUs' worth of time that the tightest of the process's cgroups grants, rounded up."""
+    quota = _MOST
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # A container sees its own cgroup as the top one, so the deeper folders may not exist.
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            folder = root / "sys/fs/cgroup" / controllers / group
+            with suppress(ValueError):  # no such file, or no limit
+                time, period = map(int, " ".join(_read(folder / name) for name in files).split())
+                quota = min(quota, math.ceil(time / period)) if time > 0 else quota
+    return quota
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
