@@ -16,7 +16,7 @@ from .workloads import DENSE, NAMES
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="time the NumPy backend even if there is a GPU")
+    parser.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
     parser.add_argument("--rules", nargs="+", choices=list(CASES), default=())
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=())
     parser.add_argument("--tiny", action="store_true", help="only try the path, on tiny arrays")
@@ -25,7 +25,7 @@ def main() -> None:
 
     machine = (None if arguments.cpu else find_gpu()) or find_cpu()
     if machine.simulated:
-        print("The GPU is simulated, so its work is counted and not timed. --cpu times NumPy.", file=sys.stderr)
+        print("The GPU is simulated, so its work is counted and not timed. --cpu times the CPU.", file=sys.stderr)
         print(text := counts(machine, arguments.tiny))
         return report.write(arguments.out / "counts.md", text + "\n")
     results = Results(machine.facts(), machine.on_gpu)

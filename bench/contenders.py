@@ -17,26 +17,36 @@ from .machine import Machine
 Step: TypeAlias = Callable[[], object]
 
 BOUND, UNBOUND, TEXTBOOK, PLAIN = "optim_gpu, bound", "optim_gpu", "textbook", "plain kernels"
+NUMPY = "optim_gpu, NumPy"
 TORCH = {"torch fused": {"fused": True}, "torch foreach": {"foreach": True}, "torch loop": {"foreach": False}}
 _START = 2.0**-6
 
 
-def contenders(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:
-    """All of them step the same `params`, each with state of its own. The textbook form comes first.
+class Unbound:
+    """A framework hands over gradients at new addresses, so this takes equal sets in turn."""
 
-    A framework hands over gradients at new addresses, so the unbound step takes equal sets in turn.
-    """
+    def __init__(self, opt: og.Optimizer, grad_sets: list[list[Any]]) -> None:
+        self.opt, self._turns = opt, itertools.cycle(grad_sets)
+
+    def __call__(self) -> None:
+        self.opt.step(next(self._turns))
+
+
+def contenders(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:
+    """All of them step the same `params`, each with state of its own. The textbook form comes first."""
     xp, case, make, grads = machine.xp, CASES[rule], getattr(og, rule), grad_sets[0]
-    steps = {TEXTBOOK: _per_array(xp, rule, params, grads, partial(case.expressions, xp))}
-    turns = itertools.cycle(grad_sets)
-    unbound = make(params, LR, **case.options)
-    steps[UNBOUND] = lambda: unbound.step(next(turns))
+    steps = {TEXTBOOK: per_array(xp, rule, params, grads, partial(case.expressions, xp))}
+    steps[UNBOUND] = Unbound(
+        make(params, LR, backend="cuda" if machine.on_gpu else "native", **case.options), grad_sets
+    )
     if machine.on_gpu:
         kernel = plain_kernel(xp, rule)
         steps[BOUND] = make(params, LR, grads=grads, **case.options).step
-        steps[PLAIN] = _per_array(
+        steps[PLAIN] = per_array(
             xp, rule, params, grads, lambda t, p, g, *state: kernel(g, LR, 1 - 0.9**t, 1 - 0.999**t, p, *state)[1:]
         )
+    else:
+        steps[NUMPY] = Unbound(make(params, LR, backend="numpy", **case.options), grad_sets)
     return steps | (_torch_variants(machine.torch, rule, params, grads) if machine.torch else {})
 
 
@@ -68,7 +78,7 @@ def tensor_of(torch: Any, array: Any) -> Any:
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
 
 
-def _per_array(xp: Any, rule: str, params: list[Any], grads: list[Any], update: Callable[..., Any]) -> Step:
+def per_array(xp: Any, rule: str, params: list[Any], grads: list[Any], update: Callable[..., Any]) -> Step:
     rows = [[p, g, *(xp.zeros_like(p) for _ in CASES[rule].states)] for p, g in zip(params, grads, strict=True)]
     count = itertools.count(1)
 

@@ -13,7 +13,8 @@ from .by_hand import CASES
 from .contenders import Step
 from .machine import Machine, optional
 from .report import table
-from .workloads import ROW_WIDTH, ROWS, TABLES, elements, workloads
+from .sparse_rows import TABLES
+from .workloads import ROW_WIDTH, ROWS, elements, workloads
 
 
 def count(cudasim: Any, name: str, step: Step, size: int, least: int) -> tuple[str, ...]:

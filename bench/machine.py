@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import os
 import platform
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 import optim_gpu as og
+from optim_gpu.backends.native_compiler import compiler
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -56,7 +58,8 @@ class Machine:
             "torch": self.torch.__version__ if self.torch else "not available on this device",
         }
         if not self.on_gpu:
-            return facts | ({"torch threads": str(self.torch.get_num_threads())} if self.torch else {})
+            version = subprocess.check_output([*compiler(os.environ.get("CXX", "")), "--version"], text=True)
+            return facts | {"compiler": version.splitlines()[0], "threads, torch's too": str(og.get_num_threads())}
         driver = self.xp.cuda.runtime.driverGetVersion()
         return facts | {
             "CuPy": self.xp.__version__,
@@ -66,7 +69,9 @@ class Machine:
 
 
 def find_cpu() -> Machine:
-    return Machine(np, optional("torch"), _processor(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    if torch := optional("torch"):
+        torch.set_num_threads(og.get_num_threads())
+    return Machine(np, torch, _processor(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
 def find_gpu() -> Machine | None:

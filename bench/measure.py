@@ -11,18 +11,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 import optim_gpu as og
 
-from . import checkpoints, whole_step
+from . import ceiling, checkpoints, overheads, sparse_rows, whole_step
 from .by_hand import CASES, LR, plain_kernel
-from .contenders import UNBOUND, Step, check, contenders
+from .contenders import NUMPY, UNBOUND, Step, Unbound, check, contenders
 from .machine import ROOT, Machine, optional
-from .timing import FULL, TINY, Effort, Timing, interleave
-from .workloads import NAMES, ROW_WIDTH, ROWS, TABLES, Shape, elements, workloads
+from .timing import ON_CPU, ON_GPU, TINY, Effort, Timing, interleave
+from .workloads import NAMES, ROW_WIDTH, ROWS, Shape, elements, workloads
 
 _COPY = "copy"
 #: For each element: the weights, the gradients, every contender's state, and temporaries.
@@ -48,14 +48,14 @@ class Results:
     failures: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     host_seconds: dict[str, float] = field(default_factory=dict)
-    temporary_bytes: int | None = None  #: the NumPy backend's peak
+    temporary_bytes: dict[str, int] = field(default_factory=dict)  #: each CPU backend's peak in a step
 
 
 def measure(
     machine: Machine, results: Results, tiny: bool, rules: Sequence[str] = (), only: Sequence[str] = ()
 ) -> Iterator[str]:
     """Fill `results`, and name each part as it is finished."""
-    effort = TINY if tiny else FULL
+    effort = TINY if tiny else ON_GPU if machine.on_gpu else ON_CPU
     if machine.simulated:
         results.notes.append("The device is simulated, so no timing is reported.")
     elif tiny:
@@ -65,14 +65,14 @@ def measure(
         yield "host time"
     every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
     if not machine.on_gpu:
-        results.notes.append("The copy and the NumPy backend use one thread, and torch may use more.")
+        results.notes.append("The copy, the textbook form and the NumPy backend use one thread.")
     source = _random(machine.xp, every["large"])[0]
     target = source.copy()
     for workload, rule, least_bytes, checked_steps in _cases(machine, results, every, tiny, rules, only):
         try:
             steps = checked_steps()
-            if not machine.on_gpu and UNBOUND in steps:
-                results.temporary_bytes = max(results.temporary_bytes or 0, _peak_bytes(steps[UNBOUND]))
+            for name in (UNBOUND, NUMPY) if NUMPY in steps else ():
+                results.temporary_bytes[name] = max(results.temporary_bytes.get(name, 0), _peak_bytes(steps[name]))
             timings = interleave(machine, {**steps, _COPY: lambda: machine.xp.copyto(target, source)}, effort)
             results.rows += _rows(workload, rule, timings, least_bytes, 2 * source.nbytes)
             steps.clear()
@@ -99,7 +99,9 @@ def _cases(
         if (size := elements(shapes)) * _BYTES_NEEDED > machine.memory:
             results.notes.append(f"The workload {workload} is left out for lack of memory.")
             continue
-        params, *grad_sets = (_random(machine.xp, shapes) for _ in range(3 if machine.on_gpu else 2))
+        params, *grad_sets = (
+            _random(machine.xp, shapes) for _ in range(3 if machine.on_gpu or workload == "small" else 2)
+        )
         for rule in rules or CASES:
             yield (
                 workload,
@@ -117,7 +119,17 @@ def _cases(
             steps = partial(checkpoints.checked_contenders, machine.xp, params, grads, Path(folder))
             yield "checkpoint", "Adam", 8 * elements(every["resnet50"]), steps
     if "rows" in (only or NAMES):
-        yield "rows", "Adam", CASES["Adam"].least_bytes * ROWS * ROW_WIDTH, partial(_sparse_steps, machine.xp, tiny)
+        (values,) = _random(machine.xp, [(ROWS, ROW_WIDTH)])
+        steps = partial(sparse_rows.checked_contenders, machine, values, tiny)
+        yield "rows", "Adam", CASES["Adam"].least_bytes * values.size, steps
+    if "function" in (only or NAMES) and not machine.on_gpu:
+        for rule in rules or CASES:
+            params, grads = (_random(np, [(overheads.FUNCTION_SIZE,)]) for _ in range(2))
+            steps = partial(overheads.function_contenders, rule, params, grads)
+            yield "function", rule, CASES[rule].least_bytes * overheads.FUNCTION_SIZE, steps
+    if "growth" in (only or NAMES) and not machine.on_gpu:
+        for growth in overheads.GROWTHS:
+            yield "growth", growth, 0, partial(overheads.growth_contenders, growth, tiny)
 
 
 def _rows(workload: str, rule: str, timings: dict[str, Timing], least_bytes: int, copied: int) -> Iterator[Row]:
@@ -133,24 +145,10 @@ def _rows(workload: str, rule: str, timings: dict[str, Timing], least_bytes: int
 def _plain_steps(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:
     steps = contenders(machine, rule, params, grad_sets)
     check(machine.xp, steps, params, grad_sets)
-    return steps
-
-
-def _sparse_steps(xp: Any, tiny: bool) -> dict[str, Step]:
-    """The same number of rows in a short and in a tall table, each checked by its first step."""
-    steps: dict[str, Step] = {}
-    (values,) = _random(xp, [(ROWS, ROW_WIDTH)])
-    for name, height in TABLES.items():
-        table = xp.zeros((2 * ROWS if tiny else height, ROW_WIDTH), np.float32)
-        indices = xp.asarray(np.random.default_rng(0).choice(len(table), ROWS, replace=False))
-        for unique in (True, False):
-            table.fill(0)
-            step = partial(og.Adam(table, LR, eps=0).step, og.Rows(indices, values, unique=unique))
-            step()
-            if not xp.allclose(table[indices], -LR * xp.sign(values)) or xp.count_nonzero(table) != values.size:
-                raise AssertionError(f"{name} got a wrong step")
-            steps[f"{name}{', unique' * unique}"] = step
-    return steps
+    if machine.on_gpu:
+        return steps
+    # It does not come after torch, whose threads spin for a while.
+    return {ceiling.NAME: ceiling.read_and_write(cast(Unbound, steps[UNBOUND]).opt, grad_sets[0]), **steps}
 
 
 def _host_costs(machine: Machine, effort: Effort, many: int) -> dict[str, float]:

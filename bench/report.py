@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from . import ceiling
 from .by_hand import CASES
-from .contenders import BOUND, PLAIN, TEXTBOOK, UNBOUND
+from .contenders import BOUND, NUMPY, PLAIN, TEXTBOOK, UNBOUND
 from .measure import Results
 from .targets import by_case, fastest_torch, targets
+from .workloads import DENSE
 
 
 def markdown(results: Results, title: str, preface: str = "") -> str:
@@ -28,7 +30,7 @@ def markdown(results: Results, title: str, preface: str = "") -> str:
     steps = [
         (
             *row[:3],
-            _number(row.seconds * 1e3, ".3f"),
+            _number(row.seconds * 1e3, ".4f" if row.seconds < 1e-4 else ".3f"),
             _number(row.spread, ".1%"),
             _number(row.gb_per_s, ".1f"),
             _number(row.share, ".1%"),
@@ -66,10 +68,11 @@ def draw(results: Results, path: Path) -> None:
 
     panels: dict[str, dict[str, dict[str, float]]] = {}
     for (workload, rule), rows in by_case(results).items():
-        shown = {name: rows.get(name) for name in (BOUND, UNBOUND, PLAIN, TEXTBOOK)} | {"torch": fastest_torch(rows)}
+        shown = {name: rows.get(name) for name in (ceiling.NAME, BOUND, UNBOUND)} | {"torch": fastest_torch(rows)}
+        shown |= {name: rows.get(name) for name in (NUMPY, PLAIN, TEXTBOOK)}
         for name, row in shown.items():
-            if row and rule in CASES:
-                panels.setdefault(workload, {}).setdefault(name, {})[rule] = 100 * row.share
+            if row and rule in CASES and workload in DENSE:
+                panels.setdefault(workload, {}).setdefault(name, {})[rule] = row.gb_per_s
     figure = Figure(figsize=(9, 1 + 2.2 * len(panels)), layout="constrained")
     axes: Any
     for axes, (workload, bars) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
@@ -77,7 +80,7 @@ def draw(results: Results, path: Path) -> None:
         for number, (name, shares) in enumerate(bars.items()):
             axes.bar([i - 0.4 + (number + 0.5) * width for i in range(len(shares))], shares.values(), width, label=name)
             axes.set_xticks(range(len(shares)), list(shares))
-        axes.set(title=workload, ylabel="% of copy bandwidth")
+        axes.set(title=workload, ylabel="GB/s")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(f"{results.facts['device']}: float32 steps, higher is faster")
     figure.savefig(path, dpi=110)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import checkpoints, whole_step
-from .contenders import BOUND, TEXTBOOK, TORCH, UNBOUND
+from . import ceiling, checkpoints, sparse_rows, whole_step
+from .contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
 _OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3}
+_OVER_TORCH_ON_CPU = {"RMSprop": 2.5, "Adadelta": 3.5}
 
 
 class Target(NamedTuple):
@@ -30,11 +31,11 @@ def targets(results: Results) -> list[Target]:
         if workload == "checkpoint":
             found += _checkpoint_targets(rows)
         elif rule == whole_step.NAME:
-            found += _whole_targets(workload, rows) if results.on_gpu else ()
+            found += _whole_targets(workload, rows, results.on_gpu)
         else:
-            found += (_gpu_targets if results.on_gpu else _numpy_targets)(workload, rule, rows)
-    if results.temporary_bytes is not None:
-        found.append(Target("temporaries of a step, MB", results.temporary_bytes / 1e6, 16, at_most=True))
+            found += (_gpu_targets if results.on_gpu else _cpu_targets)(workload, rule, rows)
+    for name, peak in results.temporary_bytes.items():
+        found.append(Target(f"temporaries of {name}, MB", peak / 1e6, 16 if name == NUMPY else 1, at_most=True))
     return found
 
 
@@ -49,9 +50,25 @@ def fastest_torch(rows: dict[str, Row]) -> Row | None:
     return min((rows[name] for name in TORCH if name in rows), key=lambda row: row.seconds, default=None)
 
 
-def _numpy_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
+def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
+    def speed(over: str, goal: float, ours: str = UNBOUND) -> Target:
+        what = f"{workload} {rule}{'' if ours == UNBOUND else ', ' + ours}: speed over {over}"
+        return Target(what, rows[over].seconds / rows[ours].seconds, goal)
+
+    torch = fastest_torch(rows)
     if workload == "resnet50":
-        yield Target(f"{workload} {rule}: speed over textbook", rows[TEXTBOOK].seconds / rows[UNBOUND].seconds, 1.8)
+        if torch:
+            yield speed(torch.contender, _OVER_TORCH_ON_CPU.get(rule, 1.15))
+        yield speed(ceiling.NAME, 0.9)
+        yield speed(TEXTBOOK, 1.8, NUMPY)
+    elif workload == "small" and rule == "Adam" and torch:
+        yield speed(torch.contender, 20)
+    elif workload == "rows" and (sparse := sparse_rows.TALL + sparse_rows.TORCH) in rows:
+        yield from (speed(sparse, 3, sparse_rows.TALL + promise) for promise in ("", sparse_rows.UNIQUE))
+    elif workload == "function":
+        yield speed(TEXTBOOK, 1)
+    elif workload == "growth":
+        yield Target(f"ten times the {rule}: time", rows["10 ×"].seconds / rows["1 ×"].seconds, 11, at_most=True)
 
 
 def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
@@ -66,11 +83,11 @@ def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
             yield Target(what, torch.seconds / rows[ours].seconds, goal)
 
 
-def _whole_targets(workload: str, rows: dict[str, Row]) -> Iterator[Target]:
+def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
     for torch in (whole_step.TORCH_PASSES, whole_step.TORCH_FOLDED):
-        if torch in rows:
+        if torch in rows and (on_gpu or workload == "resnet50"):
             speed = rows[torch].seconds / rows[UNBOUND].seconds
-            yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4)
+            yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4 if on_gpu else 1.6)
 
 
 def _checkpoint_targets(rows: dict[str, Row]) -> Iterator[Target]:

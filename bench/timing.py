@@ -25,7 +25,8 @@ class Effort(NamedTuple):
     sample_seconds: float  #: a sample repeats its call for about this long
 
 
-FULL, TINY = Effort(7, 0.02), Effort(2, 0.0)
+#: A CPU is shared with other work, and so takes more rounds.
+ON_GPU, ON_CPU, TINY = Effort(7, 0.02), Effort(15, 0.02), Effort(2, 0.0)
 _MAX_CALLS = 200  # More launches would fill the driver's queue, and the host would wait.
 
 

@@ -38,11 +38,10 @@ def gpt2() -> list[Shape]:
 
 
 DENSE = ("large", "resnet50", "gpt2", "small")
-NAMES = (*DENSE, "rows", "checkpoint")
+NAMES = (*DENSE, "rows", "checkpoint", "function", "growth")
 
-#: The sparse gradient's size, and the heights of the tables that it goes to.
+#: The sparse gradient's size.
 ROWS, ROW_WIDTH = 1000, 16
-TABLES = {"rows of 10^4": 10**4, "rows of 10^7": 10**7}
 
 
 def workloads(on_gpu: bool, room: int, tiny: bool) -> dict[str, list[Shape]]:

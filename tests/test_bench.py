@@ -36,7 +36,8 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     dense = {(workload, rule) for workload in workloads.DENSE for rule in (*CASES, "whole AdamW")}
-    assert {(row["workload"], row["rule"]) for row in rows} == {*dense, ("rows", "Adam"), ("checkpoint", "Adam")}
+    others = {("rows", "Adam"), ("checkpoint", "Adam"), ("growth", "arrays"), ("growth", "elements")}
+    assert {(row["workload"], row["rule"]) for row in rows} == dense | others | {("function", rule) for rule in CASES}
     assert re.search(r"\| resnet50 +\| Adam ", done.stdout)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
