@@ -8,7 +8,7 @@ CUDA ?= $(shell $(PYTHON) optim_gpu/driver.py)
 
 PY = $(VENV)/bin/python
 
-.PHONY: demo test bench lint gpu-check cupy
+.PHONY: demo test bench lint sanitize gpu-check cupy
 
 demo: $(VENV)/has-demo cupy
 	$(RUN) $(PY) examples/digits.py $(ARGS)
@@ -23,6 +23,13 @@ lint: $(VENV)/has-lint
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
+
+# Python itself is not instrumented, so the runtime is preloaded and its leaks are not reported.
+SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: $(VENV)/has-test
+	CXX='g++ $(SANITIZERS)' LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
+	  $(PY) -m pytest -n auto --maxprocesses 8 --capture=sys -k native \
+	  tests/test_layouts.py tests/test_sparse.py tests/test_norm.py tests/test_whole_step.py $(ARGS)
 
 # Installs nothing, so that it runs on a borrowed machine without a network.
 gpu-check:

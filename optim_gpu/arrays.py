@@ -6,6 +6,7 @@ import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -88,6 +89,7 @@ class Descriptors(NamedTuple):
 
 # The types that need no adopting. CuPy's joins when the first one is seen, to keep it unimported.
 _plain_gpu_types: set[type] = {type(None)}
+_scanned_layouts: dict[bytes, tuple[list[Layout | None], list[int]]] = {}
 
 
 def describe(
@@ -111,11 +113,21 @@ def describe(
                 addresses.append(memory.ptr)
         return Descriptors(arrays, layouts, addresses)
     if scanned := scan.scan(owners := tuple(arrays)):
-        locked = [at for at, array in enumerate(owners) if array is not None and not array.flags.writeable]
-        if not any(map(written, locked)):
-            layouts = [None if array is None else (array.shape, array.strides, array.dtype, HOST) for array in owners]
+        layouts, locked = _scanned_layouts.get(key := scanned[8 * len(owners) :]) or _read_layouts(owners, key)
+        if not locked or not any(map(written, locked)):
             return Descriptors(owners, layouts, unpacked(scanned, len(owners)))
     return _describe_others(arrays, label, written, beside, grads)
+
+
+def _read_layouts(arrays: Sequence[Array], key: bytes) -> tuple[list[Layout | None], list[int]]:
+    """Plain NumPy arrays' layouts, and the positions of the read-only ones."""
+    layouts = [None if array is None else (array.shape, array.strides, array.dtype, HOST) for array in arrays]
+    found = layouts, [at for at, array in enumerate(arrays) if array is not None and not array.flags.writeable]
+    if len(_scanned_layouts) >= 4096:
+        _scanned_layouts.clear()
+    if len(arrays) <= 16:  # as in a function call, which reads the same ones again and again
+        _scanned_layouts[key] = found
+    return found
 
 
 def _describe_others(
@@ -203,13 +215,27 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
 
 
+class _Unpacked(list[int]):
+    """It is never edited, and so need not be packed again."""
+
+    __slots__ = ("packed",)
+    packed: bytes
+
+
 def packed(words: Sequence[int]) -> bytes:
     """As int64, three times as fast as `np.array` would have it."""
-    return struct.pack(f"{len(words)}q", *words)
+    return words.packed if type(words) is _Unpacked else _int64s(len(words)).pack(*words)
 
 
-def unpacked(words: bytes, count: int) -> list[int]:
-    return [*struct.unpack_from(f"{count}q", words)]
+def unpacked(data: bytes, count: int) -> list[int]:
+    words = _Unpacked(_int64s(count).unpack_from(data))
+    words.packed = data[: 8 * count]
+    return words
+
+
+@lru_cache(maxsize=256)
+def _int64s(count: int) -> struct.Struct:
+    return struct.Struct(f"{count}q")
 
 
 def device_name(device: int) -> str:

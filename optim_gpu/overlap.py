@@ -7,6 +7,7 @@ have the same addresses and are never read, so GPU arrays cost no launch and no 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
@@ -26,8 +27,7 @@ _MAX_WORK = 10**7  # The exact test is NP-complete. Only contrived strides get t
 
 def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
     """Each array's interval, counted from its own address. Empty and absent arrays have none."""
-    found = ((*reach(layout), position) for position, layout in enumerate(layouts) if layout)
-    return [interval for interval in found if interval[1]]
+    return [(*span, position) for position, layout in enumerate(layouts) if layout and (span := reach(layout))[1]]
 
 
 def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
@@ -93,12 +93,23 @@ class Fence:
 
     def clears(self, grads: Descriptors) -> bool:
         """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
-        if grads.addresses is not self._cleared and not self._clears(grads):
+        test = self._clears_few if len(grads.layouts) <= 4 else self._clears_many
+        if grads.addresses is not self._cleared and not test(grads):
             return False
         self._cleared = grads.addresses
         return True
 
-    def _clears(self, grads: Descriptors) -> bool:
+    def _clears_few(self, grads: Descriptors) -> bool:
+        """Each NumPy call would cost more than an array does here."""
+        arrays = grads.followed_by(grads.indices()) if grads.selections else grads
+        at, reached = arrays.addresses, 0
+        for start, end in sorted([(at[i] + low, at[i] + high) for low, high, i in reaches(arrays.layouts)]):
+            if self._furthest[bisect_left(self._starts, end)] > start or (self._written and start < reached):
+                return False
+            reached = end
+        return True
+
+    def _clears_many(self, grads: Descriptors) -> bool:
         at = np.frombuffer(packed(grads.addresses), np.int64)
         starts, ends = at + self._low, at + self._high
         if grads.selections:  # Their rows differ in number from step to step.

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from .arrays import ABSENT, HOST, Descriptors, Label, Layout, Selection, describe_one, device_name
 from .backends.base import Backend
 from .checks import check_array, check_match
 from .geometry import is_aligned
 from .plan import RowsLayout
 
+_INDEX_TYPES = (np.dtype(np.int64), np.dtype(np.int32))
 _CHEAP_ROOM = 1 << 24  #: elements whose idle blocks cost far less than a new plan
 
 
@@ -21,7 +24,7 @@ def check_rows(grads: Descriptors, params: Sequence[Layout | None], written: Seq
         shape, _, dtype, device = selection.layout
         if values is None or param is None or not param[0]:
             raise ValueError(f"{name}: expected Rows only for weights that have rows, found no weights or 0-d ones")
-        if dtype not in ("int32", "int64"):
+        if dtype not in _INDEX_TYPES:
             raise TypeError(f"{name}: expected indices of int32 or int64, found {dtype}")
         if len(shape) != 1:
             raise ValueError(f"{name}: expected indices of one dimension, found shape {shape}")
@@ -38,7 +41,7 @@ def check_rows(grads: Descriptors, params: Sequence[Layout | None], written: Seq
 
 
 def distinct(grads: Descriptors, params: Sequence[Layout | None], backend: Backend, label: Label) -> Descriptors:
-    """Check the indices' range and sum repeated rows, into new arrays. A gradient without rows becomes absent."""
+    """Check the indices' range and sum repeated rows. A gradient without rows becomes absent."""
     owners, layouts, addresses, selections = list(grads.owners), list(grads.layouts), list(grads.addresses), {}
     for at, selection in grads.selections.items():
         if not selection.indices.size:
@@ -52,8 +55,9 @@ def distinct(grads: Descriptors, params: Sequence[Layout | None], backend: Backe
             for index in extremes:
                 if not 0 <= index < rows:
                     raise IndexError(f"{label(at)}: expected indices from 0 to {rows - 1}, found {index}")
-            owners[at], layouts[at], addresses[at] = describe_one(values, label(at))
-            selection = Selection(*describe_one(indices, label(at)), unique=True)
+            if values is not owners[at] or indices is not selection.indices:
+                owners[at], layouts[at], addresses[at] = describe_one(values, label(at))
+                selection = Selection(*describe_one(indices, label(at)), unique=True)
         selections[at] = selection
     return Descriptors(owners, layouts, addresses, selections)
 

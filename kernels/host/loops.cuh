@@ -131,10 +131,16 @@ template <class V>
 void apply_part(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   if (begin >= task.size) return;
-  for_each_run<V>(task.address, begin, task.size, static_cast<const Axis<V>*>(batch.axes) + task.first_axis, task.axes,
-                  task.rows, [&](char* const* at, const int64* strides, int64, int64 count) {
-    apply_run(task.step, at, strides, count);
-  });
+  const auto each_run = [&](auto visit) {
+    const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
+    for_each_run<V>(task.address, begin, task.size, axes, task.axes, task.rows, visit);
+  };
+  if (V::kAddressing == kRows)  // Scattered rows then miss the cache side by side, and not one after another.
+    each_run([](char* const* at, const int64* strides, int64, int64 count) {
+      for (int k = kParam; k < V::kOperands; ++k)
+        if (V::has(k)) __builtin_prefetch(at[k], 1, 2), __builtin_prefetch(at[k] + (count - 1) * strides[k], 1, 2);
+    });
+  each_run([&](char* const* at, const int64* strides, int64, int64 count) { apply_run(task.step, at, strides, count); });
 }
 
 template <class V>

@@ -103,9 +103,9 @@ class Backend(ABC):
 
     @abstractmethod
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-        """Sum the rows that share an index. Return new indices, rows of `dtype`, and the range of the indices.
+        """Sum the rows that share an index. Return indices, rows of `dtype`, and the range of the indices.
 
-        The new indices may include -1, for rows that are to be passed over.
+        They may include -1, for rows that are to be passed over. Without repeats, they may be the given arrays.
         """
 
     @abstractmethod
