@@ -125,7 +125,8 @@ def _read_layouts(arrays: Sequence[Array], key: bytes) -> tuple[list[Layout | No
     found = layouts, [at for at, array in enumerate(arrays) if array is not None and not array.flags.writeable]
     if len(_scanned_layouts) >= 4096:
         _scanned_layouts.clear()
-    if len(arrays) <= 16:  # as in a function call, which reads the same ones again and again
+    # A function call reads a few again and again. The key tells only numeric dtypes apart.
+    if len(arrays) <= 16 and all(each[2].kind in "fci" for each in layouts if each):
         _scanned_layouts[key] = found
     return found
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -207,15 +208,20 @@ class Engine:
         check_scale(self.state.grad_scale, HOST)
         if (scanned := scan.scan(tuple(self._targets.owners))) and scanned == self._scanned:
             return
-        by_address = self._backend.name == "native"
+        moved = False
         for at, (array, layout, address) in enumerate(zip(*self._targets[:3], strict=True), len(self.params.keys)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
                 raise ValueError(
                     f"{self._label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
                     f"a {'writable' if array.flags.writeable else 'read-only'} {array.dtype} one of shape {array.shape}"
                 )
-            if layout and by_address and array.size and (address_of(array), array.strides) != (address, layout[1]):
-                raise ValueError(f"{self._label(at)}: expected it to stay in its memory, found it moved by a resize")
+            if layout and self._backend.by_address:
+                moved |= (address_of(array), array.strides) != (address, layout[1])
+        if moved:
+            arrays = describe(self.params.arrays.owners, str, lambda _: False)
+            for at, layout in enumerate(filter(None, arrays.layouts), len(self.params.keys)):
+                check_array(layout, HOST, True, self._label, at)
+            self.restart(replace(self.params, arrays=arrays))
         self._scanned = scanned
 
     def _label(self, at: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -99,6 +99,11 @@ class Settings:
     switches: Switches
     needs_step: bool
     numbers: bytes  #: the options as doubles, in their declared order
+
+    @cached_property
+    def needs_subnormals(self) -> bool:
+        """So small an eps would not make up for a second moment that was flushed to zero."""
+        return isinstance(eps := getattr(self.options, "eps", None), float) and eps < 1e-12
 
 
 def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:

@@ -13,6 +13,9 @@ struct Job {
   const int64* addresses;  // a row for each operand
   const void* groups;      // Group<V>, which is alike in all variants of a rule
   Header header;
+
+  // Every Group begins with its rate and the scale.
+  INLINE double grad_scale() const { return static_cast<const Number*>(groups)[1].read(); }
 };
 
 struct Loops;

@@ -14,19 +14,25 @@ struct Unaligned {
 };
 
 // Calls visit(at, strides, first, count) for each run of a part. An array without axes is one run.
+// With `any_order`, runs go along the second axis where the innermost is too short to pay for them.
 template <class V, class Visit>
 INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 size, const Axis<V>* axes, int rank,
-                         const Selection* rows, Visit visit) {
+                         const Selection* rows, bool any_order, Visit visit) {
   const int64 end = size < begin + kPart ? size : begin + kPart;
-  const bool lone_rows = V::kAddressing == kRows && rank == 1;
+  const int straight = rank - (V::kAddressing == kRows);  // the axes that have a stride
+  const bool across = any_order && straight > 1 && axes[0].extent < 16 && axes[0].extent < axes[1].extent;
+  const int64 pitch = across ? axes[0].extent : 1, extent = straight ? axes[across].extent : 1;
   int64 strides[V::kOperands];
-  for (int k = 0; k < V::kOperands; ++k) strides[k] = rank ? axes[0].stride[k] : V::has(k) * item_size<V>(k);
-  for (int64 first = begin, count; first < end; first += count) {
-    count = lone_rows ? 1 : rank ? axes[0].extent - (first == begin ? first % axes[0].extent : 0) : kPart;
-    if (count > end - first) count = end - first;
-    char* at[V::kOperands];
-    for (int k = 0; k < V::kOperands; ++k) at[k] = start[k] + (rank ? 0 : first * strides[k]);
-    if (seek<V, unsigned long long>(at, first, axes, rank, rows)) visit(at, strides, first, count);
+  for (int k = 0; k < V::kOperands; ++k) strides[k] = rank ? axes[across].stride[k] : V::has(k) * item_size<V>(k);
+  for (int64 line = begin; line < begin + pitch; ++line) {
+    int64 count = rank ? extent - line / pitch % extent : kPart;
+    for (int64 first = line, left = (end - line + pitch - 1) / pitch; left > 0; count = extent) {
+      if (count > left) count = left;
+      char* at[V::kOperands];
+      for (int k = 0; k < V::kOperands; ++k) at[k] = start[k] + (rank ? 0 : first * strides[k]);
+      if (seek<V, unsigned long long>(at, first, axes, rank, rows)) visit(at, strides, first, count);
+      first += count * pitch, left -= count;
+    }
   }
 }
 
@@ -41,7 +47,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
   using T = typename V::T;
   using Grad = typename V::Grad;
   constexpr int kLanes = 32;
-  const T greatest = job.header.guard.greatest<T>(static_cast<const Group<V>*>(job.groups)->grad_scale.read());
+  const T greatest = job.header.guard.greatest<T>(job.grad_scale());
   double tiny[kLanes] = {}, usual[kLanes] = {}, huge[kLanes] = {};
   const auto add = [&](int lane, const char* address) __attribute__((always_inline)) {
     T x[1];
@@ -53,7 +59,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
   char* start[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) start[k] = reinterpret_cast<char*>(job.addresses[slot.index]);
   for_each_run<V>(start, begin, size_now<V>(job, slot), static_cast<const Axis<V>*>(batch.axes) + slot.first_axis,
-                  slot.axes, job.header.selections + slot.selection,
+                  slot.axes, job.header.selections + slot.selection, false,
                   [&](char* const* at, const int64* strides, int64 first, int64 count) {
     for (int64 i = 0; i < count; ++i) {
       if (strides[kGrad] == sizeof(Grad) && (first + i) % kLanes == 0)
@@ -97,9 +103,11 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
   }
 }
 
-template <int kSize>
-__attribute__((noinline)) void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count) {
-  for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, kSize);
+__attribute__((noinline)) static void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count,
+                                           int size) {
+  if (size == 4) for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, 4);
+  else if (size == 8) for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, 8);
+  else __builtin_trap();
 }
 
 // Operands with gaps pass through a buffer.
@@ -117,12 +125,12 @@ INLINE void apply_run(const Step<V>& step, char* const* start, const int64* stri
     for (int k = 0; k < V::kOperands; ++k) {
       const int size = item_size<V>(k);
       at[k] = gapped >> k & 1 ? buffer[k] : start[k] + first * strides[k];
-      if (gapped >> k & 1) (size == 4 ? move<4> : move<8>)(at[k], size, start[k] + first * strides[k], strides[k], length);
+      if (gapped >> k & 1) move(at[k], size, start[k] + first * strides[k], strides[k], length, size);
     }
     apply_adjacent(step, at, length);
     for (int k = V::kZeroGrad ? kGrad : kParam; k < V::kOperands; ++k) {
       const int size = item_size<V>(k);
-      if (gapped >> k & 1) (size == 4 ? move<4> : move<8>)(start[k] + first * strides[k], strides[k], at[k], size, length);
+      if (gapped >> k & 1) move(start[k] + first * strides[k], strides[k], at[k], size, length, size);
     }
   }
 }
@@ -133,7 +141,7 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
   if (begin >= task.size) return;
   const auto each_run = [&](auto visit) {
     const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
-    for_each_run<V>(task.address, begin, task.size, axes, task.axes, task.rows, visit);
+    for_each_run<V>(task.address, begin, task.size, axes, task.axes, task.rows, true, visit);
   };
   if (V::kAddressing == kRows)  // Scattered rows then miss the cache side by side, and not one after another.
     each_run([](char* const* at, const int64* strides, int64, int64 count) {

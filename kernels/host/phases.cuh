@@ -46,7 +46,7 @@ inline void measure(Job& job, const Program& program, int64 threads, Squares* pa
   }
   Squares total = {};
   for (int64 i = 0; i < header.params; ++i) total.add(header.squares[i]);
-  header.verdict = header.guard.conclude(total, static_cast<const Number*>(job.groups)[1].read());
+  header.verdict = header.guard.conclude(total, job.grad_scale());
 }
 
 }  // namespace og
@@ -55,7 +55,7 @@ extern "C" const og::int64 og_part = og::kPart;
 
 // Returns 0, with nothing written, if there is no memory for the tasks.
 extern "C" int og_step(const og::Program& program, const og::int64* addresses, const void* groups,
-                       const og::Selection* selections, int threads) {
+                       const og::Selection* selections, int threads, int flush) {
   using namespace og;
   int64 room = 0;  // for one batch's tasks, or its parts' sums
   for (const Batch& batch : program) {
@@ -75,7 +75,7 @@ extern "C" int og_step(const og::Program& program, const og::int64* addresses, c
   // The host has read every rate already, so one batch may be applied before the next is prepared.
   for (const Batch& batch : program) {
     batch.loops->prepare(job, batch, scratch);
-    for_each_part(job, batch, threads, true, [&](int64 i, int64 part) {
+    for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
       batch.loops->apply(batch, scratch + i * batch.loops->task_size, (part - batch.slots[i].first_part) * kPart);
     });
   }

@@ -67,6 +67,7 @@ class Program(Protocol):
 
 class Backend(ABC):
     name: str
+    by_address = False  #: whether its programs reach host arrays by address, and so must learn if one moves
 
     def __init__(self, device: int) -> None:
         self.device = device

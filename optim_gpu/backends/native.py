@@ -31,7 +31,7 @@ class NativeBackend(NumpyBackend):
     def __init__(self, required: bool) -> None:
         super().__init__(HOST)
         self._required = required
-        self._attempt(_runtime)
+        self.by_address = bool(self._attempt(_runtime))
 
     def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> Program:
         program = self._attempt(lambda: NativeProgram(plan, ledger, targets))
@@ -94,12 +94,14 @@ class NativeProgram:
         self._pointed_to = batches, ledger, targets.owners
 
     def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
-        rows = b"".join(map(tables.group_row, groups))
-        self._take(packed(grads.addresses) + self._targets, rows, tables.selection_rows(grads, self._sparse))
+        rows, selections = b"".join(map(tables.group_row, groups)), tables.selection_rows(grads, self._sparse)
+        exact = any(group.settings.needs_subnormals for group in groups)
+        self._take(packed(grads.addresses) + self._targets, rows, selections, not exact)
 
     def call(self, arrays: Descriptors, tuning: Tuning) -> None:
-        self._take(packed(arrays.addresses), tables.group_row(tuning), b"")
+        self._take(packed(arrays.addresses), tables.group_row(tuning), b"", not tuning.settings.needs_subnormals)
 
-    def _take(self, addresses: bytes, groups: bytes, selections: bytes) -> None:
-        if not self._step(self._program, addresses, groups, selections, 1 if self._small else get_num_threads()):
+    def _take(self, addresses: bytes, groups: bytes, selections: bytes, flush: bool) -> None:
+        threads = 1 if self._small else get_num_threads()
+        if not self._step(self._program, addresses, groups, selections, threads, flush):
             raise MemoryError("there is no memory for a step's tasks")

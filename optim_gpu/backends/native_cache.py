@@ -12,14 +12,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 
-def fetch(key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
-    """Load the library of this key, after `build` has written it if need be. Raises OSError if no folder will do."""
+def fetch(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
+    """Load the library of this key, which `build` makes if need be. Raises OSError if no folder will do."""
     problems = []
     with ExitStack() as cleanup:
         for folder in _folders(cleanup):
             try:
                 folder = _private(folder)
-                return _cached(folder, key) or _built(folder, key, build)
+                return _cached(folder, key) or _landed(folder, key, build())
             except OSError as error:  # such as a read-only or full disk, or one mounted noexec
                 problems.append(str(error))
     raise OSError(f"no folder can hold a library: {'; '.join(problems)}")
@@ -35,11 +35,10 @@ def _folders(cleanup: ExitStack) -> Iterator[Path]:
 
 def _private(folder: Path) -> Path:
     """The folder without links, made if it is missing. Raises if another user could replace it or its files."""
-    for each in (*reversed(folder.parents), folder):
+    folder = Path(os.path.realpath(folder))
+    for each in (*reversed(folder.parents), folder):  # From the top, so that nothing is made in another's home.
         if not each.is_dir():
             each.mkdir(0o700, exist_ok=True)
-    folder = Path(os.path.realpath(folder))
-    for each in (folder, *folder.parents):
         found = each.lstat()
         # Where the sticky bit is set, as in /tmp, others cannot move what is ours.
         guarded = each != folder and bool(found.st_mode & stat.S_ISVTX)
@@ -67,22 +66,22 @@ def _is_own_group(gid: int) -> bool:
     return False
 
 
-def _name(key: str, path: Path) -> str:
+def _name(key: str, library: bytes) -> str:
     """It holds a digest of the contents, because loading a truncated library can kill the process."""
-    return f"{key}-{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}.so"
+    return f"{key}-{hashlib.sha256(library).hexdigest()[:16]}.so"
 
 
 def _cached(folder: Path, key: str) -> ctypes.CDLL | None:
     for path in [folder / name for name in os.listdir(folder) if name.startswith(key)]:
         with suppress(OSError):
-            if not _others_can_write(path.lstat()) and path.name == _name(key, path):
+            if not _others_can_write(path.lstat()) and path.name == _name(key, path.read_bytes()):
                 return ctypes.CDLL(str(path))
     return None
 
 
-def _built(folder: Path, key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+def _landed(folder: Path, key: str, library: bytes) -> ctypes.CDLL:
     """Processes that start at once each build their own, and a rename lands it whole."""
-    with tempfile.TemporaryDirectory(prefix=".build-", dir=folder) as workshop:
-        build(draft := Path(workshop, "library.so"))
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as workshop:
+        (draft := Path(workshop, "library.so")).write_bytes(library)
         draft.chmod(0o700)
-        return ctypes.CDLL(str(draft.replace(folder / _name(key, draft))))
+        return ctypes.CDLL(str(draft.replace(folder / _name(key, library))))

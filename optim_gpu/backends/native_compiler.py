@@ -9,6 +9,7 @@ import platform
 import shlex
 import shutil
 import sys
+import tempfile
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,7 +19,10 @@ from .native_cache import fetch
 _USUAL_NAMES = ("c++", "g++", "clang++")
 _SECONDS = 120
 # Without errno and traps the loops vectorise. Contraction is off, as on the GPU, and nothing is reassociated.
-_FLAGS = "-std=c++17 -O3 -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-exceptions -fPIC -pthread -pipe"
+_FLAGS = (
+    "-std=c++17 -O3 -fno-fast-math -fno-math-errno -fno-trapping-math -ffp-contract=off "
+    "-fno-exceptions -fvisibility=default -fPIC -pthread -pipe"
+)
 #: The instruction sets that pay, by NumPy's names, each needing those before it. Arm's own baseline suffices.
 _INSTRUCTION_SETS = {
     ("AVX2", "FMA3"): "-mavx2 -mfma",
@@ -75,22 +79,25 @@ def flags() -> list[str]:
     return chosen
 
 
-def _compile(command: list[str], source: str, target: Path) -> None:
+def _compile(command: list[str], source: str) -> bytes:
     import subprocess
 
-    (code := target.with_suffix(".cpp")).write_text(source, encoding="utf-8")
-    try:
-        done = subprocess.run(
-            [*command, str(code), "-o", str(target)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            timeout=_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = error if isinstance(error, OSError) else f"it took more than {_SECONDS} s"
-        raise BuildError(f"the compiler {command[0]} did not run: {reason}") from None
-    if done.returncode or not target.exists():
-        output = done.stdout.strip()[:2000] or "no message and no library"
-        raise BuildError(f"the compiler {command[0]} ended with status {done.returncode}: {output}")
+    with tempfile.TemporaryDirectory() as workshop:
+        code, target = Path(workshop, "library.cpp"), Path(workshop, "library.so")
+        code.write_text(source, encoding="utf-8")
+        try:
+            done = subprocess.run(
+                [*command, str(code), "-o", str(target)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                timeout=_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            reason = error if isinstance(error, OSError) else f"it took more than {_SECONDS} s"
+            raise BuildError(f"the compiler {command[0]} did not run: {reason}") from None
+        if done.returncode or not target.exists():
+            output = done.stdout.strip()[:4000] or "no message and no library"
+            raise BuildError(f"the compiler {command[0]} ended with status {done.returncode}: {output}")
+        return target.read_bytes()

@@ -139,15 +139,30 @@ def test_a_step_takes_no_memory_beyond_the_state(order):
     assert peak < 20_000
 
 
-def test_weights_that_a_resize_has_moved_are_refused():
-    (opt := og.SGD(param := np.ones(4), lr=1)).step(np.ones(4))
+def test_weights_that_have_moved_are_followed():
+    (opt := og.SGD(param := np.zeros(4), lr=1, momentum=1)).step(np.ones(4))
     address, blockers = param.ctypes.data, []
     while param.ctypes.data == address:
         param.resize(10**6, refcheck=False)
         blockers.append(np.ones(4))
         param.resize(4, refcheck=False)
-    with pytest.raises(ValueError, match="parameter 0: expected it to stay in its memory"):
-        opt.step(np.ones(4))
+    opt.step(np.ones(4))
+    assert param.tolist() == [-3] * 4
+
+
+@pytest.mark.parametrize(("eps", "grad"), [(1e-25, 3e-18), (1e-30, 1e-19), (0, 1e-19)])
+def test_a_tiny_eps_keeps_the_subnormals_that_it_cannot_replace(eps, grad):
+    param, grad, m, v = (np.full(1, value, "float32") for value in (1, grad, 0, 0))
+    og.Adam(param, lr=0.1, eps=eps).step(grad)
+    og.adam_step(param, grad, m, v, step=1, lr=0.1, eps=eps)
+    assert param == pytest.approx(0.8, rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(20011, 3), (7, 1500, 5), (3, 40, 200, 2)])
+def test_short_axes_that_parts_divide(shape):
+    param, grad = np.zeros(shape, "float32"), np.asfortranarray(normal(np.random.default_rng(0), shape))
+    og.sgd_step(param, grad, lr=1)
+    assert (param == -grad).all()
 
 
 def test_a_gradient_that_changes_in_place_is_read_anew():

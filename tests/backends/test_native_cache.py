@@ -76,6 +76,13 @@ def test_other_source_flags_compiler_or_cpu_get_libraries_of_their_own(home):
     assert home.compiler_runs() == BUILDS
 
 
+def test_flags_in_cxx_cannot_change_the_arithmetic_or_hide_the_entry_points(home):
+    skips = """import numpy as np, optim_gpu as og
+(opt := og.SGD(np.ones(40), skip_nonfinite=True)).step(np.full(40, np.nan))
+assert opt.skipped and np.float32(1e-38) / np.float32(8) > 0"""
+    assert home.compiler_runs(first=skips, CXX=f"{home.cxx} -ffast-math -fvisibility=hidden") == BUILDS + 1
+
+
 def test_many_processes_may_start_at_once(home):
     assert home.compiler_runs(processes=6) >= BUILDS
     assert {path.suffix for path in home.cache.iterdir()} == {".so"}
