@@ -40,14 +40,16 @@ def contenders(machine: Machine, rule: str, params: list[Any], grad_sets: list[l
         make(params, LR, backend="cuda" if machine.on_gpu else "native", **case.options), grad_sets
     )
     if machine.on_gpu:
-        kernel = plain_kernel(xp, rule)
         steps[BOUND] = make(params, LR, grads=grads, **case.options).step
+    else:
+        steps[NUMPY] = Unbound(make(params, LR, backend="numpy", **case.options), grad_sets)
+    if machine.on_gpu and case.kernel:
+        kernel = plain_kernel(xp, rule)
         steps[PLAIN] = per_array(
             xp, rule, params, grads, lambda t, p, g, *state: kernel(g, LR, 1 - 0.9**t, 1 - 0.999**t, p, *state)[1:]
         )
-    else:
-        steps[NUMPY] = Unbound(make(params, LR, backend="numpy", **case.options), grad_sets)
-    return steps | (_torch_variants(machine.torch, rule, params, grads) if machine.torch else {})
+    in_torch = machine.torch and hasattr(machine.torch.optim, rule)
+    return steps | (_torch_variants(machine.torch, rule, params, grads) if in_torch else {})
 
 
 def check(xp: Any, steps: dict[str, Step], params: list[Any], grad_sets: list[list[Any]], allowance: float = 0) -> None:

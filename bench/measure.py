@@ -148,7 +148,10 @@ def _plain_steps(machine: Machine, rule: str, params: list[Any], grad_sets: list
     if machine.on_gpu:
         return steps
     # It does not come after torch, whose threads spin for a while.
-    return {ceiling.NAME: ceiling.read_and_write(cast(Unbound, steps[UNBOUND]).opt, grad_sets[0]), **steps}
+    return {
+        ceiling.NAME: ceiling.read_and_write(cast(Unbound, steps[UNBOUND]).opt, grad_sets[0], CASES[rule].trial),
+        **steps,
+    }
 
 
 def _host_costs(machine: Machine, effort: Effort, many: int) -> dict[str, float]:

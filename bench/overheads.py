@@ -20,7 +20,7 @@ GROWTHS = {"arrays": [(1000, 256), (10_000, 256)], "elements": [(10, 2**20), (10
 
 def function_contenders(rule: str, params: list[Any], grads: list[Any]) -> dict[str, Step]:
     case, function, count = CASES[rule], getattr(og, f"{rule.lower()}_step"), itertools.count(1)
-    arrays = (*params, *grads, *(np.zeros_like(params[0]) for _ in case.states))
+    arrays = (*params, *grads, *(np.zeros_like(params[0]) for _ in case.states), *[np.ones(1)] * (rule == "NAdam"))
     steps: dict[str, Step] = {
         TEXTBOOK: per_array(np, rule, params, grads, partial(case.expressions, np)),
         UNBOUND: lambda: function(*arrays, step=next(count), lr=LR, **case.options),

@@ -73,13 +73,14 @@ def draw(results: Results, path: Path) -> None:
         for name, row in shown.items():
             if row and rule in CASES and workload in DENSE:
                 panels.setdefault(workload, {}).setdefault(name, {})[rule] = row.gb_per_s
-    figure = Figure(figsize=(9, 1 + 2.2 * len(panels)), layout="constrained")
+    figure = Figure(figsize=(11, 1 + 2.2 * len(panels)), layout="constrained")
     axes: Any
     for axes, (workload, bars) in zip(figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True):
-        width = 0.8 / len(bars)
+        width, rules = 0.8 / len(bars), list(bars[UNBOUND])
         for number, (name, shares) in enumerate(bars.items()):
-            axes.bar([i - 0.4 + (number + 0.5) * width for i in range(len(shares))], shares.values(), width, label=name)
-            axes.set_xticks(range(len(shares)), list(shares))
+            places = [rules.index(rule) - 0.4 + (number + 0.5) * width for rule in shares]
+            axes.bar(places, shares.values(), width, label=name)
+        axes.set_xticks(range(len(rules)), rules)
         axes.set(title=workload, ylabel="GB/s")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(f"{results.facts['device']}: float32 steps, higher is faster")

@@ -9,8 +9,8 @@ from . import ceiling, checkpoints, sparse_rows, whole_step
 from .contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
-_OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3}
-_OVER_TORCH_ON_CPU = {"RMSprop": 2.5, "Adadelta": 3.5}
+_OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3, "Adamax": 2.3, "NAdam": 2.3, "RAdam": 2.3}
+_OVER_TORCH_ON_CPU = {"RMSprop": 2.5, "Adadelta": 3.5, "Adamax": 2.5, "NAdam": 2.5, "RAdam": 2.5}
 
 
 class Target(NamedTuple):

@@ -1,6 +1,6 @@
 // The three ways in which a GPU thread moves adjacent values between memory and its registers.
 #pragma once
-#include "arithmetic.cuh"
+#include "step.cuh"
 
 namespace og {
 
@@ -9,6 +9,14 @@ template <class Word>
 INLINE Word* global(const char* address) {
   __builtin_assume(__isGlobal(address));
   return reinterpret_cast<Word*>(const_cast<char*>(address));
+}
+
+template <class V>
+INLINE bool misaligned(char* const (&at)[V::kOperands]) {
+  unsigned low_bits = 0;
+  for (int k = 0; k < V::kOperands; ++k)
+    if (V::has(k)) low_bits |= reinterpret_cast<int64>(at[k]) & (item_size<V>(k) - 1);
+  return low_bits;
 }
 
 struct Wide {  // aligned to 16 bytes

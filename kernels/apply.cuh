@@ -18,10 +18,7 @@ INLINE Span own_span(const Task<V>& task) {
 
 template <class V>
 INLINE void apply_one(const Step<V>& step, char* const (&at)[V::kOperands]) {
-  unsigned misaligned = 0;
-  for (int k = 0; k < V::kOperands; ++k)
-    if (V::has(k)) misaligned |= reinterpret_cast<int64>(at[k]) & (item_size<V>(k) - 1);
-  if (misaligned) step.template apply<1, Bytewise>(at);
+  if (misaligned<V>(at)) step.template apply<1, Bytewise>(at);
   else step.template apply<1, Narrow>(at);
 }
 

@@ -48,6 +48,12 @@ INLINE T maximum(T a, T b) {
   return a > b || a != a ? a : b;
 }
 
+// -1, 0 or 1, and NaN for NaN.
+template <class T>
+INLINE T sign(T x) {
+  return x > 0 ? 1 : x < 0 ? -1 : x;
+}
+
 // This keeps a NaN too.
 template <class T>
 INLINE T clamp(T x, T low, T high) {

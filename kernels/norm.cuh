@@ -8,6 +8,8 @@ namespace og {
 struct Norm {
   double root, unit;
 
+  INLINE double value() const { return root * unit; }
+
   // What a gradient of this norm is multiplied by, to unscale it and then hold it to `limit`.
   INLINE double clip_factor(double limit, double scale) const {
     const double ratio = limit * (scale / unit) / (root + 1e-6 * (scale / unit));

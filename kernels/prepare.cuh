@@ -14,6 +14,24 @@ INLINE double gradient_factor(const Slot& slot, const Group<V>& group, const Hea
   return norm.clip_factor(group.options.clip_norm, header.verdict.scale);
 }
 
+// Hands the rule its scalars as doubles, and keeps what it makes of them unless the step is skipped.
+template <class V, class... Scalars>
+INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick tick, const int64* address,
+                         int64 pitch, Scalars&... scalars) {
+  constexpr int k = V::kScalars + sizeof...(Scalars);
+  if constexpr (k == Step<V>::kAverage) {
+    step.prepare(options, tick, scalars...);
+  } else {
+    constexpr bool is_single = V::kSingles >> k & 1, is_double = V::kDoubles >> k & 1;
+    char* at = reinterpret_cast<char*>(address[k * pitch]);
+    double value = is_single ? read_unaligned<float>(at) : is_double ? read_unaligned<double>(at) : 0;
+    prepare_step(step, options, tick, address, pitch, scalars..., value);
+    const float single = value;
+    if (is_single && !step.skipped) memcpy(at, &single, sizeof single);
+    if (is_double && !step.skipped) memcpy(at, &value, sizeof value);
+  }
+}
+
 // `addresses` has a row for each operand.
 template <class V>
 INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* groups, const Header& header,
@@ -28,7 +46,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   task.first_axis = slot.first_axis;
   task.axes = slot.axes;
   if (V::kAddressing == kRows) task.rows = header.selections + slot.selection;
-  int64 in_use = 0;
+  int64 in_use = V::kSingles | V::kDoubles ? int64(Count::kRuleState) : 0;
   for (int k = 0; k < V::kOperands; ++k) {
     if (V::has(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
     if (V::has(k) && k >= kState) in_use |= k == Step<V>::kAverage ? Count::kAverage : Count::kRuleState;
@@ -48,8 +66,8 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     tick.step = group.step.read();
     tick.first = tick.step == 1;
   }
-  task.step.prepare(group.options, tick);
   task.step.skipped = skipped;
+  prepare_step(task.step, group.options, tick, addresses + slot.index, header.params);
   out = task;
 }
 

@@ -4,6 +4,9 @@
 //   T, Grad, Update    the type of the weights and state, and those of the other two operands
 //   Rule, Options      a struct from rules/, and the options that its prepare() reads
 //   kOperands, has(k)  how many operands the rule can have, and which of them exist
+//   kScalars           the first operand that is one number. Those never "exist": only prepare sees them
+//   kSingles, kDoubles a bit for each such operand, by its type
+//   kReadsWeights, kOwnsDecay, kTrial   as the rule declares them
 //   kConditioned       whether the step may scale, clip, bound or skip
 //   kZeroGrad, kAddressing
 #pragma once
@@ -35,11 +38,12 @@ struct Step {
   T ema_take;                                      // if there is an average
   bool skipped;
 
-  INLINE void prepare(const typename V::Options& options, Tick tick) {
+  template <class... Scalars>
+  INLINE void prepare(const typename V::Options& options, Tick tick, Scalars&... scalars) {
     sign = options.maximize ? -1 : 1;
-    l2 = options.decoupled_weight_decay ? 0 : options.weight_decay;
+    l2 = V::kOwnsDecay || options.decoupled_weight_decay ? 0 : options.weight_decay;
     decay = options.decoupled_weight_decay ? tick.lr * options.weight_decay : 0;
-    rule.prepare(options, tick);
+    rule.prepare(options, tick, scalars...);
     if (V::kConditioned) {
       // Clipping a huge gradient can take a factor that float cannot hold.
       const bool extreme = tick.factor < 1e-30 || tick.factor > 1e30;
@@ -60,15 +64,14 @@ struct Step {
     if (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
   }
 
-  // Every load comes before the first store, so the update may overwrite the gradient.
+  // What the rule sees.
   template <int N, class Access>
-  INLINE void advance(char* const (&at)[V::kOperands]) const {
-    T x[V::kOperands][N] = {};
+  INLINE void take_in(char* const (&at)[V::kOperands], T (&x)[V::kOperands][N]) const {
     load<typename V::Grad, Access>(at[kGrad], x[kGrad]);
     for (int k = kParam; k < V::kOperands; ++k)
       if (V::has(k) && k != kUpdate) load<T, Access>(at[k], x[k]);
 
-    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate], (&average)[N] = x[kAverage];
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam];
     if (V::kConditioned)
       for (int i = 0; i < N; ++i) grad[i] = clamp(grad[i] * factor * second_factor, -clip_value, clip_value);
     else if (sign < 0)
@@ -78,6 +81,22 @@ struct Step {
       for (int i = 0; i < N; ++i) grad[i] = fma(l2, param[i], grad[i]);
     if (decay != 0)
       for (int i = 0; i < N; ++i) param[i] = fma(-decay, param[i], param[i]);
+  }
+
+  // The weights and the step that they would take. Nothing is stored.
+  template <int N, class Access>
+  INLINE void try_out(char* const (&at)[V::kOperands], T* weights, T* update) const {
+    T x[V::kOperands][N] = {};
+    take_in<N, Access>(at, x);
+    for (int i = 0; i < N; ++i) weights[i] = x[kParam][i], update[i] = call_rule(x[kGrad][i], x, i);
+  }
+
+  // Every load comes before the first store, so the update may overwrite the gradient.
+  template <int N, class Access>
+  INLINE void advance(char* const (&at)[V::kOperands]) const {
+    T x[V::kOperands][N] = {};
+    take_in<N, Access>(at, x);
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate], (&average)[N] = x[kAverage];
     for (int i = 0; i < N; ++i) {
       update[i] = call_rule(grad[i], x, i);
       param[i] -= update[i];
@@ -95,8 +114,9 @@ struct Step {
   template <int N, class... State>
   INLINE T call_rule(T grad, T (&x)[V::kOperands][N], int i, State&... state) const {
     constexpr int next = kState + sizeof...(State);
-    if constexpr (next == kAverage) return rule(grad, state...);
-    else return call_rule(grad, x, i, state..., x[next][i]);
+    if constexpr (next < V::kScalars) return call_rule(grad, x, i, state..., x[next][i]);
+    else if constexpr (V::kReadsWeights) return rule(grad, T(x[kParam][i]), state...);
+    else return rule(grad, state...);
   }
 };
 

@@ -34,7 +34,7 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
     with backend.active():
         backend.wait()
         counts = [] if store.counts is None else backend.download(store.counts).tolist()
-        saved = {"format_version": VERSION, "type": store.rule.name, "calls": store.calls, **_options(engine)}
+        saved = {"format_version": VERSION, "type": store.rule.type, "calls": store.calls, **_options(engine)}
         saved |= {"params": {}, "state": {}}
         for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
             count = counts[at] if at < len(counts) else (0, 0)

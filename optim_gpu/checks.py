@@ -48,6 +48,13 @@ def check_match(layout: Layout, lead: Layout, same_dtype: bool, label: Label, at
         raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead_dtype}, found {dtype}")
 
 
+def check_scalar(layout: Layout, label: Label, at: int) -> None:
+    if math.prod(layout[0]) != 1:
+        raise ValueError(f"{label(at)}: expected an array of one element, found shape {layout[0]}")
+    if layout[2] not in _RATE_TYPES:
+        raise TypeError(f"{label(at)}: expected float32 or float64, found {layout[2]}")
+
+
 def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
     """Check that bounds leave each parameter a value to take."""
     for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():

@@ -17,8 +17,9 @@ from .overlap import Fence, check_disjoint, reaches
 from .parameters import Parameters
 from .plan import Member, RowsLayout, Tuning, make_plan
 from .recognise import Recogniser, recogniser
-from .rule import STATE, Switches
+from .rule import STATE
 from .scaler import LossScaler
+from .settings import Switches
 from .state import StateStore
 
 
@@ -131,7 +132,7 @@ class Engine:
         grads = original = (self._recognise and self._recognise(arrays)) or self._describe(arrays, self._written)
         layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
         if original.selections:
-            sparse.check_rows(original, self.params.arrays.layouts, self._written, self._label)
+            sparse.check_rows(self.state.rule, original, self.params.arrays.layouts, self._written, self._label)
             grads = sparse.distinct(original, self.params.arrays.layouts, self._backend, self._label)
             layouts = sparse.planned_layouts(grads, loaded.layouts if loaded else None)
         if loaded is None or not loaded.fits(layouts):
@@ -192,7 +193,7 @@ class Engine:
 
     def _check(self, grads: Descriptors, written: list[bool], may_share: bool = False) -> None:
         leads = self.params.arrays.layouts
-        sparse.check_rows(grads, leads, written, self._label)
+        sparse.check_rows(self.state.rule, grads, leads, written, self._label)
         for at, (layout, lead) in enumerate(zip(grads.layouts, leads, strict=True)):
             if layout and lead and at not in grads.selections:
                 check_array(layout, self._backend.device, written[at], self._label, at)

@@ -10,24 +10,19 @@ from typing import Any
 from . import schedules
 from .arrays import Array
 from .groups import as_given
-from .optimizer import Optimizer
+from .optimizer import CLASSES, Optimizer
 from .options import Key, errors_naming, suggestion
 from .parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
-from .rule import Rule, settle
-from .rules.adadelta import Adadelta
-from .rules.adagrad import Adagrad
-from .rules.adam import Adam, AdamW
-from .rules.rmsprop import RMSprop
-from .rules.sgd import SGD
-from .spelling import Pairs, by_name, choice, read_count, read_flag, read_number, read_option, take_type
+from .rule import Rule
+from .settings import settle
+from .spelling import Pairs, by_name, choice, read_count, read_flag, read_number, read_option, squeezed, take_type
 
-_CLASSES: dict[str, Any] = {each.__name__: each for each in (SGD, RMSprop, Adam, AdamW, Adadelta, Adagrad)}
 _WHOLE = ("grad_scale", "skip_nonfinite", "backend")
 _STRUCTURE = ("param_groups", "params")
 
 
 class OptimizerType(StrEnum):
-    """The names that `create` takes."""
+    """The built-in rules, as `create` takes them."""
 
     SGD = "SGD"
     RMSPROP = "RMSprop"
@@ -35,6 +30,11 @@ class OptimizerType(StrEnum):
     ADAMW = "AdamW"
     ADADELTA = "Adadelta"
     ADAGRAD = "Adagrad"
+    ADAMAX = "Adamax"
+    NADAM = "NAdam"
+    RADAM = "RAdam"
+    LION = "Lion"
+    LAMB = "LAMB"
 
 
 def create(name: str | OptimizerType, params: Params, *properties: str, **options: Any) -> Optimizer:
@@ -56,7 +56,7 @@ def create(name: str | OptimizerType, params: Params, *properties: str, **option
     """
     grads = options.pop("grads", None)
     pairs = [pair for text in properties for pair in _split(text)]
-    return _make(choice("name", name, _CLASSES), params, [*pairs, *options.items()], grads)
+    return _make(choice("name", name, _classes()), params, [*pairs, *options.items()], grads)
 
 
 def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | None = None) -> Optimizer:
@@ -77,8 +77,15 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     """
     if not isinstance(mapping, Mapping):
         raise TypeError(f"mapping: expected options in a dict, found {type(mapping).__name__}")
-    name, pairs = take_type(mapping, _CLASSES, "mapping")
+    name, pairs = take_type(mapping, _classes(), "mapping")
     return _make(name, params, pairs, grads)
+
+
+def _classes() -> dict[str, type[Optimizer]]:
+    """A rule of the user's own also goes by its bare name, unless a built-in one has that."""
+    built_in = set(map(squeezed, OptimizerType))
+    bare = {each._rule.name: each for each in CLASSES.values() if squeezed(each._rule.name) not in built_in}
+    return {each.value: CLASSES[each] for each in OptimizerType} | CLASSES | bare
 
 
 def _split(text: object) -> Pairs:
@@ -91,7 +98,8 @@ def _split(text: object) -> Pairs:
 
 
 def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
-    rule = _CLASSES[name]._rule
+    make = _classes()[name]
+    rule = make._rule
     options = _read(rule, pairs, (*_WHOLE, "param_groups"), {})
     groups: Any = params
     reordered = False
@@ -99,7 +107,7 @@ def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optim
         groups, reordered = _regrouped(rule, params, listed, options)
     if reordered:
         check_keyed(grads)
-    made: Optimizer = _CLASSES[name](groups, grads=grads, **options)
+    made = make(groups, grads=grads, **options)
     made._reordered = reordered
     return made
 
@@ -109,6 +117,7 @@ def _read(rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[
     declared = rule.all_options
     parts = ["decay_rate", "decay_steps", *["beta1", "beta2"] * ("betas" in declared)]
     parts += ["torch_ref"] * ("eps_hat" in declared)
+    parts = [part for part in parts if part not in declared]
     given = by_name(pairs, ["lr", *declared, *others, *parts], rule.name, rule.aliases)
     split = {name: given.pop(name) for name in parts if name in given}
     options = {name: value if name in _STRUCTURE else read_option(rule, name, value) for name, value in given.items()}

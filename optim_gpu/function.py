@@ -16,11 +16,12 @@ from typing import Any, TypeAlias
 from . import backends, sparse
 from .arrays import HOST, Array, Descriptors, Label, Layout, describe, is_array
 from .backends.base import Backend, Call, Ledger
-from .checks import check_array, check_bounds, check_match, check_rate, check_scale, check_step
+from .checks import check_array, check_bounds, check_match, check_rate, check_scalar, check_scale, check_step
 from .options import DEFAULT, Rate
 from .overlap import Interval, check_disjoint, reaches
 from .plan import LATER_STEP, Member, Tuning, lead_of, make_plan
-from .rule import GRAD, PARAM, STATE, UPDATE, Options, Rule, Switches, settle
+from .rule import GRAD, PARAM, STATE, UPDATE, Options, Rule
+from .settings import Switches, settle
 
 #: One array, or a list with one for each parameter.
 Arrays: TypeAlias = Array | Sequence[Array]
@@ -45,6 +46,31 @@ class _Form:
 
 #: What follows from a call's layouts: the backend, the step itself, each array's reach and whether it is written.
 _Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool]]
+
+
+def step_function(rule: Rule) -> Callable[..., None]:
+    """Make a rule's stateless step, with the arguments of the built-in ones: ``(param, grad, *state, **options)``."""
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule: expected an og.Rule, found {type(rule).__name__}")
+    names = [state.name for state in rule.states]
+
+    def function(
+        param: Arrays | None,
+        grad: Arrays,
+        *state: Arrays,
+        step: Step = None,
+        lr: Rate = DEFAULT,
+        update_out: Arrays | None = None,
+        **options: Any,
+    ) -> None:
+        if len(state) > len(names) or not options.keys().isdisjoint(names[: len(state)]):
+            raise TypeError(f"{function.__name__}: expected the state {names} once, found more")
+        named = [options.pop(name, None) for name in names[len(state) :]]
+        take_step(rule, (grad, param, update_out, *state, *named), step, lr, options)
+
+    function.__name__ = function.__qualname__ = f"{rule.name.lower()}_step"
+    function.__doc__ = f"Take one step of {rule.name} in place. The state is {', '.join(names) or 'empty'}."
+    return function
 
 
 def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, options: dict[str, Any]) -> None:
@@ -72,7 +98,7 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
     label, zero_grad = form.label(count), form.switches.zero_grad
     arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
     if arrays.selections:
-        _check_rows(arrays, count, zero_grad, label)
+        _check_rows(rule, arrays, count, zero_grad, label)
     checked = check(form, tuple(arrays.layouts), *arrays.selections)
     if checked is None:  # There is no array, which would tell on which device a number should be.
         return _check_numbers(lr, scale, step)
@@ -100,6 +126,8 @@ def _form(
         raise TypeError("grad: expected an array or a list of arrays, found None")
     if not passed[PARAM] and not passed[UPDATE]:
         raise TypeError("param: expected an array or a list of arrays, or else update_out=; found None")
+    if not passed[PARAM] and (rule.reads_weights or rule.trial):
+        raise ValueError(f"param: expected the weights, which {rule.name} reads; found None")
     unused = []
     for k, (state, needed) in enumerate(zip(rule.all_states, needs, strict=True), STATE):
         if needed and not passed[k]:
@@ -155,11 +183,11 @@ def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
             check(value, HOST)
 
 
-def _check_rows(arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
+def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
     for at in arrays.selections:
         if arrays.layouts[UPDATE * count + at]:
             raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows")
-    sparse.check_rows(arrays, arrays.layouts[count:], [zero_grad] * count, label)
+    sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
 
 
 def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
@@ -173,9 +201,12 @@ def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Chec
         if layout:
             check_array(layout, device, written[at], label, at)
     for at, layout in enumerate(layouts):
-        if layout and layouts[at % count] and at not in rows:
-            check_match(layout, lead_of(layouts[at % count :: count]), at >= STATE * count, label, at)
-    backend, members = backends.choose(form.backend, device), [Member(0, 1.0, form.switches)] * count
+        if layout and at // count in form.rule.scalars:
+            check_scalar(layout, label, at)
+        elif layout and layouts[at % count] and at not in rows:
+            lead = lead_of(form.rule.without_scalars(layouts[at % count :: count]))
+            check_match(layout, lead, at >= STATE * count, label, at)
+    backend, members = backends.choose(form.backend, device, form.rule), [Member(0, 1.0, form.switches)] * count
 
     def step_rows(arrays: Descriptors, tuning: Tuning) -> None:
         """Their sums decide the plan, so it is made for each call."""

@@ -14,8 +14,9 @@ from .backends.base import CaptureError
 from .checks import check_bounds, check_rate
 from .options import DEFAULT, Key, Schedule, errors_naming, flag, non_negative, suggestion
 from .plan import Member, Tuning
-from .rule import Options, Rule, Settings, derive, settle
+from .rule import Options, Rule
 from .scaler import LossScaler
+from .settings import Settings, derive, settle
 
 SCHEDULABLE = ("lr", "momentum", "weight_decay")
 GLOBAL_CLIP_IN_GROUP = (

@@ -19,11 +19,13 @@ from .restore import restore
 from .rule import Rule
 from .state import ParamState, StateStore
 
+#: Each rule's class by its type. Of two with one name, the later stands.
+CLASSES: dict[str, type[Optimizer]] = {}
 _MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
 
 
 class Optimizer:
-    """What `SGD`, `Adam` and the other classes share. Make one of those, not this.
+    """What `SGD`, `Adam` and the other classes share. Make one of those, or derive one with ``rule=``.
 
     An optimizer updates the arrays that it was given, in place. It is not safe to call one
     optimizer from two threads at once.
@@ -59,12 +61,24 @@ class Optimizer:
     _rule: ClassVar[Rule]
     _reordered = False  #: by `from_config`
 
-    def __init__(self, params: Params, grads: Grads | None, options: Mapping[str, Any]) -> None:
-        defaults = {name: value for name, value in options.items() if value is not DEFAULT}
+    def __init_subclass__(cls, rule: Rule | None = None, **more: Any) -> None:
+        super().__init_subclass__(**more)
+        if rule is not None:
+            if not isinstance(rule, Rule):
+                raise TypeError(f"rule: expected an og.Rule, found {type(rule).__name__}")
+            cls._rule, CLASSES[rule.type] = rule, cls
+
+    def __init__(
+        self, params: Params, lr: Rate | Schedule = DEFAULT, *, grads: Grads | None = None, **options: Any
+    ) -> None:
+        if not hasattr(self, "_rule"):
+            raise TypeError(f"{type(self).__name__} has no rule; use a class such as og.Adam, or derive one with rule=")
+        defaults = {name: value for name, value in {"lr": lr, **options}.items() if value is not DEFAULT}
         self._backend_asked, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
         whole = Whole.of(self._rule, defaults, scale, defaults.pop("skip_nonfinite", False))
         parameters = Parameters.of(whole, split_groups(params), defaults, Edits())
-        self._state = state = StateStore(self._rule, backends.choose(self._backend_asked, parameters.device), scale)
+        backend = backends.choose(self._backend_asked, parameters.device, self._rule)
+        self._state = state = StateStore(self._rule, backend, scale)
         self._take(parameters, None if grads is None else parameters.in_order(grads))
         if state.scaler and state.scaling:
             state.scaler._attach(state.backend, state.scaling)
@@ -199,7 +213,7 @@ class Optimizer:
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
         vars(self).update(pickled["attributes"])
-        Optimizer.__init__(self, pickled["params"], pickled["grads"], pickled["options"])
+        Optimizer.__init__(self, pickled["params"], grads=pickled["grads"], **pickled["options"])
         restore(self._engine, pickled["checkpoint"], "pickle")
 
     def _take(self, parameters: Parameters, bound: Sequence[Array] | None) -> None:

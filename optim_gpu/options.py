@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import numpy as np
@@ -61,6 +61,7 @@ def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, An
 
 non_negative = within("a finite number >= 0", lambda x: 0 <= x < math.inf)
 fraction = within("a number in [0, 1]", lambda x: 0 <= x <= 1)
+_finite = within("a finite number", math.isfinite)
 _below_one = within("a number in [0, 1)", lambda x: 0 <= x < 1)
 _limit = within("a number > 0, or None", lambda x: x > 0)
 _bound = within("a number or None", lambda x: not math.isnan(x))
@@ -68,14 +69,6 @@ _bound = within("a number or None", lambda x: not math.isnan(x))
 
 def _or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:
     return lambda name, value: None if value is None else check(name, value)
-
-
-def decay_pair(name: str, value: Any) -> tuple[float, float]:
-    if not isinstance(value, tuple | list):
-        raise TypeError(f"{name}: expected a pair of numbers in [0, 1), found {type(value).__name__} {value!r}")
-    if len(value) != 2:
-        raise ValueError(f"{name}: expected a pair of numbers in [0, 1), found {value!r}")
-    return _below_one(f"{name}[0]", value[0]), _below_one(f"{name}[1]", value[1])
 
 
 def flag(name: str, value: Any) -> bool:
@@ -153,6 +146,33 @@ SHARED = {
 }
 
 
+def declared_option(name: str, default: Any) -> Option:
+    """A rule's option, with the check that its default implies."""
+    if isinstance(default, Option):
+        return default
+    if name in SHARED:
+        return SHARED[name]._replace(default=SHARED[name].check(name, default))
+    check: Callable[[str, Any], Any]
+    if isinstance(default, tuple) and default:
+        check = partial(_several, [_below_one if name == "betas" else _number_like(name, each) for each in default])
+    elif isinstance(default, numbers.Real):
+        check = flag if isinstance(default, bool) else _number_like(name, default)
+    else:
+        raise TypeError(f"options: expected a flag, a number or a tuple as the default of {name}, found {default!r}")
+    return Option(check(name, default), check)
+
+
+def _number_like(name: str, default: Any) -> Callable[[str, Any], float]:
+    return _finite if _finite(name, default) < 0 else non_negative
+
+
+def _several(checks: list[Callable[[str, Any], float]], name: str, value: Any) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != len(checks):
+        kind = ValueError if isinstance(value, tuple | list) else TypeError
+        raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {value!r}")
+    return tuple(check(f"{name}[{at}]", value[at]) for at, check in enumerate(checks))
+
+
 class _SharedOptions(TypedDict, total=False):
     convention: Convention | None
     clip_norm: float | None
@@ -212,5 +232,7 @@ def suggestion(name: object, known: Iterable[Key]) -> str:
     names = {each: each for each in known if isinstance(each, str)}
     names = {alias: ours for alias, ours in ALIASES.items() if ours in names} | names
     names = {spelling.lower(): ours for spelling, ours in names.items()}
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    typed = str(name).lower()
+    swapped = [spelling for spelling in names if sorted(spelling) == sorted(typed)]  # which difflib underrates
+    nearest = difflib.get_close_matches(typed, swapped or names, n=1, cutoff=0 if swapped else 0.6)
     return f"; did you mean {names[nearest[0]]!r}?" if nearest else ""

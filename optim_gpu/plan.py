@@ -13,7 +13,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from .arrays import Array, Layout
 from .geometry import REAL_TYPES, Walk, walk, walk_rows
 from .options import Rate
-from .rule import GRAD, PARAM, STATE, Rule, Settings, Switches
+from .rule import GRAD, PARAM, STATE, Rule
+from .settings import Settings, Switches
 
 #: Stands in where the caller gave no step, which is allowed if only being the first could matter.
 LATER_STEP = 2
@@ -30,6 +31,10 @@ class Variant(NamedTuple):
     zero_grad: bool
     conditioned: bool
     addressing: Addressing
+
+    @property
+    def trial(self) -> bool:
+        return self.rule.trial and bool(self.stored[PARAM])
 
 
 class Member(NamedTuple):
@@ -90,7 +95,8 @@ def lead_of(operands: Sequence[Layout | None]) -> Layout:
 def _classify(
     rule: Rule, grad: Layout | RowsLayout, targets: tuple[Layout | None, ...], switches: Switches
 ) -> tuple[Variant, Walk]:
-    operands = (grad.values if isinstance(grad, RowsLayout) else grad, *targets)
+    layouts = (grad.values if isinstance(grad, RowsLayout) else grad, *targets)
+    operands = rule.without_scalars(layouts)
     lead = lead_of(operands)
     addressing: Addressing
     if isinstance(grad, RowsLayout):
@@ -98,5 +104,5 @@ def _classify(
     else:
         route = walk(operands, lead)
         addressing = "strided" if route.axes else "dense"
-    stored = tuple(REAL_TYPES[each[2]].name if each else None for each in operands)
+    stored = tuple(REAL_TYPES[each[2]].name if each else None for each in layouts)
     return Variant(rule, REAL_TYPES[lead[2]].name, stored, switches.zero_grad, switches.conditioned, addressing), route

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array, is_array
+from .arrays import Array, Layout, is_array
 from .backends.base import STEPS, USED
 from .checkpoint import SCHEDULE, Unread, check_version, dtype_name, field
 from .checks import check_count, check_rate, check_scale
 from .engine import Engine
-from .geometry import packed_like
 from .groups import SCHEDULABLE, Whole
 from .parameters import Parameters
 from .rule import AVERAGE
 from .scaler import LossScaler
 from .spelling import read_option
-from .state import StateStore, used_bit
+from .state import StateStore, layout_of, used_bit
 
 
 def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
@@ -29,8 +28,8 @@ def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
         backend.wait()  # on both sides, since steps may run on other streams
         try:
             check_version(field(saved, "format_version", int))
-            if saved.get("type") != store.rule.name:
-                raise ValueError(f"expected a checkpoint of {store.rule.name}, found one of {saved.get('type')!r}")
+            if saved.get("type") != store.rule.type:
+                raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {saved.get('type')!r}")
             state, options = _State(engine.params, saved), _Options(engine, saved)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{source}: {error}") from None
@@ -65,28 +64,28 @@ class _State:
         self._calls = check_count("calls", saved.get("calls"), 0)
         self._counts = np.zeros((len(params.keys), 2), np.int64)
         self._arrays: dict[tuple[str, int], Array | Unread] = {}
-        names = [each.name for each in params.whole.rule.all_states]
+        self._layouts: dict[tuple[str, int], Layout] = {}
+        states = {each.name: each for each in params.whole.rule.all_states}
         always = {each.name for each in params.whole.rule.states if not each.needed_by}
-        for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
+        for at, (key, param) in enumerate(zip(params.keys, filter(None, params.arrays.layouts), strict=True)):
             label, record = f"parameter {key!r}", described[key]
             _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
             self._counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
             found = state[key].keys() - {"step"}
-            if not found <= {*names} or (found - {AVERAGE.name} and not always <= found):
-                raise ValueError(f"{label}: expected a whole state out of {names}, found {[*state[key]]}")
+            if not found <= states.keys() or (found - {AVERAGE.name} and not always <= found):
+                raise ValueError(f"{label}: expected a whole state out of {[*states]}, found {[*state[key]]}")
             for name in found:
                 self._arrays[name, at] = array = state[key][name]
                 if type(array) not in (np.ndarray, np.memmap, Unread):
                     raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
-                _check_like(f"{name} of {label}", array.shape, array.dtype, param)
+                self._layouts[name, at] = layout = layout_of(states[name], param)
+                _check_like(f"{name} of {label}", array.shape, array.dtype, layout)
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
 
     def write(self, store: StateStore, params: Parameters) -> None:
-        backend, (weights, layouts, addresses, _) = store.backend, params.arrays
+        backend, (weights, _, addresses, _) = store.backend, params.arrays
         lacking = {
-            (name, at): packed_like(layout)
-            for name, at in sorted(self._arrays)
-            if at not in store.arrays[name] and (layout := layouts[at])
+            (name, at): each for (name, at), each in sorted(self._layouts.items()) if at not in store.arrays[name]
         }
         # New arrays come first and join when all are filled, so a lack of memory changes nothing.
         made = backend.allocate(list(lacking.values()), 0, [addresses[at] for _, at in lacking])
@@ -114,9 +113,9 @@ def _values(array: Array | Unread) -> Array:
     return array.read() if isinstance(array, Unread) else array
 
 
-def _check_like(label: str, shape: tuple[int, ...], dtype: object, param: Array) -> None:
-    if shape != param.shape or dtype_name(dtype) != dtype_name(param.dtype):
-        raise ValueError(f"{label}: expected {param.dtype} of shape {param.shape}, found {dtype} of shape {shape}")
+def _check_like(label: str, shape: tuple[int, ...], dtype: object, like: Layout) -> None:
+    if shape != like[0] or dtype_name(dtype) != dtype_name(like[2]):
+        raise ValueError(f"{label}: expected {like[2]} of shape {like[0]}, found {dtype} of shape {shape}")
 
 
 class _Options:

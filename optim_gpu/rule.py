@@ -1,18 +1,19 @@
-"""What a rule declares, and the checked settings that it runs with."""
+"""What a rule declares. Built-in rules and the user's own are declared alike."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+import keyword
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from .options import DEFAULT, SHARED, Option, suggestion
+from .options import SHARED, declared_option, flag, non_negative, within
+from .source import Source
 
+T = TypeVar("T")
 #: Checked option values, by attribute.
 Options: TypeAlias = SimpleNamespace
 #: A 1-d run of real numbers from one operand.
@@ -34,118 +35,138 @@ class Tick(NamedTuple):
 
 
 class State(NamedTuple):
-    """An array of the parameter's shape that a rule keeps between steps."""
+    """What a rule keeps between steps: an array of its parameter's shape, or else one number."""
 
     name: str
     needed_by: str | None = None  #: the option that calls for it when true; None if always needed
-    start: str | None = None  #: the option that holds its first value; None for zeros
+    start: float | str = 0.0  #: its first value, or the option that holds it
+    scalar: bool = False  #: one number for each parameter, which `prepare` advances
     kept_if_passed: bool = False  #: a function updates it even when no option calls for it
 
     def first_value(self, options: Options) -> float:
-        return float(getattr(options, self.start)) if self.start else 0.0
+        return float(getattr(options, self.start) if isinstance(self.start, str) else self.start)
 
 
 #: The state that every rule can have.
 AVERAGE = State("ema", needed_by="ema_decay")
 
+#: The arguments and keys that stand beside a rule's options and state, or that later releases will put there.
+_TAKEN = {"lr", "step", "param", "params", "grad", "grads", "update_out", "ema", "type", "param_groups", "backend"}
+_TAKEN |= {"grad_scale", "skip_nonfinite", "rounding", "state_dtype", "seed", "remainder", "process_group", "self"}
+_MOST_STATES = 16
 
-@dataclass(frozen=True, eq=False)
+
 class Rule:
-    """An update rule. Backends know rules only through this declaration."""
+    """An update rule. docs/rules.md shows how to write one.
 
-    name: str
-    lr: float  #: the default rate
-    options: Mapping[str, Option]  #: its own, and any shared ones whose default differs
-    states: tuple[State, ...]
-    #: The struct in kernels/rules/<lower case>.cuh. Its template arguments are the number type and,
-    #: for each state with a `needed_by`, whether that exists.
-    struct: str
-    #: A NamedTuple with the same fields as that struct, and the same two methods in NumPy:
-    #: `prepare(options, tick)` makes one, and `apply(grad, *state, out, spare)` puts the step in `out`.
-    formula: Any
-    #: Raises if options that are each valid do not go together.
-    check: Callable[[Options], None] = lambda options: None
-    #: Whether the result depends on the step count.
-    needs_step: Callable[[Options], bool] = lambda options: False
-    #: For each framework that has the rule, its defaults where they are not ours. "lr" may be among them.
-    conventions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    #: Other frameworks' names for its own options.
-    aliases: Mapping[str, str] = field(default_factory=dict)
+    Parameters
+    ----------
+    name
+        An identifier. Unless `struct` says otherwise, it names the struct too.
+    lr
+        The default rate.
+    cuda
+        The struct's source, or a `pathlib.Path` to it.
+    options
+        Each one's default: a flag, a number or a tuple of numbers. A shared option may get another default.
+    states
+        Names or `State`s, with any scalars last.
+    formula
+        The same in NumPy: ``formula(options, tick, *scalars)`` returns ``step(grad, *arrays)``.
+    check
+        Takes the options, and raises ValueError if they do not go together.
+    needs_step
+        Whether the result depends on the step's number: a flag, or a function of the options.
+    conventions
+        For each framework that has the rule, its defaults where they are not these. "lr" may be among them.
+    aliases
+        Other names for options, which `create` and `from_config` take.
+    reads_weights
+        The formulas get the weight after the gradient.
+    owns_weight_decay
+        The formulas apply `weight_decay`, and nothing else does.
+    trial
+        Each step is first tried without writing, and ``adapt(weights_norm, step_norm)`` gets each array's norms.
+    """
 
-    @property
-    def all_options(self) -> dict[str, Option]:
-        return {**SHARED, **self.options}
+    def __init__(
+        self,
+        name: str,
+        *,
+        lr: float,
+        cuda: str | os.PathLike[str],
+        options: Mapping[str, Any] = {},
+        states: Iterable[str | State] = (),
+        formula: Any = None,
+        struct: str | None = None,
+        check: Callable[[Options], None] = lambda options: None,
+        needs_step: bool | Callable[[Options], bool] = True,
+        conventions: Mapping[str, Mapping[str, Any]] = {},
+        aliases: Mapping[str, str] = {},
+        reads_weights: bool = False,
+        owns_weight_decay: bool = False,
+        trial: bool = False,
+    ) -> None:
+        for what, value, kind, expected in (
+            ("cuda", cuda, str | os.PathLike, "source text or a Path"),
+            ("options", options, Mapping, "a dict of defaults"),
+            ("states", states, list | tuple, "a list of names or States"),
+            ("formula", formula, Callable | None, "a function or None"),
+            ("check", check, Callable, "a function"),
+        ):
+            if not isinstance(value, kind):  # type: ignore[arg-type]
+                raise TypeError(f"{what}: expected {expected}, found {type(value).__name__}")
+        self.name, self.struct = _identifier("name", name), _identifier("struct", struct or name)
+        self.lr, self.source = non_negative("lr", lr), Source.of(cuda, name)
+        #: Its name in configurations and checkpoints, which no later built-in rule can take.
+        self.type = name if self.source.built_in else f"user.{name}"
+        self.all_options = SHARED | {
+            _free("options", each): declared_option(each, default) for each, default in options.items()
+        }
+        self.states = tuple(each if isinstance(each, State) else State(each) for each in states)
+        self.all_states = (*self.states, AVERAGE)
+        #: The positions of the scalars among a step's operands.
+        self.scalars = range(STATE + sum(not each.scalar for each in self.states), STATE + len(self.states))
+        self._check_states()
+        self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
+        #: A built-in formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
+        #: `prepare(options, tick)` makes one, and `apply(grad, *state, out, spare)` puts the step in `out`.
+        self.has_twin = self.source.built_in
+        self.needs_step = needs_step if callable(needs_step) else lambda options: bool(needs_step)
+        self.reads_weights, self.trial = flag("reads_weights", reads_weights), flag("trial", trial)
+        self.owns_weight_decay = flag("owns_weight_decay", owns_weight_decay)
 
-    @property
-    def all_states(self) -> tuple[State, ...]:
-        return (*self.states, AVERAGE)
+    def __repr__(self) -> str:
+        return f"<rule {self.name}>"
+
+    def without_scalars(self, operands: Sequence[T | None]) -> list[T | None]:
+        """One parameter's operands, as a pass over its elements sees them."""
+        return [None if k in self.scalars else each for k, each in enumerate(operands)]
+
+    def _check_states(self) -> None:
+        names = [*self.all_options]
+        if len(self.states) > _MOST_STATES:
+            raise ValueError(f"states: expected at most {_MOST_STATES}, found {len(self.states)}")
+        for k, state in enumerate(self.states, STATE):
+            if _free("states", state.name) in names:
+                raise ValueError(f"states: expected a name that no other state or option has, found {state.name!r}")
+            names.append(state.name)
+            for option in (state.needed_by, state.start if isinstance(state.start, str) else None):
+                if option is not None and option not in self.all_options:
+                    raise ValueError(f"state {state.name}: expected the name of an option, found {option!r}")
+            if not isinstance(state.start, str):
+                within("a number or an option's name", lambda x: x == x)(f"start of {state.name}", state.start)
+            if state.scalar != (k in self.scalars) or (state.scalar and state.needed_by):
+                raise ValueError(f"states: expected scalars last and without needed_by, found {state}")
 
 
-class Switches(NamedTuple):
-    """What options ask of a plan, whatever their values."""
-
-    zero_grad: bool = False
-    conditioned: bool = False  #: the step may scale, clip, bound or skip
-    measured: bool = False  #: it needs the gradients' norms
+def _identifier(what: str, name: Any) -> str:
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
+        raise (ValueError if isinstance(name, str) else TypeError)(f"{what}: expected an identifier, found {name!r}")
+    return name
 
 
-@dataclass(frozen=True, eq=False)
-class Settings:
-    """A rule's checked options, apart from the rate."""
-
-    options: Options
-    default_lr: float
-    needs: tuple[bool, ...]  #: for each of the rule's states, then the average
-    switches: Switches
-    needs_step: bool
-    numbers: bytes  #: the options as doubles, in their declared order
-
-    @cached_property
-    def needs_subnormals(self) -> bool:
-        """So small an eps would not make up for a second moment that was flushed to zero."""
-        return isinstance(eps := getattr(self.options, "eps", None), float) and eps < 1e-12
-
-
-def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
-    """Check options and fill in the defaults."""
-    try:
-        return _settle_cached(rule, **given)
-    except TypeError:  # an unhashable value, or a refusal that the next line repeats
-        pass
-    return _settle(rule, given)
-
-
-@lru_cache(maxsize=256, typed=True)
-def _settle_cached(rule: Rule, /, **given: Any) -> Settings:
-    return _settle(rule, given)
-
-
-def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
-    declared = rule.all_options
-    for name in given:
-        if name not in declared:
-            known = ["lr", *declared, "grad_scale", "skip_nonfinite", "backend"]
-            hint = suggestion(rule.aliases.get(name, name), known) or f"; expected one of {', '.join(known)}"
-            raise TypeError(f"{rule.name} has no option {name!r}{hint}")
-    convention = declared["convention"].check("convention", given.get("convention"))
-    if convention and convention not in rule.conventions:
-        raise ValueError(
-            f"convention: expected one that has {rule.name} ({', '.join(rule.conventions)}), found {convention!r}"
-        )
-    options, defaults = Options(), rule.conventions.get(convention, {})
-    for name, option in declared.items():
-        value = given.get(name, DEFAULT)
-        setattr(options, name, option.check(name, defaults.get(name, option.default) if value is DEFAULT else value))
-    rule.check(options)
-    return derive(rule, options)
-
-
-def derive(rule: Rule, options: Options) -> Settings:
-    """Work out what follows from checked options."""
-    encoded = [x for name, each in rule.all_options.items() for x in each.encode(getattr(options, name))]
-    numbers = struct.pack(f"{len(encoded)}d", *encoded)
-    needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
-    measured = options.clip_norm is not None
-    switches = Switches(options.zero_grad, measured or bool(options.clip_value or options.bounds), measured)
-    lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
-    return Settings(options, lr, (*needs, options.ema_decay is not None), switches, rule.needs_step(options), numbers)
+def _free(what: str, name: Any) -> str:
+    if _identifier(what, name) in _TAKEN:
+        raise ValueError(f"{what}: expected a name that optim_gpu does not use itself, found {name!r}")
+    return str(name)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from . import backends
 from .arrays import HOST, Array, is_array
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
+from .backends.numpy import NumpyBackend
 from .checks import check_count
 from .options import within
 
@@ -61,7 +61,8 @@ class LossScaler:
             _check_backoff("backoff", backoff),
             check_count("interval", interval, 1),
         )
-        self._backend, self._taken = backends.choose("numpy", HOST), False
+        self._backend: Backend = NumpyBackend(HOST)
+        self._taken = False
 
     @property
     def scale(self) -> Array:

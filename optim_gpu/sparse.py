@@ -12,16 +12,23 @@ from .backends.base import Backend
 from .checks import check_array, check_match
 from .geometry import is_aligned
 from .plan import RowsLayout
+from .rule import Rule
 
 _INDEX_TYPES = (np.dtype(np.int64), np.dtype(np.int32))
 _CHEAP_ROOM = 1 << 24  #: elements whose idle blocks cost far less than a new plan
 
 
-def check_rows(grads: Descriptors, params: Sequence[Layout | None], written: Sequence[bool], label: Label) -> None:
+def check_rows(
+    rule: Rule, grads: Descriptors, params: Sequence[Layout | None], written: Sequence[bool], label: Label
+) -> None:
     """Check each sparse gradient against its parameter, without reading either."""
     for at, selection in grads.selections.items():
         values, param, name = grads.layouts[at], params[at], label(at)
         shape, _, dtype, device = selection.layout
+        if rule.trial:
+            raise ValueError(
+                f"{name}: expected a dense gradient, since {rule.name} takes whole arrays' norms; found Rows"
+            )
         if values is None or param is None or not param[0]:
             raise ValueError(f"{name}: expected Rows only for weights that have rows, found no weights or 0-d ones")
         if dtype not in _INDEX_TYPES:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from . import backends
 from .config import SCHEDULES
-from .options import ALIASES, CONVENTIONS, decay_pair, errors_naming, flag, suggestion
+from .options import ALIASES, CONVENTIONS, errors_naming, suggestion
 from .rule import Rule
 from .scaler import LossScaler
 
@@ -49,7 +49,7 @@ def by_name(pairs: Pairs, known: Iterable[str], owner: str, aliases: Mapping[str
     found: dict[str, Any] = {}
     keys: dict[str, Any] = {}
     for key, value in pairs:
-        if cause := _TRAPS.get(_folded(str(key))):
+        if (cause := _TRAPS.get(folded := _folded(str(key)))) and folded not in names.values():
             raise ValueError(f"{key}: expected a name with one meaning, but {cause}")
         if (name := spellings.get(squeezed(key))) is None:
             hint = suggestion(key, names.values()) or f"; expected one of {', '.join(names.values())}"
@@ -70,15 +70,15 @@ def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> t
 
 def read_option(rule: Rule, name: str, value: Any) -> Any:
     """A value in the form that a constructor takes. The constructor checks it."""
-    option = rule.all_options.get(name)
-    if name == "skip_nonfinite" or (option and option.check is flag):
+    default = rule.all_options[name].default if name in rule.all_options else None
+    if name == "skip_nonfinite" or isinstance(default, bool):
         return read_flag(name, value)
     if isinstance(value, str) and _folded(value) in _NOTHING:
         return None
     if name in _WORDS:
         return None if value is None else choice(name, value, _WORDS[name])
-    if name == "bounds" or (option and option.check is decay_pair):
-        return _read_list(name, value, read_number, pair=True)
+    if name == "bounds" or isinstance(default, tuple):
+        return _read_list(name, value, read_number, pair=default is None or len(default) == 2)
     if name == "lr_mult" and isinstance(value, Mapping | list):
         return _read_factors(value)
     return _read_made(name, value) if isinstance(value, Mapping) else read_number(name, value)

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from .arrays import Array, Descriptors, Layout, describe
 from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, in_every_part
 from .checks import check_array, check_count, check_match, check_scale
 from .geometry import packed_like
 from .options import Key
-from .rule import AVERAGE, Options, Rule, Settings, State
+from .rule import AVERAGE, Options, Rule, State
 from .scaler import LossScaler
+from .settings import Settings
 
 
 class StateStore(Mapping[Key, "ParamState"]):
@@ -56,7 +59,7 @@ class StateStore(Mapping[Key, "ParamState"]):
                     self.start_again(state, at, settings.options, params.owners[at])
                     self.reset.remove((state.name, at))
                 if at not in arrays and (layout := params.layouts[at]):
-                    lacking.setdefault(state.first_value(settings.options), {})[at] = packed_like(layout)
+                    lacking.setdefault(state.first_value(settings.options), {})[at] = layout_of(state, layout)
             for start, layouts in lacking.items():
                 made = self.backend.allocate(list(layouts.values()), start, [params.addresses[at] for at in layouts])
                 for at, array in zip(layouts, made, strict=True):
@@ -95,6 +98,10 @@ class StateStore(Mapping[Key, "ParamState"]):
     def ledger(self, measured: bool, skip_nonfinite: bool) -> Ledger:
         grad_norm, skipped = self.outcome if measured else (None, None)
         return Ledger(self.grow_counts(), skip_nonfinite, grad_norm, skipped, self.scaling)
+
+
+def layout_of(state: State, param: Layout) -> Layout:
+    return ((), (), np.dtype(np.float64), param[3]) if state.scalar else packed_like(param)
 
 
 def used_bit(name: str) -> int:

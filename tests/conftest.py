@@ -97,7 +97,11 @@ def _numpy_where_called_for(request):
         return
     choose = backends.choose
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends, "choose", lambda name, at: choose("numpy" if name is None and at == HOST else name, at))
+        patch.setattr(
+            backends,
+            "choose",
+            lambda name, at, rule: choose("numpy" if name is None and at == HOST else name, at, rule),
+        )
         patch.setattr(scan, "scan", lambda arrays: b"")
         function.forget()
         yield

@@ -39,7 +39,7 @@ def assert_follows(model, param, state):
     assert_close(param, model.param, model.t)
     assert set(state) - {"step"} == set(model.state)
     for name, expected in model.state.items():
-        assert state[name].dtype == param.dtype
+        assert state[name].dtype == ("float64" if name == "mu_product" else param.dtype)
         assert_close(state[name], expected, model.t)
 
 

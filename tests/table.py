@@ -5,6 +5,9 @@ from typing import NamedTuple
 import pytest
 
 import optim_gpu as og
+import yogi
+
+_NAMES = vars(og) | vars(yogi)
 
 
 class Case(NamedTuple):
@@ -13,10 +16,10 @@ class Case(NamedTuple):
     states: tuple
 
     def optimizer(self, params, **more):
-        return getattr(og, self.rule)(params, **self.options | more)
+        return _NAMES[self.rule](params, **self.options | more)
 
     def function(self, param, grad, state, **more):
-        getattr(og, f"{self.rule.lower()}_step")(param, grad, **state, **self.options | more)
+        _NAMES[f"{self.rule.lower()}_step"](param, grad, **state, **self.options | more)
 
     def but(self, **options):
         return self._replace(options=self.options | options)
@@ -24,12 +27,23 @@ class Case(NamedTuple):
     def new_state(self, xp, param):
         start = self.options.get("initial_accumulator_value", 0)
         start *= 1 + 1j if param.dtype.kind == "c" else 1
-        return {name: xp.full_like(param, start if name in ("square_avg", "sum") else 0) for name in self.states}
+        state = {name: xp.full_like(param, start if name in ("square_avg", "sum") else 0) for name in self.arrays}
+        return state | {name: xp.ones(()) for name in self.states if name not in state}
+
+    @property
+    def arrays(self):
+        """The state that has its parameter's shape."""
+        return tuple(name for name in self.states if name != "mu_product")
+
+    @property
+    def elementwise(self):
+        return self.rule != "LAMB"
 
 
 BUFFER, SQUARE, MOMENTS = ("momentum_buffer",), ("square_avg",), ("exp_avg", "exp_avg_sq")
 L2 = {"weight_decay": 0.1, "maximize": True, "lr_mult": 0.5}
 DECOUPLED = {"weight_decay": 0.2, "decoupled_weight_decay": True}
+ADAPTIVE = {"lr": 0.1, "betas": (0.7, 0.9), "eps": 0.1}
 
 # Every value is away from its default, and eps is large enough for its place to matter.
 CASES = {
@@ -66,6 +80,17 @@ CASES = {
         "Adagrad", {"lr": 0.1, "eps": 0.1, "lr_decay": 0.2, "initial_accumulator_value": 0.5, **L2}, ("sum",)
     ),
     "adagrad-all": Case("Adagrad", {"lr": 0.1, "eps": 0.1, "eps_in_sqrt": True, **DECOUPLED}, ("sum",)),
+    "adamax": Case("Adamax", {}, ("exp_avg", "exp_inf")),
+    "adamax-all": Case("Adamax", {**ADAPTIVE, **L2}, ("exp_avg", "exp_inf")),
+    "nadam": Case("NAdam", {}, (*MOMENTS, "mu_product")),
+    "nadam-all": Case("NAdam", {**ADAPTIVE, "momentum_decay": 0.5, **DECOUPLED}, (*MOMENTS, "mu_product")),
+    "radam": Case("RAdam", {}, MOMENTS),
+    "radam-all": Case("RAdam", {**ADAPTIVE, **DECOUPLED}, MOMENTS),
+    "lion": Case("Lion", {}, ("exp_avg",)),
+    "lion-all": Case("Lion", {"lr": 0.1, "betas": (0.7, 0.9), **L2, "decoupled_weight_decay": False}, ("exp_avg",)),
+    "lamb": Case("LAMB", {}, MOMENTS),
+    "lamb-all": Case("LAMB", {**ADAPTIVE, **L2}, MOMENTS),
+    "yogi": Case("Yogi", {}, ("m", "v")),
 }
 
 #: The options around the rule, each tight enough to act on standard normal gradients that were scaled by 8.
@@ -74,3 +99,8 @@ AROUND = {"grad_scale": 8, "clip_norm": 6, "clip_value": 0.5, "bounds": (-1.25, 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 #: Each rule with its defaults, for what does not depend on options.
 every_rule = pytest.mark.parametrize("case", [CASES[name] for name in CASES if "-" not in name], ids=lambda c: c.rule)
+
+
+def halves(state):
+    """A function's state, for the two parts of an array that is cut at 20."""
+    return {name: [x[:20], x[20:]] if x.ndim else [x, x.copy()] for name, x in state.items()}

@@ -85,6 +85,16 @@ def test_the_other_pairs_have_their_documented_defaults_or_are_refused(conventio
             make(param, convention=convention)
 
 
+@pytest.mark.parametrize("rule", ["Adamax", "NAdam", "RAdam", "Lion", "LAMB"])
+def test_the_other_rules_have_one_convention_each(rule):
+    own, other = ("optax", "torch") if rule in ("Lion", "LAMB") else ("torch", "optax")
+    assert og.create(rule, np.ones(1), convention=own).config() == og.create(rule, np.ones(1)).config() | {
+        "convention": own
+    }
+    with pytest.raises(ValueError, match=f"expected one that has {rule} .{own}., found"):
+        og.create(rule, np.ones(1), convention=other)
+
+
 def test_a_function_takes_the_conventions_rate(xp):
     og.sgd_step(param := ones(xp), ones(xp), convention="keras")
     assert host(param) == pytest.approx(0.99)

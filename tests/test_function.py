@@ -21,7 +21,7 @@ def test_it_returns_none_and_leaves_the_gradient(xp):
 
 @every_rule
 def test_update_out_gets_the_rules_step_without_decoupled_decay(xp, case):
-    rng, decay = np.random.default_rng(0), {"weight_decay": 0.5, "decoupled_weight_decay": True}
+    rng, decay = np.random.default_rng(0), {"weight_decay": 0.5, "decoupled_weight_decay": case.rule != "LAMB"}
     start, grad = normal(rng, 21), normal(rng, 21)
     param, out, model = xp.array(start), xp.array(np.full(21, np.nan, "float32")), Model(case, start)
     case.function(param, xp.array(grad), case.new_state(xp, param), step=1, update_out=out, **decay)

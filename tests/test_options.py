@@ -93,10 +93,10 @@ def test_a_host_rate_that_turns_bad_is_refused_before_any_write():
     assert (host(param)[0], opt.state[0]["step"]) == (0.5, 1)
 
 
-@every_rule
-def test_a_class_and_its_function_name_the_same_options(case):
+@pytest.mark.parametrize("rule", og.OptimizerType)
+def test_a_class_and_its_function_name_the_same_options(rule):
     def keywords(target):
         return {p.name for p in inspect.signature(target).parameters.values() if p.kind is p.KEYWORD_ONLY}
 
-    function = getattr(og, f"{case.rule.lower()}_step")
-    assert keywords(getattr(og, case.rule)) - {"grads"} == keywords(function) - {"step", "lr", "update_out"}
+    function = getattr(og, f"{rule.lower()}_step")
+    assert keywords(getattr(og, rule)) - {"grads"} == keywords(function) - {"step", "lr", "update_out"}

@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 USE = """
 import sys, numpy as np, optim_gpu as og
-from optim_gpu.backends.source import KERNELS
+from optim_gpu.source import KERNELS
 og.sgd_step(w := np.ones(1), np.ones(1), lr=0.5)
 print(w[0], KERNELS, {"cupy", "torch"} & set(sys.modules), sep="\\n")
 """

@@ -11,7 +11,9 @@ import optim_gpu as og
 
 from .model import Model, reals
 from .support import Placed, assert_close, assert_follows, host, normal, ones
-from .table import AROUND, CASES, every_case, every_rule
+from .table import AROUND, CASES
+
+ELEMENTWISE = {name: case for name, case in CASES.items() if case.elementwise}
 
 
 def rows(xp, indices, values, dtype="int64", unique=False):
@@ -27,7 +29,7 @@ def draws(dtype, row_shape=(3, 2)):
         yield indices, normal(rng, (count, *row_shape), dtype), ("int32", "int64")[step % 3 == 0], unique
 
 
-@every_case
+@pytest.mark.parametrize("case", ELEMENTWISE.values(), ids=ELEMENTWISE.keys())
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_class_steps_only_the_given_rows(xp, case, dtype):
     param = xp.array(start := normal(np.random.default_rng(1), (60, 3, 2), dtype))
@@ -39,7 +41,7 @@ def test_a_class_steps_only_the_given_rows(xp, case, dtype):
     assert (host(param)[:10] == start[:10]).all()
 
 
-@every_rule
+@pytest.mark.parametrize("case", [case for case in ELEMENTWISE.values() if not case.options], ids=lambda c: c.rule)
 def test_so_does_a_function(xp, case):
     param = xp.array(start := normal(np.random.default_rng(1), (60, 3, 2)))
     state, model = case.new_state(xp, param), Model(case, start)

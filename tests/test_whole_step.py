@@ -7,7 +7,7 @@ import optim_gpu as og
 
 from .model import Model, reals
 from .support import LAYOUTS, Placed, assert_close, assert_follows, budget, host, normal, ones, ulps
-from .table import AROUND, CASES, every_case, every_rule
+from .table import AROUND, CASES, every_case, every_rule, halves
 
 STEPS = 12
 
@@ -69,10 +69,9 @@ def test_functions_take_the_same_options(xp, case, form):
     model.state["ema"] = np.zeros(50)  # A function goes by the formula from the first step on.
     for step in range(1, STEPS + 1):
         model.step(grad := xp.array(8 * normal(rng, 50)))
-        if form == "list":
-            halves = {name: [array[:20], array[20:]] for name, array in state.items()}
+        if form == "list" and case.elementwise:
             scale = xp.array([8], "float32")
-            case.function([param[:20], param[20:]], [grad[:20], grad[20:]], halves, step=step, grad_scale=scale)
+            case.function([param[:20], param[20:]], [grad[:20], grad[20:]], halves(state), step=step, grad_scale=scale)
         else:
             case.function(param, grad, state, step=step)
     assert_follows(model, param, state)

@@ -36,6 +36,9 @@ struct Loops {
   int64 (*size)(const Job&, const Slot&);
   Squares (*measure)(const Job&, const Batch&, const Slot&, int64 begin);
   void (*prepare)(const Job&, const Batch&, void* tasks);
+  // These two are null unless the rule asks for a trial. Its sums are the weights' and the step's.
+  void (*trial)(const Batch&, const void* task, int64 begin, Squares* sums);
+  void (*adapt)(void* task, const Squares* sums);
   void (*apply)(const Batch&, const void* task, int64 begin);
 };
 

@@ -1,4 +1,4 @@
-// A step on a CPU: measure, prepare and apply, over the loops of any variants.
+// A step on a CPU: measure, prepare, trial and apply, over the loops of any variants.
 #pragma once
 #include "job.cuh"
 #include "threads.cuh"
@@ -49,6 +49,19 @@ inline void measure(Job& job, const Program& program, int64 threads, Squares* pa
   header.verdict = header.guard.conclude(total, job.grad_scale());
 }
 
+// Takes each array's step without storing it, and tells the rule the norms.
+inline void trial(const Job& job, const Batch& batch, int64 threads, bool flush, char* tasks, Squares* parts) {
+  const Loops& loops = *batch.loops;
+  for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
+    loops.trial(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart, parts + 2 * part);
+  });
+  for (int64 i = 0; i < batch.count; ++i) {
+    Squares sums[2] = {};
+    for (int64 n = 0; n < 2 * batch.slots[i].parts; ++n) sums[n % 2].add(parts[2 * batch.slots[i].first_part + n]);
+    loops.adapt(tasks + i * loops.task_size, sums);
+  }
+}
+
 }  // namespace og
 
 extern "C" const og::int64 og_part = og::kPart;
@@ -57,24 +70,27 @@ extern "C" const og::int64 og_part = og::kPart;
 extern "C" int og_step(const og::Program& program, const og::int64* addresses, const void* groups,
                        const og::Selection* selections, int threads, int flush) {
   using namespace og;
-  int64 room = 0;  // for one batch's tasks, or its parts' sums
+  int64 task_bytes = 0, part_sums = 0;  // for one batch at a time
   for (const Batch& batch : program) {
-    const int64 tasks = batch.count * batch.loops->task_size, sums = program.measured * batch.parts() * sizeof(Squares);
-    room = maximum(room, maximum(tasks, sums));
+    task_bytes = maximum(task_bytes, batch.count * batch.loops->task_size);
+    part_sums = maximum(part_sums, (batch.loops->trial ? 2 : program.measured) * batch.parts());
   }
-  char* scratch = static_cast<char*>(__builtin_malloc(1 + room + program.measured * program.header.params * sizeof(Squares)));
+  const int64 sums = part_sums + program.measured * program.header.params;
+  char* scratch = static_cast<char*>(__builtin_malloc(1 + task_bytes + sums * sizeof(Squares)));
   if (!scratch) return 0;
+  Squares* parts = reinterpret_cast<Squares*>(scratch + task_bytes);
 
   const FloatMode mode(false);
   Job job = {addresses, groups, program.header};
   job.header.selections = selections;
   if (program.measured) {
-    job.header.squares = reinterpret_cast<Squares*>(scratch + room);
-    measure(job, program, threads, reinterpret_cast<Squares*>(scratch));
+    job.header.squares = parts + part_sums;
+    measure(job, program, threads, parts);
   }
   // The host has read every rate already, so one batch may be applied before the next is prepared.
   for (const Batch& batch : program) {
     batch.loops->prepare(job, batch, scratch);
+    if (batch.loops->trial) trial(job, batch, threads, flush, scratch, parts);
     for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
       batch.loops->apply(batch, scratch + i * batch.loops->task_size, (part - batch.slots[i].first_part) * kPart);
     });

@@ -1,9 +1,4 @@
 // Adadelta (Zeiler, 2012). The learning rate scales the step but stays out of acc_delta.
-#pragma once
-#include "../arithmetic.cuh"
-
-namespace og {
-
 template <class T>
 struct Adadelta {
   T lr, rho, one_minus_rho, eps;
@@ -24,5 +19,3 @@ struct Adadelta {
     return lr * delta;
   }
 };
-
-}  // namespace og

@@ -1,9 +1,4 @@
 // Adagrad (Duchi et al., 2011).
-#pragma once
-#include "../arithmetic.cuh"
-
-namespace og {
-
 template <class T>
 struct Adagrad {
   T lr, eps_inside, eps_outside;
@@ -20,5 +15,3 @@ struct Adagrad {
     return lr * (grad / (sqrt(sum + eps_inside) + eps_outside));
   }
 };
-
-}  // namespace og

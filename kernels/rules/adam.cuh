@@ -1,9 +1,4 @@
 // Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018).
-#pragma once
-#include "../arithmetic.cuh"
-
-namespace og {
-
 template <class T, bool kAmsgrad>
 struct Adam {
   T step_size, beta1, one_minus_beta1, beta2, one_minus_beta2, eps;
@@ -29,5 +24,3 @@ struct Adam {
     return step_size * (exp_avg / (sqrt(kAmsgrad ? max_exp_avg_sq : exp_avg_sq) + eps));
   }
 };
-
-}  // namespace og

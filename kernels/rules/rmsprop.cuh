@@ -1,9 +1,4 @@
 // RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013).
-#pragma once
-#include "../arithmetic.cuh"
-
-namespace og {
-
 template <class T, bool kMomentum, bool kCentered>
 struct RMSprop {
   T lr_inside, lr_outside, rho, one_minus_rho, eps_inside, eps_outside, momentum;
@@ -32,5 +27,3 @@ struct RMSprop {
     return lr_outside * direction;
   }
 };
-
-}  // namespace og

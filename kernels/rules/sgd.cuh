@@ -1,9 +1,4 @@
 // Stochastic gradient descent, with momentum (Polyak, 1964; Sutskever et al., 2013).
-#pragma once
-#include "../arithmetic.cuh"
-
-namespace og {
-
 template <class T, bool kMomentum>
 struct SGD {
   T lr_inside, lr_outside, momentum, gain;
@@ -28,5 +23,3 @@ struct SGD {
     return lr_outside * direction;
   }
 };
-
-}  // namespace og

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..arrays import HOST, device_name
+from ..rule import Rule
 from .base import Backend
 from .numpy import NumpyBackend
 
@@ -16,7 +17,7 @@ def check_name(name: object) -> None:
         )
 
 
-def choose(name: object, device: int) -> Backend:
+def choose(name: object, device: int, rule: Rule) -> Backend:
     """The backend for arrays on a device. Arrays are never copied to suit a name."""
     check_name(name)
     if name is not None and (name == "cuda") != (device != HOST):
@@ -27,7 +28,9 @@ def choose(name: object, device: int) -> Backend:
 
         return CudaBackend(device)
     if name == "numpy":
+        if rule.formula is None:
+            raise ValueError(f"backend: expected 'native', since {rule.name} has no NumPy formula; found 'numpy'")
         return NumpyBackend(device)
     from .native import NativeBackend
 
-    return NativeBackend(required=name == "native")
+    return NativeBackend(required=name == "native" or rule.formula is None)

@@ -94,8 +94,9 @@ class CudaBackend(Backend):
             with self.active():
                 CudaProgram(blueprint(), targets, Ledger()).run(grads, [tuning])
 
-        if plan.params == 1 and not plan.measured and [each.addressing for each in plan.batches] == ["dense"]:
-            return self._direct(plan, through_tables)
+        for variant in plan.batches if plan.params == 1 and not plan.measured else ():
+            if variant.addressing == "dense" and variant.rule.has_twin and not (variant.trial or variant.rule.scalars):
+                return self._direct(plan, through_tables)
         return through_tables
 
     def _direct(self, plan: Plan, otherwise: Call) -> Call:

@@ -26,11 +26,13 @@ _GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
 _AXES = "(const og::Axis<V>*)&axes[0]"
 
 
+#: Bytes that a rule's struct may take, and 8-byte words that are enough for a Task beside its addresses.
+_RULE_BYTES, _TASK_WORDS = 256, 52
+
+
 def task_words(variant: Variant) -> int:
-    """8-byte words that are enough for a Task. The prepare kernel asserts it."""
-    scalars = len(Step._fields) + len(variant.rule.formula._fields)
-    words = 6 + len(variant.stored) + (scalars + 1) // (2 if variant.real == "float32" else 1)
-    return words + words % 2
+    """Room for a Task. The prepare kernel asserts it."""
+    return _TASK_WORDS + len(variant.stored) // 2 * 2
 
 
 @cache
@@ -54,9 +56,24 @@ def prepare_kernel(variant: Variant) -> Kernel:
         "prepare",
         "prepare.cuh",
         f"{_SHARED_TABLES}, raw int64 tasks",
-        f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
+        f"""static_assert(sizeof(V::Rule) <= {_RULE_BYTES}, "a rule's fields may take {_RULE_BYTES} bytes");
+        static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
         og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER},
                     ((og::Task<V>*)&tasks[0])[i])""",
+    )
+
+
+@cache
+def trial_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each part. `owners` gives each part's slot and task."""
+    return _build(
+        variant,
+        "trial",
+        "trial.cuh",
+        "raw int64 slots, raw int64 tasks, raw int64 owners, raw int64 axes, raw int64 parts, raw int64 arrived",
+        f"""const og::int64 owner = owners[blockIdx.x];
+        og::trial<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owner], ((og::Task<V>*)&tasks[0])[owner], {_AXES},
+            (og::Squares*)&parts[0], (og::int64*)&arrived[0]); return""",
     )
 
 
@@ -128,7 +145,7 @@ def coalesce_kernel() -> Kernel:
 
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
     # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there.
-    blocks = 8 if sum(map(bool, variant.stored)) < 6 else 6
+    blocks = 8 if sum(map(bool, variant.rule.without_scalars(variant.stored))) < 6 else 6
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"

@@ -32,10 +32,9 @@ class Blueprint:
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
         self.sparse = sparse_params(plan)
         if plan.measured:
-            self.constants |= {
-                "squares": np.zeros(3 * plan.params, np.int64),
-                "arrived": np.zeros(plan.params, np.int64),
-            }
+            self.constants["squares"] = np.zeros(3 * plan.params, np.int64)
+        if plan.measured or any(variant.trial for variant in plan.batches):
+            self.constants["arrived"] = np.zeros(plan.params, np.int64)
         phases = [self._lay_out(*batch, last=n == len(plan.batches)) for n, batch in enumerate(plan.batches.items(), 1)]
         # Phase by phase: prepare needs every norm, and a rate may lie inside an array that apply writes.
         self.launches = [launch for phase in zip(*phases, strict=True) for launch in phase]
@@ -64,14 +63,16 @@ class Blueprint:
             _Launch(kernels.prepare_kernel(variant), (*shared, tasks), len(slots)),
             _Launch(kernels.apply_kernel(variant), applied, int(chunks.sum()) * kernels.BLOCK),
         ]
-        if not self.plan.measured:
-            return launches
-        blocks = int(parts.sum())
-        measured = (*shared, constant("part owners", np.repeat(numbers, parts)), axes, scratch("parts", 3 * blocks))
-        return [
-            _Launch(kernels.measure_kernel(variant), measured, blocks * kernels.BLOCK, (len(slots) * last,)),
-            *launches,
-        ]
+        if self.plan.measured or variant.trial:
+            blocks = int(parts.sum())
+            summed = (constant("part owners", np.repeat(numbers, parts)), axes, scratch("parts", 6 * blocks))
+            if variant.trial:
+                tried = (shared[0], tasks, *summed, "arrived")
+                launches.insert(1, _Launch(kernels.trial_kernel(variant), tried, blocks * kernels.BLOCK))
+            if self.plan.measured:
+                kernel = kernels.measure_kernel(variant)
+                launches.insert(0, _Launch(kernel, (*shared, *summed), blocks * kernels.BLOCK, (len(slots) * last,)))
+        return launches
 
 
 class CudaProgram:

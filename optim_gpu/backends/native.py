@@ -34,19 +34,20 @@ class NativeBackend(NumpyBackend):
         self.by_address = bool(self._attempt(_runtime))
 
     def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> Program:
-        program = self._attempt(lambda: NativeProgram(plan, ledger, targets))
+        program = self._attempt(lambda: NativeProgram(plan, ledger, targets), plan)
         return program or super().load(plan, targets, ledger)
 
     def stateless(self, plan: Plan) -> Call:
-        program = self._attempt(lambda: NativeProgram(plan, Ledger(), Descriptors([], [], [])))
+        program = self._attempt(lambda: NativeProgram(plan, Ledger(), Descriptors([], [], [])), plan)
         return program.call if program else super().stateless(plan)
 
-    def _attempt(self, build: Callable[[], Any]) -> Any:
+    def _attempt(self, build: Callable[[], Any], plan: Plan | None = None) -> Any:
         global _warned
         try:
             return build() if self.name == "native" else None
         except BuildError as error:
-            if self._required:
+            # Where the runtime was built, the fault is likely in a rule of the user's own, and must not be hidden.
+            if self._required or (plan and not all(variant.rule.source.built_in for variant in plan.batches)):
                 raise
             if not _warned:
                 _warned = True
@@ -75,7 +76,7 @@ def _loops(variant: Variant) -> int:
     """The address of a variant's Loops. Dense arrays are strided ones without axes, so one library has both."""
     if variant.addressing == "dense":
         return _loops(variant._replace(addressing="strided"))
-    source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::kLoops<V>;\n'
+    source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::loops<V>();\n'
     return ctypes.addressof(ctypes.c_char.in_dll(library(source), "og_loops"))
 
 

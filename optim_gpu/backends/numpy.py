@@ -10,13 +10,14 @@ import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
 from ..plan import Member, Plan, Slot, Tuning, Variant
-from ..rule import GRAD, PARAM, STATE, Tick
+from ..rule import GRAD, PARAM, STATE, UPDATE, Tick
 from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, Program, in_every_part
-from .numpy_blocks import BLOCK_BYTES, buffered, selected, sliced, valid_rows
+from .numpy_blocks import BLOCK_BYTES, Blocks, buffered, selected, sliced, valid_rows
 from .numpy_norm import Norm, Squares, conclude, squares_of
 from .numpy_step import Step
 
 Batches: TypeAlias = Mapping[Variant, list[Slot]]
+_TRIED = 1 << 15  #: elements at a time, which are copied
 
 
 class NumpyBackend(Backend):
@@ -110,6 +111,8 @@ class NumpyProgram:
         counts = None if self._ledger.counts is None else self._ledger.counts.tolist()
         steps = {}
         for variant, slots in batches.items():
+            if not any(variant.stored[PARAM:]):  # nothing takes a step, as in opt.zero_grad()
+                continue
             in_use = RULE_STATE_USED * any(variant.stored[STATE:-1]) | AVERAGE_USED * bool(variant.stored[-1])
             known: dict[tuple[Member, float, int, float], Step] = {}  # Most arrays stand at the same step.
             for slot in slots:
@@ -120,32 +123,51 @@ class NumpyProgram:
                 else:
                     step, used = counts[slot.param][STEPS] + 1, counts[slot.param][USED]
                     counts[slot.param] = step, used | in_use
-                if (key := (slot.member, step, used, factor)) not in known:
+                if (key := (slot.member, step, used, factor)) not in known or variant.rule.scalars:
                     options = group.settings.options
                     lr = _read(group.lr) * options.lr_mult * slot.member.lr_mult
                     tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
-                    known[key] = Step.prepare(variant, options, tick)
+                    scalars = [
+                        self._targets[(k - PARAM) * self._plan.params + slot.param] for k in variant.rule.scalars
+                    ]
+                    values = [np.array(scalar.item()) for scalar in scalars]
+                    known[key] = Step.prepare(variant, options, tick, *values)
+                    for scalar, value in zip(scalars, values, strict=True):
+                        scalar[...] = value
                 steps[slot.param] = known[key]
         if self._ledger.counts is not None:
             self._ledger.counts[...] = counts
         return steps
 
     def _apply(self, variant: Variant, slots: list[Slot], steps: Mapping[int, Step], grads: Descriptors) -> None:
-        real, stored = np.dtype(variant.real), {*variant.stored[PARAM:]} - {None}
+        real, stored = np.dtype(variant.real), {*variant.rule.without_scalars(variant.stored)} - {None}
         length = min(BLOCK_BYTES // real.itemsize, max((slot.walk.size for slot in slots), default=0))
-        scratch = [np.empty(length, real) for _ in range(3)]
-        split = (
-            sliced if variant.addressing == "dense" and {variant.stored[GRAD], *stored} == {variant.real} else buffered
-        )
+        scratch = np.empty((3, length), real)
+        split = sliced if variant.addressing == "dense" and stored == {variant.real} else buffered
         for slot in slots:
-            operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
-            if not stored:  # nothing takes a step, as in opt.zero_grad()
-                operands[GRAD].fill(0)
+            operands = variant.rule.without_scalars(
+                [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
+            )
+            if slot.param not in steps:
+                grads.owners[slot.param].fill(0)
             elif slot.walk.size:
+                step, rows = steps[slot.param], grads.selections.get(slot.param)
+                if variant.trial:
+                    read = [None if k in (UPDATE, len(operands) - 1) else each for k, each in enumerate(operands)]
+                    step = _after_trial(variant, step, split(read, real, min(length, _TRIED), False), scratch)
                 cut = (operands, real, length, variant.zero_grad)
-                rows = grads.selections.get(slot.param)
                 for blocks in selected(rows.indices, *cut) if rows else split(*cut):
-                    steps[slot.param].apply(blocks, scratch, variant.zero_grad)
+                    step.apply(variant, blocks, [*scratch[:, : len(blocks[GRAD])]])
+
+
+def _after_trial(variant: Variant, step: Step, parts: Blocks, scratch: Array) -> Step:
+    """Take the step on copies, and tell the rule the norms of the weights and of that step."""
+    sums = np.zeros((2, 3))
+    for grad, *targets in parts:
+        copies: list[Any] = [grad, *(None if block is None else block.copy() for block in targets)]
+        update = step.take(variant, copies, [*scratch[:, : len(grad)]])
+        sums += [squares_of(block, 1, Ledger()) for block in (copies[PARAM], update)]
+    return step._replace(rule=step.rule.adapt(*(float(root * unit) for root, unit in map(Norm.of, sums))))
 
 
 def _read(number: float | Array) -> float:

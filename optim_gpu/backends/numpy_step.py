@@ -9,7 +9,21 @@ import numpy as np
 
 from ..options import inward
 from ..plan import Variant
-from ..rule import GRAD, Block, Options, Tick
+from ..rule import GRAD, PARAM, STATE, UPDATE, Block, Options, Tick
+
+
+class _Plain(NamedTuple):
+    """Gives a user's formula, which returns its step, the methods of a built-in one."""
+
+    step: Any
+    inputs: int  #: the gradient, and maybe the weights, which it must not write
+
+    def apply(self, *blocks: Block | None, out: Block, spare: Block) -> None:
+        locked = [np.broadcast_to(block, out.shape) for block in blocks[: self.inputs] if block is not None]
+        np.copyto(out, self.step(*locked, *blocks[self.inputs :]))
+
+    def adapt(self, weights_norm: float, step_norm: float) -> _Plain:
+        return self._replace(step=self.step.adapt(weights_norm, step_norm))
 
 
 class Step(NamedTuple):
@@ -27,9 +41,15 @@ class Step(NamedTuple):
     ema_take: float = 1
 
     @classmethod
-    def prepare(cls, variant: Variant, options: Options, tick: Tick) -> Step:
-        sign, rule = -1 if options.maximize else 1, variant.rule.formula.prepare(options, tick)
-        l2, decay = (0, tick.lr * options.weight_decay) if options.decoupled_weight_decay else (options.weight_decay, 0)
+    def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Block) -> Step:
+        """The rule advances `scalars`, which are 0-d float64 arrays, in place."""
+        declared, sign = variant.rule, -1 if options.maximize else 1
+        if declared.has_twin:
+            rule = declared.formula.prepare(options, tick, *scalars)
+        else:
+            rule = _Plain(declared.formula(options, tick, *scalars), 1 + declared.reads_weights)
+        rate = 0 if declared.owns_weight_decay else options.weight_decay
+        l2, decay = (0, tick.lr * rate) if options.decoupled_weight_decay else (rate, 0)
         if not variant.conditioned and not variant.stored[-1]:
             return cls(sign, l2, decay, rule, sign)
         # Clipping a huge gradient can take a factor that float32 cannot hold.
@@ -40,9 +60,10 @@ class Step(NamedTuple):
         ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
         return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
 
-    def apply(self, blocks: list[Any], scratch: list[Block], zero_grad: bool) -> None:
-        grad, param, update_out, *state, ema = blocks
-        conditioned, update, spare = scratch if len(grad) == len(scratch[0]) else [row[: len(grad)] for row in scratch]
+    def take(self, variant: Variant, blocks: list[Any], scratch: list[Block]) -> Block:
+        """Decay the weights, advance the state, and return the rule's step."""
+        grad, param = blocks[GRAD], blocks[PARAM]
+        conditioned, update, spare = scratch
         for factor in (self.factor, self.second_factor):
             if factor != 1:
                 grad = np.multiply(grad, factor, out=conditioned)
@@ -50,10 +71,16 @@ class Step(NamedTuple):
             grad = np.clip(grad, -self.clip_value, self.clip_value, out=conditioned)
         if self.l2:
             grad = np.add(grad, np.multiply(param, self.l2, out=spare), out=conditioned)
-        self.rule.apply(grad, *state, out=update, spare=spare)
+        if self.decay and param is not None:
+            param -= np.multiply(param, self.decay, out=spare)
+        inputs = (grad, param) if variant.rule.reads_weights else (grad,)
+        self.rule.apply(*inputs, *blocks[STATE : variant.rule.scalars.start], out=update, spare=spare)
+        return update
+
+    def apply(self, variant: Variant, blocks: list[Any], scratch: list[Block]) -> None:
+        param, update_out, ema = blocks[PARAM], blocks[UPDATE], blocks[-1]
+        update, spare = self.take(variant, blocks, scratch), scratch[-1]
         if param is not None:
-            if self.decay:
-                param -= np.multiply(param, self.decay, out=spare)
             param -= update
             if self.low > -math.inf or self.high < math.inf:
                 np.clip(param, self.low, self.high, out=param)
@@ -63,5 +90,5 @@ class Step(NamedTuple):
             ema += np.multiply(np.subtract(param, ema, out=spare), self.ema_take, out=spare)
         if update_out is not None:
             update_out[...] = update
-        if zero_grad:
+        if variant.zero_grad:
             blocks[GRAD].fill(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from functools import cache
@@ -9,35 +10,40 @@ from pathlib import Path
 
 from ..plan import Variant
 from ..rule import GRAD, STATE, UPDATE
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-#: Inside the package once it is installed, and beside it in a checkout.
-KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+from ..source import KERNELS
 
 C_TYPES = {"float32": "float", "float64": "double"}
 
 
 def assemble(variant: Variant, driver: str) -> str:
     """A driver from kernels/, the variant's rule, and the struct `V` that joins them."""
-    return f'{inlined(driver, f"rules/{variant.rule.struct.lower()}.cuh")}#line 1 "variant"\n{_declare(variant)}'
+    text, file, line, built_in = variant.rule.source
+    # It takes the host longer to compile than all the rest, so the built-in rules do without.
+    math = "#ifndef __CUDACC__\n#include <math.h>\n#endif\n" * (not built_in)
+    rule = f"namespace og::rules {{\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}\n}}"
+    return f'{math}{inlined(driver)}{rule}\n#line 1 "variant"\n{_declare(variant)}'
 
 
 def _declare(variant: Variant) -> str:
     rule, stored = variant.rule, variant.stored
     optional = [kind for state, kind in zip(rule.states, stored[STATE:-1], strict=True) if state.needed_by]
     switches = "".join(", true" if kind else ", false" for kind in optional)
-    lengths = {name: len(option.encode(option.default)) for name, option in rule.all_options.items()}
-    options = ", ".join(f"{name}[{length}]" if length > 1 else name for name, length in lengths.items() if length)
-    present = sum(1 << k for k, kind in enumerate(stored) if kind)
+    values = {name: each.encode(each.default) for name, each in rule.all_options.items()}
+    arrays = {name for name, each in rule.all_options.items() if isinstance(each.default, tuple) or values[name][1:]}
+    options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)
+    present = sum(1 << k for k, kind in enumerate(rule.without_scalars(stored)) if kind)
+    singles, doubles = (sum(1 << k for k in rule.scalars if stored[k] == kind) for kind in C_TYPES)
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
   using Grad = {C_TYPES[stored[GRAD] or variant.real]};
   using Update = {C_TYPES[stored[UPDATE] or variant.real]};
-  using Rule = og::{rule.struct}<T{switches}>;
+  using Rule = og::rules::{rule.struct}<T{switches}>;
   struct Options {{ double {options}; }};
-  static constexpr int kOperands = {len(stored)};
-  static constexpr bool kZeroGrad = {str(variant.zero_grad).lower()};
-  static constexpr bool kConditioned = {str(variant.conditioned).lower()};
+  static constexpr int kOperands = {len(stored)}, kScalars = {rule.scalars.start};
+  static constexpr unsigned kSingles = {singles:#b}, kDoubles = {doubles:#b};
+  static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
+  static constexpr bool kTrial = {variant.trial:d};
+  static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
   static INLINE constexpr bool has(int operand) {{ return {present:#b} >> operand & 1; }}
 }};

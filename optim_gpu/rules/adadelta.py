@@ -8,9 +8,10 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, fraction, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, fraction
 from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, State, Tick
+from ..rule import Block, Options, Rule, Tick
+from ..source import KERNELS
 from .arithmetic import average_square, root
 
 
@@ -34,12 +35,13 @@ class Formula(NamedTuple):
 
 
 RULE = Rule(
-    name="Adadelta",
+    "Adadelta",
     lr=1.0,
-    options={"rho": Option(0.9, fraction), "eps": Option(1e-6, non_negative)},
-    states=(State("square_avg"), State("acc_delta")),
-    struct="Adadelta",
+    options={"rho": Option(0.9, fraction), "eps": 1e-6},
+    states=["square_avg", "acc_delta"],
+    cuda=KERNELS / "rules/adadelta.cuh",
     formula=Formula,
+    needs_step=False,
     conventions={
         "torch": {},
         "tensorflow": {"lr": 1e-3, "rho": 0.95, "eps": 1e-8},
@@ -49,7 +51,7 @@ RULE = Rule(
 )
 
 
-class Adadelta(Optimizer):
+class Adadelta(Optimizer, rule=RULE):
     """Adadelta (Zeiler, 2012).
 
     ::
@@ -87,8 +89,6 @@ class Adadelta(Optimizer):
     array([0.9968, 1.0032])
     """
 
-    _rule = RULE
-
     def __init__(
         self,
         params: Params,
@@ -100,7 +100,7 @@ class Adadelta(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"rho": rho, "eps": eps}
-        super().__init__(params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, lr, grads=grads, **own, **shared)
 
 
 def adadelta_step(

@@ -8,9 +8,10 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, flag, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
+from ..source import KERNELS
 from .arithmetic import root
 
 
@@ -32,16 +33,16 @@ class Formula(NamedTuple):
 
 _OPTAX = {"eps": 1e-7, "eps_in_sqrt": True, "initial_accumulator_value": 0.1}
 RULE = Rule(
-    name="Adagrad",
+    "Adagrad",
     lr=1e-2,
     options={
-        "eps": Option(1e-10, non_negative),
-        "lr_decay": Option(0.0, non_negative),
-        "eps_in_sqrt": Option(False, flag),
-        "initial_accumulator_value": Option(0.0, non_negative),
+        "eps": 1e-10,
+        "lr_decay": 0.0,
+        "eps_in_sqrt": False,
+        "initial_accumulator_value": 0.0,
     },
     states=(State("sum", start="initial_accumulator_value"),),
-    struct="Adagrad",
+    cuda=KERNELS / "rules/adagrad.cuh",
     formula=Formula,
     needs_step=lambda options: bool(options.lr_decay),
     conventions={
@@ -54,7 +55,7 @@ RULE = Rule(
 )
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, rule=RULE):
     """Adagrad (Duchi et al., 2011).
 
     ::
@@ -93,8 +94,6 @@ class Adagrad(Optimizer):
     array([0.9, 1.1])
     """
 
-    _rule = RULE
-
     def __init__(
         self,
         params: Params,
@@ -113,7 +112,7 @@ class Adagrad(Optimizer):
             "eps_in_sqrt": eps_in_sqrt,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        super().__init__(params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, lr, grads=grads, **own, **shared)
 
 
 def adagrad_step(

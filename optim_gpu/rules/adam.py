@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Unpack
 
 import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, decay_pair, flag, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
+from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
 
 
@@ -50,21 +51,20 @@ def _check(options: Options) -> None:
         raise ValueError("amsgrad: expected False with convention 'optax', whose maximum is of v / c₂; found True")
 
 
-ADAM = Rule(
-    name="Adam",
+_OPTIONS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "eps_hat": False, "bias_correction": True}
+_adam = partial(
+    Rule,
     lr=1e-3,
-    options={
-        "betas": Option((0.9, 0.999), decay_pair),
-        "eps": Option(1e-8, non_negative),
-        "amsgrad": Option(False, flag),
-        "eps_hat": Option(False, flag),
-        "bias_correction": Option(True, flag),
-    },
-    states=(State("exp_avg"), State("exp_avg_sq"), State("max_exp_avg_sq", needed_by="amsgrad")),
+    states=["exp_avg", "exp_avg_sq", State("max_exp_avg_sq", needed_by="amsgrad")],
+    cuda=KERNELS / "rules/adam.cuh",
     struct="Adam",
     formula=Formula,
     check=_check,
     needs_step=lambda options: options.bias_correction,
+)
+ADAM = _adam(
+    "Adam",
+    options=_OPTIONS,
     conventions={
         "torch": {},
         "nntrainer": {"eps": 1e-7, "eps_hat": True},
@@ -73,10 +73,9 @@ ADAM = Rule(
         "optax": {},
     },
 )
-ADAMW = replace(
-    ADAM,
-    name="AdamW",
-    options={**ADAM.options, "weight_decay": Option(0.01, non_negative), "decoupled_weight_decay": Option(True, flag)},
+ADAMW = _adam(
+    "AdamW",
+    options={**_OPTIONS, "weight_decay": 0.01, "decoupled_weight_decay": True},
     conventions={
         "torch": {},
         "keras": {**ADAM.conventions["keras"], "weight_decay": 0.004},
@@ -85,7 +84,7 @@ ADAMW = replace(
 )
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, rule=ADAM):
     """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018).
 
     ::
@@ -128,8 +127,6 @@ class Adam(Optimizer):
     array([0.9, 1.1])
     """
 
-    _rule = ADAM
-
     def __init__(
         self,
         params: Params,
@@ -144,7 +141,7 @@ class Adam(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-        super().__init__(params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, lr, grads=grads, **own, **shared)
 
 
 def adam_step(
@@ -180,7 +177,7 @@ def adam_step(
     take_step(ADAM, (grad, param, update_out, exp_avg, exp_avg_sq, max_exp_avg_sq), step, lr, own | shared)
 
 
-class AdamW(Optimizer):
+class AdamW(Optimizer, rule=ADAMW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     ``p ← p − (lr·weight_decay)·p`` comes before Adam's step. The arguments are those of `Adam`, but
@@ -194,8 +191,6 @@ class AdamW(Optimizer):
     >>> w.round(4)
     array([0.899, 1.099])
     """
-
-    _rule = ADAMW
 
     def __init__(
         self,
@@ -211,7 +206,7 @@ class AdamW(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-        super().__init__(params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, lr, grads=grads, **own, **shared)
 
 
 def adamw_step(

@@ -8,9 +8,10 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, flag, fraction, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, fraction
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
+from ..source import KERNELS
 from .arithmetic import average, average_square, root
 
 
@@ -56,24 +57,25 @@ class Formula(NamedTuple):
 
 _INSIDE = {"rho": 0.9, "eps_in_sqrt": True, "lr_in_momentum": True}
 RULE = Rule(
-    name="RMSprop",
+    "RMSprop",
     lr=1e-2,
     options={
         "rho": Option(0.99, fraction),
-        "eps": Option(1e-8, non_negative),
-        "momentum": Option(0.0, non_negative),
-        "centered": Option(False, flag),
-        "eps_in_sqrt": Option(False, flag),
-        "lr_in_momentum": Option(False, flag),
-        "initial_accumulator_value": Option(0.0, non_negative),
+        "eps": 1e-8,
+        "momentum": 0.0,
+        "centered": False,
+        "eps_in_sqrt": False,
+        "lr_in_momentum": False,
+        "initial_accumulator_value": 0.0,
     },
     states=(
         State("square_avg", start="initial_accumulator_value"),
         State("momentum_buffer", needed_by="momentum", kept_if_passed=True),
         State("grad_avg", needed_by="centered"),
     ),
-    struct="RMSprop",
+    cuda=KERNELS / "rules/rmsprop.cuh",
     formula=Formula,
+    needs_step=False,
     conventions={
         "torch": {},
         "caffe2": {**_INSIDE, "eps": 1e-5},
@@ -87,7 +89,7 @@ RULE = Rule(
 )
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, rule=RULE):
     """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013).
 
     ::
@@ -133,8 +135,6 @@ class RMSprop(Optimizer):
     array([0.9, 1.1])
     """
 
-    _rule = RULE
-
     def __init__(
         self,
         params: Params,
@@ -159,7 +159,7 @@ class RMSprop(Optimizer):
             "lr_in_momentum": lr_in_momentum,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        super().__init__(params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, lr, grads=grads, **own, **shared)
 
 
 def rmsprop_step(

@@ -8,9 +8,10 @@ import numpy as np
 
 from ..function import Arrays, Step, take_step
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, flag, fraction, non_negative
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, fraction
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
+from ..source import KERNELS
 
 
 class Formula(NamedTuple):
@@ -49,16 +50,16 @@ def _check(options: Options) -> None:
 
 
 RULE = Rule(
-    name="SGD",
+    "SGD",
     lr=1e-3,
     options={
-        "momentum": Option(0.0, non_negative),
+        "momentum": 0.0,
         "dampening": Option(0.0, fraction),
-        "nesterov": Option(False, flag),
-        "lr_in_momentum": Option(False, flag),
+        "nesterov": False,
+        "lr_in_momentum": False,
     },
     states=(State("momentum_buffer", needed_by="momentum"),),
-    struct="SGD",
+    cuda=KERNELS / "rules/sgd.cuh",
     formula=Formula,
     check=_check,
     needs_step=lambda options: bool(options.momentum and options.dampening),
@@ -74,7 +75,7 @@ RULE = Rule(
 )
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, rule=RULE):
     """Stochastic gradient descent, with momentum (Polyak, 1964; Sutskever et al., 2013).
 
     ::
@@ -115,8 +116,6 @@ class SGD(Optimizer):
     array([0.9, 1.2])
     """
 
-    _rule = RULE
-
     def __init__(
         self,
         params: Params,
@@ -130,7 +129,7 @@ class SGD(Optimizer):
         **shared: Unpack[ClassOptions],
     ) -> None:
         own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov, "lr_in_momentum": lr_in_momentum}
-        super().__init__(params, grads, {"lr": lr, **own, **shared})
+        super().__init__(params, lr, grads=grads, **own, **shared)
 
 
 def sgd_step(

@@ -28,9 +28,10 @@ def test_a_bound_step_over_resnet50(cupy, trace, case):
     opt.step()
     with trace() as counts:
         opt.step()
-    _, apply = counts.launches
+    _, *trial, apply = counts.launches
+    assert len(trial) == (not case.elementwise)
     assert (counts.syncs, counts.modules_loaded, counts.uploads, counts.downloads, counts.allocated_bytes) == (0,) * 5
-    least = (4 + 8 * (1 + len(case.states))) * elements(SHAPES)
+    least = (4 + 8 * (1 + len(case.arrays)) + 16 * len(trial)) * elements(SHAPES)
     assert least <= counts.bytes_moved <= 1.02 * least
     assert sum(launch.bytes_in_16_byte_accesses for launch in counts.launches) >= 0.98 * counts.bytes_moved
     assert apply.name == f"og_{case.rule.lower()}_float32_dense"
@@ -46,11 +47,12 @@ def test_dense_float32_kernels_are_lean(cupy, trace, case):
     with trace() as counts:
         opt.step(grad)
         case.function(param, grad, state, step=1)
-    _, dense, direct = counts.launches
-    for launch in (dense, direct):
+    for launch in counts.launches:
+        assert (launch.spilled_bytes, launch.local_accesses) == (0, 0) or launch.name.endswith("prepare")
         assert launch.registers <= 64
-        assert (launch.spilled_bytes, launch.local_accesses) == (0, 0)
-    assert dense.float64_instructions == 0
+        assert launch.float64_instructions == 0 or not launch.name.endswith("dense")
+    # The host prepares a function's one launch, unless a number on the device or the user's code is needed.
+    assert len(counts.launches) == {"NAdam": 4, "Yogi": 4, "LAMB": 6}.get(case.rule, 3)
 
 
 def test_new_gradients_cost_one_upload_and_no_wait(cupy, trace):
@@ -119,8 +121,9 @@ def test_kernels_with_every_option_do_not_spill(cupy, trace, case):
     opt = case.optimizer(ones(cupy, 4099), zero_grad=True, **AROUND)
     with trace() as counts:
         opt.step(ones(cupy, 4099))
-    measure, _, dense = counts.launches[-3:]
-    assert (measure.spilled_bytes, dense.spilled_bytes, dense.local_accesses, dense.float64_instructions) == (0,) * 4
+    *summing, dense = [each for each in counts.launches if each.name.endswith(("measure", "trial", "dense"))]
+    assert [launch.spilled_bytes for launch in summing] == [0] * (1 if case.elementwise else 2)
+    assert (dense.spilled_bytes, dense.local_accesses, dense.float64_instructions) == (0, 0, 0)
 
 
 def test_options_that_need_no_norm_add_no_launch_and_no_value_compiles(cupy, trace):

@@ -45,14 +45,15 @@ def test_replays_of_the_whole_step_equal_ordinary_steps(cupy, capture, case):
     def run(replayed):
         rng, scaler = np.random.default_rng(0), og.LossScaler(8, interval=2)
         params = [cupy.array(normal(rng, shape)) for shape in (20_000, (9, 2))]
-        grads = [ones(cupy, 20_000), og.Rows(cupy.array([0, 5]), ones(cupy, (2, 2)), unique=True)]
+        rows = og.Rows(cupy.array([0, 5]), ones(cupy, (2, 2)), unique=True)
+        grads = [ones(cupy, 20_000), rows if case.elementwise else ones(cupy, (2, 9)).T]
         options = AROUND | {"grad_scale": scaler, "zero_grad": True, "lr": cupy.array(0.1)}
         opt, trail = case.optimizer(params, grads=grads, **options), []
         opt.step()
         step = capture(opt.step).launch if replayed else opt.step
         for number in range(6):
             grads[0][...] = cupy.array(normal(rng, 20_000)) * (np.inf if number == 2 else scaler.scale)
-            grads[1].indices[0], grads[1].values[...] = number % 5, number
+            rows.indices[0], rows.values[...] = number % 5, number
             step()
             trail += [host(array).tobytes() for array in (*params, opt.grad_norm, opt.skipped, scaler.scale)]
         return trail, opt.state[0]["step"]

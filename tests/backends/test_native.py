@@ -187,8 +187,8 @@ def test_each_installed_compiler_takes_the_source_without_a_warning(cxx):
     if not shutil.which(cxx):
         pytest.skip(f"needs {cxx}")
     flags = [flag for flag in native_compiler.flags() if not flag.startswith("-m")]
-    variant = Variant(og.Adam._rule, "float32", ("float64", *["float32"] * 6), True, True, "rows")
-    source = f"#define OG_OBJECT_SIZE 16\n{assemble(variant, 'host/loops.cuh')}og::Loops loops = og::kLoops<V>;"
+    variant = Variant(og.LAMB._rule, "float32", ("float64", *["float32"] * 5), True, True, "strided")
+    source = f"#define OG_OBJECT_SIZE 16\n{assemble(variant, 'host/loops.cuh')}og::Loops loops = og::loops<V>();"
     for each in (source, "#define OG_OBJECT_SIZE 16\n" + inlined("host/phases.cuh", "host/scan.cuh")):
         command = [cxx, *flags, "-Werror", "-fsyntax-only", "-xc++", "-"]
         done = subprocess.run(command, input=each, text=True, capture_output=True)

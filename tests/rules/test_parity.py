@@ -5,7 +5,7 @@ import pytest
 
 from ..model import Model
 from ..support import DTYPES, LAYOUTS, Placed, assert_close, assert_follows, budget, host, normal, ulps
-from ..table import CASES, every_case, every_rule
+from ..table import CASES, every_case, every_rule, halves
 
 STEPS = 30
 
@@ -57,9 +57,12 @@ def test_function_follows_the_model(xp, case, dtype, listed):
     state = case.new_state(xp, param)
     for step in range(STEPS):
         grad = xp.array(normal(rng, 37, dtype))
-        if listed:
-            halves = {name: [array[:20], array[20:]] for name, array in state.items()}
-            case.function([param[:20], param[20:]], [grad[:20], grad[20:]], halves, step=step + 1, **rate(case, step))
+        if listed and not case.elementwise:
+            case.function([param], [grad], {k: [x] for k, x in state.items()}, step=step + 1, **rate(case, step))
+        elif listed:
+            case.function(
+                [param[:20], param[20:]], [grad[:20], grad[20:]], halves(state), step=step + 1, **rate(case, step)
+            )
         else:
             case.function(param, grad, state, step=step + 1, **rate(case, step))
         model.step(grad, **rate(case, step))
@@ -89,7 +92,8 @@ def test_each_option_changes_the_result_by_far_more_than_the_tolerance(name, opt
 def test_inf_and_nan_propagate_and_stay_in_their_element(xp, case):
     param = xp.array([1, 1, 1, 1, 1], "float32")
     case.optimizer(param).step(xp.array([np.nan, 1, np.inf, 1, -np.inf], "float32"))
-    assert np.isfinite(host(param)).tolist() == [False, True, False, True, False]
+    # The sign of inf is finite, and a norm carries NaN to its whole array.
+    assert np.isfinite(host(param)).tolist() == [False, *[case.elementwise, case.rule == "Lion"] * 2]
     assert np.isnan(host(param)[0])
 
 

@@ -9,8 +9,18 @@ from ..table import CASES
 torch = pytest.importorskip("torch")
 
 OURS_ALONE = {"lr_in_momentum", "eps_in_sqrt", "eps_hat", "bias_correction"}
-SHARED = {name: case for name, case in CASES.items() if not OURS_ALONE & set(case.options)}
+SHARED = {
+    name: case for name, case in CASES.items() if hasattr(torch.optim, case.rule) and not OURS_ALONE & set(case.options)
+}
 STEPS = 40
+
+
+@pytest.fixture(autouse=True)
+def _scalars_in_float64():
+    """torch keeps NAdam's product in its default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("case", SHARED.values(), ids=SHARED.keys())

@@ -1,0 +1,65 @@
+// How a CPU covers one part of an array: in runs along one axis, which reach the loops as adjacent elements.
+#pragma once
+#include "../walk.cuh"
+#include "job.cuh"
+
+namespace og {
+
+// Calls visit(at, strides, first, count) for each run of a part. An array without axes is one run.
+// With `any_order`, runs go along the second axis where the innermost is too short to pay for them.
+template <class V, class Visit>
+INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 size, const Axis<V>* axes, int rank,
+                         const Selection* rows, bool any_order, Visit visit) {
+  const int64 end = size < begin + kPart ? size : begin + kPart;
+  const int straight = rank - (V::kAddressing == kRows);  // the axes that have a stride
+  const bool across = any_order && straight > 1 && axes[0].extent < 16 && axes[0].extent < axes[1].extent;
+  const int64 pitch = across ? axes[0].extent : 1, extent = straight ? axes[across].extent : 1;
+  int64 strides[V::kOperands];
+  for (int k = 0; k < V::kOperands; ++k) strides[k] = rank ? axes[across].stride[k] : V::has(k) * item_size<V>(k);
+  for (int64 line = begin; line < begin + pitch; ++line) {
+    int64 count = rank ? extent - line / pitch % extent : kPart;
+    for (int64 first = line, left = (end - line + pitch - 1) / pitch; left > 0; count = extent) {
+      if (count > left) count = left;
+      char* at[V::kOperands];
+      for (int k = 0; k < V::kOperands; ++k) at[k] = start[k] + (rank ? 0 : first * strides[k]);
+      if (seek<V, unsigned long long>(at, first, axes, rank, rows)) visit(at, strides, first, count);
+      first += count * pitch, left -= count;
+    }
+  }
+}
+
+__attribute__((noinline)) static void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count,
+                                           int size) {
+  if (size == 4) for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, 4);
+  else if (size == 8) for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, 8);
+  else __builtin_trap();
+}
+
+constexpr int kPiece = 256;
+
+// Calls visit(at, first, length) with adjacent elements. Operands with gaps pass through a buffer, a piece at a
+// time, and those that have a bit in `written` go back.
+template <class V, class Visit>
+INLINE void in_pieces(char* const* start, const int64* strides, int64 count, unsigned written, Visit visit) {
+  unsigned gapped = 0;
+  for (int k = 0; k < V::kOperands; ++k) gapped |= (V::has(k) && strides[k] != item_size<V>(k)) << k;
+  if (!gapped || count == 1) return visit(start, 0, count);
+
+  alignas(64) char buffer[V::kOperands][kPiece * sizeof(double)];
+  for (int64 first = 0; first < count; first += kPiece) {
+    const int64 length = count - first < kPiece ? count - first : kPiece;
+    char* at[V::kOperands];
+    for (int k = 0; k < V::kOperands; ++k) {
+      const int size = item_size<V>(k);
+      at[k] = gapped >> k & 1 ? buffer[k] : start[k] + first * strides[k];
+      if (gapped >> k & 1) move(at[k], size, start[k] + first * strides[k], strides[k], length, size);
+    }
+    visit(at, first, length);
+    for (int k = 0; k < V::kOperands; ++k) {
+      const int size = item_size<V>(k);
+      if ((gapped & written) >> k & 1) move(start[k] + first * strides[k], strides[k], at[k], size, length, size);
+    }
+  }
+}
+
+}  // namespace og

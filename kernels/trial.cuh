@@ -1,0 +1,54 @@
+// The trial phase on a GPU, between prepare and apply: it takes the step without storing it, and tells the rule
+// the norms of the weights and of that step. Blocks share an array and add up their sums as in measure.cuh.
+#pragma once
+#include "measure.cuh"
+
+namespace og {
+
+template <int N, class Access, class V>
+INLINE void try_out(const Step<V>& step, char* const (&at)[V::kOperands], Squares& weights, Squares& steps) {
+  typename V::T weight[N], update[N];
+  step.template try_out<N, Access>(at, weight, update);
+  for (int j = 0; j < N; ++j) weights.add(weight[j]), steps.add(update[j]);
+}
+
+// `parts` holds two sums for each block of the launch.
+template <class V, int kBlock, int kPart>
+INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares* parts, int64* arrived) {
+  if (task.size == 0) return;
+  const Step<V> step = task.step;
+  const int64 begin = (blockIdx.x - slot.first_part) * kPart;
+  const int count = min(task.size - begin, int64(kPart));
+  Squares weights = {}, steps = {};
+  char* at[V::kOperands];
+
+  // Both loops deal the elements out in runs of four, so alignment does not change the sums.
+  int i = threadIdx.x * 4;
+  if (V::kAddressing == kDense && task.head == 0) {
+    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (begin + i) * item_size<V>(k);
+#pragma unroll 1
+    for (; i + 4 <= count; i += kBlock * 4) {
+      try_out<4, Wide>(step, at, weights, steps);
+      for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * 4 * item_size<V>(k);
+    }
+  }
+#pragma unroll 1
+  for (; i < count; i += i % 4 < 3 ? 1 : kBlock * 4 - 3) {
+    for (int k = 0; k < V::kOperands; ++k)
+      at[k] = task.address[k] + (V::kAddressing == kDense) * (begin + i) * item_size<V>(k);
+    if (V::kAddressing != kDense) seek<V, unsigned long long>(at, begin + i, axes + task.first_axis, task.axes, nullptr);
+    if (misaligned<V>(at)) try_out<1, Bytewise>(step, at, weights, steps);
+    else try_out<1, Narrow>(step, at, weights, steps);
+  }
+
+  weights = block_sum<kBlock>(weights), steps = block_sum<kBlock>(steps);
+  if (slot.parts > 1) {
+    if (threadIdx.x == 0) parts[gridDim.x + blockIdx.x] = steps;
+    if (!arrive(weights, parts[blockIdx.x], arrived[slot.index], slot.parts)) return;
+    weights = gather<kBlock>(parts + slot.first_part, slot.parts);
+    steps = gather<kBlock>(parts + gridDim.x + slot.first_part, slot.parts);
+  }
+  if (threadIdx.x == 0) task.step.rule.adapt(weights.norm().value(), steps.norm().value());
+}
+
+}  // namespace og

@@ -1,0 +1,124 @@
+"""Adamax."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, Tick
+from ..source import KERNELS
+from .arithmetic import average, one_minus_power
+
+
+class Formula(NamedTuple):
+    step_size: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    eps: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        beta1, beta2 = options.betas
+        return cls(tick.lr / one_minus_power(beta1, tick.step), beta1, 1 - beta1, beta2, options.eps)
+
+    def apply(self, grad: Block, exp_avg: Block, exp_inf: Block, out: Block, spare: Block) -> None:
+        average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
+        exp_inf *= self.beta2
+        np.maximum(exp_inf, np.add(np.abs(grad, out=out), self.eps, out=out), out=exp_inf)
+        np.divide(exp_avg, exp_inf, out=out)
+        out *= self.step_size
+
+
+RULE = Rule(
+    "Adamax",
+    lr=2e-3,
+    options={"betas": (0.9, 0.999), "eps": 1e-8},
+    states=["exp_avg", "exp_inf"],
+    cuda=KERNELS / "rules/adamax.cuh",
+    formula=Formula,
+    conventions={"torch": {}},
+)
+
+
+class Adamax(Optimizer, rule=RULE):
+    """Adamax (Kingma and Ba, 2015): Adam with a decaying maximum for the second moment.
+
+    ::
+
+        m ← β₁·m + (1 − β₁)·g
+        u ← max(β₂·u, |g| + eps)
+        p ← p − lr / (1 − β₁ᵗ) · m / u
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 2e-3
+        A number, a schedule, or a one-element array on the parameters' device.
+    betas : default (0.9, 0.999)
+        Each in [0, 1).
+    eps : default 1e-8
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        The options of every rule, which `Optimizer` lists.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m) and ``exp_inf`` (u). The form is torch's.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.Adamax(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        super().__init__(params, lr, grads=grads, betas=betas, eps=eps, **shared)
+
+
+def adamax_step(
+    param: Arrays | None,
+    grad: Arrays,
+    exp_avg: Arrays,
+    exp_inf: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    eps: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `Adamax` in place, on arrays or on equally long lists of them.
+
+    `step` counts from 1, and is required.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m, u = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
+    >>> og.adamax_step(w, g, m, u, step=1, lr=0.1)
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+    own = {"betas": betas, "eps": eps}
+    take_step(RULE, (grad, param, update_out, exp_avg, exp_inf), step, lr, own | shared)

@@ -1,0 +1,148 @@
+"""LAMB."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, Tick
+from ..source import KERNELS
+from .arithmetic import average, average_square, one_minus_power, root
+
+
+class Formula(NamedTuple):
+    lr: float
+    lift: float
+    rate: float
+    correction: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+    weight_decay: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        beta1, beta2 = options.betas
+        root_c2 = math.sqrt(one_minus_power(beta2, tick.step))
+        correction, eps = root_c2 / one_minus_power(beta1, tick.step), options.eps * root_c2
+        return cls(tick.lr, 1, 1, correction, beta1, 1 - beta1, beta2, 1 - beta2, eps, options.weight_decay)
+
+    def adapt(self, weights_norm: float, direction_norm: float) -> Formula:
+        if weights_norm == 0 or direction_norm == 0:
+            weights_norm = direction_norm = 1
+        # A direction that has all but decayed can take a rate that its type cannot hold.
+        lift = 1 / math.sqrt(direction_norm) if direction_norm < 1e-15 else 1
+        return self._replace(lift=lift, rate=self.lr * weights_norm / (direction_norm * lift))
+
+    def apply(self, grad: Block, weight: Block, exp_avg: Block, exp_avg_sq: Block, out: Block, spare: Block) -> None:
+        average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
+        average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
+        np.divide(exp_avg, root(exp_avg_sq, 0, self.eps, out), out=out)
+        out *= self.correction
+        if self.weight_decay:
+            out += np.multiply(weight, self.weight_decay, out=spare)
+        for factor in (self.lift, self.rate):
+            if factor != 1:
+                out *= factor
+
+
+RULE = Rule(
+    "LAMB",
+    lr=1e-3,
+    options={"betas": (0.9, 0.999), "eps": 1e-6},
+    states=["exp_avg", "exp_avg_sq"],
+    cuda=KERNELS / "rules/lamb.cuh",
+    formula=Formula,
+    conventions={"optax": {}},
+    reads_weights=True,
+    owns_weight_decay=True,
+    trial=True,
+)
+
+
+class LAMB(Optimizer, rule=RULE):
+    """LAMB (You et al., 2020): Adam, with each array's step scaled to its weights' norm.
+
+    ::
+
+        m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
+        v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
+        u = (m / c₁) / (√(v / c₂) + eps) + weight_decay·p
+        p ← p − lr·u·‖p‖ / ‖u‖                  The ratio is 1 if either norm is 0.
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-3
+        A number, a schedule, or a one-element array on the parameters' device.
+    betas : default (0.9, 0.999)
+        Each in [0, 1).
+    eps : default 1e-6
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        The options of every rule, which `Optimizer` lists.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m) and ``exp_avg_sq`` (v). The form is optax's. It refuses
+    `decoupled_weight_decay` and `Rows`.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.LAMB(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        super().__init__(params, lr, grads=grads, betas=betas, eps=eps, **shared)
+
+
+def lamb_step(
+    param: Arrays,
+    grad: Arrays,
+    exp_avg: Arrays,
+    exp_avg_sq: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    eps: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `LAMB` in place, on arrays or on equally long lists of them.
+
+    `step` counts from 1, and is required.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
+    >>> og.lamb_step(w, g, m, v, step=1, lr=0.1)
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+    own = {"betas": betas, "eps": eps}
+    take_step(RULE, (grad, param, update_out, exp_avg, exp_avg_sq), step, lr, own | shared)

@@ -1,0 +1,119 @@
+"""Lion."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, Tick
+from ..source import KERNELS
+from .arithmetic import average
+
+
+class Formula(NamedTuple):
+    lr: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        beta1, beta2 = options.betas
+        return cls(tick.lr, beta1, 1 - beta1, beta2, 1 - beta2)
+
+    def apply(self, grad: Block, exp_avg: Block, out: Block, spare: Block) -> None:
+        np.multiply(exp_avg, self.beta1, out=spare)
+        spare += np.multiply(grad, self.one_minus_beta1, out=out)
+        np.sign(spare, out=out)
+        out *= self.lr
+        average(exp_avg, self.beta2, self.one_minus_beta2, grad, spare)
+
+
+RULE = Rule(
+    "Lion",
+    lr=1e-4,
+    options={"betas": (0.9, 0.99), "weight_decay": 1e-3, "decoupled_weight_decay": True},
+    states=["exp_avg"],
+    cuda=KERNELS / "rules/lion.cuh",
+    formula=Formula,
+    needs_step=False,
+    conventions={"optax": {}},
+)
+
+
+class Lion(Optimizer, rule=RULE):
+    """Lion (Chen et al., 2023): steps by the sign of the momentum.
+
+    ::
+
+        p ← p − lr·(sign(β₁·m + (1 − β₁)·g) + weight_decay·p)
+        m ← β₂·m + (1 − β₂)·g
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-4
+        A number, a schedule, or a one-element array on the parameters' device.
+    betas : default (0.9, 0.99)
+        Each in [0, 1).
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        The options of every rule, which `Optimizer` lists.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m). As in optax, `weight_decay` defaults to 1e-3 and is decoupled. The sign of 0
+    is 0, and that of NaN is NaN.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.Lion(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.8999, 1.0999])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        super().__init__(params, lr, grads=grads, betas=betas, **shared)
+
+
+def lion_step(
+    param: Arrays | None,
+    grad: Arrays,
+    exp_avg: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `Lion` in place, on arrays or on equally long lists of them.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
+    >>> og.lion_step(w, g, m, lr=0.1)
+    >>> w.round(4)
+    array([0.8999, 1.0999])
+    """
+    own = {"betas": betas}
+    take_step(RULE, (grad, param, update_out, exp_avg), step, lr, own | shared)

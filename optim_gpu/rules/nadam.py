@@ -1,0 +1,141 @@
+"""NAdam."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, State, Tick
+from ..source import KERNELS
+from .arithmetic import average, average_square, one_minus_power, root
+
+
+class Formula(NamedTuple):
+    grad_size: float
+    momentum_size: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick, mu_product: Block) -> Formula:
+        beta1, beta2 = options.betas
+        mu, next_mu = (
+            beta1 * (1 + one_minus_power(0.96, t * options.momentum_decay)) / 2 for t in (tick.step, tick.step + 1)
+        )
+        root_c2 = math.sqrt(one_minus_power(beta2, tick.step))
+        mu_product *= mu
+        grad_size = float(tick.lr * root_c2 * (1 - mu) / (1 - mu_product))
+        momentum_size = float(tick.lr * root_c2 * next_mu / (1 - mu_product * next_mu))
+        return cls(grad_size, momentum_size, beta1, 1 - beta1, beta2, 1 - beta2, options.eps * root_c2)
+
+    def apply(self, grad: Block, exp_avg: Block, exp_avg_sq: Block, out: Block, spare: Block) -> None:
+        average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
+        average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
+        np.multiply(exp_avg, self.momentum_size, out=out)
+        out += np.multiply(grad, self.grad_size, out=spare)
+        out /= root(exp_avg_sq, 0, self.eps, spare)
+
+
+RULE = Rule(
+    "NAdam",
+    lr=2e-3,
+    options={"betas": (0.9, 0.999), "eps": 1e-8, "momentum_decay": 4e-3},
+    states=["exp_avg", "exp_avg_sq", State("mu_product", start=1, scalar=True)],
+    cuda=KERNELS / "rules/nadam.cuh",
+    formula=Formula,
+    conventions={"torch": {}},
+)
+
+
+class NAdam(Optimizer, rule=RULE):
+    """NAdam (Dozat, 2016): Adam with Nesterov's momentum.
+
+    ::
+
+        m ← β₁·m + (1 − β₁)·g                   μₜ = β₁·(1 − 0.96^(t·momentum_decay) / 2)
+        v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
+        P ← P·μₜ
+        p ← p − lr·[(1 − μₜ)·g / (1 − P) + μₜ₊₁·m / (1 − P·μₜ₊₁)] / (√(v / c₂) + eps)
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 2e-3
+        A number, a schedule, or a one-element array on the parameters' device.
+    betas : default (0.9, 0.999)
+        Each in [0, 1).
+    eps : default 1e-8
+    momentum_decay : default 4e-3
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        The options of every rule, which `Optimizer` lists.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``mu_product`` (P), which is one number and starts
+    at 1. The form is torch's, but P is kept in float64, where torch has float32.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.NAdam(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.8944, 1.1056])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        momentum_decay: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        super().__init__(params, lr, grads=grads, betas=betas, eps=eps, momentum_decay=momentum_decay, **shared)
+
+
+def nadam_step(
+    param: Arrays | None,
+    grad: Arrays,
+    exp_avg: Arrays,
+    exp_avg_sq: Arrays,
+    mu_product: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    eps: float = DEFAULT,
+    momentum_decay: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `NAdam` in place, on arrays or on equally long lists of them.
+
+    `step` counts from 1, and is required. `mu_product` is a float32 or float64 array of one element for each
+    parameter, which you set to 1 before the first step.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m, v, product = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2), np.ones(1)
+    >>> og.nadam_step(w, g, m, v, product, step=1, lr=0.1)
+    >>> w.round(4)
+    array([0.8944, 1.1056])
+    """
+    own = {"betas": betas, "eps": eps, "momentum_decay": momentum_decay}
+    take_step(RULE, (grad, param, update_out, exp_avg, exp_avg_sq, mu_product), step, lr, own | shared)

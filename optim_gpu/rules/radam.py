@@ -1,0 +1,132 @@
+"""RAdam."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..function import Arrays, Step, take_step
+from ..optimizer import Optimizer
+from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
+from ..parameters import Grads, Params
+from ..rule import Block, Options, Rule, Tick
+from ..source import KERNELS
+from .arithmetic import average, average_square, one_minus_power, root
+
+
+class Formula(NamedTuple):
+    step_size: float
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    eps: float
+    rectified: bool
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        beta1, beta2 = options.betas
+        c2, most = one_minus_power(beta2, tick.step), 2 / (1 - beta2) - 1
+        r = most - 2 * tick.step * (1 - c2) / c2
+        factor = math.sqrt(c2 * (r - 4) * (r - 2) * most / ((most - 4) * (most - 2) * r)) if r > 5 else 1
+        step_size = tick.lr * factor / one_minus_power(beta1, tick.step)
+        return cls(step_size, beta1, 1 - beta1, beta2, 1 - beta2, options.eps, r > 5)
+
+    def apply(self, grad: Block, exp_avg: Block, exp_avg_sq: Block, out: Block, spare: Block) -> None:
+        average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
+        average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
+        direction = np.divide(exp_avg, root(exp_avg_sq, 0, self.eps, out), out=out) if self.rectified else exp_avg
+        np.multiply(direction, self.step_size, out=out)
+
+
+RULE = Rule(
+    "RAdam",
+    lr=1e-3,
+    options={"betas": (0.9, 0.999), "eps": 1e-8},
+    states=["exp_avg", "exp_avg_sq"],
+    cuda=KERNELS / "rules/radam.cuh",
+    formula=Formula,
+    conventions={"torch": {}},
+)
+
+
+class RAdam(Optimizer, rule=RULE):
+    """RAdam (Liu et al., 2020): Adam that damps its early steps, in place of a warm-up.
+
+    ::
+
+        m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
+        v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
+        R = 2 / (1 − β₂) − 1                    r = R − 2t·β₂ᵗ / c₂
+        k = √[(r − 4)(r − 2)·R / ((R − 4)(R − 2)·r)] · √c₂ / (√v + eps) if r > 5, else 1
+        p ← p − (lr / c₁)·m·k
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr : default 1e-3
+        A number, a schedule, or a one-element array on the parameters' device.
+    betas : default (0.9, 0.999)
+        Each in [0, 1).
+    eps : default 1e-8
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
+    **shared
+        The options of every rule, which `Optimizer` lists.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m) and ``exp_avg_sq`` (v). The form is torch's.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.RAdam(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.2])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = DEFAULT,
+        *,
+        betas: tuple[float, float] = DEFAULT,
+        eps: float = DEFAULT,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None:
+        super().__init__(params, lr, grads=grads, betas=betas, eps=eps, **shared)
+
+
+def radam_step(
+    param: Arrays | None,
+    grad: Arrays,
+    exp_avg: Arrays,
+    exp_avg_sq: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = DEFAULT,
+    betas: tuple[float, float] = DEFAULT,
+    eps: float = DEFAULT,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `RAdam` in place, on arrays or on equally long lists of them.
+
+    `step` counts from 1, and is required.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
+    >>> og.radam_step(w, g, m, v, step=1, lr=0.1)
+    >>> w.round(4)
+    array([0.9, 1.2])
+    """
+    own = {"betas": betas, "eps": eps}
+    take_step(RULE, (grad, param, update_out, exp_avg, exp_avg_sq), step, lr, own | shared)

@@ -1,0 +1,200 @@
+"""Rules of the user's own. The example is also a row of the table, and so takes every shared test."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import optim_gpu as og
+import yogi
+
+from .support import everything, host, ones
+
+TEMPLATE = """template <class T> struct Mine {
+  T lr;
+  template <class Options> INLINE void prepare(const Options& options, Tick tick) { lr = tick.lr; }
+  INLINE T operator()(T grad) const { return %s; }
+};"""
+
+
+def make(cuda=TEMPLATE % "lr * grad", name="Mine", **more):
+    class Mine(og.Optimizer, rule=og.Rule(name, **{"lr": 1, "cuda": cuda} | more)):
+        pass
+
+    return Mine
+
+
+@pytest.fixture
+def compiled(xp, backend):
+    if backend == "numpy":
+        pytest.skip("compiles nothing")
+    return xp
+
+
+def test_the_example_finds_the_minimum():
+    root = Path(__file__).parents[1]
+    code = "import runpy; runpy.run_path('examples/yogi.py', run_name='__main__')"
+    assert "[1. 2. 3.]" in subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+
+
+def test_two_rules_of_one_name_share_no_kernel(compiled):
+    for factor in (2, 3, 2):
+        mine = make(TEMPLATE % f"{factor} * lr * grad")
+        mine(param := ones(compiled)).step(ones(compiled))
+        og.step_function(mine._rule)(param, ones(compiled), step=1)
+        assert (host(param) == 1 - 2 * factor).all()
+
+
+def test_it_may_use_the_c_math_library_and_the_names_of_our_own_structs(compiled):
+    source = (TEMPLATE % "lr * copysign(T(1), grad) * tanhf(fabs(grad)) * pow(grad, T(2)) /* β */").replace(
+        "Mine", "Step"
+    )
+    make(source, "Step")(param := ones(compiled)).step(-2 * ones(compiled))
+    assert host(param) == pytest.approx(1 + 4 * np.tanh(2))
+
+
+@pytest.mark.parametrize("where", ["text", "file"])
+def test_a_compile_error_points_at_the_users_line(compiled, where, tmp_path):
+    source = """
+    template <class T> struct Mine {
+      template <class Options> INLINE void prepare(const Options& options, Tick tick) {}
+      INLINE T operator()(T grad) const { return grad * misspelt; }
+    };"""
+    file, line = Path(__file__), inspect.currentframe().f_lineno - 2
+    if where == "file":
+        (file := tmp_path / "mine.cuh").write_text(source)
+        source, line = file, 4
+    opt = make(source, formula=lambda options, tick: np.positive)(param := ones(compiled))
+    with pytest.raises(Exception, match=rf"{file.name}[:(]{line}\b.*misspelt"):
+        opt.step(ones(compiled))
+    assert (host(param) == 1).all()
+
+
+def test_without_a_formula_numpy_is_refused():
+    with pytest.raises(ValueError, match="Mine has no NumPy formula"):
+        make()(np.ones(1), backend="numpy")
+
+
+def test_a_formula_cannot_write_the_gradient():
+    mine = make(formula=lambda options, tick: lambda grad: np.negative(grad, out=grad))
+    with pytest.raises(ValueError, match="read-only"):
+        mine(np.ones(2), backend="numpy").step(np.ones(2))
+
+
+EVERYTHING = """
+template <class T, bool kAveraged> struct Everything {
+  T rate, pull;
+  template <class Options> INLINE void prepare(const Options& options, Tick tick, double& total) {
+    total += tick.lr * options.gains[0];
+    rate = total, pull = options.weight_decay;
+  }
+  INLINE void adapt(double weights_norm, double step_norm) { rate *= weights_norm / step_norm; }
+  INLINE T operator()(T grad, T weight, T& start, T& mean) const {
+    if (kAveraged) grad = mean = (mean + grad) / 2;
+    return rate * (grad + pull * weight) + 0 * start;
+  }
+};"""
+
+
+class Everything:
+    def __init__(self, options, tick, total):
+        total += tick.lr * options.gains[0]
+        self.rate, self.pull = float(total), options.weight_decay
+
+    def adapt(self, weights_norm, step_norm):
+        self.rate *= weights_norm / step_norm
+        return self
+
+    def __call__(self, grad, weight, start, mean):
+        if mean is not None:
+            grad = mean[...] = (mean + grad) / 2
+        return self.rate * (grad + self.pull * weight)
+
+
+def test_scalars_optional_state_weights_and_a_trial(xp):
+    states = [og.State("start", start=7), og.State("mean", "averaged"), og.State("total", start="origin", scalar=True)]
+    options = {"gains": (2.0,), "origin": -1, "averaged": False, "weight_decay": 0.5}
+    flags = dict.fromkeys(("reads_weights", "owns_weight_decay", "trial"), True)
+    mine = make(EVERYTHING, "Everything", options=options, states=states, formula=Everything, **flags)
+    opt = mine(param := xp.array([3.0, 4.0]), averaged=True)
+    opt.step(xp.array([-3.0, 2.0]))  # The direction is (0, 3), and its norm becomes that of the weights.
+    assert host(param) == pytest.approx([3, -1])
+    assert {name: host(x).tolist() for name, x in opt.state[0].items()} == {
+        "step": 1,
+        "start": [7, 7],
+        "mean": [-1.5, 1],
+        "total": 1,
+    }
+
+
+def test_configurations_checkpoints_and_pickles_know_it():
+    opt = og.create("yogi", np.ones(2), "beta1 = 0.5 | epsilon=1E-2")
+    opt.step(np.ones(2))
+    assert (type(opt), opt.config()["type"], opt.config()["betas"]) == (yogi.Yogi, "user.Yogi", [0.5, 0.999])
+    assert og.from_config(opt.config(), np.ones(2)).config() == opt.config()
+    assert everything(pickle.loads(pickle.dumps(opt))) == everything(opt)
+
+
+def test_it_never_stands_in_for_a_built_in_rule():
+    mine = make(name="Adam", struct="Mine", formula=lambda options, tick: np.positive, options={"decay": 0.5})
+    assert type(og.create("adam", np.ones(1))) is og.Adam
+    assert type(og.from_config(mine(np.ones(1)).config(), np.ones(1))) is mine
+    with pytest.raises(ValueError, match=r"expected a checkpoint of Adam, found one of 'user\.Adam'"):
+        og.Adam(np.ones(1)).load_state_dict(mine(np.ones(1)).state_dict())
+
+
+def test_options_are_checked_by_their_defaults():
+    def check(options):
+        if options.shift > options.size:
+            raise ValueError("shift: too large")
+
+    options = {"on": False, "size": 1, "shift": -1.0, "range": (0, -1, 2), "betas": (0.1,)}
+    mine = make(options=options, check=check, formula=lambda options, tick: np.positive)
+    assert mine(np.ones(1), shift=-5, range=[1, -2, 3]).param_groups[0]["range"] == (1, -2, 3)
+    bad = [("on", 1), ("size", -1), ("shift", np.inf), ("shift", 2), ("range", (1, 2)), ("range", (-1, 0, 0))]
+    for name, value in [*bad, ("betas", (1,)), ("siez", 1)]:
+        with pytest.raises((TypeError, ValueError), match=name):
+            mine(np.ones(1), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"name": "my rule"}, "name: expected an identifier"),
+        ({"lr": -1}, "lr: expected"),
+        ({"cuda": None}, "cuda: expected source text"),
+        ({"options": {"lr": 1}}, "does not use itself, found 'lr'"),
+        ({"options": {"mode": "fast"}}, "a flag, a number or a tuple"),
+        ({"options": {"eps": np.nan}}, "eps: expected a finite"),
+        ({"options": {"weight_decay": -1}}, "weight_decay: expected"),
+        ({"states": "mv"}, "states: expected a list"),
+        ({"states": ["m", "m"]}, "no other state"),
+        ({"states": ["step"]}, "does not use itself"),
+        ({"states": [og.State("m", "momentum")]}, "name of an option, found 'momentum'"),
+        ({"states": [og.State("n", scalar=True), "m"]}, "scalars last"),
+        ({"formula": 3}, "formula: expected a function"),
+    ],
+)
+def test_a_bad_declaration_is_refused(bad, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make(**bad)
+
+
+def test_its_function_refuses_missing_and_surplus_state():
+    p, g, m, v = (np.ones(2) for _ in range(4))
+    for state, named, message in [
+        ((m,), {}, "v: expected an array"),
+        ((m, v, p), {}, "once"),
+        ((m, v), {"m": m}, "once"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            yogi.yogi_step(p, g, *state, **named)
+
+
+def test_the_base_class_has_no_rule():
+    with pytest.raises(TypeError, match="has no rule"):
+        og.Optimizer(np.ones(1))
