@@ -3,6 +3,8 @@
 #include "../prepare.cuh"
 #include "runs.cuh"
 
+#define LAMBDA __attribute__((always_inline))  // A loop vectorises only if all that it calls is inlined.
+
 namespace og {
 
 struct Unaligned {
@@ -17,14 +19,14 @@ struct Lanes {
   static constexpr int kCount = 32;
   double tiny[kCount] = {}, usual[kCount] = {}, huge[kCount] = {};
 
-  // read(i) gives element first + i.
-  template <class Read>
-  INLINE void add(int64 first, int64 count, Read read) {
+  // Calls visit(lane, i) for element first + i.
+  template <class Visit>
+  static INLINE void deal(int64 first, int64 count, Visit visit) {
     for (int64 i = 0; i < count; ++i) {
       if ((first + i) % kCount == 0)
         for (; i + kCount <= count; i += kCount)
-          for (int lane = 0; lane < kCount; ++lane) add(lane, read(i + lane));
-      if (i < count) add((first + i) % kCount, read(i));
+          for (int lane = 0; lane < kCount; ++lane) visit(lane, i + lane);
+      if (i < count) visit((first + i) % kCount, i);
     }
   }
 
@@ -52,7 +54,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
   using T = typename V::T;
   using Grad = typename V::Grad;
   const T greatest = job.header.guard.greatest<T>(job.grad_scale());
-  const auto read = [&](const char* address) __attribute__((always_inline)) {
+  const auto read = [&](const char* address) LAMBDA {
     T x[1];
     load<Grad, Unaligned>(address, x);
     return or_infinite(x[0], greatest);
@@ -64,8 +66,10 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
                   slot.axes, job.header.selections + slot.selection, false,
                   [&](char* const* at, const int64* strides, int64 first, int64 count) {
     const char* grad = at[kGrad];
-    if (strides[kGrad] == sizeof(Grad)) lanes.add(first, count, [&](int64 i) { return read(grad + i * sizeof(Grad)); });
-    else for (int64 i = 0; i < count; ++i) lanes.add((first + i) % Lanes::kCount, read(grad + i * strides[kGrad]));
+    if (strides[kGrad] == sizeof(Grad))
+      Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA { lanes.add(lane, read(grad + i * sizeof(Grad))); });
+    else
+      for (int64 i = 0; i < count; ++i) lanes.add((first + i) % Lanes::kCount, read(grad + i * strides[kGrad]));
   });
   return lanes.total();
 }
@@ -85,19 +89,15 @@ void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* 
   const Step<V> step = task.step;
   Lanes weights, steps;
   for_each_run<V>(task.address, begin, task.size, static_cast<const Axis<V>*>(batch.axes) + task.first_axis, task.axes,
-                  nullptr, false, [&](char* const* run, const int64* strides, int64 first, int64 count) {
-    in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) {
-      for (int64 done = 0; done < length; done += kPiece) {
-        const int64 n = length - done < kPiece ? length - done : kPiece;
-        typename V::T weight[kPiece], update[kPiece];
-        for (int64 i = 0; i < n; ++i) {
-          char* at[V::kOperands];
-          for (int k = 0; k < V::kOperands; ++k) at[k] = V::has(k) ? start[k] + (done + i) * item_size<V>(k) : nullptr;
-          step.template try_out<1, Unaligned>(at, weight + i, update + i);
-        }
-        weights.add(first + offset + done, n, [&](int64 i) { return weight[i]; });
-        steps.add(first + offset + done, n, [&](int64 i) { return update[i]; });
-      }
+                  nullptr, false, [&](char* const* run, const int64* strides, int64 first, int64 count) LAMBDA {
+    in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) LAMBDA {
+      Lanes::deal(first + offset, length, [&](int lane, int64 i) LAMBDA {
+        char* at[V::kOperands];
+        for (int k = 0; k < V::kOperands; ++k) at[k] = V::has(k) ? start[k] + i * item_size<V>(k) : nullptr;
+        typename V::T weight, update;
+        step.template try_out<1, Unaligned>(at, &weight, &update);
+        weights.add(lane, weight), steps.add(lane, update);
+      });
     });
   });
   sums[0] = weights.total(), sums[1] = steps.total();
