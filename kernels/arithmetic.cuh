@@ -27,6 +27,8 @@ INLINE double abs(double x) { return __builtin_fabs(x); }
 INLINE void memcpy(void* to, const void* from, unsigned long size) { __builtin_memcpy(to, from, size); }
 INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 INLINE double sqrt(double x) { return __builtin_sqrt(x); }
+INLINE float log(float x) { return __builtin_logf(x); }
+INLINE float expm1(float x) { return __builtin_expm1f(x); }
 INLINE double log(double x) { return __builtin_log(x); }
 INLINE double expm1(double x) { return __builtin_expm1(x); }
 #endif

@@ -19,6 +19,7 @@ namespace og {
 // and the weights' average comes last.
 enum Operand { kGrad, kParam, kUpdate, kState };
 enum Addressing { kDense, kStrided, kRows };
+constexpr int kRuleBytes = 256;  // the most that a rule's struct may take
 
 template <class V>
 INLINE constexpr int item_size(int operand) {

@@ -2,6 +2,7 @@
 
 from . import schedules
 from .arrays import Rows
+from .backends.base import BuildError
 from .factory import OptimizerType, create, from_config
 from .function import step_function
 from .optimizer import Optimizer
@@ -29,6 +30,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "BuildError",
     "Lion",
     "LossScaler",
     "NAdam",

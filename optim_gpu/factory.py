@@ -11,11 +11,11 @@ from . import schedules
 from .arrays import Array
 from .groups import as_given
 from .optimizer import CLASSES, Optimizer
-from .options import Key, errors_naming, suggestion
+from .options import Key, errors_naming, squeezed, suggestion
 from .parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
 from .rule import Rule
 from .settings import settle
-from .spelling import Pairs, by_name, choice, read_count, read_flag, read_number, read_option, squeezed, take_type
+from .spelling import Pairs, by_name, choice, read_count, read_flag, read_number, read_option, take_type
 
 _WHOLE = ("grad_scale", "skip_nonfinite", "backend")
 _STRUCTURE = ("param_groups", "params")

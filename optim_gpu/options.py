@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -163,7 +164,7 @@ def declared_option(name: str, default: Any) -> Option:
 
 
 def _number_like(name: str, default: Any) -> Callable[[str, Any], float]:
-    return _finite if _finite(name, default) < 0 else non_negative
+    return _finite if math.copysign(1, _finite(name, default)) < 0 else non_negative
 
 
 def _several(checks: list[Callable[[str, Any], float]], name: str, value: Any) -> tuple[float, ...]:
@@ -223,6 +224,16 @@ def errors_naming(place: str) -> Iterator[None]:
         if type(error) not in (TypeError, ValueError):  # a schedule's own
             raise
         raise type(error)(f"{place}: {error}").with_traceback(error.__traceback__) from None
+
+
+def squeezed(word: object) -> str:
+    """A name without what people vary: case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", folded(str(word)))
+
+
+def folded(text: str) -> str:
+    """Also mends what editors and documents put for a space or a minus sign."""
+    return " ".join(text.split()).replace("\N{MINUS SIGN}", "-").lower()
 
 
 def suggestion(name: object, known: Iterable[Key]) -> str:

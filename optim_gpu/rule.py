@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from .options import SHARED, declared_option, flag, non_negative, within
+from .options import SHARED, declared_option, flag, non_negative, squeezed, within
 from .source import Source
 
 T = TypeVar("T")
@@ -30,7 +30,8 @@ class Tick(NamedTuple):
     lr: float  #: lr_mult included
     step: float  #: counted from 1
     first: bool  #: no step has used the rule's state yet
-    first_average: bool = False  #: nor the weights' average
+    # The rest is the engine's.
+    first_average: bool = False  #: no step has used the weights' average yet
     factor: float = 1.0  #: unscales and clips the gradient
 
 
@@ -57,7 +58,7 @@ _MOST_STATES = 16
 
 
 class Rule:
-    """An update rule. docs/rules.md shows how to write one.
+    """An update rule. docs/rules.md shows how to write one. Its attributes are the engine's, and may change.
 
     Parameters
     ----------
@@ -116,6 +117,8 @@ class Rule:
         ):
             if not isinstance(value, kind):  # type: ignore[arg-type]
                 raise TypeError(f"{what}: expected {expected}, found {type(value).__name__}")
+        if isinstance(cuda, str) and "{" not in cuda:
+            raise ValueError(f"cuda: expected a struct's source, or a pathlib.Path to it; found {cuda!r}")
         self.name, self.struct = _identifier("name", name), _identifier("struct", struct or name)
         self.lr, self.source = non_negative("lr", lr), Source.of(cuda, name)
         #: Its name in configurations and checkpoints, which no later built-in rule can take.
@@ -127,11 +130,11 @@ class Rule:
         self.all_states = (*self.states, AVERAGE)
         #: The positions of the scalars among a step's operands.
         self.scalars = range(STATE + sum(not each.scalar for each in self.states), STATE + len(self.states))
-        self._check_states()
         self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
-        #: A built-in formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
-        #: `prepare(options, tick)` makes one, and `apply(grad, *state, out, spare)` puts the step in `out`.
-        self.has_twin = self.source.built_in
+        self._check_states()
+        self._check_names()
+        #: Whether the formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
+        self.has_twin = hasattr(formula, "prepare")
         self.needs_step = needs_step if callable(needs_step) else lambda options: bool(needs_step)
         self.reads_weights, self.trial = flag("reads_weights", reads_weights), flag("trial", trial)
         self.owns_weight_decay = flag("owns_weight_decay", owns_weight_decay)
@@ -142,6 +145,20 @@ class Rule:
     def without_scalars(self, operands: Sequence[T | None]) -> list[T | None]:
         """One parameter's operands, as a pass over its elements sees them."""
         return [None if k in self.scalars else each for k, each in enumerate(operands)]
+
+    def _check_names(self) -> None:
+        spellings = {squeezed(name): name for name in _TAKEN}
+        for name in self.all_options:
+            if (other := spellings.setdefault(squeezed(name), name)) != name:
+                raise ValueError(
+                    f"options: expected names that differ in more than case or _, found {other} and {name}"
+                )
+        for convention, defaults in self.conventions.items():
+            SHARED["convention"].check("conventions", convention)
+            for name in defaults.keys() - self.all_options.keys() - {"lr"}:
+                raise ValueError(f"conventions[{convention!r}]: expected the name of an option, found {name!r}")
+        for name in {*self.aliases.values()} - self.all_options.keys() - {"lr"}:
+            raise ValueError(f"aliases: expected the name of an option, found {name!r}")
 
     def _check_states(self) -> None:
         names = [*self.all_options]

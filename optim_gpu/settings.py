@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .options import DEFAULT, suggestion
 from .rule import Options, Rule
@@ -68,7 +68,8 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
         setattr(options, name, option.check(name, defaults.get(name, option.default) if value is DEFAULT else value))
     if rule.owns_weight_decay and options.decoupled_weight_decay:
         raise ValueError(f"decoupled_weight_decay: expected False, since {rule.name} has its own decay; found True")
-    rule.check(options)
+    if (verdict := cast(Any, rule.check)(options)) is not None:
+        raise TypeError(f"check of {rule.name}: expected it to raise or return None, found {verdict!r}")
     return derive(rule, options)
 
 

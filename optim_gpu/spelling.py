@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from . import backends
 from .config import SCHEDULES
-from .options import ALIASES, CONVENTIONS, errors_naming, suggestion
+from .options import ALIASES, CONVENTIONS, errors_naming, folded, squeezed, suggestion
 from .rule import Rule
 from .scaler import LossScaler
 
@@ -27,13 +27,8 @@ _TRAPS = {
 }
 
 
-def squeezed(word: object) -> str:
-    """A name without what people vary: case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]", "", _folded(str(word)))
-
-
 def choice(what: str, word: object, known: Iterable[str]) -> str:
-    by_spelling = {squeezed(name): name for name in known}
+    by_spelling = {squeezed(name): name for name in sorted(known, key=lambda name: name == word)}  # Exact ones win.
     if not isinstance(word, str) or squeezed(word) not in by_spelling:
         names = list(by_spelling.values())
         message = f"{what}: expected one of {', '.join(names)}, found {word!r}{suggestion(word, names)}"
@@ -49,7 +44,7 @@ def by_name(pairs: Pairs, known: Iterable[str], owner: str, aliases: Mapping[str
     found: dict[str, Any] = {}
     keys: dict[str, Any] = {}
     for key, value in pairs:
-        if (cause := _TRAPS.get(folded := _folded(str(key)))) and folded not in names.values():
+        if (cause := _TRAPS.get(word := folded(str(key)))) and word not in names.values():
             raise ValueError(f"{key}: expected a name with one meaning, but {cause}")
         if (name := spellings.get(squeezed(key))) is None:
             hint = suggestion(key, names.values()) or f"; expected one of {', '.join(names.values())}"
@@ -73,7 +68,7 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
     default = rule.all_options[name].default if name in rule.all_options else None
     if name == "skip_nonfinite" or isinstance(default, bool):
         return read_flag(name, value)
-    if isinstance(value, str) and _folded(value) in _NOTHING:
+    if isinstance(value, str) and folded(value) in _NOTHING:
         return None
     if name in _WORDS:
         return None if value is None else choice(name, value, _WORDS[name])
@@ -86,16 +81,16 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
 
 def read_flag(name: str, value: Any) -> Any:
     if type(value) is int or isinstance(value, str):
-        if _folded(str(value)) not in _FLAGS:
+        if folded(str(value)) not in _FLAGS:
             raise ValueError(f"{name}: expected true or false, found {value!r}")
-        return _FLAGS[_folded(str(value))]
+        return _FLAGS[folded(str(value))]
     return value
 
 
 def read_number(name: str, value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    text = _folded(value).replace(".inf", "inf")  # as YAML has it
+    text = folded(value).replace(".inf", "inf")  # as YAML has it
     if text in _NOTHING:
         return None
     if text.isascii():
@@ -110,7 +105,7 @@ def read_number(name: str, value: Any) -> Any:
 
 
 def read_count(name: str, value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(r"\d{1,3}\.\d{3}", _folded(value)):
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}\.\d{3}", folded(value)):
         raise ValueError(f"{name}: expected a whole number, found {value!r}, whose point is ambiguous: leave it out")
     number = read_number(name, value)
     return int(number) if isinstance(number, float) and number.is_integer() else number
@@ -118,7 +113,7 @@ def read_count(name: str, value: Any) -> Any:
 
 def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: bool = False) -> Any:
     if isinstance(value, str):
-        text = _folded(value)
+        text = folded(value)
         inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
         items = re.split(r"\s*,\s*" if "," in inner else r"\s+", inner.strip()) if inner else []
         # "1,000, 2,000" and "0,9 0,99" may hold two numbers or four.
@@ -158,8 +153,3 @@ def _read_field(field: str, value: Any) -> Any:
     if field in ("boundaries", "values"):
         return _read_list(field, value, read)
     return read_flag(field, value) if field == "staircase" else read(field, value)
-
-
-def _folded(text: str) -> str:
-    """Also mends what editors and documents put for a space or a minus sign."""
-    return " ".join(text.split()).replace("\N{MINUS SIGN}", "-").lower()

@@ -11,6 +11,7 @@ import pytest
 
 import optim_gpu as og
 import yogi
+from optim_gpu.rules import lion
 
 from .support import everything, host, ones
 
@@ -50,9 +51,9 @@ def test_two_rules_of_one_name_share_no_kernel(compiled):
 
 
 def test_it_may_use_the_c_math_library_and_the_names_of_our_own_structs(compiled):
-    source = (TEMPLATE % "lr * copysign(T(1), grad) * tanhf(fabs(grad)) * pow(grad, T(2)) /* β */").replace(
-        "Mine", "Step"
-    )
+    source = (
+        TEMPLATE % "lr * copysign(maximum(log(T(1)), T(1)), grad) * tanhf(fabs(grad)) * pow(grad, T(2)) /* β */"
+    ).replace("Mine", "Step")
     make(source, "Step")(param := ones(compiled)).step(-2 * ones(compiled))
     assert host(param) == pytest.approx(1 + 4 * np.tanh(2))
 
@@ -69,9 +70,41 @@ def test_a_compile_error_points_at_the_users_line(compiled, where, tmp_path):
         (file := tmp_path / "mine.cuh").write_text(source)
         source, line = file, 4
     opt = make(source, formula=lambda options, tick: np.positive)(param := ones(compiled))
-    with pytest.raises(Exception, match=rf"{file.name}[:(]{line}\b.*misspelt"):
+    with pytest.raises(og.BuildError, match=rf"{file.name}[:(]{line}\b.*misspelt"):
         opt.step(ones(compiled))
     assert (host(param) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("source", "more", "message"),
+    [
+        (TEMPLATE % "maximum(grad, 0.0)", {}, "maximum"),  # It compiles for the first array, and not for the second.
+        ((TEMPLATE % "grad").replace("return", "grad *="), {}, "return"),
+        ((TEMPLATE % "grad").replace("T grad", "T grad, T& m, T v"), {"states": ["m", "v"]}, "new value is lost"),
+        (TEMPLATE % "grad", {"states": ["m"]}, "a T& for each state"),
+        (TEMPLATE % "grad", {"trial": True}, "trial needs adapt"),
+        ((TEMPLATE % "grad").replace("T lr;", "T lr, large[99];"), {}, "256 bytes"),
+    ],
+    ids=["one type", "no return", "by value", "no state", "no adapt", "large"],
+)
+def test_a_slip_is_refused_before_anything_is_written(compiled, source, more, message):
+    opt = make(source, **more)(params := [ones(compiled, 2, "float64"), ones(compiled, 2)])
+    with pytest.raises(og.BuildError, match=message):
+        opt.step([param.copy() for param in params])
+    assert [(host(param).tolist(), opt.state[at]["step"]) for at, param in enumerate(params)] == [([1, 1], 0)] * 2
+
+
+def test_a_twin_is_open_to_users_too(xp):
+    mine = og.Rule(
+        "Lion", lr=0.5, cuda=lion.RULE.source.text, options={"betas": (0, 0)}, states=["m"], formula=lion.Formula
+    )
+    og.step_function(mine)(param := ones(xp), 3 * ones(xp), ones(xp), step=1)
+    assert (host(param) == 0.5).all()
+
+
+def test_a_configuration_finds_the_rule_of_exactly_its_name():
+    classes = [make(name=name, struct="Mine", formula=lambda options, tick: np.positive) for name in ("A_b", "AB")]
+    assert [type(og.from_config(each(np.ones(1)).config(), np.ones(1))) for each in classes] == classes
 
 
 def test_without_a_formula_numpy_is_refused():
@@ -107,7 +140,6 @@ class Everything:
 
     def adapt(self, weights_norm, step_norm):
         self.rate *= weights_norm / step_norm
-        return self
 
     def __call__(self, grad, weight, start, mean):
         if mean is not None:
@@ -176,6 +208,11 @@ def test_options_are_checked_by_their_defaults():
         ({"states": ["step"]}, "does not use itself"),
         ({"states": [og.State("m", "momentum")]}, "name of an option, found 'momentum'"),
         ({"states": [og.State("n", scalar=True), "m"]}, "scalars last"),
+        ({"cuda": "mine.cuh"}, "or a pathlib.Path"),
+        ({"options": {"LR": 1}}, "more than case"),
+        ({"conventions": {"torch": {"esp": 1}}}, "name of an option, found 'esp'"),
+        ({"conventions": {"timm": {}}}, "conventions: expected one of"),
+        ({"aliases": {"a": "b"}}, "aliases: expected"),
         ({"formula": 3}, "formula: expected a function"),
     ],
 )

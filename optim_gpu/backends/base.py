@@ -28,7 +28,7 @@ class CaptureError(RuntimeError, ValueError):
 
 
 class BuildError(RuntimeError):
-    """The native backend has no compiler, or no place for what it builds."""
+    """A rule does not compile, or the native backend has no compiler or no place for what it builds."""
 
 
 class Scaling(NamedTuple):

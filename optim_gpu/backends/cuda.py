@@ -102,7 +102,8 @@ class CudaBackend(Backend):
     def _direct(self, plan: Plan, otherwise: Call) -> Call:
         """One dense array with host scalars is prepared here: one launch and no upload."""
         ((variant, (slot,)),) = plan.batches.items()
-        kernel, place, scalars = kernels.direct_kernel(variant)
+        with self.active():
+            kernel, place, scalars = kernels.direct_kernel(variant)
         size, block = slot.walk.size, kernels.BLOCK
         threads = -(-size // kernels.CHUNK) * block
         present = itemgetter(*(k for k, kind in enumerate(variant.stored) if kind))

@@ -12,6 +12,7 @@ import cupy
 
 from ..plan import Tuning, Variant
 from ..rule import Tick
+from .base import BuildError
 from .numpy_step import Step
 from .source import C_TYPES, assemble, inlined
 
@@ -26,8 +27,8 @@ _GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
 _AXES = "(const og::Axis<V>*)&axes[0]"
 
 
-#: Bytes that a rule's struct may take, and 8-byte words that are enough for a Task beside its addresses.
-_RULE_BYTES, _TASK_WORDS = 256, 52
+#: 8-byte words that are enough for a Task beside its addresses, with a rule of kRuleBytes.
+_TASK_WORDS = 52
 
 
 def task_words(variant: Variant) -> int:
@@ -56,8 +57,7 @@ def prepare_kernel(variant: Variant) -> Kernel:
         "prepare",
         "prepare.cuh",
         f"{_SHARED_TABLES}, raw int64 tasks",
-        f"""static_assert(sizeof(V::Rule) <= {_RULE_BYTES}, "a rule's fields may take {_RULE_BYTES} bytes");
-        static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
+        f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
         og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER},
                     ((og::Task<V>*)&tasks[0])[i])""",
     )
@@ -116,6 +116,8 @@ def direct_kernel(variant: Variant) -> Direct:
         og::Task<V> task = {{in.size}};
         {" ".join(f"task.address[{k}] = in.address[{i}];" for i, k in enumerate(present))}
         {" ".join(f"task.step.{field} = in.scalar[{i}];" for i, field in enumerate(fields))}
+        static_assert(sizeof(V::Rule) == {len(variant.rule.formula._fields)} * sizeof(V::T),
+                      "a formula with prepare() must have the struct's fields, each of type T");
         task.find_head();
         og::apply_dense<V, {BLOCK}, {CHUNK}>(task); return"""
     read_shared = attrgetter(*shared)
@@ -143,7 +145,18 @@ def coalesce_kernel() -> Kernel:
     )
 
 
+@cache
+def _check_source(variant: Variant) -> None:
+    """CuPy compiles a kernel at its launch, when the step's earlier launches have written already."""
+    try:
+        _kernel("og_check_rule", assemble(variant, "step.cuh"), "int32 unused", "")(0, size=1)
+    except cupy.cuda.compiler.CompileException as error:
+        raise BuildError(f"the rule {variant.rule.name} cannot be built: {error}") from None
+
+
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
+    if not variant.rule.source.built_in:
+        _check_source(variant)
     # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there.
     blocks = 8 if sum(map(bool, variant.rule.without_scalars(variant.stored))) < 6 else 6
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"

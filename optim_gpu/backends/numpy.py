@@ -123,7 +123,7 @@ class NumpyProgram:
                 else:
                     step, used = counts[slot.param][STEPS] + 1, counts[slot.param][USED]
                     counts[slot.param] = step, used | in_use
-                if (key := (slot.member, step, used, factor)) not in known or variant.rule.scalars:
+                if (key := (slot.member, step, used, factor)) not in known or variant.rule.scalars or variant.trial:
                     options = group.settings.options
                     lr = _read(group.lr) * options.lr_mult * slot.member.lr_mult
                     tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)

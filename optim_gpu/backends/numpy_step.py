@@ -13,17 +13,20 @@ from ..rule import GRAD, PARAM, STATE, UPDATE, Block, Options, Tick
 
 
 class _Plain(NamedTuple):
-    """Gives a user's formula, which returns its step, the methods of a built-in one."""
+    """Gives a formula that returns its step the methods of a twin."""
 
     step: Any
     inputs: int  #: the gradient, and maybe the weights, which it must not write
 
     def apply(self, *blocks: Block | None, out: Block, spare: Block) -> None:
         locked = [np.broadcast_to(block, out.shape) for block in blocks[: self.inputs] if block is not None]
-        np.copyto(out, self.step(*locked, *blocks[self.inputs :]))
+        if (step := self.step(*locked, *blocks[self.inputs :])) is None:
+            raise TypeError("formula: expected its function to return the step, found None")
+        np.copyto(out, step)
 
     def adapt(self, weights_norm: float, step_norm: float) -> _Plain:
-        return self._replace(step=self.step.adapt(weights_norm, step_norm))
+        self.step.adapt(weights_norm, step_norm)
+        return self
 
 
 class Step(NamedTuple):

@@ -14,14 +14,27 @@ from ..source import KERNELS
 
 C_TYPES = {"float32": "float", "float64": "double"}
 
+# <math.h> takes the host longer than all the rest, so built-in rules do without. The pragmas catch a missing return.
+_BEFORE_USERS_RULE = """#ifdef __CUDACC__
+#pragma nv_diag_error implicit_return_from_non_void_function
+#else
+#include <math.h>
+#pragma GCC diagnostic error "-Wreturn-type"
+#endif
+"""
+_AFTER_USERS_RULE = (
+    "INLINE void og_check(og::Step<V>& step, const V::Options& options) { check_contract(step, options); }\n"
+)
+
 
 def assemble(variant: Variant, driver: str) -> str:
     """A driver from kernels/, the variant's rule, and the struct `V` that joins them."""
     text, file, line, built_in = variant.rule.source
-    # It takes the host longer to compile than all the rest, so the built-in rules do without.
-    math = "#ifndef __CUDACC__\n#include <math.h>\n#endif\n" * (not built_in)
-    rule = f"namespace og::rules {{\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}\n}}"
-    return f'{math}{inlined(driver)}{rule}\n#line 1 "variant"\n{_declare(variant)}'
+    rule = f"namespace og::rules {{\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}\n}}\n"
+    declared = f'#line 1 "the declaration of {variant.rule.name}"\n{_declare(variant)}'
+    if built_in:
+        return inlined(driver) + rule + declared
+    return _BEFORE_USERS_RULE + inlined(driver, "contract.cuh") + rule + declared + _AFTER_USERS_RULE
 
 
 def _declare(variant: Variant) -> str:
