@@ -19,6 +19,10 @@ INLINE bool misaligned(char* const (&at)[V::kOperands]) {
   return low_bits;
 }
 
+INLINE void copy(volatile char* to, const volatile char* from, int size) {
+  for (int i = 0; i < size; ++i) to[i] = from[i];
+}
+
 struct Wide {  // aligned to 16 bytes
   template <class S, int N>
   static INLINE void read(const char* address, S (&values)[N]) {

@@ -22,6 +22,41 @@ INLINE void apply_one(const Step<V>& step, char* const (&at)[V::kOperands]) {
   else step.template apply<1, Narrow>(at);
 }
 
+// A block of int8 state must be stepped at once. Unless it lies in 16-byte words, it passes through a buffer.
+template <class V>
+INLINE void apply_gathered(const Task<V>& task, const Axis<V>* axes, int64 first, int count) {
+  const auto find = [&](char* (&at)[V::kOperands], int64 element) {
+    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (V::kAddressing == kDense) * element * item_size<V>(k);
+    return V::kAddressing == kDense || seek<V, uint64>(at, element, axes, task.axes, task.rows);
+  };
+  alignas(16) char buffer[V::kAverage + 2][Code::kBlock * 8];
+  char *staged[V::kOperands], *at[V::kOperands];
+  if (!find(staged, first)) return;
+  UNROLL for (int k = 0; k < V::kAverage + 2; ++k)
+    if (V::has(k)) staged[k] = buffer[k];
+#pragma unroll 1
+  for (int i = 0; i < Code::kBlock; ++i) {
+    find(at, first + min(i, count - 1));
+    UNROLL for (int k = 0; k < V::kOperands; ++k)
+      if (V::has(k)) copy(staged[k] + i * item_size<V>(k), at[k], item_size<V>(k));
+  }
+  task.step.template apply<Code::kBlock, Unaligned>(staged, count);
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    find(at, first + i);
+    UNROLL for (int k = !V::kZeroGrad; k < V::kOperands; ++k)
+      if (V::has(k)) copy(at[k], staged[k] + i * item_size<V>(k), item_size<V>(k));
+  }
+}
+
+// From element `done` of a span on.
+template <class V, int kBlock>
+INLINE void apply_blocks(const Task<V>& task, const Axis<V>* axes, Span span, int done) {
+#pragma unroll 1
+  for (int i = done + threadIdx.x * Code::kBlock; i < span.count; i += kBlock * Code::kBlock)
+    apply_gathered(task, axes, span.begin + i, min(int(span.count) - i, Code::kBlock));
+}
+
 // The operands fill their memory in one order, so an element has the same offset in each.
 template <class V, int kBlock, int kChunk>
 INLINE void apply_dense(const Task<V>& source) {
@@ -41,11 +76,15 @@ INLINE void apply_dense(const Task<V>& source) {
     for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kWidth * item_size<V>(k);
   }
   // The head and the tail read the addresses again, so that the loop above need not keep them in registers.
+  if constexpr (V::kCoded) {
+    apply_blocks<V, kBlock>(source, nullptr, span, wide);
+  } else {
 #pragma unroll 1
-  for (i = threadIdx.x; i < count - wide; i += kBlock) {
-    const int64 element = span.begin + (i < task.head ? i : i + wide);
-    for (int k = 0; k < V::kOperands; ++k) at[k] = source.address[k] + element * item_size<V>(k);
-    apply_one(task.step, at);
+    for (i = threadIdx.x; i < count - wide; i += kBlock) {
+      const int64 element = span.begin + (i < task.head ? i : i + wide);
+      for (int k = 0; k < V::kOperands; ++k) at[k] = source.address[k] + element * item_size<V>(k);
+      apply_one(task.step, at);
+    }
   }
 }
 
@@ -64,8 +103,9 @@ template <class V, int kBlock, int kChunk>
 INLINE void apply_strided(const Task<V> task, const Axis<V>* axes) {
   const Span span = own_span<kChunk>(task);
   if (span.count <= 0) return;
+  if constexpr (V::kCoded) apply_blocks<V, kBlock>(task, axes + task.first_axis, span, 0);
   // A 64-bit division takes several times as long.
-  if (task.size >> 32) walk_axes<V, kBlock, unsigned long long>(task, axes + task.first_axis, span);
+  else if (task.size >> 32) walk_axes<V, kBlock, unsigned long long>(task, axes + task.first_axis, span);
   else walk_axes<V, kBlock, unsigned>(task, axes + task.first_axis, span);
 }
 

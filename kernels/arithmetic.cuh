@@ -6,8 +6,10 @@
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 #else
 #define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
 #endif
 
 namespace og {

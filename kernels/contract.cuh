@@ -47,7 +47,7 @@ INLINE void check_contract(Step<V>& step, const typename V::Options& options, Sc
                                         "reads_weights is on, and a T& for each state array");
     static_assert(writes_state<V>(), "operator() must take each state as T&, or its new value is lost");
     static_assert(!V::kTrial || adapts<typename V::Rule>(0), "trial needs adapt(double weights_norm, double step_norm)");
-    typename V::T x[V::kOperands][1] = {};
+    typename V::T x[V::kAverage + 1][1] = {};
     step.prepare(options, Tick{}, scalars...);
     if constexpr (takes_state<V, -1>()) step.call_rule(x[kGrad][0], x, 0);
     if constexpr (V::kTrial && adapts<typename V::Rule>(0)) step.rule.adapt(0.0, 0.0);

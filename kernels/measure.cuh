@@ -46,25 +46,31 @@ INLINE Squares gather(const Squares* sums, int64 count) {
   return block_sum<kBlock>(own);
 }
 
-// Adds this thread's whole runs of four, from element i on.
+// Threads take elements in runs of at least 16 bytes.
+template <class V>
+constexpr int kGradRun = sizeof(typename V::Grad) == 2 ? 8 : 4;
+
+// Adds this thread's whole runs, from element i on.
 template <class V, int kBlock, class Access>
 INLINE void add_runs(Squares& own, const char* grad, int& i, int count, typename V::T greatest) {
+  constexpr int kRun = kGradRun<V>;
 #pragma unroll 4
-  for (; i + 4 <= count; i += kBlock * 4) {
-    typename V::T x[4];
+  for (; i + kRun <= count; i += kBlock * kRun) {
+    typename V::T x[kRun];
     load<typename V::Grad, Access>(grad + i * sizeof(typename V::Grad), x);
-    for (int j = 0; j < 4; ++j) own.add(or_infinite(x[j], greatest));
+    for (int j = 0; j < kRun; ++j) own.add(or_infinite(x[j], greatest));
   }
 }
 
-// One thread's share of the elements from `begin`. Every loop deals them out in runs of four, so
+// One thread's share of the elements from `begin`. Every loop deals them out in the same runs, so
 // neither alignment nor the gradient's strides change the sum.
 template <class V, int kBlock>
 INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T greatest, const Axis<V>* axes, int rank,
                            const Selection* rows) {
   using Grad = typename V::Grad;
   Squares own = {};
-  int i = threadIdx.x * 4;
+  constexpr int kRun = kGradRun<V>;
+  int i = threadIdx.x * kRun;
   if (V::kAddressing == kDense) {
     const char* first = grad + begin * sizeof(Grad);
     const int64 address = reinterpret_cast<int64>(first);
@@ -72,7 +78,7 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T gre
     else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, first, i, count, greatest);
   }
 #pragma unroll 1
-  for (; i < count; i += i % 4 < 3 ? 1 : kBlock * 4 - 3) {
+  for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
     char* at[V::kOperands] = {grad};
     if (V::kAddressing == kDense) at[kGrad] += (begin + i) * sizeof(Grad);
     else if (!seek<V, unsigned long long>(at, begin + i, axes, rank, rows)) continue;

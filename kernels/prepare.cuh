@@ -48,8 +48,9 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   if (V::kAddressing == kRows) task.rows = header.selections + slot.selection;
   int64 in_use = V::kSingles | V::kDoubles ? int64(Count::kRuleState) : 0;
   for (int k = 0; k < V::kOperands; ++k) {
-    if (V::has(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
-    if (V::has(k) && k >= kState) in_use |= k == Step<V>::kAverage ? Count::kAverage : Count::kRuleState;
+    const bool scales = V::kCoded && k > V::kAverage + 1 && k != V::kIndex;
+    if (V::has(k) || scales) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
+    if (V::has(k) && k >= kState && k <= V::kAverage) in_use |= k == Step<V>::kAverage ? Count::kAverage : Count::kRuleState;
   }
   if (V::kAddressing == kDense) task.find_head();
 
@@ -67,6 +68,8 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     tick.first = tick.step == 1;
   }
   task.step.skipped = skipped;
+  if constexpr (V::kIndex >= 0)
+    task.step.noise = Noise::of(uint64(group.options.seed[0]) << 32 | uint64(group.options.seed[1]), slot.identity, tick.step);
   prepare_step(task.step, group.options, tick, addresses + slot.index, header.params);
   out = task;
 }

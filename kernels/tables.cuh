@@ -81,6 +81,7 @@ struct Slot {
   int64 first_chunk, first_part, parts;  // its blocks in the apply and the measure launch
   int64 first_axis, axes, selection;
   double lr_mult;
+  int64 identity;  // stands for the parameter in the noise
 
   template <class V>
   INLINE int64 size_now(const Header& header) const {
@@ -98,7 +99,7 @@ struct Axis {
 template <class V>
 struct alignas(16) Task {
   // The elements that make 16 bytes of the narrowest operand.
-  static constexpr int kWidth = (item_size<V>(kGrad) | item_size<V>(kParam) | item_size<V>(kUpdate)) & 4 ? 4 : 2;
+  static constexpr int kWidth = 16 / narrowest<V>();
 
   int64 size;  // in real numbers; 0 when the array sits this step out
   int first_chunk;
@@ -111,7 +112,7 @@ struct alignas(16) Task {
   // Alignment is found at each step, not planned for, because it may change with each new gradient.
   INLINE void find_head() {
     head = 1 << 30;  // there is no such element
-    for (int skip = 0; skip < kWidth; ++skip) {
+    for (int skip = 0; skip < (V::kCoded ? 1 : kWidth); ++skip) {
       unsigned low_bits = 0;
       for (int k = 0; k < V::kOperands; ++k)
         if (V::has(k)) low_bits |= reinterpret_cast<int64>(address[k]) + skip * item_size<V>(k);

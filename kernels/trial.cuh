@@ -22,18 +22,19 @@ INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares*
   Squares weights = {}, steps = {};
   char* at[V::kOperands];
 
-  // Both loops deal the elements out in runs of four, so alignment does not change the sums.
-  int i = threadIdx.x * 4;
+  // Both loops deal the elements out in the same runs, so alignment does not change the sums.
+  constexpr int kRun = Task<V>::kWidth < 4 ? 4 : Task<V>::kWidth;
+  int i = threadIdx.x * kRun;
   if (V::kAddressing == kDense && task.head == 0) {
     for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (begin + i) * item_size<V>(k);
 #pragma unroll 1
-    for (; i + 4 <= count; i += kBlock * 4) {
-      try_out<4, Wide>(step, at, weights, steps);
-      for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * 4 * item_size<V>(k);
+    for (; i + kRun <= count; i += kBlock * kRun) {
+      try_out<kRun, Wide>(step, at, weights, steps);
+      for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kRun * item_size<V>(k);
     }
   }
 #pragma unroll 1
-  for (; i < count; i += i % 4 < 3 ? 1 : kBlock * 4 - 3) {
+  for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
     for (int k = 0; k < V::kOperands; ++k)
       at[k] = task.address[k] + (V::kAddressing == kDense) * (begin + i) * item_size<V>(k);
     if (V::kAddressing != kDense) seek<V, unsigned long long>(at, begin + i, axes + task.first_axis, task.axes, nullptr);

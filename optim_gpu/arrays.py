@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import foreign, scan
+from .dtypes import is_float
 
 #: A NumPy or CuPy array, or another library's GPU array.
 Array: TypeAlias = Any
@@ -126,7 +127,7 @@ def _read_layouts(arrays: Sequence[Array], key: bytes) -> tuple[list[Layout | No
     if len(_scanned_layouts) >= 4096:
         _scanned_layouts.clear()
     # A function call reads a few again and again. The key tells only numeric dtypes apart.
-    if len(arrays) <= 16 and all(each[2].kind in "fci" for each in layouts if each):
+    if len(arrays) <= 16 and all(each[2].kind == "i" or is_float(each[2]) for each in layouts if each):
         _scanned_layouts[key] = found
     return found
 
@@ -140,7 +141,11 @@ def _describe_others(
         return describe(values, label, written, beside)._replace(selections=selections)
     owners, scalars = list(arrays), []
     for at, given in enumerate(arrays):
-        if isinstance(given, np.number) and not written(at):
+        if (
+            isinstance(given, np.generic)
+            and (isinstance(given, np.number) or is_float(given.dtype))
+            and not written(at)
+        ):
             scalars.append(at)
         elif given is not None:
             try:

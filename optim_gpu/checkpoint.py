@@ -40,7 +40,7 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
             count = counts[at] if at < len(counts) else (0, 0)
             live = {name: arrays[at] for name, arrays in store.arrays.items() if at in arrays}
             live = {name: array for name, array in live.items() if (name, at) not in store.reset}
-            unused = [name for name in live if not count[USED] & used_bit(name)]
+            unused = [name for name in live if used_bit(name) & ~count[USED]]
             saved["params"][key] = {"shape": list(param.shape), "dtype": dtype_name(param.dtype), "unused": unused}
             saved["state"][key] = state = {"step": count[STEPS]}
             for name, array in live.items():

@@ -13,9 +13,10 @@ from functools import partial
 from typing import Any
 
 from .checkpoint import Unread, check_version, field
+from .dtypes import named
 
 #: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
-_REAL = {"F32": "float32", "F64": "float64"}
+_REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}
 _COMPLEX = {"F32": "complex64", "F64": "complex128"}
 
 
@@ -120,4 +121,6 @@ def _unread(file: Any, name: str, param: Mapping[str, Any]) -> Unread:
     shape, code = tuple(tensor.get_shape()), tensor.get_dtype()
     if code in _COMPLEX and param.get("dtype") == _COMPLEX[code] and shape[-1:] == (2,):
         return Unread(shape[:-1], _COMPLEX[code], lambda: file.get_tensor(name).view(_COMPLEX[code])[..., 0])
-    return Unread(shape, _REAL.get(code, code), partial(file.get_tensor, name))
+    return Unread(
+        shape, named(_REAL[code]).name if code == "BF16" else _REAL.get(code, code), partial(file.get_tensor, name)
+    )

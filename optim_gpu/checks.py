@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import HOST, Array, Label, Layout, describe_one, device_name, is_array
-from .geometry import REAL_TYPES
+from .dtypes import FLOATS, computed, is_float
 from .options import Rate, holds_finite, non_negative, within
 from .overlap import overlaps_itself
 
@@ -24,9 +24,9 @@ _positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
 def check_array(layout: Layout, device: int, written: bool, label: Label, at: int) -> None:
     """Check what concerns one array alone."""
     shape, strides, dtype, found = layout
-    if dtype not in REAL_TYPES:
+    if not is_float(dtype):
         order = "" if dtype.isnative else " in non-native byte order"
-        raise TypeError(f"{label(at)}: expected float32, float64, complex64 or complex128, found {dtype.name}{order}")
+        raise TypeError(f"{label(at)}: expected {', '.join(FLOATS[:-1])} or {FLOATS[-1]}, found {dtype.name}{order}")
     if found != device:
         raise ValueError(f"{label(at)}: expected an array on {device_name(device)}, found one on {device_name(found)}")
     if written and overlaps_itself(layout):
@@ -36,14 +36,12 @@ def check_array(layout: Layout, device: int, written: bool, label: Label, at: in
         )
 
 
-def check_match(layout: Layout, lead: Layout, same_dtype: bool, label: Label, at: int) -> None:
+def check_match(layout: Layout, lead: Layout, label: Label, at: int) -> None:
     """Check an array against the parameter that it belongs to."""
     (shape, _, dtype, _), (lead_shape, _, lead_dtype, _) = layout, lead
     if shape != lead_shape:
         raise ValueError(f"{label(at)}: expected shape {lead_shape}, found {shape}")
-    if same_dtype and dtype != lead_dtype:
-        raise TypeError(f"{label(at)}: expected dtype {lead_dtype}, found {dtype}")
-    if dtype.kind != lead_dtype.kind:
+    if (dtype.kind == "c") != (lead_dtype.kind == "c"):
         kind = "complex" if lead_dtype.kind == "c" else "real"
         raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead_dtype}, found {dtype}")
 
@@ -53,6 +51,12 @@ def check_scalar(layout: Layout, label: Label, at: int) -> None:
         raise ValueError(f"{label(at)}: expected an array of one element, found shape {layout[0]}")
     if layout[2] not in _RATE_TYPES:
         raise TypeError(f"{label(at)}: expected float32 or float64, found {layout[2]}")
+
+
+def check_state_dtype(state_dtype: str, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
+    for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
+        if computed(dtype) != np.float32:
+            raise TypeError(f"state_dtype: expected None beside {label(at)}, which is {dtype}; found {state_dtype!r}")
 
 
 def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:

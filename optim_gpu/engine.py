@@ -175,7 +175,7 @@ class Engine:
         finally:
             self._list_targets()
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
-        plan = make_plan(self.state.rule, layouts, targets.layouts, self._members)
+        plan = make_plan(self.state.rule, layouts, targets.layouts, self._members, params.keys)
         dense = [None if isinstance(each, RowsLayout) else each for each in layouts]
         program = self._backend.load(plan, targets, self.state.ledger(plan.measured, params.whole.skip_nonfinite))
         self._loaded = _Loaded(program, layouts, Fence(self._targets, dense, any(self._written)))
@@ -195,9 +195,11 @@ class Engine:
         leads = self.params.arrays.layouts
         sparse.check_rows(self.state.rule, grads, leads, written, self._label)
         for at, (layout, lead) in enumerate(zip(grads.layouts, leads, strict=True)):
+            if lead and at in grads.selections and self._members[at].switches.state_dtype == "int8":
+                sparse.check_blocks(lead, self._label(at))
             if layout and lead and at not in grads.selections:
                 check_array(layout, self._backend.device, written[at], self._label, at)
-                check_match(layout, lead, False, self._label, at)
+                check_match(layout, lead, self._label, at)
         arrays = grads.followed_by(self._targets)
         exclusive = [each and not may_share for each in written] + [True] * len(self._targets.layouts)
         check_disjoint(arrays, reaches(arrays.layouts), exclusive, self._label)

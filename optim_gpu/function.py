@@ -13,10 +13,22 @@ from functools import lru_cache, partial
 from types import NoneType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from . import backends, sparse
 from .arrays import HOST, Array, Descriptors, Label, Layout, describe, is_array
 from .backends.base import Backend, Call, Ledger
-from .checks import check_array, check_bounds, check_match, check_rate, check_scalar, check_scale, check_step
+from .checks import (
+    check_array,
+    check_bounds,
+    check_match,
+    check_rate,
+    check_scalar,
+    check_scale,
+    check_state_dtype,
+    check_step,
+)
+from .dtypes import computed, named
 from .options import DEFAULT, Rate
 from .overlap import Interval, check_disjoint, reaches
 from .plan import LATER_STEP, Member, Tuning, lead_of, make_plan
@@ -44,8 +56,9 @@ class _Form:
         return partial(_in_lists, self.names, count) if self.listed else self.names.__getitem__
 
 
-#: What follows from a call's layouts: the backend, the step itself, each array's reach and whether it is written.
-_Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool]]
+#: What follows from a call's layouts: the backend, the step itself, each array's reach, whether it is written, and
+#: whether anything needs noise.
+_Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool], bool]
 
 
 def step_function(rule: Rule) -> Callable[..., None]:
@@ -83,6 +96,7 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
+    options.setdefault("rounding", "nearest")
     settings = settle(rule, options)
     if step is None and settings.needs_step:
         raise TypeError(f"step: expected the step's number, from 1, since {rule.name} depends on it; found None")
@@ -102,7 +116,9 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
     checked = check(form, tuple(arrays.layouts), *arrays.selections)
     if checked is None:  # There is no array, which would tell on which device a number should be.
         return _check_numbers(lr, scale, step)
-    chosen, call, spans, written = checked
+    chosen, call, spans, written, noisy = checked
+    if step is None and noisy:
+        raise TypeError("step: expected the step's number, from 1, since stochastic rounding depends on it; found None")
     tuning = Tuning(
         settings,
         check_rate(settings.default_lr if lr is DEFAULT else lr, chosen.device),
@@ -121,6 +137,9 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
 def _form(
     rule: Rule, needs: tuple[bool, ...], switches: Switches, scaled: bool, backend: str | None, *kinds: type
 ) -> _Form:
+    for name, value in (("rounding", "compensated"), ("state_dtype", "int8")):
+        if getattr(switches, name) == value:
+            raise ValueError(f"{name}: expected {value!r} in a class, which keeps its arrays; found it in a function")
     passed = [kind is not NoneType for kind in kinds]
     if not passed[GRAD]:
         raise TypeError("grad: expected an array or a list of arrays, found None")
@@ -205,7 +224,12 @@ def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Chec
             check_scalar(layout, label, at)
         elif layout and layouts[at % count] and at not in rows:
             lead = lead_of(form.rule.without_scalars(layouts[at % count :: count]))
-            check_match(layout, lead, at >= STATE * count, label, at)
+            check_match(layout, lead, label, at)
+    noisy = [
+        _check_formats(form, layouts[at::count], label, range(at, len(layouts), count))
+        for at in range(count)
+        if layouts[at]
+    ]
     backend, members = backends.choose(form.backend, device, form.rule), [Member(0, 1.0, form.switches)] * count
 
     def step_rows(arrays: Descriptors, tuning: Tuning) -> None:
@@ -218,7 +242,23 @@ def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Chec
             sparse.zero_originals(original, written)
 
     call = step_rows if rows else backend.stateless(make_plan(form.rule, layouts[:count], layouts[count:], members))
-    return backend, call, reaches(layouts), written
+    return backend, call, reaches(layouts), written, any(noisy)
+
+
+def _check_formats(form: _Form, operands: Sequence[Layout | None], label: Label, places: range) -> bool:
+    """Check the dtypes of one parameter's state, and return whether anything is rounded stochastically."""
+    rule, asked = form.rule, form.switches.state_dtype
+    lead = lead_of(rule.without_scalars(operands))
+    usual = computed(lead[2])
+    arrays = {k: each[2] for k, each in enumerate(operands) if each and k >= STATE and k not in rule.scalars}
+    compact = usual == np.float32 and any(arrays[k].name == "bfloat16" for k in arrays if k != rule.average)
+    if asked:
+        check_state_dtype(asked, [lead], label, places[PARAM])
+    state = named(asked or "bfloat16") if asked or compact else usual
+    for k, dtype in arrays.items():
+        if dtype != (expected := usual if k == rule.average else state):
+            raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")
+    return compact or (form.switches.rounding == "stochastic" and operands[PARAM] is not None and lead[2].itemsize == 2)
 
 
 # A loop over a model's arrays needs many small entries, and a call on lists a few large ones.

@@ -5,19 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from .arrays import Layout
-
-#: The dtypes that can be stepped, each with the real type that it is made of.
-REAL_TYPES: dict[np.dtype[Any], np.dtype[Any]] = {
-    np.dtype(np.float32): np.dtype(np.float32),
-    np.dtype(np.float64): np.dtype(np.float64),
-    np.dtype(np.complex64): np.dtype(np.float32),
-    np.dtype(np.complex128): np.dtype(np.float64),
-}
+from .dtypes import DType, real_type
 
 
 class Walk(NamedTuple):
@@ -60,7 +51,7 @@ def real_size(layout: Layout) -> int:
 def _merged_axes(layouts: Sequence[Layout | None], lead: Layout) -> tuple[int, list[list[int]]]:
     """Order the axes as `lead` lies in memory, and merge those that every array allows."""
     shape, _, dtype, _ = lead
-    items = [REAL_TYPES[each[2]].itemsize if each else 0 for each in layouts]
+    items = [real_type(each[2]).itemsize if each else 0 for each in layouts]
     axes = [[2 if dtype.kind == "c" else 1, *items]]
     for axis in _inner_to_outer(lead):
         if shape[axis] > 1:
@@ -74,14 +65,18 @@ def _merged_axes(layouts: Sequence[Layout | None], lead: Layout) -> tuple[int, l
 
 
 @lru_cache(maxsize=4096)
-def packed_like(layout: Layout) -> Layout:
+def packed_like(layout: Layout, dtype: DType) -> Layout:
     """The gapless layout with the same order of axes, so that state is dense beside its weights."""
-    shape, _, dtype, device = layout
+    shape, _, _, device = layout
     strides, stride = [0] * len(shape), dtype.itemsize
     for axis in _inner_to_outer(layout):
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return shape, tuple(strides), dtype, device
+
+
+def c_order(shape: tuple[int, ...], dtype: DType, device: int) -> Layout:
+    return packed_like((shape, (0,) * len(shape), dtype, device), dtype)
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .arrays import Array, Layout, is_array
 from .backends.base import CaptureError
-from .checks import check_bounds, check_rate
+from .checks import check_bounds, check_rate, check_state_dtype
 from .options import DEFAULT, Key, Schedule, errors_naming, flag, non_negative, suggestion
 from .plan import Member, Tuning
 from .rule import Options, Rule
@@ -23,6 +23,7 @@ GLOBAL_CLIP_IN_GROUP = (
     "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
     "A group may have its own with clip_scope='array'"
 )
+SEED_IN_GROUP = "seed: expected it as an option of the whole optimizer, found it in a group"
 
 
 class Whole(NamedTuple):
@@ -32,12 +33,15 @@ class Whole(NamedTuple):
     scaled: bool  #: there is a `grad_scale`
     skip_nonfinite: bool
     clip_norm: float | None  #: the global one
+    seed: int
 
     @classmethod
     def of(cls, rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Whole:
         skips = flag("skip_nonfinite", skip_nonfinite) or isinstance(grad_scale, LossScaler)
-        clip = settle(rule, {name: defaults[name] for name in ("clip_norm", "clip_scope") if name in defaults}).options
-        return cls(rule, grad_scale is not None, skips, clip.clip_norm if clip.clip_scope == "global" else None)
+        own = settle(
+            rule, {name: defaults[name] for name in ("clip_norm", "clip_scope", "seed") if name in defaults}
+        ).options
+        return cls(rule, grad_scale is not None, skips, own.clip_norm if own.clip_scope == "global" else None, own.seed)
 
 
 class Edits(set[int]):
@@ -107,7 +111,8 @@ class Group:
         edits: Edits,
     ) -> None:
         self._whole, self._number, self.keys, self._layouts = whole, number, keys, layouts
-        self._params, self._convention = options["params"], options.get("convention")
+        self._params = options["params"]
+        self._fixed: dict[str, Any] = {}
         self.view = WatchedDict(options, partial(edits.note, number))
         self.schedules: dict[str, Schedule] = {}
         self._scheduled_values: dict[str, float] = {}
@@ -153,7 +158,7 @@ class Group:
 
     def options(self) -> dict[str, Any]:
         """The view's options, in a form that would make this group again."""
-        options = {name: value for name, value in self.view.items() if name != "params"}
+        options = {name: value for name, value in self.view.items() if name not in ("params", "seed")}
         if options["clip_scope"] == "global" and options["clip_norm"] is not None:
             del options["clip_norm"]  # It is the whole optimizer's.
         return options
@@ -195,12 +200,21 @@ class Group:
         self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self.keys]
 
     def _check_against_the_rest(self, options: Options) -> None:
-        if options.convention != self._convention:  # Its defaults are in the view by now, so nothing would change.
-            raise ValueError(f"convention: expected it to stay {self._convention!r}, found {options.convention!r}")
+        # A convention's defaults are in the view by now, and the formats have shaped the state.
+        for name in ("convention", "rounding", "state_dtype"):
+            if (value := getattr(options, name)) != self._fixed.setdefault(name, value):
+                raise ValueError(f"{name}: expected it to stay {self._fixed[name]!r}, found {value!r}")
+        if options.seed != self._whole.seed:
+            raise ValueError(SEED_IN_GROUP)
         if options.clip_scope == "global" and options.clip_norm != self._whole.clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
         if options.bounds:
-            check_bounds(options.bounds, self._layouts, lambda at: f"parameter {self.keys[at]!r}")
+            check_bounds(options.bounds, self._layouts, self._label)
+        if options.state_dtype:
+            check_state_dtype(options.state_dtype, self._layouts, self._label)
+
+    def _label(self, at: int) -> str:
+        return f"parameter {self.keys[at]!r}"
 
 
 def as_given(keys: Sequence[Key], arrays: Iterable[Array]) -> dict[Key, Array] | list[Array]:

@@ -13,7 +13,7 @@ from .checks import check_rate
 from .config import configuration
 from .engine import Engine
 from .groups import Edits, Whole, scheduled_value
-from .options import DEFAULT, Key, Rate, Schedule
+from .options import DEFAULT, Key, Rate, Schedule, suggestion
 from .parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .restore import restore
 from .rule import Rule
@@ -54,6 +54,12 @@ class Optimizer:
         Keep a moving average of the weights, as the state ``"ema"``.
     zero_grad
         Zero the gradients in the same pass.
+    rounding
+        How 16-bit weights are stored: ``"compensated"`` (the default), ``"stochastic"`` or ``"nearest"``.
+    state_dtype
+        ``"bfloat16"`` or ``"int8"`` for compact state, which is rounded stochastically.
+    seed
+        Sets the noise of stochastic rounding.
     backend
         ``"cuda"``, ``"native"`` or ``"numpy"``. By default it follows the arrays.
     """
@@ -122,6 +128,20 @@ class Optimizer:
         parameters = engine.params.extended([group])
         bound = None if engine.bound is None else [*engine.bound, *parameters.in_order(grads, len(engine.bound))]
         self._take(parameters, bound)
+
+    def full_precision(self, key: Key, name: str | None = None) -> Array:
+        """A copy of a parameter's weights in the precision of its steps, with what compensated rounding has kept.
+
+        With a `name`, it is that state instead, which for int8 is decoded. It waits for the device.
+        """
+        positions = self._state.positions
+        if key not in positions:
+            raise ValueError(f"key: expected a parameter's, found {key!r}{suggestion(key, positions)}")
+        if name is not None:
+            made = [each.name for each in self._rule.all_states if each.name in self._state[key]]
+            if name not in made:
+                raise ValueError(f"name: expected one of {made}, found {name!r}")
+        return self._state.full_precision(positions[key], self._engine.params.arrays.owners[positions[key]], name)
 
     def config(self) -> dict[str, Any]:
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.

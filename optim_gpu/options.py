@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 import numpy as np
 
 from .arrays import Array
+from .dtypes import REALS
 
 if TYPE_CHECKING:
     from .scaler import LossScaler
@@ -26,6 +27,10 @@ Key: TypeAlias = str | int
 #: A framework whose defaults and switches a rule can take.
 Convention: TypeAlias = Literal["torch", "caffe2", "singa", "nntrainer", "tensorflow", "keras", "optax"]
 CONVENTIONS = get_args(Convention)
+#: How 16-bit weights are stored.
+Rounding: TypeAlias = Literal["compensated", "stochastic", "nearest"]
+StateDtype: TypeAlias = Literal["float32", "bfloat16", "int8"]
+ROUNDINGS, STATE_DTYPES = get_args(Rounding), get_args(StateDtype)
 
 
 class _Default:
@@ -78,12 +83,27 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _scope(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in ("global", "array"):
-        raise (ValueError if isinstance(value, str) else TypeError)(
-            f"{name}: expected 'global' or 'array', found {value!r}"
-        )
-    return value
+def _one_of(*words: str | None) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, str | None) or value not in words:
+            expected = f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
+            raise (ValueError if isinstance(value, str) else TypeError)(f"{name}: expected {expected}, found {value!r}")
+        return value and str(value)
+
+    return check
+
+
+def _state_dtype(name: str, value: Any) -> Any:
+    is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
+    return _one_of(*STATE_DTYPES, None)(name, np.dtype(value).name if is_dtype else value)
+
+
+def _seed(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}: expected an integer, found {type(value).__name__} {value!r}")
+    if not 0 <= int(value) < 2**64:
+        raise ValueError(f"{name}: expected an integer from 0 to 2**64 - 1, found {value}")
+    return int(value)
 
 
 def _convention(name: str, value: Any) -> str | None:
@@ -120,12 +140,15 @@ def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple
     def up(bound: float | None) -> float:
         if bound is None:
             return -math.inf
-        tiny = float(np.finfo(real).tiny)
+        tiny = float(np.finfo("float64" if real == "float64" else "float32").tiny)
         if 0 < abs(bound) < tiny:  # Kernels would flush a subnormal bound to zero.
-            return tiny if bound > 0 else 0.0
+            bound = tiny if bound > 0 else 0.0
         with np.errstate(all="ignore"):
-            near = np.dtype(real).type(bound)
-            return float(near if float(near) >= bound else np.nextafter(near, type(near)(math.inf)))
+            near = np.dtype("float32" if real == "bfloat16" else real).type(bound)
+            near = near if float(near) >= bound else np.nextafter(near, type(near)(math.inf))
+        if real == "bfloat16":  # by its bits, which needs no ml_dtypes
+            near = (near.view(np.uint32) + np.uint32(0xFFFF * (near > 0)) & np.uint32(0xFFFF0000)).view(np.float32)
+        return float(near)
 
     low, high = bounds or (None, None)
     return up(low), 0.0 - up(None if high is None else -high)
@@ -135,15 +158,18 @@ def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple
 SHARED = {
     "convention": Option(None, _convention, lambda _: ()),
     "clip_norm": Option(None, _or_none(_limit)),
-    "clip_scope": Option("global", _scope, lambda scope: (scope == "array",)),
+    "clip_scope": Option("global", _one_of("global", "array"), lambda scope: (scope == "array",)),
     "clip_value": Option(None, _or_none(_limit), lambda limit: (limit or math.inf,)),
-    "bounds": Option(None, _bounds, lambda bounds: (*inward(bounds, "float64"), *inward(bounds, "float32"))),
+    "bounds": Option(None, _bounds, lambda bounds: sum((inward(bounds, real) for real in REALS), ())),
     "ema_decay": Option(None, _or_none(fraction)),
     "lr_mult": Option(1.0, non_negative),
     "weight_decay": Option(0.0, non_negative),
     "decoupled_weight_decay": Option(False, flag),
     "maximize": Option(False, flag),
     "zero_grad": Option(False, flag),
+    "rounding": Option("compensated", _one_of(*ROUNDINGS), lambda _: ()),
+    "state_dtype": Option(None, _state_dtype, lambda _: ()),
+    "seed": Option(0, _seed, lambda seed: divmod(seed, 2**32)),
 }
 
 
@@ -184,6 +210,9 @@ class _SharedOptions(TypedDict, total=False):
     decoupled_weight_decay: bool
     maximize: bool
     zero_grad: bool
+    rounding: Rounding
+    state_dtype: StateDtype | np.dtype[Any] | type | None
+    seed: int
     backend: Literal["cuda", "native", "numpy"] | None
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from .arrays import HOST, Array, Descriptors, Rows, describe, is_array
 from .checks import check_array
-from .groups import GLOBAL_CLIP_IN_GROUP, Edits, Group, Whole, check_factors
+from .groups import GLOBAL_CLIP_IN_GROUP, SEED_IN_GROUP, Edits, Group, Whole, check_factors
 from .options import Key, suggestion
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
@@ -90,6 +90,8 @@ class Parameters:
             with made[-1].named_in_errors() if len(own) > 1 else nullcontext():
                 if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
                     raise ValueError(GLOBAL_CLIP_IN_GROUP)
+                if "seed" in own:
+                    raise ValueError(SEED_IN_GROUP)
                 made[-1].refresh(device)
         return Parameters(self.whole, self.defaults, positions, keys, everything, (*self.groups, *made), self.edits)
 

@@ -6,13 +6,15 @@ step's arrays are flat: with n parameters, operand k of parameter i is at positi
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 from .arrays import Array, Layout
-from .geometry import REAL_TYPES, Walk, walk, walk_rows
-from .options import Rate
+from .dtypes import NARROW, computed, named, real_type
+from .geometry import Walk, c_order, walk, walk_rows
+from .options import Key, Rate
 from .rule import GRAD, PARAM, STATE, Rule
 from .settings import Settings, Switches
 
@@ -31,6 +33,26 @@ class Variant(NamedTuple):
     zero_grad: bool
     conditioned: bool
     addressing: Addressing
+    stochastic: bool = False  #: the weights are so rounded
+
+    @property
+    def state(self) -> str:
+        """The type of the rule's arrays."""
+        return next(filter(None, self.stored[STATE : self.rule.scalars.start]), self.real)
+
+    @property
+    def remainder(self) -> str | None:
+        return self.stored[at] if (at := self.rule.average + 1) < len(self.stored) else None
+
+    @property
+    def noisy(self) -> bool:
+        """Whether anything is rounded stochastically. Its walk then has one more column, of indices in C order."""
+        return self.stochastic or self.state != self.real or self.remainder == "int8"
+
+    @property
+    def walked(self) -> list[str | None]:
+        """`stored`, for the operands that have an element for each weight."""
+        return self.rule.without_scalars(self.stored[: self.rule.average + 2])
 
     @property
     def trial(self) -> bool:
@@ -51,6 +73,7 @@ class Slot(NamedTuple):
     param: int
     member: Member
     walk: Walk
+    identity: int  #: stands for the parameter in the noise, wherever a named one is among the others
 
 
 class Plan(NamedTuple):
@@ -75,14 +98,20 @@ class RowsLayout(NamedTuple):
 
 
 def make_plan(
-    rule: Rule, grads: Sequence[Layout | RowsLayout | None], targets: Sequence[Layout | None], members: Sequence[Member]
+    rule: Rule,
+    grads: Sequence[Layout | RowsLayout | None],
+    targets: Sequence[Layout | None],
+    members: Sequence[Member],
+    keys: Sequence[Key] = (),
 ) -> Plan:
     """Plan a step over checked layouts. A parameter whose gradient has none is left out."""
     batches: dict[Variant, list[Slot]] = {}
     for param, (grad, member) in enumerate(zip(grads, members, strict=True)):
         if grad:
             variant, route = _classify(rule, grad, tuple(targets[param :: len(members)]), member.switches)
-            batches.setdefault(variant, []).append(Slot(param, member, route))
+            key = keys[param] if keys else param
+            identity = key if isinstance(key, int) else 2**32 + zlib.crc32(key.encode(errors="surrogatepass"))
+            batches.setdefault(variant, []).append(Slot(param, member, route, identity))
     return Plan(len(members), batches, any(member.switches.measured for member in members))
 
 
@@ -95,14 +124,19 @@ def lead_of(operands: Sequence[Layout | None]) -> Layout:
 def _classify(
     rule: Rule, grad: Layout | RowsLayout, targets: tuple[Layout | None, ...], switches: Switches
 ) -> tuple[Variant, Walk]:
-    layouts = (grad.values if isinstance(grad, RowsLayout) else grad, *targets)
-    operands = rule.without_scalars(layouts)
-    lead = lead_of(operands)
-    addressing: Addressing
+    layouts = [grad.values if isinstance(grad, RowsLayout) else grad, *targets]
+    while len(layouts) > rule.average + 1 and not layouts[-1]:
+        layouts.pop()
+    operands = [each if k <= rule.average + 1 else None for k, each in enumerate(rule.without_scalars(layouts))]
+    shape, _, dtype, device = lead = lead_of(operands)
+    stored = tuple(real_type(each[2]).name if each else None for each in layouts)
+    stochastic = switches.rounding == "stochastic" and stored[PARAM] in NARROW
+    real = real_type(computed(dtype)).name
+    variant = Variant(rule, real, stored, switches.zero_grad, switches.conditioned, "rows", stochastic)
+    if variant.noisy:
+        operands.append(indices := c_order(shape, named("int8"), device))
+        lead = indices if variant.state == "int8" else lead  # Its blocks follow C order.
     if isinstance(grad, RowsLayout):
-        route, addressing = walk_rows(operands, lead, grad.values[0][0]), "rows"
-    else:
-        route = walk(operands, lead)
-        addressing = "strided" if route.axes else "dense"
-    stored = tuple(REAL_TYPES[each[2]].name if each else None for each in layouts)
-    return Variant(rule, REAL_TYPES[lead[2]].name, stored, switches.zero_grad, switches.conditioned, addressing), route
+        return variant, walk_rows(operands, lead, grad.values[0][0])
+    route = walk(operands, lead)
+    return variant._replace(addressing="strided" if route.axes else "dense"), route

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from . import kept
 from .arrays import Array, Layout, is_array
 from .backends.base import STEPS, USED
 from .checkpoint import SCHEDULE, Unread, check_version, dtype_name, field
@@ -15,10 +16,10 @@ from .checks import check_count, check_rate, check_scale
 from .engine import Engine
 from .groups import SCHEDULABLE, Whole
 from .parameters import Parameters
-from .rule import AVERAGE
+from .rule import AVERAGE, REMAINDER, SCALES
 from .scaler import LossScaler
 from .spelling import read_option
-from .state import StateStore, layout_of, used_bit
+from .state import StateStore, used_bit
 
 
 def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
@@ -31,6 +32,7 @@ def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
             if saved.get("type") != store.rule.type:
                 raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {saved.get('type')!r}")
             state, options = _State(engine.params, saved), _Options(engine, saved)
+            state.check_arrays(options.params)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{source}: {error}") from None
         if _replayed(options.params, options.scale) != _replayed(engine.params, engine.grad_scale):
@@ -64,47 +66,60 @@ class _State:
         self._calls = check_count("calls", saved.get("calls"), 0)
         self._counts = np.zeros((len(params.keys), 2), np.int64)
         self._arrays: dict[tuple[str, int], Array | Unread] = {}
-        self._layouts: dict[tuple[str, int], Layout] = {}
-        states = {each.name: each for each in params.whole.rule.all_states}
-        always = {each.name for each in params.whole.rule.states if not each.needed_by}
         for at, (key, param) in enumerate(zip(params.keys, filter(None, params.arrays.layouts), strict=True)):
             label, record = f"parameter {key!r}", described[key]
             _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
             self._counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
-            found = state[key].keys() - {"step"}
-            if not found <= states.keys() or (found - {AVERAGE.name} and not always <= found):
-                raise ValueError(f"{label}: expected a whole state out of {[*states]}, found {[*state[key]]}")
-            for name in found:
+            for name in state[key].keys() - {"step"}:
                 self._arrays[name, at] = array = state[key][name]
                 if type(array) not in (np.ndarray, np.memmap, Unread):
                     raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
-                self._layouts[name, at] = layout = layout_of(states[name], param)
-                _check_like(f"{name} of {label}", array.shape, array.dtype, layout)
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
+        self._names = [state[key].keys() - {"step"} for key in params.keys]
+
+    def check_arrays(self, params: Parameters) -> None:
+        """Their formats follow from the saved options."""
+        rule = params.whole.rule
+        always = {each.name for each in rule.states if not each.needed_by}
+        self._settings = [group.tuning.settings for group in params.groups for _ in group.keys]
+        self._layouts = [
+            kept.layouts(rule, settings.options, param)
+            for settings, param in zip(self._settings, params.arrays.layouts, strict=True)
+        ]
+        for at, (key, found, allowed) in enumerate(zip(params.keys, self._names, self._layouts, strict=True)):
+            parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
+            if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):
+                raise ValueError(f"parameter {key!r}: expected a whole state out of {[*allowed]}, found {[*found]}")
+            for name in found:
+                array = self._arrays[name, at]
+                _check_like(f"{name} of parameter {key!r}", array.shape, array.dtype, allowed[name])
 
     def write(self, store: StateStore, params: Parameters) -> None:
-        backend, (weights, _, addresses, _) = store.backend, params.arrays
-        lacking = {
-            (name, at): each for (name, at), each in sorted(self._layouts.items()) if at not in store.arrays[name]
+        backend = store.backend
+        # Arrays in another format than the saved options call for are given up.
+        staying = {
+            (name, at): array
+            for name, arrays in store.arrays.items()
+            for at, array in arrays.items()
+            if name in self._layouts[at] and array.dtype == self._layouts[at][name][2]
         }
         # New arrays come first and join when all are filled, so a lack of memory changes nothing.
-        made = backend.allocate(list(lacking.values()), 0, [addresses[at] for _, at in lacking])
-        for place, array in zip(lacking, made, strict=True):
+        lacking = {(name, at): self._layouts[at][name] for name, at in self._arrays.keys() - staying.keys()}
+        made = store.allocate(lacking, 0, params.arrays)
+        for place, array in made.items():
             backend.upload(array, _values(self._arrays[place]))
         backend.upload(store.grow_counts(), self._counts)
 
-        options = [group.tuning.settings.options for group in params.groups for _ in group.keys]
-        for state in store.rule.all_states:
-            for at, array in store.arrays[state.name].items():
-                if (state.name, at) in self._arrays:
-                    backend.upload(array, _values(self._arrays[state.name, at]))
-                else:
-                    store.start_again(state, at, options[at], weights[at])
-        for (name, at), array in zip(lacking, made, strict=True):
+        for (name, at), array in staying.items():
+            if (name, at) in self._arrays:
+                backend.upload(array, _values(self._arrays[name, at]))
+            else:
+                store.start_again(name, at, self._settings[at], params.arrays.owners[at])
+        store.arrays = {name: {} for name in store.arrays}
+        for (name, at), array in (staying | made).items():
             store.arrays[name][at] = array
         # A replay would use them unseen, so under a graph they count as made.
-        unsaved = {(name, at) for name, arrays in store.arrays.items() for at in arrays} - self._arrays.keys()
-        store.calls, store.reset = self._calls, set() if params.edits.locked else unsaved
+        store.calls, store.reset = self._calls, set() if params.edits.locked else staying.keys() - self._arrays.keys()
         store.clear_outcome()
 
 

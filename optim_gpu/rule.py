@@ -19,8 +19,8 @@ Options: TypeAlias = SimpleNamespace
 #: A 1-d run of real numbers from one operand.
 Block: TypeAlias = NDArray[Any]
 
-#: The order of a step's arrays, as in kernels/step.cuh. The rule's state follows from STATE on,
-#: and the weights' average comes last.
+#: The order of a step's arrays, as in kernels/operands.cuh. The rule's state follows from STATE on,
+#: then the weights' average. A class may add their remainder, and the scales of each of the rule's arrays.
 GRAD, PARAM, UPDATE, STATE = range(4)
 
 
@@ -50,11 +50,13 @@ class State(NamedTuple):
 
 #: The state that every rule can have.
 AVERAGE = State("ema", needed_by="ema_decay")
+#: The name of what compensated weights lost, and the ending that names the scales of int8 state.
+REMAINDER, SCALES = "remainder", "_scale"
 
 #: The arguments and keys that stand beside a rule's options and state, or that later releases will put there.
 _TAKEN = {"lr", "step", "param", "params", "grad", "grads", "update_out", "ema", "type", "param_groups", "backend"}
-_TAKEN |= {"grad_scale", "skip_nonfinite", "rounding", "state_dtype", "seed", "remainder", "process_group", "self"}
-_MOST_STATES = 16
+_TAKEN |= {"grad_scale", "skip_nonfinite", REMAINDER, "process_group", "self"}
+_MOST_STATES = 12  #: Kernels have a bit for each operand, in 32.
 
 
 class Rule:
@@ -128,8 +130,9 @@ class Rule:
         }
         self.states = tuple(each if isinstance(each, State) else State(each) for each in states)
         self.all_states = (*self.states, AVERAGE)
-        #: The positions of the scalars among a step's operands.
+        #: The positions of the scalars, and of the average, among a step's operands.
         self.scalars = range(STATE + sum(not each.scalar for each in self.states), STATE + len(self.states))
+        self.average = self.scalars.stop
         self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
         self._check_states()
         self._check_names()
@@ -167,6 +170,8 @@ class Rule:
         for k, state in enumerate(self.states, STATE):
             if _free("states", state.name) in names:
                 raise ValueError(f"states: expected a name that no other state or option has, found {state.name!r}")
+            if {state.name + SCALES, state.name.removesuffix(SCALES)} & {*names[len(self.all_options) :]}:
+                raise ValueError(f"states: expected no name that is another with {SCALES}, found {state.name!r}")
             names.append(state.name)
             for option in (state.needed_by, state.start if isinstance(state.start, str) else None):
                 if option is not None and option not in self.all_options:

@@ -18,6 +18,8 @@ class Switches(NamedTuple):
     zero_grad: bool = False
     conditioned: bool = False  #: the step may scale, clip, bound or skip
     measured: bool = False  #: it needs the gradients' norms
+    rounding: str = "nearest"
+    state_dtype: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,7 @@ def derive(rule: Rule, options: Options) -> Settings:
     numbers = struct.pack(f"{len(encoded)}d", *encoded)
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
     measured = options.clip_norm is not None
-    switches = Switches(options.zero_grad, measured or bool(options.clip_value or options.bounds), measured)
+    conditioned = measured or bool(options.clip_value or options.bounds)
+    switches = Switches(options.zero_grad, conditioned, measured, options.rounding, options.state_dtype)
     lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
     return Settings(options, lr, (*needs, options.ema_decay is not None), switches, rule.needs_step(options), numbers)

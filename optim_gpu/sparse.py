@@ -10,6 +10,7 @@ import numpy as np
 from .arrays import ABSENT, HOST, Descriptors, Label, Layout, Selection, describe_one, device_name
 from .backends.base import Backend
 from .checks import check_array, check_match
+from .dtypes import BLOCK, computed
 from .geometry import is_aligned
 from .plan import RowsLayout
 from .rule import Rule
@@ -40,11 +41,17 @@ def check_rows(
                 f"{name}: expected indices on {device_name(param[3])}, found them on {device_name(device)}"
             )
         check_array(values, device, written[at], label, at)
-        check_match(values, ((*shape, *param[0][1:]), *param[1:]), False, label, at)
+        check_match(values, ((*shape, *param[0][1:]), *param[1:]), label, at)
         # CuPy's own kernels sort and copy them.
         for layout, address in ((values, grads.addresses[at]), (selection.layout, selection.address)):
             if device != HOST and not is_aligned(address, layout[1], layout[2].itemsize):
                 raise ValueError(f"{name}: expected Rows that are aligned to their dtypes, found misaligned ones")
+
+
+def check_blocks(param: Layout, name: str) -> None:
+    """For a parameter with int8 state."""
+    if (width := math.prod(param[0][1:])) % BLOCK:
+        raise ValueError(f"{name}: expected Rows of a multiple of {BLOCK} elements with int8 state, found {width}")
 
 
 def distinct(grads: Descriptors, params: Sequence[Layout | None], backend: Backend, label: Label) -> Descriptors:
@@ -58,7 +65,7 @@ def distinct(grads: Descriptors, params: Sequence[Layout | None], backend: Backe
             param = params[at]
             assert param is not None
             rows = param[0][0]
-            indices, values, extremes = backend.coalesce(selection.indices, owners[at], param[2])
+            indices, values, extremes = backend.coalesce(selection.indices, owners[at], computed(param[2]))
             for index in extremes:
                 if not 0 <= index < rows:
                     raise IndexError(f"{label(at)}: expected indices from 0 to {rows - 1}, found {index}")

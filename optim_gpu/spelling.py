@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from . import backends
 from .config import SCHEDULES
-from .options import ALIASES, CONVENTIONS, errors_naming, folded, squeezed, suggestion
+from .options import ALIASES, CONVENTIONS, ROUNDINGS, STATE_DTYPES, errors_naming, folded, squeezed, suggestion
 from .rule import Rule
 from .scaler import LossScaler
 
@@ -19,6 +19,7 @@ Pairs: TypeAlias = Iterable[tuple[Any, Any]]
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("none", "null", "~")
 _WORDS = {"convention": CONVENTIONS, "clip_scope": ("global", "array"), "backend": backends.NAMES}
+_WORDS |= {"rounding": ROUNDINGS, "state_dtype": STATE_DTYPES}
 _MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
 #: Other frameworks' names that look like one of ours, but mean something else or more than one thing.
 _TRAPS = {
@@ -70,7 +71,13 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
         return read_flag(name, value)
     if isinstance(value, str) and folded(value) in _NOTHING:
         return None
-    if name in _WORDS:
+    if name == "seed":  # A float could not hold every one.
+        return (
+            int(value)
+            if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
+            else read_count(name, value)
+        )
+    if name in _WORDS and (name != "state_dtype" or isinstance(value, str)):
         return None if value is None else choice(name, value, _WORDS[name])
     if name == "bounds" or isinstance(default, tuple):
         return _read_list(name, value, read_number, pair=default is None or len(default) == 2)

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
+from . import kept
 from .arrays import Array, Descriptors, Layout, describe
 from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, in_every_part
+from .backends.numpy_formats import MIDDLE, decode, encode, join
 from .checks import check_array, check_count, check_match, check_scale
-from .geometry import packed_like
+from .dtypes import computed, is_float, named
+from .geometry import c_order
 from .options import Key
-from .rule import AVERAGE, Options, Rule, State
+from .rule import AVERAGE, REMAINDER, SCALES, Rule
 from .scaler import LossScaler
 from .settings import Settings
 
@@ -24,8 +25,8 @@ class StateStore(Mapping[Key, "ParamState"]):
     def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
         self.rule, self.backend = rule, backend
         self.positions: Mapping[Key, int] = {}
-        #: For each of the rule's states, the arrays by their parameter's position.
-        self.arrays: dict[str, dict[int, Array]] = {state.name: {} for state in rule.all_states}
+        #: For each name of state, the arrays by their parameter's position.
+        self.arrays: dict[str, dict[int, Array]] = {name: {} for name in kept.names(rule)}
         #: The arrays that a loaded checkpoint lacked. Like new ones, they get their first values at their first use.
         self.reset: set[tuple[str, int]] = set()
         self.counts: Array | None = None
@@ -49,32 +50,64 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
+        rule = self.rule
         operands: list[Array] = []
-        for k, state in enumerate(self.rule.all_states):
-            arrays = self.arrays[state.name]
-            users = {at: settings for at, settings in stepped.items() if settings.needs[k]}
-            lacking: dict[float, dict[int, Layout]] = {}
-            for at, settings in users.items():
-                if (state.name, at) in self.reset:
-                    self.start_again(state, at, settings.options, params.owners[at])
-                    self.reset.remove((state.name, at))
-                if at not in arrays and (layout := params.layouts[at]):
-                    lacking.setdefault(state.first_value(settings.options), {})[at] = layout_of(state, layout)
+        users: dict[str, dict[int, Layout]] = {name: {} for name in self.arrays}
+        for at, settings in stepped.items():
+            needed = kept.needed(rule, settings.needs)
+            for name, layout in kept.layouts(rule, settings.options, params.layouts[at]).items():
+                if name in needed:
+                    users[name][at] = layout
+        # What is made joins only at the end, so a lack of memory cannot part int8 state from its scales.
+        made: dict[tuple[str, int], Array] = {}
+        for name, arrays in self.arrays.items():
+            lacking: dict[float, dict[tuple[str, int], Layout]] = {}
+            for at in users[name].keys() - arrays.keys():
+                lacking.setdefault(kept.first_values(rule, stepped[at])[name], {})[name, at] = users[name][at]
             for start, layouts in lacking.items():
-                made = self.backend.allocate(list(layouts.values()), start, [params.addresses[at] for at in layouts])
-                for at, array in zip(layouts, made, strict=True):
-                    if state is AVERAGE:  # The first step may be skipped, or reach only some rows.
-                        self.backend.copy(array, params.owners[at])
-                    arrays[at] = array
-            operands += [arrays[at] if at in users else None for at in range(len(self))]
+                made |= self.allocate(layouts, start, params)
+        for (name, at), array in made.items():
+            self.arrays[name][at] = array
+            if name == AVERAGE.name:  # The first step may be skipped, or reach only some rows.
+                self.start_again(name, at, stepped[at], params.owners[at])
+        for name, at in [(name, at) for name, at in self.reset if at in users[name]]:
+            self.start_again(name, at, stepped[at], params.owners[at])
+            self.reset.remove((name, at))
+        for k, (name, arrays) in enumerate(self.arrays.items()):
+            if k < len(rule.all_states) or any(map(users.get, kept.names(rule)[k:])):
+                operands += [arrays[at] if at in users[name] else None for at in range(len(self))]
         return describe(operands, lambda _: "state", lambda _: True)
 
-    def start_again(self, state: State, at: int, options: Options, weights: Array) -> None:
-        array = self.arrays[state.name][at]
-        if state is AVERAGE:
+    def allocate(
+        self, layouts: Mapping[tuple[str, int], Layout], value: float, params: Descriptors
+    ) -> dict[tuple[str, int], Array]:
+        """New arrays by name and position, which are not yet among `arrays`."""
+        places = sorted(layouts)
+        beside = [kept.phase(name, layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places]
+        return dict(zip(places, self.backend.allocate([layouts[each] for each in places], value, beside), strict=True))
+
+    def start_again(self, name: str, at: int, settings: Settings, weights: Array) -> None:
+        array = self.arrays[name][at]
+        if name == AVERAGE.name:
             self.backend.copy(array, weights)
         else:
-            array.fill(in_every_part(state.first_value(options), array.dtype))
+            array.fill(in_every_part(kept.first_values(self.rule, settings)[name], array.dtype))
+
+    def full_precision(self, at: int, weights: Array, name: str | None) -> Array:
+        """A copy of the weights, or of some state, as a step would read it."""
+        backend, stored = self.backend, weights if name is None else self.arrays[name][at]
+        beside = self.arrays.get(REMAINDER if name is None else name + SCALES, {}).get(at)
+        dtype = named("float32") if beside is not None else computed(stored.dtype)
+        with backend.active():
+            backend.wait()  # on both sides, since steps may run on other streams
+            (result,) = backend.allocate([c_order(stored.shape, dtype, backend.device)], 0)
+            backend.copy(result, stored)
+            if beside is not None:
+                narrow = backend.download(result).astype(stored.dtype).reshape(-1)
+                values = (join if name is None else decode)(narrow, backend.download(beside).reshape(-1))
+                backend.upload(result, values.reshape(result.shape))
+            backend.wait()
+        return result
 
     def grow_counts(self) -> Array:
         """The counts, with a row for every parameter. A program that held the old ones is stale."""
@@ -100,13 +133,9 @@ class StateStore(Mapping[Key, "ParamState"]):
         return Ledger(self.grow_counts(), skip_nonfinite, grad_norm, skipped, self.scaling)
 
 
-def layout_of(state: State, param: Layout) -> Layout:
-    return ((), (), np.dtype(np.float64), param[3]) if state.scalar else packed_like(param)
-
-
 def used_bit(name: str) -> int:
     """The bit of a parameter's count that says whether a step has written this state."""
-    return AVERAGE_USED if name == AVERAGE.name else RULE_STATE_USED
+    return {AVERAGE.name: AVERAGE_USED, REMAINDER: 0}.get(name, RULE_STATE_USED)
 
 
 class ParamState(Mapping[str, Any]):
@@ -145,10 +174,22 @@ class ParamState(Mapping[str, Any]):
         (_, given), (lead, layout), *_ = describe([live, value], lambda _: label, lambda _: False)
         if lead is None or layout is None:
             raise TypeError(f"{label}: expected an array, found None")
-        check_array(layout, backend.device, False, lambda _: label, 0)
-        check_match(layout, lead, False, lambda _: label, 0)
+        scales = self._store.arrays.get(name + SCALES, {}).get(self._at)
+        if layout[2] != lead[2] and not is_float(lead[2]) and scales is None:
+            raise TypeError(f"{label}: expected dtype {lead[2]}, found {layout[2]}")
+        as_stored = (*layout[:2], named("float32"), layout[3]) if layout[2] == lead[2] else layout
+        check_array(as_stored, backend.device, False, lambda _: label, 0)
+        check_match(layout, lead, lambda _: label, 0)
         with backend.active():
-            backend.copy(live, given)
+            if scales is None or layout[2] == lead[2]:
+                backend.copy(live, given)
+            else:
+                (wide,) = backend.allocate([c_order(live.shape, named("float32"), backend.device)], 0)
+                backend.copy(wide, given)
+                for array, values in zip(
+                    (live, scales), encode(backend.download(wide).reshape(-1), MIDDLE), strict=True
+                ):
+                    backend.upload(array, values.reshape(array.shape))
             # Otherwise a first step, after skipped ones, would overwrite it.
             self._store.grow_counts()[self._at, USED] |= used_bit(name)
         self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}

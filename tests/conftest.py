@@ -1,4 +1,5 @@
 import os
+import re
 from functools import cache
 
 import numpy as np
@@ -31,6 +32,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if "trace" in fixtures:
             item.add_marker("simulator")
+        sampled = item.get_closest_marker("gpu") and item.get_closest_marker("sampled")
+        if sampled and not re.search(sampled.args[0], item.callspec.id):
+            item.add_marker("thorough")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ import pytest
 import optim_gpu as og
 
 from .support import host, ones
-from .table import every_case, every_rule
+from .table import every_case
 
 OPTIONAL = ("convention", "grad_scale", "clip_norm", "clip_value", "bounds", "ema_decay")
 
@@ -34,15 +34,6 @@ def test_every_option_refuses_a_bad_value_by_name(case, value):
         for message in refusals(case, **{name: value}):
             assert message.startswith(f"{name}: expected")
             assert "found" in message
-
-
-@every_rule
-@pytest.mark.parametrize(
-    "unbuilt",
-    [{"rounding": "nearest"}, {"state_dtype": "int8"}, {"seed": 0}],
-)
-def test_what_is_not_built_is_refused(case, unbuilt):
-    assert all(next(iter(unbuilt)) in message for message in refusals(case, **unbuilt))
 
 
 @pytest.mark.parametrize(

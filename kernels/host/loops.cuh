@@ -7,13 +7,6 @@
 
 namespace og {
 
-struct Unaligned {
-  template <class S, int N>
-  static INLINE void read(const char* address, S (&values)[N]) { memcpy(values, address, sizeof values); }
-  template <class S, int N>
-  static INLINE void write(char* address, const S (&values)[N]) { memcpy(address, values, sizeof values); }
-};
-
 // Element i joins sum i % kCount, which vectorises, and gives the same bits for any strides.
 struct Lanes {
   static constexpr int kCount = 32;
@@ -81,25 +74,42 @@ void prepare_batch(const Job& job, const Batch& batch, void* tasks) {
             static_cast<Task<V>*>(tasks)[i]);
 }
 
+// Element i of adjacent operands. Their indices in C order may be further apart, and only 32 bits of those count.
+template <class V>
+INLINE void locate(char* (&at)[V::kOperands], char* const* start, int64 i, unsigned index_stride) {
+  for (int k = 0; k < V::kOperands; ++k) at[k] = start[k] + i * item_size<V>(k);
+  if constexpr (V::kIndex >= 0)
+    at[V::kIndex] = reinterpret_cast<char*>(uint64(unsigned(uint64(start[V::kIndex])) + unsigned(i) * index_stride));
+}
+
 template <class V>
 void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* sums) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   sums[0] = sums[1] = {};
   if (begin >= task.size) return;
+  const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
   const Step<V> step = task.step;
   Lanes weights, steps;
-  for_each_run<V>(task.address, begin, task.size, static_cast<const Axis<V>*>(batch.axes) + task.first_axis, task.axes,
-                  nullptr, false, [&](char* const* run, const int64* strides, int64 first, int64 count) LAMBDA {
-    in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) LAMBDA {
-      Lanes::deal(first + offset, length, [&](int lane, int64 i) LAMBDA {
-        char* at[V::kOperands];
-        for (int k = 0; k < V::kOperands; ++k) at[k] = V::has(k) ? start[k] + i * item_size<V>(k) : nullptr;
-        typename V::T weight, update;
-        step.template try_out<1, Unaligned>(at, &weight, &update);
-        weights.add(lane, weight), steps.add(lane, update);
+  if constexpr (V::kCoded) {
+    in_blocks(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) LAMBDA {
+      typename V::T weight[kPiece], update[kPiece];
+      step.template try_out<kPiece, Unaligned>(at, weight, update, count);
+      Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA { weights.add(lane, weight[i]), steps.add(lane, update[i]); });
+    });
+  } else {
+    for_each_run<V>(task.address, begin, task.size, axes, task.axes, nullptr, false,
+                    [&](char* const* run, const int64* strides, int64 first, int64 count) LAMBDA {
+      in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) LAMBDA {
+        Lanes::deal(first + offset, length, [&](int lane, int64 i) LAMBDA {
+          char* at[V::kOperands];
+          locate<V>(at, start, i, 0);
+          typename V::T weight, update;
+          step.template try_out<1, Unaligned>(at, &weight, &update);
+          weights.add(lane, weight), steps.add(lane, update);
+        });
       });
     });
-  });
+  }
   sums[0] = weights.total(), sums[1] = steps.total();
 }
 
@@ -112,7 +122,7 @@ void adapt(void* prepared, const Squares* sums) {
 // The library's only copy of the step, which keeps a build short. Operands are disjoint, or else the
 // update is exactly the gradient, so no element depends on another.
 template <class V>
-__attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count) {
+__attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count, unsigned index_stride) {
   const Step<V> step = scalars;
   char* start[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) start[k] = from[k];
@@ -127,7 +137,7 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
 #endif
   for (int64 i = 0; i < count; ++i) {
     char* at[V::kOperands];
-    for (int k = 0; k < V::kOperands; ++k) at[k] = V::has(k) ? start[k] + i * item_size<V>(k) : nullptr;
+    locate<V>(at, start, i, index_stride);
     step.template apply<1, Unaligned>(at);
   }
 }
@@ -136,8 +146,8 @@ template <class V>
 void apply_part(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   if (begin >= task.size) return;
+  const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
   const auto each_run = [&](auto visit) {
-    const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
     for_each_run<V>(task.address, begin, task.size, axes, task.axes, task.rows, true, visit);
   };
   if (V::kAddressing == kRows)  // Scattered rows then miss the cache side by side, and not one after another.
@@ -145,10 +155,19 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
       for (int k = kParam; k < V::kOperands; ++k)
         if (V::has(k)) __builtin_prefetch(at[k], 1, 2), __builtin_prefetch(at[k] + (count - 1) * strides[k], 1, 2);
     });
-  each_run([&](char* const* run, const int64* strides, int64, int64 count) {
-    in_pieces<V>(run, strides, count, V::kZeroGrad ? ~0u : ~(1u << kGrad),
-                 [&](char* const* at, int64, int64 length) { apply_adjacent(task.step, at, length); });
-  });
+  constexpr unsigned kWritten = V::kZeroGrad ? ~0u : ~(1u << kGrad);
+  if constexpr (V::kCoded) {
+    const Step<V> step = task.step;
+    in_blocks(task, axes, begin, kWritten, [&](char* const (&at)[V::kOperands], int64, int count) LAMBDA {
+      step.template apply<kPiece, Unaligned>(at, count);
+    });
+  } else {
+    each_run([&](char* const* run, const int64* strides, int64, int64 count) {
+      in_pieces<V>(run, strides, count, kWritten, [&](char* const* at, int64, int64 length) {
+        apply_adjacent(task.step, at, length, strides[V::kOperands - 1]);
+      });
+    });
+  }
 }
 
 template <class V>

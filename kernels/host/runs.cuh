@@ -15,7 +15,7 @@ INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 
   const bool across = any_order && straight > 1 && axes[0].extent < 16 && axes[0].extent < axes[1].extent;
   const int64 pitch = across ? axes[0].extent : 1, extent = straight ? axes[across].extent : 1;
   int64 strides[V::kOperands];
-  for (int k = 0; k < V::kOperands; ++k) strides[k] = rank ? axes[across].stride[k] : V::has(k) * item_size<V>(k);
+  for (int k = 0; k < V::kOperands; ++k) strides[k] = rank ? axes[across].stride[k] : item_size<V>(k);
   for (int64 line = begin; line < begin + pitch; ++line) {
     int64 count = rank ? extent - line / pitch % extent : kPart;
     for (int64 first = line, left = (end - line + pitch - 1) / pitch; left > 0; count = extent) {
@@ -28,11 +28,12 @@ INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 
   }
 }
 
-__attribute__((noinline)) static void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count,
-                                           int size) {
-  if (size == 4) for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, 4);
-  else if (size == 8) for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, 8);
-  else __builtin_trap();
+template <int kSize = 1>
+__attribute__((noinline)) void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count, int size) {
+  if constexpr (kSize < 8)
+    if (size > kSize) return move<2 * kSize>(to, to_stride, from, from_stride, count, size);
+  if (to_stride == kSize && from_stride == kSize) return memcpy(to, from, count * kSize);
+  for (int64 i = 0; i < count; ++i) memcpy(to + i * to_stride, from + i * from_stride, kSize);
 }
 
 constexpr int kPiece = 256;
@@ -59,6 +60,40 @@ INLINE void in_pieces(char* const* start, const int64* strides, int64 count, uns
       const int size = item_size<V>(k);
       if ((gapped & written) >> k & 1) move(start[k] + first * strides[k], strides[k], at[k], size, length, size);
     }
+  }
+}
+
+// The same for int8 state, whose blocks may span runs. It visits a piece at a time, and a short one in a buffer.
+template <class V, class Visit>
+INLINE void in_blocks(const Task<V>& task, const Axis<V>* axes, int64 begin, unsigned written, Visit visit) {
+  const int64 end = task.size < begin + kPart ? task.size : begin + kPart;
+  int64 row = V::kAddressing == kRows ? 1 : task.size;
+  for (int a = 0; V::kAddressing == kRows && a + 1 < task.axes; ++a) row *= axes[a].extent;
+  alignas(64) char buffer[V::kOperands][kPiece * sizeof(double)];
+  for (int64 first = begin, count; first < end; first += count) {
+    count = end - first < kPiece ? end - first : kPiece;
+    if (V::kAddressing == kRows && count > row - first % row) count = row - first % row;
+    char* at[V::kOperands];
+    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (task.axes ? 0 : first * item_size<V>(k));
+    if (!seek<V, uint64>(at, first, axes, task.axes, task.rows)) continue;
+
+    const bool staged = task.axes || count < kPiece;
+    const auto pass = [&](bool back) {
+      for_each_run<V>(task.address, first, first + count, axes, task.axes, task.rows, false,
+                      [&](char* const* run, const int64* strides, int64 from, int64 length) {
+        for (int k = 0; k < V::kOperands; ++k) {
+          const int size = item_size<V>(k);
+          char* own = buffer[k] + (from - first) * size;
+          if (V::has(k) && !back) move(own, size, run[k], strides[k], length, size);
+          if (V::has(k) && back && written >> k & 1) move(run[k], strides[k], own, size, length, size);
+        }
+      });
+    };
+    for (int k = 0; staged && k < V::kOperands; ++k)
+      if (V::has(k)) __builtin_memset(at[k] = buffer[k], 0, kPiece * item_size<V>(k));
+    if (staged) pass(false);
+    visit(at, first, int(count));
+    if (staged && written) pass(true);
   }
 }
 

@@ -14,7 +14,8 @@ import cupy
 import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
-from ..geometry import REAL_TYPES, is_aligned
+from ..dtypes import computed, real_type
+from ..geometry import is_aligned
 from ..plan import Plan, Tuning
 from . import cuda_kernels as kernels
 from .base import Backend, Call, CaptureError, Ledger, in_every_part
@@ -76,9 +77,9 @@ class CudaBackend(Backend):
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         order = cupy.argsort(indices)  # which is stable in CuPy
         ordered = indices[order].astype(np.int64, copy=False)
-        values = cupy.ascontiguousarray(values)
+        values = cupy.ascontiguousarray(values, computed(values.dtype))
         distinct, sums = cupy.full_like(ordered, -1), cupy.empty(values.shape, dtype)
-        given, summed = (array.reshape(-1).view(REAL_TYPES[array.dtype]) for array in (values, sums))
+        given, summed = (array.reshape(-1).view(real_type(array.dtype)) for array in (values, sums))
         kernels.coalesce_kernel()(ordered, order, given, summed, distinct, size=given.size)
         extremes = ordered[:: max(len(ordered) - 1, 1)].get()
         return distinct, sums, (int(extremes[0]), int(extremes[-1]))

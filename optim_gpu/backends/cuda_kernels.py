@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 
+from ..dtypes import named
 from ..plan import Tuning, Variant
 from ..rule import Tick
 from .base import BuildError
+from .numpy_formats import noise_key
 from .numpy_step import Step
 from .source import C_TYPES, assemble, inlined
 
@@ -28,7 +30,7 @@ _AXES = "(const og::Axis<V>*)&axes[0]"
 
 
 #: 8-byte words that are enough for a Task beside its addresses, with a rule of kRuleBytes.
-_TASK_WORDS = 52
+_TASK_WORDS = 54
 
 
 def task_words(variant: Variant) -> int:
@@ -103,14 +105,18 @@ class Direct(NamedTuple):
 def direct_kernel(variant: Variant) -> Direct:
     shared = ["l2", "decay"]
     shared += ["factor", "second_factor", "clip_value", "low", "high"] if variant.conditioned else ["sign"]
-    shared += ["ema_take"] * bool(variant.stored[-1])
+    shared += ["ema_take"] * bool(variant.stored[variant.rule.average])
     fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
     present = [k for k, kind in enumerate(variant.stored) if kind]
     real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
-    place, numbers = struct.Struct(f"{1 + len(present)}q"), f"{len(fields)}{real}"
+    place, numbers = (
+        struct.Struct(f"{1 + len(present)}q"),
+        f"Q{len(fields)}{real}" if variant.noisy else f"{len(fields)}{real}",
+    )
     packing = struct.Struct(f"{numbers}{-(place.size + struct.calcsize(numbers)) % 16}x")
     words = [f"word{i}" for i in range((place.size + packing.size) // 16)]
-    body = f"""struct {{ og::int64 size; char* address[{len(present)}]; V::T scalar[{len(fields)}]; }} in;
+    body = f"""struct {{ og::int64 size; char* address[{len(present)}]; {"og::Noise noise;" * variant.noisy}
+                 V::T scalar[{len(fields)}]; }} in;
         const double words[] = {{{", ".join(f"{word}.real(), {word}.imag()" for word in words)}}};
         memcpy(&in, words, sizeof in);
         og::Task<V> task = {{in.size}};
@@ -118,6 +124,7 @@ def direct_kernel(variant: Variant) -> Direct:
         {" ".join(f"task.step.{field} = in.scalar[{i}];" for i, field in enumerate(fields))}
         static_assert(sizeof(V::Rule) == {len(variant.rule.formula._fields)} * sizeof(V::T),
                       "a formula with prepare() must have the struct's fields, each of type T");
+        {"task.step.noise = in.noise;" * variant.noisy}
         task.find_head();
         og::apply_dense<V, {BLOCK}, {CHUNK}>(task); return"""
     read_shared = attrgetter(*shared)
@@ -127,7 +134,8 @@ def direct_kernel(variant: Variant) -> Direct:
         settings, lr, scale, count = tuning
         options = settings.options
         step = Step.prepare(variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale))
-        return packing.pack(*read_shared(step), *step.rule)
+        key = [noise_key(options.seed, 0, count)] if variant.noisy else []
+        return packing.pack(*key, *read_shared(step), *step.rule)
 
     arguments = ", ".join(f"complex128 {word}" for word in words)
     return Direct(_build(variant, "direct", "apply.cuh", arguments, body), place, scalars)
@@ -157,8 +165,10 @@ def _check_source(variant: Variant) -> None:
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
     if not variant.rule.source.built_in:
         _check_source(variant)
-    # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there.
-    blocks = 8 if sum(map(bool, variant.rule.without_scalars(variant.stored))) < 6 else 6
+    # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
+    # would the 8 or 16 elements that fill 16 bytes of a narrow one.
+    sizes = [named(kind).itemsize for kind in variant.walked if kind]
+    blocks = {1: 3, 2: 4}.get(min(sizes), 8 if len(sizes) < 6 else 6)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"

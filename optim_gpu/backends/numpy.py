@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
+from ..dtypes import BLOCK
 from ..plan import Member, Plan, Slot, Tuning, Variant
 from ..rule import GRAD, PARAM, STATE, UPDATE, Tick
 from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, Program, in_every_part
-from .numpy_blocks import BLOCK_BYTES, Blocks, buffered, selected, sliced, valid_rows
+from .numpy_blocks import BLOCK_BYTES, Blocks, buffered, converted, selected, sliced, valid_rows
+from .numpy_formats import noise_key
 from .numpy_norm import Norm, Squares, conclude, squares_of
 from .numpy_step import Step
 
 Batches: TypeAlias = Mapping[Variant, list[Slot]]
-_TRIED = 1 << 15  #: elements at a time, which are copied
+_COPIED = 1 << 15  #: elements at a time, where they are copied
 
 
 class NumpyBackend(Backend):
@@ -31,16 +35,13 @@ class NumpyBackend(Backend):
         """NumPy's work is done when it returns."""
 
     def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
-        # np.zeros leaves pages untouched, so sparse rows pay only for those that they reach.
-        return [
-            np.ndarray(
-                shape,
-                dtype,
-                np.full(shape, in_every_part(value, dtype), dtype) if value else np.zeros(shape, dtype),
-                strides=strides,
-            )
-            for shape, strides, dtype, _ in layouts
-        ]
+        made = []
+        for shape, strides, dtype, _ in layouts:
+            # np.zeros leaves pages untouched, so sparse rows pay only for those that they reach.
+            size = math.prod(shape)
+            flat = np.full(size, in_every_part(value, dtype), dtype) if value else np.zeros(size, dtype)
+            made.append(np.ndarray(shape, dtype, flat.view(np.uint8), strides=strides))
+        return made
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         ordered = np.sort(indices)  # ten times as quick as what follows
@@ -113,7 +114,8 @@ class NumpyProgram:
         for variant, slots in batches.items():
             if not any(variant.stored[PARAM:]):  # nothing takes a step, as in opt.zero_grad()
                 continue
-            in_use = RULE_STATE_USED * any(variant.stored[STATE:-1]) | AVERAGE_USED * bool(variant.stored[-1])
+            average = variant.rule.average
+            in_use = RULE_STATE_USED * any(variant.stored[STATE:average]) | AVERAGE_USED * bool(variant.stored[average])
             known: dict[tuple[Member, float, int, float], Step] = {}  # Most arrays stand at the same step.
             for slot in slots:
                 group, factor = groups[slot.member.group], factors.get(slot.param, unclipped)
@@ -135,28 +137,48 @@ class NumpyProgram:
                     for scalar, value in zip(scalars, values, strict=True):
                         scalar[...] = value
                 steps[slot.param] = known[key]
+                if variant.noisy:
+                    steps[slot.param] = known[key]._replace(
+                        key=noise_key(group.settings.options.seed, slot.identity, step)
+                    )
         if self._ledger.counts is not None:
             self._ledger.counts[...] = counts
         return steps
 
     def _apply(self, variant: Variant, slots: list[Slot], steps: Mapping[int, Step], grads: Descriptors) -> None:
-        real, stored = np.dtype(variant.real), {*variant.rule.without_scalars(variant.stored)} - {None}
-        length = min(BLOCK_BYTES // real.itemsize, max((slot.walk.size for slot in slots), default=0))
+        real = np.dtype(variant.real)
+        length = min(BLOCK_BYTES // real.itemsize, max([BLOCK, *(slot.walk.size for slot in slots)]))
         scratch = np.empty((3, length), real)
-        split = sliced if variant.addressing == "dense" and stored == {variant.real} else buffered
-        for slot in slots:
-            operands = variant.rule.without_scalars(
-                [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
+        narrow = variant.noisy or variant.remainder
+        plain = sliced if variant.addressing == "dense" and {*variant.walked} - {None} == {variant.real} else buffered
+
+        def split(key: int | None, operands: list[Array], rows: Array = None) -> Blocks:
+            """Without a key, the blocks are only read."""
+            if narrow:
+                return converted(variant, operands, min(length, _COPIED), key, rows)
+            return plain(
+                operands, real, min(length, _COPIED) if key is None else length, key is not None and variant.zero_grad
             )
+
+        for slot in slots:
+            operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
+            operands = variant.rule.without_scalars(operands[: len(variant.stored)])
             if slot.param not in steps:
                 grads.owners[slot.param].fill(0)
             elif slot.walk.size:
                 step, rows = steps[slot.param], grads.selections.get(slot.param)
                 if variant.trial:
-                    read = [None if k in (UPDATE, len(operands) - 1) else each for k, each in enumerate(operands)]
-                    step = _after_trial(variant, step, split(read, real, min(length, _TRIED), False), scratch)
-                cut = (operands, real, length, variant.zero_grad)
-                for blocks in selected(rows.indices, *cut) if rows else split(*cut):
+                    read = [None if k in (UPDATE, variant.rule.average) else each for k, each in enumerate(operands)]
+                    step = _after_trial(variant, step, split(None, read), scratch)
+                parts = partial(split, step.key)
+                if rows:  # The scales of int8 state have rows too.
+                    scales, height = variant.rule.average + 2, len(operands[PARAM])
+                    operands[scales:] = [
+                        None if each is None else each.reshape(height, -1) for each in operands[scales:]
+                    ]
+                for blocks in (
+                    selected(rows.indices, operands, length, variant.zero_grad, parts) if rows else parts(operands)
+                ):
                     step.apply(variant, blocks, [*scratch[:, : len(blocks[GRAD])]])
 
 

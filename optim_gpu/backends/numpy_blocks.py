@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..arrays import Array
-from ..geometry import REAL_TYPES
-from ..rule import GRAD, PARAM, UPDATE
+from ..dtypes import BLOCK, real_type
+from ..plan import Variant
+from ..rule import GRAD, PARAM, STATE, UPDATE, Block
+from . import numpy_formats as formats
 
 BLOCK_BYTES = 1 << 19
 
@@ -45,12 +48,65 @@ def buffered(operands: list[Array], real: np.dtype[Any], length: int, zero_grad:
             yield [blocks.get(k) for k in range(len(operands))]
 
 
-def selected(indices: Array, operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Blocks:
-    """The rows that a sparse gradient has."""
+def converted(variant: Variant, operands: list[Array], length: int, key: int | None, rows: Array = None) -> Blocks:
+    """Arrays with 16-bit or int8 formats, in C order. Nothing is written back without the noise's `key`.
+
+    If they are some rows of larger ones, `rows` has their indices.
+    """
+    size, scales, length = operands[GRAD].size, variant.rule.average + 2, length // BLOCK * BLOCK or BLOCK
+    for start in range(0, size, length):
+        stop = min(start + length, size)
+        cuts = [slice(start, stop)] * scales + [slice(start // BLOCK, -(-stop // BLOCK))] * len(operands)
+        stored = [None if array is None else _flat(array)[cut] for array, cut in zip(operands, cuts, strict=False)]
+        yield (blocks := _loaded(variant, stored))
+        if key is not None:
+            index = np.arange(start, stop)
+            if rows is not None:
+                width = size // len(rows)
+                index = rows[index // width].astype(np.int64) * width + index % width
+            for k, values in _stored(variant, blocks, stored, partial(formats.noise, key, index)).items():
+                _flat(operands[k])[cuts[k]] = values
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1) if array.flags.c_contiguous else array.flat
+
+
+def _loaded(variant: Variant, stored: list[Any]) -> list[Any]:
+    average = variant.rule.average
+    blocks = [None if each is None else each.astype(np.float32) for each in stored[: average + 1]]
+    if variant.remainder:
+        blocks[PARAM] = formats.join(stored[PARAM], stored[average + 1])
+    for k in range(STATE, average):
+        if variant.state == "int8" and stored[k] is not None:
+            blocks[k] = formats.decode(stored[k], stored[average + 2 + k - STATE])
+    return blocks
+
+
+def _stored(variant: Variant, blocks: list[Any], like: list[Any], noise: Callable[[int], Block]) -> dict[int, Block]:
+    average = variant.rule.average
+    values = {k: block for k, block in enumerate(blocks) if block is not None and (k != GRAD or variant.zero_grad)}
+    if variant.remainder:
+        dtypes = like[PARAM].dtype, like[average + 1].dtype
+        values[PARAM], values[average + 1] = formats.split(blocks[PARAM], noise(PARAM), *dtypes)
+    elif variant.stochastic:
+        values[PARAM] = formats.stochastic(blocks[PARAM], noise(PARAM), like[PARAM].dtype)
+    for k in values.keys() & range(STATE, average):
+        if variant.state == "int8":
+            values[k], values[average + 2 + k - STATE] = formats.encode(blocks[k], noise(k))
+        elif variant.state == "bfloat16":
+            values[k] = formats.stochastic(blocks[k], noise(k), like[k].dtype)
+    return values
+
+
+def selected(
+    indices: Array, operands: list[Array], length: int, zero_grad: bool, split: Callable[[list[Array], Array], Blocks]
+) -> Blocks:
+    """The rows that a sparse gradient has. `split` cuts copies of some, and is told which they are."""
     grad, *targets = operands
     for rows, taken in valid_rows(indices, grad, len(operands[PARAM]), length):
         parts = [None if array is None else array[rows] for array in targets]
-        yield from buffered([grad[taken], *parts], real, length, zero_grad)
+        yield from split([grad[taken], *parts], rows)
         for array, part in zip(targets, parts, strict=True):
             if array is not None:
                 array[rows] = part
@@ -60,7 +116,7 @@ def selected(indices: Array, operands: list[Array], real: np.dtype[Any], length:
 
 def valid_rows(indices: Array, values: Array, extent: int, length: int) -> Iterator[tuple[Array, Array]]:
     """About a block's worth at a time: the indices that lie in the table, and their places among the values."""
-    count = max(1, length * REAL_TYPES[values.dtype].itemsize // values[:1].nbytes)
+    count = max(1, length * real_type(values.dtype).itemsize // values[:1].nbytes)
     for start in range(0, len(indices), count):
         rows = indices[start : start + count]
         (places,) = np.nonzero((rows >= 0) & (rows < extent))

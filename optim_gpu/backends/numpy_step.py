@@ -42,6 +42,7 @@ class Step(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
     ema_take: float = 1
+    key: int = 0  #: of the noise
 
     @classmethod
     def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Block) -> Step:
@@ -53,13 +54,16 @@ class Step(NamedTuple):
             rule = _Plain(declared.formula(options, tick, *scalars), 1 + declared.reads_weights)
         rate = 0 if declared.owns_weight_decay else options.weight_decay
         l2, decay = (0, tick.lr * rate) if options.decoupled_weight_decay else (rate, 0)
-        if not variant.conditioned and not variant.stored[-1]:
+        if not variant.conditioned and not variant.stored[declared.average]:
             return cls(sign, l2, decay, rule, sign)
         # Clipping a huge gradient can take a factor that float32 cannot hold.
         extreme = tick.factor < 1e-30 or tick.factor > 1e30
         second_factor = math.sqrt(tick.factor) if extreme else 1
         factor = sign * (second_factor if extreme else tick.factor)
-        (low, high), limit = inward(options.bounds, variant.real), options.clip_value or math.inf
+        (low, high), limit = (
+            inward(options.bounds, variant.stored[PARAM] or variant.real),
+            options.clip_value or math.inf,
+        )
         ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
         return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
 
@@ -81,7 +85,7 @@ class Step(NamedTuple):
         return update
 
     def apply(self, variant: Variant, blocks: list[Any], scratch: list[Block]) -> None:
-        param, update_out, ema = blocks[PARAM], blocks[UPDATE], blocks[-1]
+        param, update_out, ema = blocks[PARAM], blocks[UPDATE], blocks[variant.rule.average]
         update, spare = self.take(variant, blocks, scratch), scratch[-1]
         if param is not None:
             param -= update

@@ -8,11 +8,13 @@ import re
 from functools import cache
 from pathlib import Path
 
+from ..dtypes import REALS
 from ..plan import Variant
-from ..rule import GRAD, STATE, UPDATE
+from ..rule import GRAD, PARAM, STATE, UPDATE
 from ..source import KERNELS
 
-C_TYPES = {"float32": "float", "float64": "double"}
+C_TYPES = {"float32": "float", "float64": "double", "float16": "og::Float16", "bfloat16": "og::BFloat16"}
+C_TYPES |= {"int8": "signed char", "int16": "short"}
 
 # <math.h> takes the host longer than all the rest, so built-in rules do without. The pragmas catch a missing return.
 _BEFORE_USERS_RULE = """#ifdef __CUDACC__
@@ -39,23 +41,29 @@ def assemble(variant: Variant, driver: str) -> str:
 
 def _declare(variant: Variant) -> str:
     rule, stored = variant.rule, variant.stored
-    optional = [kind for state, kind in zip(rule.states, stored[STATE:-1], strict=True) if state.needed_by]
+    optional = [kind for state, kind in zip(rule.states, stored[STATE : rule.average], strict=True) if state.needed_by]
     switches = "".join(", true" if kind else ", false" for kind in optional)
     values = {name: each.encode(each.default) for name, each in rule.all_options.items()}
     arrays = {name for name, each in rule.all_options.items() if isinstance(each.default, tuple) or values[name][1:]}
     options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)
-    present = sum(1 << k for k, kind in enumerate(rule.without_scalars(stored)) if kind)
-    singles, doubles = (sum(1 << k for k in rule.scalars if stored[k] == kind) for kind in C_TYPES)
+    present = sum(1 << k for k, kind in enumerate(variant.walked) if kind)
+    singles, doubles = (sum(1 << k for k in rule.scalars if stored[k] == kind) for kind in ("float32", "float64"))
+    coded = variant.state == "int8"
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
   using Grad = {C_TYPES[stored[GRAD] or variant.real]};
+  using Param = {C_TYPES[stored[PARAM] or variant.real]};
+  using State = {"og::Code" if coded else C_TYPES[variant.state]};
+  using Remainder = {C_TYPES[variant.remainder or "int16"]};
   using Update = {C_TYPES[stored[UPDATE] or variant.real]};
   using Rule = og::rules::{rule.struct}<T{switches}>;
   struct Options {{ double {options}; }};
-  static constexpr int kOperands = {len(stored)}, kScalars = {rule.scalars.start};
+  static constexpr int kOperands = {len(stored) + variant.noisy}, kIndex = {len(stored) if variant.noisy else -1};
+  static constexpr int kScalars = {rule.scalars.start}, kAverage = {rule.average};
+  static constexpr int kParamType = {REALS.index(stored[PARAM] or variant.real)};
   static constexpr unsigned kSingles = {singles:#b}, kDoubles = {doubles:#b};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
-  static constexpr bool kTrial = {variant.trial:d};
+  static constexpr bool kTrial = {variant.trial:d}, kStochastic = {variant.stochastic:d}, kCoded = {coded:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
   static INLINE constexpr bool has(int operand) {{ return {present:#b} >> operand & 1; }}

@@ -34,13 +34,14 @@ def sparse_params(plan: Plan) -> list[int]:
 
 
 def batch(variant: Variant, slots: Sequence[Slot], sparse: list[int], chunk: int, part: int) -> Batch:
-    columns = [(s.param, s.member.group, s.walk.size, len(s.walk.axes)) for s in slots]
-    params, groups, sizes, ranks = np.array(columns, np.int64).T
+    columns = [(s.param, s.member.group, s.walk.size, len(s.walk.axes), s.identity) for s in slots]
+    params, groups, sizes, ranks, identities = np.array(columns, np.int64).T
     # Even an empty array has a part, since the measure phase ends when every array has reported.
     chunks, parts = -(-sizes // chunk), np.maximum(-(-sizes // part), 1)
     selections = np.arange(len(slots)) + (sparse.index(slots[0].param) if variant.addressing == "rows" else 0)
     lr_mults = np.array([s.member.lr_mult for s in slots], np.float64).view(np.int64)
-    rows = [params, groups, sizes, _starts(chunks), _starts(parts), parts, _starts(ranks), ranks, selections, lr_mults]
+    rows = [params, groups, sizes, _starts(chunks), _starts(parts), parts, _starts(ranks), ranks, selections]
+    rows += lr_mults, identities
     return Batch(np.stack(rows, 1), np.array([axis for s in slots for axis in s.walk.axes], np.int64), chunks, parts)
 
 

@@ -151,12 +151,9 @@ def test_the_work_of_rows_does_not_depend_on_the_table(cupy, trace, unique):
         with trace() as counts:
             opt.step(grads[1])
         assert counts.syncs == 0 or not unique
-        return [(launch.name, launch.grid, launch.bytes_written) for launch in counts.launches], counts.bytes_moved
+        return [(launch.name, launch.grid, launch.bytes_written, launch.instructions) for launch in counts.launches]
 
-    (large, large_bytes), (small, small_bytes) = work(10**7), work(10**4)
-    assert large == small
-    # Loads that a block's threads share are counted only about once: equal steps differ by 1%.
-    assert large_bytes == pytest.approx(small_bytes, rel=0.03)
+    assert work(10**7) == work(10**4)
 
 
 def test_a_changing_number_of_rows_costs_one_upload(cupy, trace):
@@ -177,3 +174,27 @@ def test_views_of_flat_buffers_keep_their_wide_accesses(cupy, trace):
     with trace() as counts:
         opt.step()
     assert sum(launch.bytes_in_16_byte_accesses for launch in counts.launches) >= 0.98 * counts.bytes_moved
+
+
+@pytest.mark.parametrize(
+    ("options", "least"),
+    [({}, 26), ({"rounding": "stochastic", "state_dtype": "bfloat16"}, 14), ({"state_dtype": "int8"}, 12.5)],
+    ids=["compensated", "stochastic", "int8"],
+)
+def test_narrow_formats_move_the_least_bytes_in_wide_accesses(cupy, trace, options, least):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    params, grads = ([ones(cupy, shape, bfloat16) for shape in SHAPES] for _ in range(2))
+    (opt := og.AdamW(params, grads=grads, **options)).step()
+    with trace() as counts:
+        opt.step()
+    _, apply = counts.launches
+    assert (counts.syncs, counts.uploads, apply.spilled_bytes) == (0, 0, 0)
+    assert counts.bytes_moved <= 1.03 * least * elements(SHAPES)
+    assert apply.bytes_in_16_byte_accesses >= 0.94 * counts.bytes_moved  # The scales of int8 are 4% of its bytes.
+
+
+def test_a_function_that_rounds_stochastically_is_one_launch(cupy, trace):
+    p, g = ones(cupy, 5000, "float16"), ones(cupy, 5000)
+    with trace() as counts:
+        og.sgd_step(p, g, step=1, rounding="stochastic")
+    assert (len(counts.launches), counts.uploads) == (1, 0)

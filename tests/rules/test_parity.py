@@ -38,6 +38,7 @@ PAIRS = [(name, name) for name in LAYOUTS] + [("c", "fortran"), ("gaps", "c"), (
 
 @every_case
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled("float32|complex128-.*-all")
 def test_a_backend_follows_the_model_and_numpy_in_every_layout(xp, case, dtype):
     runs = zip(train(xp, case, dtype, PAIRS), train(np, case.but(backend="numpy"), dtype, PAIRS), strict=True)
     for (model, param, state), (_, cpu_param, cpu_state) in runs:

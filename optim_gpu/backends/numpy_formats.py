@@ -1,0 +1,109 @@
+"""Rounding to 16 bits, its noise, and the int8 code: the NumPy twin of kernels/formats/. Values are 1-d float32."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..dtypes import BLOCK, DType
+from ..rule import Block
+
+_SIGN, _SIZE, _INFINITY, _QUIET = map(np.uint32, (0x80000000, 0x7FFFFFFF, 0x7F800000, 0x400000))
+#: As noise, it rounds to nearest.
+MIDDLE = np.full(1, _SIGN)
+
+
+def _mix(x: int) -> int:
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def noise_key(seed: int, parameter: int, step: float) -> int:
+    return _mix(_mix(_mix(seed) ^ parameter) ^ int(float(step)))
+
+
+def noise(key: int, index: Block, operand: int) -> Block:
+    x = index.astype(np.uint32) * 0x9E3779B1 + key % 2**32
+    x = (x ^ x >> 16) * 0x85EBCA6B + (key >> 32)
+    result: Block = (x ^ x >> 15) * (_mix(operand) % 2**32 | 1)
+    return result
+
+
+def _lost(dtype: DType) -> int:
+    """How many of a float32's bits it lacks."""
+    return 13 if dtype == np.float16 else 16
+
+
+def stochastic(x: Block, noise: Block, dtype: DType) -> Block:
+    lost, size = _lost(dtype), abs(x)
+    # Lifted into the lowest binade, float16's subnormals keep their spacing.
+    lift = (size < 2.0**-14) * np.float32(2.0**-14 if dtype == np.float16 else 0)
+    bits = ((size + lift).view(np.uint32) + (noise >> 32 - lost)) >> lost << lost
+    size = np.minimum(bits, 0x477FE000 if dtype == np.float16 else 0x7F7F0000).view(np.float32) - lift
+    return np.where(np.isfinite(x), np.copysign(size, x), x).astype(dtype)
+
+
+def _counts(weights: Block) -> Block:
+    """An offset to the bits of zero, inf or NaN would mean nothing."""
+    return (weights.view(np.uint32) & _SIZE) - 1 < _INFINITY - 1
+
+
+def split(x: Block, noise: Block, dtype: DType, remainder: DType) -> tuple[Block, Block]:
+    """Compensated weights and their remainders."""
+    lost = _lost(dtype)
+    full: Block = x.view(np.uint32)
+    half, dropped = 1 << lost - 1, lost - 8 if remainder.itemsize == 1 else 0
+    if dropped:
+        full = (full + (noise >> 32 - dropped)) >> dropped << dropped
+    weights = np.where(np.isfinite(x), (full + half >> lost << lost).view(np.float32), x).astype(dtype)
+    wide = weights.astype(np.float32)
+    offsets = (full - wide.view(np.uint32)).view(np.int32).clip(-half, half - 1) >> dropped
+    return weights, (offsets * _counts(wide)).astype(remainder)
+
+
+def join(weights: Block, remainders: Block) -> Block:
+    wide, dropped = weights.astype(np.float32), _lost(weights.dtype) - 8 if remainders.itemsize == 1 else 0
+    offsets = (remainders.astype(np.int32) << dropped) * _counts(wide)
+    return np.asarray(wide.view(np.int32) + offsets).view(np.float32)
+
+
+def _fields(scales: Block, count: int) -> tuple[Block, Block, Block]:
+    """For each element: whether its code has a sign, the coarseness, and the level before that of code 1."""
+    each = np.repeat(scales.astype(np.int32), BLOCK)[:count]
+    coarseness = each >> 12 & 7
+    return each >> 15, coarseness, ((each & 0xFFF) << 3 >> coarseness) - 1
+
+
+def decode(codes: Block, scales: Block) -> Block:
+    has_sign, coarseness, offset = _fields(scales, len(codes))
+    bits, all_ones = codes.view(np.uint8).astype(np.int32), 0xFF >> has_sign
+    number = bits & all_ones
+    cases = [number == all_ones, number == all_ones - 1, number > 0]
+    size = np.select(cases, [int(_INFINITY | _QUIET), int(_INFINITY), number + offset << 16 + coarseness])
+    return np.asarray((bits ^ number) << 24 | size.astype(np.int32)).view(np.float32)
+
+
+def encode(x: Block, noise: Block) -> tuple[Block, Block]:
+    """Codes and scales."""
+    scales, bits = _scales(x), x.view(np.uint32)
+    has_sign, coarseness, offset = _fields(scales, len(x))
+    size, all_ones = bits & _SIZE, 0xFF >> has_sign
+    level = np.minimum(size + (noise >> 16 - coarseness) >> 16 + coarseness, 0x7F7F >> coarseness)
+    # Below the window a step must not grow: so a signed value becomes 0, and a second moment the least level.
+    cases = [size > _INFINITY, size == _INFINITY, size >= 0x800000]
+    codes = np.select(cases, [all_ones, all_ones - 1, np.maximum(level - offset, 1 - has_sign)])
+    return (codes | (bits >> 31 & has_sign) << 7).astype(np.int8), scales
+
+
+def _scales(x: Block) -> Block:
+    upper = np.zeros((-(-len(x) // BLOCK), BLOCK), np.int32)
+    upper.reshape(-1)[: len(x)] = x.view(np.uint32) >> 16
+    size, has_sign = upper & 0x7FFF, (upper >= 0x8080).any(1).astype(np.int32)
+    normal = (size >= 0x80) & (size < 0x7F80)
+    most, steps = (size * normal).max(1), (0xFF >> has_sign) - 3
+    start, top = np.minimum(np.where(normal, size, 0x7FFF).min(1), most) & ~7, most + 1
+    coarseness = sum(top - start > steps - 2 << finer for finer in range(5))
+    start = np.maximum(start, ((top + 31 >> 5) - steps) * 32)
+    scales: Block = (has_sign << 15 | coarseness << 12 | start >> 3).astype(np.uint16)
+    return scales
