@@ -29,7 +29,7 @@ SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/has-test
 	CXX='g++ $(SANITIZERS)' LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
 	  $(PY) -m pytest -n auto --maxprocesses 8 --capture=sys -k native \
-	  tests/test_layouts.py tests/test_sparse.py tests/test_norm.py tests/test_whole_step.py $(ARGS)
+	  tests/test_layouts.py tests/test_sparse.py tests/test_norm.py tests/test_whole_step.py tests/test_formats.py $(ARGS)
 
 # Installs nothing, so that it runs on a borrowed machine without a network.
 gpu-check:

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 import optim_gpu as og
+from optim_gpu.dtypes import named
 
 from . import whole_step
 from .by_hand import CASES
 from .contenders import Step
+from .formats import FORMATS
 from .machine import Machine, optional
 from .report import table
 from .sparse_rows import TABLES
 from .workloads import ROW_WIDTH, ROWS, elements, workloads
 
 
-def count(cudasim: Any, name: str, step: Step, size: int, least: int) -> tuple[str, ...]:
+def count(cudasim: Any, name: str, step: Step, size: int, least: float) -> tuple[str, ...]:
     step()
     with cudasim.trace() as work:
         step()
@@ -43,6 +45,9 @@ def counts(machine: Machine, tiny: bool) -> str:
         for rule, case in CASES.items()
     ]
     rows.append(count(cudasim, whole_step.NAME, whole_step.optimizer(params, grads).step, size, whole_step.LEAST_BYTES))
+    for name, (dtype, options, least) in FORMATS.items() if optional("ml_dtypes") and not tiny else ():
+        narrow, gradients = ([array.astype(named(dtype)) for array in arrays] for arrays in (params, grads))
+        rows.append(count(cudasim, f"AdamW, {name}", og.AdamW(narrow, grads=gradients, **options).step, size, least))
     for name, height in TABLES.items():
         height = ROWS if tiny else height
         grad = og.Rows(cupy.arange(ROWS) * (height // ROWS), cupy.ones((ROWS, ROW_WIDTH), np.float32), unique=True)

@@ -18,12 +18,14 @@ from .measure import Results, measure
 
 #: Seconds from the start by which the tests must end, and after which no measurement begins.
 TESTS_END, BENCH_END = 240, 440
+#: What --tiny tries. The rules have each kind of contender between them.
+TINY_TESTS, TINY_RULES = ["-k", "each_family_of_kernels"], ("AdamW", "LAMB")
 
 
 def run_tests(tiny: bool, seconds: float) -> tuple[bool, str]:
     """Return whether they passed, and the end of pytest's output."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--require-gpu", "tests"]
-    command += ["-m", "kernel_family" if tiny else "gpu and not simulator"]
+    command += TINY_TESTS if tiny else ["-m", "gpu and not simulator"]
     if find_spec("xdist") and not tiny:  # Most of the time goes into compiling.
         command += ["-n", "auto", "--maxprocesses", "8"]
     with subprocess.Popen(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pytest:
@@ -70,7 +72,7 @@ def main() -> None:
     verdict = "The tests passed." if passed else "THE TESTS FAILED."
     tests = f"\n\n```\n{output}\n```"
     save(f"Incomplete: nothing is measured yet. {verdict}")
-    for done in measure(machine, results, arguments.tiny):
+    for done in measure(machine, results, arguments.tiny, TINY_RULES * arguments.tiny):
         save(f"Incomplete: measured as far as {done}. {verdict}")
         if time.monotonic() - start > BENCH_END:
             sys.exit(f"Out of time. The report so far is in {path}")

@@ -17,7 +17,7 @@ import numpy as np
 
 import optim_gpu as og
 
-from . import ceiling, checkpoints, overheads, sparse_rows, whole_step
+from . import ceiling, checkpoints, formats, overheads, sparse_rows, whole_step
 from .by_hand import CASES, LR, plain_kernel
 from .contenders import NUMPY, UNBOUND, Step, Unbound, check, contenders
 from .machine import ROOT, Machine, optional
@@ -92,7 +92,7 @@ def _cases(
     rules: Sequence[str],
     only: Sequence[str],
 ) -> Iterator[tuple[str, str, int, Callable[[], dict[str, Step]]]]:
-    """Each case's workload, rule and least bytes, and what makes and checks its contenders."""
+    """Each case's workload, rule and least bytes (for formats, elements), and what makes and checks its contenders."""
     for workload, shapes in every.items():
         if only and workload not in only:
             continue
@@ -112,6 +112,9 @@ def _cases(
         if "AdamW" in (rules or CASES):
             whole = partial(whole_step.checked_contenders, machine, params, grad_sets[0])
             yield workload, whole_step.NAME, whole_step.LEAST_BYTES * size, whole
+    if "formats" in (only or NAMES) and optional("ml_dtypes"):
+        steps = partial(formats.checked_contenders, machine, _random(machine.xp, every["resnet50"]))
+        yield "formats", "AdamW", elements(every["resnet50"]), steps
     if "checkpoint" in (only or NAMES) and optional("safetensors"):
         params, grads = (_random(machine.xp, every["resnet50"]) for _ in range(2))
         (ROOT / "build").mkdir(exist_ok=True)  # The usual temporary folder may be in memory.
@@ -138,7 +141,8 @@ def _rows(workload: str, rule: str, timings: dict[str, Timing], least_bytes: int
         if refill and name != _COPY:
             seconds, host = timing.seconds - refill.seconds, timing.host_seconds - refill.host_seconds
             timing = Timing(seconds, timing.spread * timing.seconds / seconds, host)
-        rate = ceiling if name == _COPY else least_bytes / timing.seconds
+        each = formats.FORMATS.get(name, formats.FORMATS[formats.ALL_16]).least_bytes if workload == "formats" else 1
+        rate = ceiling if name == _COPY else each * least_bytes / timing.seconds
         yield Row(workload, rule, name, *timing, rate / 1e9, rate / ceiling)
 
 

@@ -47,7 +47,7 @@ def markdown(results: Results, title: str, preface: str = "") -> str:
         preface,
         table("Targets", ("ratio", "target", "measured", "met"), goals),
         table("Host time of Adam, launches included", ("call", "µs"), host),
-        table("Steps in float32", columns, steps),
+        table("Steps, in float32 unless named", columns, steps),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

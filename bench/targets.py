@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import ceiling, checkpoints, sparse_rows, whole_step
+from . import ceiling, checkpoints, formats, sparse_rows, whole_step
 from .contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
@@ -30,6 +30,8 @@ def targets(results: Results) -> list[Target]:
     for (workload, rule), rows in by_case(results).items():
         if workload == "checkpoint":
             found += _checkpoint_targets(rows)
+        elif workload == "formats":
+            found += _format_targets(rows, results.on_gpu)
         elif rule == whole_step.NAME:
             found += _whole_targets(workload, rows, results.on_gpu)
         else:
@@ -88,6 +90,13 @@ def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterato
         if torch in rows and (on_gpu or workload == "resnet50"):
             speed = rows[torch].seconds / rows[UNBOUND].seconds
             yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4 if on_gpu else 1.6)
+
+
+def _format_targets(rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
+    on_cpu = [(formats.ALL_16, formats.TORCH, 1), (formats.COMPENSATED, formats.FLOAT32, 1)]
+    for ours, other, most in [*on_cpu * (not on_gpu), (formats.INT8, formats.FLOAT32, 1 if on_gpu else 1.5)]:
+        if other in rows:
+            yield Target(f"{ours}: time over {other}", rows[ours].seconds / rows[other].seconds, most, at_most=True)
 
 
 def _checkpoint_targets(rows: dict[str, Row]) -> Iterator[Target]:

@@ -31,11 +31,11 @@ def test_a_weight_that_cannot_be_stepped_in_place_is_refused(param, message):
             call()
 
 
-@pytest.mark.parametrize("dtype", ["float16", "int32", "bool"])
+@pytest.mark.parametrize("dtype", ["int16", "int32", "bool"])
 def test_other_dtypes_are_refused(xp, dtype):
     bad = ones(xp, 3, dtype)
     for call in (lambda: og.SGD(bad), lambda: og.sgd_step(bad, bad.copy()), lambda: og.sgd_step(ones(xp), bad)):
-        with pytest.raises(TypeError, match=f"expected float32, .*found {dtype}"):
+        with pytest.raises(TypeError, match=f"expected float16, .*found {dtype}"):
             call()
 
 

@@ -36,17 +36,31 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     dense = {(workload, rule) for workload in workloads.DENSE for rule in (*CASES, "whole AdamW")}
-    others = {("rows", "Adam"), ("checkpoint", "Adam"), ("growth", "arrays"), ("growth", "elements")}
+    others = {
+        ("formats", "AdamW"),
+        ("rows", "Adam"),
+        ("checkpoint", "Adam"),
+        ("growth", "arrays"),
+        ("growth", "elements"),
+    }
     assert {(row["workload"], row["rule"]) for row in rows} == dense | others | {("function", rule) for rule in CASES}
     assert re.search(r"\| resnet50 +\| Adam ", done.stdout)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_studies_of_formats_run(tmp_path):
+    pytest.importorskip("sklearn"), pytest.importorskip("matplotlib")
+    assert re.search(
+        r"compensated, int8 state +\| 7.25 ", bench("bench.training", "--steps", "1", "--out", tmp_path).stdout
+    )
+    assert re.search(r"ours +\| \d", bench("bench.codes", "--steps", "4").stdout)
 
 
 @pytest.mark.usefixtures("trace")
 def test_a_simulated_device_is_counted(tmp_path):
     done = bench("bench", "--tiny", "--out", tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["counts.md"]
-    assert "| whole AdamW        | 3, 0, 0 " in done.stdout
+    assert re.search(r"whole AdamW +\| 3, 0, 0 ", done.stdout)
 
 
 @pytest.mark.usefixtures("trace")
@@ -60,6 +74,7 @@ def test_a_simulated_device_is_not_timed(tmp_path):
 def test_gpu_check_keeps_what_it_has_when_cut_short(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--out", str(tmp_path)])
     monkeypatch.setattr(gpu_check, "BENCH_END", 0)
+    monkeypatch.setattr(gpu_check, "TINY_TESTS", ["-k", "with_a_gpu_it_names"])
     with pytest.raises(SystemExit, match="Out of time"):
         gpu_check.main()
     (report,) = (path.read_text(encoding="utf-8") for path in tmp_path.iterdir())

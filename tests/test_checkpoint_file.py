@@ -66,6 +66,15 @@ def test_version_1_loads_whole_and_goes_on(xp):
             assert_close(loaded.state[key][name], state[name], 3)
 
 
+def test_version_1_keeps_the_meaning_of_its_codes_remainders_and_noise(xp):
+    pytest.importorskip("ml_dtypes")
+    loaded, run = version_1.narrow_optimizer(xp), version_1.narrow_optimizer(xp, saved=True)
+    loaded.load(Path(version_1.__file__).with_name("version_1_narrow.safetensors"))
+    run.step([xp.array(version_1.NARROW_GRAD)] * 3)
+    assert everything(loaded)[1] == everything(run)[1]
+    assert host(loaded.full_precision("int8", "momentum_buffer")) == pytest.approx(version_1.NARROW_GRAD, rel=1 / 16)
+
+
 def refused(path, cause):
     target = stepped()
     target.step(np.ones(3, "float32"))

@@ -38,7 +38,10 @@ def test_embeddings_learn_and_resume_to_the_same_bits(xp, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("usage", "training", "moving", "checkpoints", "cpu", "rules"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("usage", "training", "moving", "checkpoints", "cpu", "rules", "precision")),
+    ],
 )
 def test_the_code_in_the_manual_runs(xp, page, tmp_path, monkeypatch):
     """Its own assertions check the results."""

@@ -8,7 +8,7 @@ import optim_gpu as og
 from .support import host, ones
 from .table import every_case
 
-OPTIONAL = ("convention", "grad_scale", "clip_norm", "clip_value", "bounds", "ema_decay")
+OPTIONAL = ("state_dtype", "convention", "grad_scale", "clip_norm", "clip_value", "bounds", "ema_decay")
 
 
 def refusals(case, **options):

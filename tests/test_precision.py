@@ -57,7 +57,7 @@ def test_compensated_weights_follow_the_float32_run_exactly(xp, case):
 
 
 @every_rule
-@pytest.mark.sampled("LAMB")
+@pytest.mark.sampled("Adagrad")
 def test_int8_state_stays_near_the_float32_run(xp, case):
     start = wide(train(np, case, "float32", steps=0).full_precision(0)).clip(*AROUND["bounds"])
     exact = train(np, case.but(lr=0.01), "float32").full_precision(0)
@@ -235,6 +235,7 @@ def test_bounds_are_rounded_inward(xp, rounding, dtype, low, high):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sampled("float64")
 def test_wide_weights_take_narrow_gradients(xp, dtype):
     opt = og.SGD([xp.zeros(41, dtype), xp.zeros((), dtype)], 1, clip_norm=100, rounding="stochastic")
     opt.step([full(xp, 41, 0.5, "float16"), bfloat16(2)])

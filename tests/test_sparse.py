@@ -31,6 +31,7 @@ def draws(dtype, row_shape=(3, 2)):
 
 @pytest.mark.parametrize("case", ELEMENTWISE.values(), ids=ELEMENTWISE.keys())
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.sampled("sgd-all|float32-n?adam-all|yogi")
 def test_a_class_steps_only_the_given_rows(xp, case, dtype):
     param = xp.array(start := normal(np.random.default_rng(1), (60, 3, 2), dtype))
     opt, model = case.optimizer(param), Model(case, start)
@@ -42,6 +43,7 @@ def test_a_class_steps_only_the_given_rows(xp, case, dtype):
 
 
 @pytest.mark.parametrize("case", [case for case in ELEMENTWISE.values() if not case.options], ids=lambda c: c.rule)
+@pytest.mark.sampled("SGD|NAdam")
 def test_so_does_a_function(xp, case):
     param = xp.array(start := normal(np.random.default_rng(1), (60, 3, 2)))
     state, model = case.new_state(xp, param), Model(case, start)

@@ -46,6 +46,7 @@ def follow(xp, case, arrays):
 
 @every_case
 @pytest.mark.parametrize("scope", ["global", "array"])
+@pytest.mark.sampled("sgd-dampened|adam-all|lamb-all")
 def test_every_option_at_once(xp, case, scope):
     follow(
         xp, case.but(**AROUND, clip_scope=scope), [("float32", "c"), ("float32", "offset"), ("float32", "misaligned")]
@@ -61,6 +62,7 @@ def test_one_norm_spans_dtypes_and_layouts(xp, scope):
 
 @every_rule
 @pytest.mark.parametrize("form", ["direct", "clipped", "list"])
+@pytest.mark.sampled("SGD|Adam")
 def test_functions_take_the_same_options(xp, case, form):
     case = case.but(**AROUND | {"clip_norm": None if form == "direct" else 3})
     rng = np.random.default_rng(0)

@@ -117,6 +117,7 @@ def test_the_whole_adamw_step_is_three_launches_and_44_bytes_an_element(cupy, tr
 
 
 @every_case
+@pytest.mark.sampled("adam-all|lamb-all")
 def test_kernels_with_every_option_do_not_spill(cupy, trace, case):
     opt = case.optimizer(ones(cupy, 4099), zero_grad=True, **AROUND)
     with trace() as counts:

@@ -51,6 +51,7 @@ def test_a_backend_follows_the_model_and_numpy_in_every_layout(xp, case, dtype):
 @every_case
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("listed", [False, True], ids=["array", "list"])
+@pytest.mark.sampled("float32")
 def test_function_follows_the_model(xp, case, dtype, listed):
     rng = np.random.default_rng(1)
     start = normal(rng, 37, dtype)
@@ -71,6 +72,7 @@ def test_function_follows_the_model(xp, case, dtype, listed):
 
 
 @every_case
+@pytest.mark.sampled("adam-all|lamb-all|sgd-all")
 def test_the_bits_do_not_depend_on_the_layout(xp, case):
     results = [train(xp, case, "float32", [(name, name)])[0][1] for name in ("c", "gaps", "misaligned")]
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
