@@ -7,9 +7,11 @@
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED
 #else
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")  // Unrolled first, a short loop would not be vectorised.
 #endif
 
 namespace og {

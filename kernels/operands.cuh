@@ -55,8 +55,8 @@ struct Operands {
 
   INLINE uint64 index() const { return V::kIndex < 0 ? 0 : reinterpret_cast<uint64>(at[V::kIndex < 0 ? 0 : V::kIndex]); }
 
-  INLINE unsigned short* scales(int k) const {
-    return reinterpret_cast<unsigned short*>(at[kScales + k - kState]) + index() / Code::kBlock;
+  INLINE Bits* scales(int k) const {
+    return reinterpret_cast<Bits*>(at[kScales + k - kState]) + index() / Code::kBlock;
   }
 
   INLINE void load_all(T (&x)[V::kAverage + 1][N]) const {

@@ -49,44 +49,45 @@ INLINE void load_compensated(const char* address, const char* beside, float (&va
   Narrow weights[N];
   Remainder remainders[N];
   Access::read(address, weights), Access::read(beside, remainders);
-  for (int i = 0; i < N; ++i) values[i] = Compensated<Narrow, Remainder>{weights[i], remainders[i]}.value();
+  for (int i = 0; i < N; ++i) values[i] = join(weights[i], remainders[i]);
 }
 
 template <class Narrow, class Remainder, class Access, int N>
 INLINE void store_compensated(char* address, char* beside, const float (&values)[N], Dither dither) {
   Narrow weights[N];
   Remainder remainders[N];
-  for (int i = 0; i < N; ++i) {
-    const auto parts = Compensated<Narrow, Remainder>::of(values[i], dither[i]);
-    weights[i] = parts.weight, remainders[i] = parts.remainder;
-  }
+  for (int i = 0; i < N; ++i) split(values[i], dither[i], weights[i], remainders[i]);
   Access::write(address, weights), Access::write(beside, remainders);
 }
 
 // N is 1, or else whole blocks, of which only the first `count` elements exist.
 template <class Access, int N>
-INLINE void load_coded(const char* address, const unsigned short* scales, float (&values)[N], int count) {
+INLINE void load_coded(const char* address, const Bits* scales, float (&values)[N], int count) {
+  constexpr int kEach = N < Code::kBlock ? N : Code::kBlock;
   Code codes[N];
   Access::read(address, codes);
-  Scale each[N];
-  for (int first = 0; first < N; first += Code::kBlock) {
-    const Scale scale = {first < count ? scales[first / Code::kBlock] : 0u};
-    for (int i = 0; i < (N < Code::kBlock ? N : Code::kBlock); ++i) each[first + i] = scale;
+  Bits bits[N];
+  for (int i = 0; i < N; ++i) bits[i] = codes[i].bits;
+  for (int first = 0; first < N; first += kEach) {
+    const Scale scale(first < count ? scales[first / kEach] : 0);
+    ROLLED for (int i = 0; i < kEach; ++i) bits[first + i] = scale.decode(bits[first + i]);
   }
-  for (int i = 0; i < N; ++i) values[i] = each[i].decode(codes[i]);
+  for (int i = 0; i < N; ++i) values[i] = float_of(unsigned(bits[i]) << 16);
 }
 
+// The noise's upper half rounds a value to bfloat16, and its lower half from there to a level.
 template <class Access, int N>
-INLINE void store_coded(char* address, unsigned short* scales, const float (&values)[N], int count, Dither dither) {
-  Scale chosen[N / Code::kBlock], each[N];
-  choose_scales(values, count, chosen);
+INLINE void store_coded(char* address, Bits* scales, const float (&values)[N], int count, Dither dither) {
+  Bits bits[N], noise[N], chosen[N / Code::kBlock];
+  for (int i = 0; i < N; ++i) bits[i] = stochastic<BFloat16>(values[i], dither[i]).bits, noise[i] = dither[i];
+  choose_scales(bits, count, chosen);
   for (int first = 0; first < N; first += Code::kBlock) {
-    const Scale scale = chosen[first / Code::kBlock];
-    if (first < count) scales[first / Code::kBlock] = scale.bits;
-    for (int i = 0; i < Code::kBlock; ++i) each[first + i] = scale;
+    const Scale scale(chosen[first / Code::kBlock]);
+    if (first < count) scales[first / Code::kBlock] = chosen[first / Code::kBlock];
+    ROLLED for (int i = 0; i < Code::kBlock; ++i) bits[first + i] = scale.encode(bits[first + i], noise[first + i]);
   }
   Code codes[N];
-  for (int i = 0; i < N; ++i) codes[i] = each[i].encode(values[i], dither[i]);
+  for (int i = 0; i < N; ++i) codes[i].bits = bits[i];
   Access::write(address, codes);
 }
 

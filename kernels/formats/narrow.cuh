@@ -86,30 +86,31 @@ INLINE Narrow stochastic(float x, unsigned noise) {
   return Narrow::exact(is_finite(bits_of(x)) ? float_of((bits_of(x) & kSign) | size) : x);
 }
 
-// A weight, and an integer that offsets its float32 bits by what rounding lost.
+// A compensated weight has a remainder, which offsets its float32 bits by what rounding lost. An 8-bit one lacks the
+// lowest of those bits. An offset to zero, inf or NaN would mean nothing.
 template <class Narrow, class Remainder>
-struct Compensated {
-  static constexpr int kDropped = sizeof(Remainder) == 1 ? Narrow::kLost - 8 : 0, kHalf = 1 << (Narrow::kLost - 1);
-  Narrow weight;
-  Remainder remainder;
+constexpr int kDropped = sizeof(Remainder) == 1 ? Narrow::kLost - 8 : 0;
 
-  // An offset to the bits of zero, inf or NaN would mean nothing.
-  static INLINE bool counts(unsigned bits) { return (bits & ~kSign) - 1 < kInfinity - 1; }
+INLINE bool takes_offset(unsigned bits) { return (bits & ~kSign) - 1 < kInfinity - 1; }
 
-  // Ties go away from zero, which makes the remainder fit. Bits below the remainder's are rounded stochastically.
-  static INLINE Compensated of(float x, unsigned noise) {
-    unsigned full = bits_of(x);
-    if constexpr (kDropped > 0) full = (full + (noise >> (32 - kDropped))) & ~0u << kDropped;
-    const Narrow weight = Narrow::exact(is_finite(bits_of(x)) ? float_of((full + kHalf) & ~0u << Narrow::kLost) : x);
-    int lost = full - bits_of(weight);
-    if (Narrow::kLost == Float16::kLost) lost = clamp(lost, -kHalf, kHalf - 1);  // for its subnormals
-    return {weight, Remainder(counts(bits_of(weight)) ? lost >> kDropped : 0)};
-  }
+// Ties go away from zero, which makes the remainder fit. The dropped bits are rounded stochastically.
+template <class Narrow, class Remainder>
+INLINE void split(float x, unsigned noise, Narrow& weight, Remainder& remainder) {
+  constexpr int kLow = kDropped<Narrow, Remainder>, kHalf = 1 << (Narrow::kLost - 1);
+  unsigned full = bits_of(x);
+  if constexpr (kLow > 0) full = (full + (noise >> (32 - kLow))) & ~0u << kLow;
+  const float rounded = is_finite(bits_of(x)) ? float_of((full + kHalf) & ~0u << Narrow::kLost) : x;
+  weight.bits = Narrow::exact(rounded).bits;
+  const unsigned stored = bits_of(Narrow::kLost == Float16::kLost ? float(weight) : rounded);
+  int lost = full - stored;
+  if (Narrow::kLost == Float16::kLost) lost = clamp(lost, -kHalf, kHalf - 1);  // for its subnormals
+  remainder = takes_offset(stored) ? lost >> kLow : 0;
+}
 
-  INLINE float value() const {
-    const unsigned bits = bits_of(weight);
-    return float_of(counts(bits) ? bits + remainder * (1 << kDropped) : bits);
-  }
-};
+template <class Narrow, class Remainder>
+INLINE float join(const Narrow& weight, Remainder remainder) {
+  const unsigned bits = bits_of(weight);
+  return float_of(takes_offset(bits) ? bits + remainder * (1 << kDropped<Narrow, Remainder>) : bits);
+}
 
 }  // namespace og

@@ -20,7 +20,7 @@ struct Noise {
 
   static INLINE Noise of(uint64 seed, uint64 parameter, uint64 step) { return {mix(mix(mix(seed) ^ parameter) ^ step)}; }
 
-  // `index` is the element's in C order, modulo 2^32. The high bits of the result are the good ones.
+  // `index` is the element's in C order, modulo 2^32.
   INLINE unsigned at(unsigned index, int operand) const {
     unsigned x = index * 0x9e3779b1 + unsigned(key);
     x = (x ^ x >> 16) * 0x85ebca6b + unsigned(key >> 32);

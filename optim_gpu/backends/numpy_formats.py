@@ -7,9 +7,9 @@ import numpy as np
 from ..dtypes import BLOCK, DType
 from ..rule import Block
 
-_SIGN, _SIZE, _INFINITY, _QUIET = map(np.uint32, (0x80000000, 0x7FFFFFFF, 0x7F800000, 0x400000))
+_SIZE, _INFINITY, _QUIET = map(np.uint32, (0x7FFFFFFF, 0x7F800000, 0x400000))
 #: As noise, it rounds to nearest.
-MIDDLE = np.full(1, _SIGN)
+MIDDLE = np.full(1, 0x80008000, np.uint32)
 
 
 def _mix(x: int) -> int:
@@ -36,12 +36,16 @@ def _lost(dtype: DType) -> int:
 
 
 def stochastic(x: Block, noise: Block, dtype: DType) -> Block:
-    lost, size = _lost(dtype), abs(x)
+    return _rounded(x, noise, _lost(dtype)).astype(dtype)
+
+
+def _rounded(x: Block, noise: Block, lost: int) -> Block:
+    size, is_half = abs(x), lost == 13
     # Lifted into the lowest binade, float16's subnormals keep their spacing.
-    lift = (size < 2.0**-14) * np.float32(2.0**-14 if dtype == np.float16 else 0)
+    lift = (size < 2.0**-14) * np.float32(2.0**-14 if is_half else 0)
     bits = ((size + lift).view(np.uint32) + (noise >> 32 - lost)) >> lost << lost
-    size = np.minimum(bits, 0x477FE000 if dtype == np.float16 else 0x7F7F0000).view(np.float32) - lift
-    return np.where(np.isfinite(x), np.copysign(size, x), x).astype(dtype)
+    size = np.minimum(bits, 0x477FE000 if is_half else 0x7F7F0000).view(np.float32) - lift
+    return np.where(np.isfinite(x), np.copysign(size, x), x)
 
 
 def _counts(weights: Block) -> Block:
@@ -85,20 +89,21 @@ def decode(codes: Block, scales: Block) -> Block:
 
 
 def encode(x: Block, noise: Block) -> tuple[Block, Block]:
-    """Codes and scales."""
-    scales, bits = _scales(x), x.view(np.uint32)
+    """Codes and scales. The noise's upper half rounds to bfloat16, and its lower half from there to a level."""
+    bits = (_rounded(x, noise, 16).view(np.uint32) >> 16).astype(np.int32)
+    scales = _scales(bits)
     has_sign, coarseness, offset = _fields(scales, len(x))
-    size, all_ones = bits & _SIZE, 0xFF >> has_sign
-    level = np.minimum(size + (noise >> 16 - coarseness) >> 16 + coarseness, 0x7F7F >> coarseness)
+    size, all_ones = bits & 0x7FFF, 0xFF >> has_sign
+    level = np.minimum(size + ((noise & 0xFFFF) >> 16 - coarseness), 0x7F7F) >> coarseness
     # Below the window a step must not grow: so a signed value becomes 0, and a second moment the least level.
-    cases = [size > _INFINITY, size == _INFINITY, size >= 0x800000]
+    cases = [size > 0x7F80, size == 0x7F80, size >= 0x80]
     codes = np.select(cases, [all_ones, all_ones - 1, np.maximum(level - offset, 1 - has_sign)])
-    return (codes | (bits >> 31 & has_sign) << 7).astype(np.int8), scales
+    return (codes | (bits >> 15 & has_sign) << 7).astype(np.int8), scales
 
 
-def _scales(x: Block) -> Block:
-    upper = np.zeros((-(-len(x) // BLOCK), BLOCK), np.int32)
-    upper.reshape(-1)[: len(x)] = x.view(np.uint32) >> 16
+def _scales(bits: Block) -> Block:
+    upper = np.zeros((-(-len(bits) // BLOCK), BLOCK), np.int32)
+    upper.reshape(-1)[: len(bits)] = bits
     size, has_sign = upper & 0x7FFF, (upper >= 0x8080).any(1).astype(np.int32)
     normal = (size >= 0x80) & (size < 0x7F80)
     most, steps = (size * normal).max(1), (0xFF >> has_sign) - 3
