@@ -26,7 +26,8 @@ INLINE void apply_one(const Step<V>& step, char* const (&at)[V::kOperands]) {
 template <class V>
 INLINE void apply_gathered(const Task<V>& task, const Axis<V>* axes, int64 first, int count) {
   const auto find = [&](char* (&at)[V::kOperands], int64 element) {
-    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (V::kAddressing == kDense) * element * item_size<V>(k);
+    for (int k = 0; k < V::kOperands; ++k)
+      at[k] = task.address[k] + (V::kAddressing == kDense) * element * item_size<V>(k);
     return V::kAddressing == kDense || seek<V, uint64>(at, element, axes, task.axes, task.rows);
   };
   alignas(16) char buffer[V::kAverage + 2][Code::kBlock * 8];

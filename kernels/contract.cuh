@@ -46,7 +46,8 @@ INLINE void check_contract(Step<V>& step, const typename V::Options& options, Sc
     static_assert(takes_state<V, -1>(), "operator() must be const, and take the gradient, the weight if "
                                         "reads_weights is on, and a T& for each state array");
     static_assert(writes_state<V>(), "operator() must take each state as T&, or its new value is lost");
-    static_assert(!V::kTrial || adapts<typename V::Rule>(0), "trial needs adapt(double weights_norm, double step_norm)");
+    static_assert(!V::kTrial || adapts<typename V::Rule>(0),
+                  "trial needs adapt(double weights_norm, double step_norm)");
     typename V::T x[V::kAverage + 1][1] = {};
     step.prepare(options, Tick{}, scalars...);
     if constexpr (takes_state<V, -1>()) step.call_rule(x[kGrad][0], x, 0);

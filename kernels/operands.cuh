@@ -47,16 +47,20 @@ INLINE constexpr int narrowest(int k = 0) {
 template <class V, int N, class Access>
 struct Operands {
   using T = typename V::T;
+  using Param = typename V::Param;
   using State = typename V::State;
   static constexpr int kRemainder = V::kAverage + 1, kScales = kRemainder + 1;
 
   char* const (&at)[V::kOperands];
   int count;
 
-  INLINE uint64 index() const { return V::kIndex < 0 ? 0 : reinterpret_cast<uint64>(at[V::kIndex < 0 ? 0 : V::kIndex]); }
+  INLINE uint64 index() const {
+    if constexpr (V::kIndex < 0) return 0;
+    else return reinterpret_cast<uint64>(at[V::kIndex]);
+  }
 
-  INLINE Bits* scales(int k) const {
-    return reinterpret_cast<Bits*>(at[kScales + k - kState]) + index() / Code::kBlock;
+  INLINE unsigned short* scales(int k) const {
+    return reinterpret_cast<unsigned short*>(at[kScales + k - kState]) + index() / Code::kBlock;
   }
 
   INLINE void load_all(T (&x)[V::kAverage + 1][N]) const {
@@ -65,8 +69,8 @@ struct Operands {
         for (int i = 0; i < N; ++i) x[k][i] = 0;
     load<typename V::Grad, Access>(at[kGrad], x[kGrad]);
     if constexpr (V::has(kRemainder))
-      load_compensated<typename V::Param, typename V::Remainder, Access>(at[kParam], at[kRemainder], x[kParam]);
-    else if (V::has(kParam)) load<typename V::Param, Access>(at[kParam], x[kParam]);
+      load_compensated<Param, typename V::Remainder, Access>(at[kParam], at[kRemainder], x[kParam]);
+    else if (V::has(kParam)) load<Param, Access>(at[kParam], x[kParam]);
     UNROLL for (int k = kState; k < V::kScalars; ++k) {
       if (!V::has(k)) continue;
       if constexpr (V::kCoded) load_coded<Access>(at[k], scales(k), x[k], count);
@@ -79,9 +83,9 @@ struct Operands {
   INLINE void store_all(const T (&x)[V::kAverage + 1][N], Noise noise) const {
     const Dither dither = {noise, unsigned(index()), kParam};
     if constexpr (V::has(kRemainder))
-      store_compensated<typename V::Param, typename V::Remainder, Access>(at[kParam], at[kRemainder], x[kParam], dither);
-    else if constexpr (V::kStochastic) store_stochastic<typename V::Param, Access>(at[kParam], x[kParam], dither);
-    else if (V::has(kParam)) store<typename V::Param, Access>(at[kParam], x[kParam]);
+      store_compensated<Param, typename V::Remainder, Access>(at[kParam], at[kRemainder], x[kParam], dither);
+    else if constexpr (V::kStochastic) store_stochastic<Param, Access>(at[kParam], x[kParam], dither);
+    else if (V::has(kParam)) store<Param, Access>(at[kParam], x[kParam]);
     UNROLL for (int k = kState; k < V::kScalars; ++k) {
       if (!V::has(k)) continue;
       if constexpr (V::kCoded) store_coded<Access>(at[k], scales(k), x[k], count, {noise, dither.index, k});

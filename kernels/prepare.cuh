@@ -50,7 +50,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   for (int k = 0; k < V::kOperands; ++k) {
     const bool scales = V::kCoded && k > V::kAverage + 1 && k != V::kIndex;
     if (V::has(k) || scales) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
-    if (V::has(k) && k >= kState && k <= V::kAverage) in_use |= k == Step<V>::kAverage ? Count::kAverage : Count::kRuleState;
+    if (V::has(k) && k >= kState && k <= V::kAverage) in_use |= k == V::kAverage ? Count::kAverage : Count::kRuleState;
   }
   if (V::kAddressing == kDense) task.find_head();
 
@@ -68,8 +68,10 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     tick.first = tick.step == 1;
   }
   task.step.skipped = skipped;
-  if constexpr (V::kIndex >= 0)
-    task.step.noise = Noise::of(uint64(group.options.seed[0]) << 32 | uint64(group.options.seed[1]), slot.identity, tick.step);
+  if constexpr (V::kIndex >= 0) {
+    const uint64 seed = uint64(group.options.seed[0]) << 32 | uint64(group.options.seed[1]);
+    task.step.noise = Noise::of(seed, slot.identity, tick.step);
+  }
   prepare_step(task.step, group.options, tick, addresses + slot.index, header.params);
   out = task;
 }

@@ -62,7 +62,7 @@ INLINE void store_compensated(char* address, char* beside, const float (&values)
 
 // N is 1, or else whole blocks, of which only the first `count` elements exist.
 template <class Access, int N>
-INLINE void load_coded(const char* address, const Bits* scales, float (&values)[N], int count) {
+INLINE void load_coded(const char* address, const unsigned short* scales, float (&values)[N], int count) {
   constexpr int kEach = N < Code::kBlock ? N : Code::kBlock;
   Code codes[N];
   Access::read(address, codes);
@@ -77,9 +77,9 @@ INLINE void load_coded(const char* address, const Bits* scales, float (&values)[
 
 // The noise's upper half rounds a value to bfloat16, and its lower half from there to a level.
 template <class Access, int N>
-INLINE void store_coded(char* address, Bits* scales, const float (&values)[N], int count, Dither dither) {
+INLINE void store_coded(char* address, unsigned short* scales, const float (&values)[N], int count, Dither dither) {
   Bits bits[N], noise[N], chosen[N / Code::kBlock];
-  for (int i = 0; i < N; ++i) bits[i] = stochastic<BFloat16>(values[i], dither[i]).bits, noise[i] = dither[i];
+  for (int i = 0; i < N; ++i) bits[i] = stochastic<BFloat16>(values[i], dither[i]).bits, noise[i] = dither[i] & 0xffff;
   choose_scales(bits, count, chosen);
   for (int first = 0; first < N; first += Code::kBlock) {
     const Scale scale(chosen[first / Code::kBlock]);

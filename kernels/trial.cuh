@@ -37,7 +37,7 @@ INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares*
   for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
     for (int k = 0; k < V::kOperands; ++k)
       at[k] = task.address[k] + (V::kAddressing == kDense) * (begin + i) * item_size<V>(k);
-    if (V::kAddressing != kDense) seek<V, unsigned long long>(at, begin + i, axes + task.first_axis, task.axes, nullptr);
+    if (V::kAddressing != kDense) seek<V, uint64>(at, begin + i, axes + task.first_axis, task.axes, nullptr);
     if (misaligned<V>(at)) try_out<1, Bytewise>(step, at, weights, steps);
     else try_out<1, Narrow>(step, at, weights, steps);
   }

@@ -10,8 +10,9 @@ from typing import Any
 from . import schedules
 from .arrays import Array
 from .groups import as_given
+from .naming import errors_naming, squeezed, suggestion
 from .optimizer import CLASSES, Optimizer
-from .options import Key, errors_naming, squeezed, suggestion
+from .options import Key
 from .parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
 from .rule import Rule
 from .settings import settle

@@ -8,12 +8,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import NoneType
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from . import backends, sparse
 from .arrays import HOST, Array, Descriptors, Label, Layout, describe, is_array
@@ -25,35 +21,17 @@ from .checks import (
     check_rate,
     check_scalar,
     check_scale,
-    check_state_dtype,
     check_step,
 )
-from .dtypes import computed, named
+from .function_form import Arrays, Form, check_formats, check_weightless, flatten, form_of, without
 from .options import DEFAULT, Rate
 from .overlap import Interval, check_disjoint, reaches
 from .plan import LATER_STEP, Member, Tuning, lead_of, make_plan
-from .rule import GRAD, PARAM, STATE, UPDATE, Options, Rule
-from .settings import Switches, settle
+from .rule import GRAD, PARAM, UPDATE, Rule
+from .settings import settle
 
-#: One array, or a list with one for each parameter.
-Arrays: TypeAlias = Array | Sequence[Array]
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 Step: TypeAlias = int | Array | None
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class _Form:
-    """What follows from the kinds of a call's arguments."""
-
-    rule: Rule
-    names: tuple[str, ...]
-    unused: tuple[int, ...]  #: the states that were passed although no option calls for them
-    listed: bool
-    switches: Switches
-    backend: str | None
-
-    def label(self, count: int) -> Label:
-        return partial(_in_lists, self.names, count) if self.listed else self.names.__getitem__
 
 
 #: What follows from a call's layouts: the backend, the step itself, each array's reach, whether it is written, and
@@ -100,15 +78,15 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
     settings = settle(rule, options)
     if step is None and settings.needs_step:
         raise TypeError(f"step: expected the step's number, from 1, since {rule.name} depends on it; found None")
-    form = _form(rule, settings.needs, settings.switches, scale is not None, backend, *map(type, flat))
+    form = form_of(rule, settings.needs, settings.switches, scale is not None, backend, *map(type, flat))
     if form.unused:
-        flat = _without(flat, form.unused)
+        flat = without(flat, form.unused)
     if flat[PARAM] is None:
-        _check_weightless(settings.options)
+        check_weightless(settings.options)
 
     count, check = 1, _check_arrays
     if form.listed:
-        count, check, flat = len(flat[GRAD]), _check_lists, _flatten(flat, form.names)
+        count, check, flat = len(flat[GRAD]), _check_lists, flatten(flat, form.names)
     label, zero_grad = form.label(count), form.switches.zero_grad
     arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
     if arrays.selections:
@@ -133,67 +111,6 @@ def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opti
     call(arrays, tuning)
 
 
-@lru_cache(maxsize=256)
-def _form(
-    rule: Rule, needs: tuple[bool, ...], switches: Switches, scaled: bool, backend: str | None, *kinds: type
-) -> _Form:
-    for name, value in (("rounding", "compensated"), ("state_dtype", "int8")):
-        if getattr(switches, name) == value:
-            raise ValueError(f"{name}: expected {value!r} in a class, which keeps its arrays; found it in a function")
-    passed = [kind is not NoneType for kind in kinds]
-    if not passed[GRAD]:
-        raise TypeError("grad: expected an array or a list of arrays, found None")
-    if not passed[PARAM] and not passed[UPDATE]:
-        raise TypeError("param: expected an array or a list of arrays, or else update_out=; found None")
-    if not passed[PARAM] and (rule.reads_weights or rule.trial):
-        raise ValueError(f"param: expected the weights, which {rule.name} reads; found None")
-    unused = []
-    for k, (state, needed) in enumerate(zip(rule.all_states, needs, strict=True), STATE):
-        if needed and not passed[k]:
-            raise TypeError(f"{state.name}: expected an array, which {state.needed_by or rule.name} needs; found None")
-        if passed[k] and not needed and not state.kept_if_passed:
-            unused.append(k)
-    if len(kinds) - 1 in unused:
-        raise TypeError("ema_decay: expected a number, since ema= was passed; found None")
-    names = ("grad", "param", "update_out", *(state.name for state in rule.all_states))
-    switches = switches._replace(conditioned=switches.conditioned or scaled)
-    return _Form(rule, names, tuple(unused), issubclass(kinds[GRAD], list | tuple), switches, backend)
-
-
-def _without(operands: Sequence[Arrays], unused: tuple[int, ...]) -> list[Arrays]:
-    return [None if k in unused else each for k, each in enumerate(operands)]
-
-
-def _flatten(operands: Sequence[Arrays], names: tuple[str, ...]) -> list[Array]:
-    grads = operands[GRAD]
-    flat: list[Array] = []
-    for name, arrays in zip(names, operands, strict=True):
-        if arrays is None:
-            flat += [None] * len(grads)
-            continue
-        if not isinstance(arrays, list | tuple):
-            raise TypeError(f"{name}: expected a list, since grad is one; found {type(arrays).__name__}")
-        if len(arrays) != len(grads):
-            raise ValueError(f"{name}: expected {len(grads)} arrays, as in grad; found {len(arrays)}")
-        for missing in [i for i, array in enumerate(arrays) if array is None]:
-            if grads[missing] is not None:
-                raise TypeError(f"{name}[{missing}]: expected an array, found None")
-        flat += arrays
-    return flat
-
-
-def _in_lists(names: tuple[str, ...], count: int, at: int) -> str:
-    return f"{names[at // count]}[{at % count}]"
-
-
-def _check_weightless(options: Options) -> None:
-    coupled = options.weight_decay and not options.decoupled_weight_decay
-    averaged = options.ema_decay is not None
-    for name, on in (("weight_decay", coupled), ("bounds", options.bounds), ("ema_decay", averaged)):
-        if on:
-            raise ValueError(f"param: expected the weights, which {name} needs; found None")
-
-
 def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
     checks: list[tuple[Callable[[Any, int], Any], Any, Any]]
     checks = [(check_rate, lr, DEFAULT), (check_scale, scale, None), (check_step, step, None)]
@@ -209,7 +126,7 @@ def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, la
     sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
 
 
-def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
+def _check(form: Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
     """`rows` holds the positions of sparse gradients, whose shapes were checked already."""
     count = len(layouts) // len(form.names)
     label, device = form.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
@@ -226,7 +143,7 @@ def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Chec
             lead = lead_of(form.rule.without_scalars(layouts[at % count :: count]))
             check_match(layout, lead, label, at)
     noisy = [
-        _check_formats(form, layouts[at::count], label, range(at, len(layouts), count))
+        check_formats(form, layouts[at::count], label, range(at, len(layouts), count))
         for at in range(count)
         if layouts[at]
     ]
@@ -243,22 +160,6 @@ def _check(form: _Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Chec
 
     call = step_rows if rows else backend.stateless(make_plan(form.rule, layouts[:count], layouts[count:], members))
     return backend, call, reaches(layouts), written, any(noisy)
-
-
-def _check_formats(form: _Form, operands: Sequence[Layout | None], label: Label, places: range) -> bool:
-    """Check the dtypes of one parameter's state, and return whether anything is rounded stochastically."""
-    rule, asked = form.rule, form.switches.state_dtype
-    lead = lead_of(rule.without_scalars(operands))
-    usual = computed(lead[2])
-    arrays = {k: each[2] for k, each in enumerate(operands) if each and k >= STATE and k not in rule.scalars}
-    compact = usual == np.float32 and any(arrays[k].name == "bfloat16" for k in arrays if k != rule.average)
-    if asked:
-        check_state_dtype(asked, [lead], label, places[PARAM])
-    state = named(asked or "bfloat16") if asked or compact else usual
-    for k, dtype in arrays.items():
-        if dtype != (expected := usual if k == rule.average else state):
-            raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")
-    return compact or (form.switches.rounding == "stochastic" and operands[PARAM] is not None and lead[2].itemsize == 2)
 
 
 # A loop over a model's arrays needs many small entries, and a call on lists a few large ones.

@@ -12,7 +12,8 @@ import numpy as np
 from .arrays import Array, Layout, is_array
 from .backends.base import CaptureError
 from .checks import check_bounds, check_rate, check_state_dtype
-from .options import DEFAULT, Key, Schedule, errors_naming, flag, non_negative, suggestion
+from .naming import errors_naming, suggestion
+from .options import DEFAULT, Key, Schedule, flag, non_negative
 from .plan import Member, Tuning
 from .rule import Options, Rule
 from .scaler import LossScaler

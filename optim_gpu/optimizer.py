@@ -13,7 +13,8 @@ from .checks import check_rate
 from .config import configuration
 from .engine import Engine
 from .groups import Edits, Whole, scheduled_value
-from .options import DEFAULT, Key, Rate, Schedule, suggestion
+from .naming import suggestion
+from .options import DEFAULT, Key, Rate, Schedule
 from .parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .restore import restore
 from .rule import Rule

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 from .arrays import HOST, Array, Descriptors, Rows, describe, is_array
 from .checks import check_array
 from .groups import GLOBAL_CLIP_IN_GROUP, SEED_IN_GROUP, Edits, Group, Whole, check_factors
-from .options import Key, suggestion
+from .naming import suggestion
+from .options import Key
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
 Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from .options import SHARED, declared_option, flag, non_negative, squeezed, within
+from .naming import squeezed
+from .options import SHARED, declared_option, flag, non_negative, within
 from .source import Source
 
 T = TypeVar("T")

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
 
-from .options import DEFAULT, suggestion
+from .naming import suggestion
+from .options import DEFAULT
 from .rule import Options, Rule
 
 

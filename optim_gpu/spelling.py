@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 from . import backends
 from .config import SCHEDULES
-from .options import ALIASES, CONVENTIONS, ROUNDINGS, STATE_DTYPES, errors_naming, folded, squeezed, suggestion
+from .naming import ALIASES, errors_naming, folded, squeezed, suggestion
+from .options import CONVENTIONS, ROUNDINGS, STATE_DTYPES
 from .rule import Rule
 from .scaler import LossScaler
 

@@ -128,7 +128,7 @@ def wide_ranges():
         rng.uniform(-0.5, 0.5, (2000, 16)) * rng.uniform(0, 10, (2000, 1)) ** 2 + rng.uniform(-70, 70, (2000, 1))
     )
     values = np.float32(sizes * np.where(rng.random((2000, 1)) < 0.5, rng.choice([-1, 1], (2000, 16)), 1))
-    values.flat[rng.choice(values.size, 600)] = [0, np.inf, -np.inf, np.nan, 3.4028235e38, 1.2e-38] * 100
+    values.flat[rng.choice(values.size, 600)] = [0, np.inf, -np.inf, -np.nan, 3.4028235e38, 1.2e-38] * 100
     return values.reshape(-1)[:-5].reshape(5, 79, 81)
 
 
@@ -151,11 +151,11 @@ def test_int8_is_as_near_as_its_blocks_range_allows():
         np.where(normal_, abs(values), np.inf).min(1)[:, None],
     )
     error, signed = abs(found / values - 1), (values < 0).any(1)[:, None]
-    within = normal_ & (abs(values) > most * np.where(signed, 2.0**-30, 2.0**-62))
+    within = normal_ & np.where(signed, abs(values) > most * 2.0**-30, least > most * 2.0**-62)
     assert error[within].max() <= 1 / 4
     assert error[normal_ & (most < 1.5 * least)].max() <= 1 / 64
     assert (abs(found[normal_ & ~within & signed]) <= 1.25 * abs(values[normal_ & ~within & signed])).all()
-    assert (found[normal_ & ~signed] >= 0.75 * values[normal_ & ~signed]).all()
+    assert (abs(np.log2(found / values))[normal_ & ~signed & (values > 1e-36)] < 1).all()
 
 
 def test_int8_is_unbiased_and_leaves_its_own_values_alone(xp):

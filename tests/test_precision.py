@@ -194,7 +194,7 @@ def test_second_moments_decay(xp, state_dtype, neighbour):
     assert host(opt.full_precision(0, "square_avg"))[grad == 0].mean() == pytest.approx(0.0067, rel=0.15)
 
 
-@pytest.mark.parametrize("outlier", [1, 1e15, 1e30, np.inf, np.nan])
+@pytest.mark.parametrize("outlier", [1, 1e15, 1e30, np.inf, np.nan, pytest.param(-np.nan, id="-nan")])
 def test_no_neighbour_makes_a_step_much_larger(xp, outlier):
     rng, scales = np.random.default_rng(0), np.tile(np.geomspace(1e-6, 1, 16), 20)
     compact, exact = (og.Adam(xp.zeros(320, "float32"), 1, state_dtype=kind) for kind in ("int8", None))
@@ -207,6 +207,15 @@ def test_no_neighbour_makes_a_step_much_larger(xp, outlier):
             steps.append(abs(host(param))[others].max())
         largest.append(np.array(steps))
     assert (largest[0] < np.maximum(1.5 * largest[1], 1)).all()
+
+
+@pytest.mark.parametrize("outlier", [1e21, 1e30, -np.nan])
+def test_neither_does_one_among_steady_gradients(xp, outlier):
+    """Their first moments have no sign, like second ones."""
+    grad, opt = np.geomspace(1e-6, 1, 16, dtype="float32"), og.Adam(xp.zeros(16, "float32"), 1, state_dtype="int8")
+    opt.step(xp.asarray(np.float32([*grad[:-1], outlier])))
+    opt.step(xp.asarray(grad))
+    assert host(opt.full_precision(0))[:-1] == pytest.approx(-2, abs=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"state_dtype": "int8"}])
@@ -298,6 +307,12 @@ def test_refusals():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
     assert (p == 1).all()
+
+
+def test_rows_of_an_empty_table_are_passed_over(xp):
+    opt = og.Adam(full(xp, (0, 16), 1), state_dtype="int8")
+    opt.step(og.Rows(xp.array([1]), full(xp, (1, 16), 1), unique=True))
+    assert opt.state[0]["step"] == 1
 
 
 def test_a_checkpoint_whose_codes_lack_their_scales_is_refused():

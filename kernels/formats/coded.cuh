@@ -9,7 +9,13 @@
 
 namespace og {
 
+#ifdef __CUDACC__  // A GPU's registers have 32 bits, and it would only convert back and forth.
+using Bits = unsigned;
+using Size = int;
+#else
 using Bits = unsigned short;
+using Size = short;
+#endif
 
 struct Code {
   static constexpr int kBlock = 16;
@@ -24,20 +30,22 @@ INLINE Bits high_product(Bits a, Bits b) { return unsigned(a) * b >> 16; }
 
 // A size is a bfloat16's bits without the sign. The code all_ones is NaN, and the one before it inf.
 struct Scale {
-  static constexpr short kNormal = 0x80, kInfinite = 0x7f80, kNaN = 0x7fc0;
-  short all_ones, offset, lowest, highest;
+  static constexpr Size kNormal = 0x80, kInfinite = 0x7f80, kNaN = 0x7fc0;
+  Size all_ones, offset, lowest, highest;
   Bits unit, reciprocal;
 
   // 1 bit: whether codes have a sign. 3: the coarseness. 12: the least size, over 8.
   static INLINE Bits choose(int least, int most, int has_sign) {
-    constexpr int kCoarsest = 5;  // which keeps two bits of the mantissa
-    const int steps = (has_sign ? 0x7f : 0xff) - 3, top = most + 1, start = least_of(least, most) & ~7;
+    // With a sign, the least values are given up for two bits of mantissa. Without, they may be second moments,
+    // whose loss would blow up a step, and the coarsest window spans all of float's range.
+    const int coarsest = has_sign ? 5 : 7, steps = (has_sign ? 0x7f : 0xff) - 3;
+    const int top = most + 1, start = least_of(least, most) & ~7;
     int coarseness = 0;
-    for (int finer = 0; finer < kCoarsest; ++finer) coarseness += top - start > (steps - 2) << finer;
-    return has_sign << 15 | coarseness << 12 | most_of(start, (((top + 31) >> kCoarsest) - steps) * 32) >> 3;
+    for (int finer = 0; finer < 7; ++finer) coarseness += top - start > (steps - 2) << finer;
+    const int lowest = ((most >> coarsest) + 1 - steps) * (1 << coarsest);
+    return has_sign << 15 | least_of(coarseness, coarsest) << 12 | most_of(start, lowest) >> 3;
   }
 
-  // Below the window a step must not grow: so a signed value becomes 0, and a second moment the least level.
   INLINE explicit Scale(unsigned bits) {
     const int has_sign = bits >> 15, coarseness = bits >> 12 & 7;
     all_ones = 0xff >> has_sign, offset = ((bits & 0xfff) << 3 >> coarseness) - 1;
@@ -46,26 +54,26 @@ struct Scale {
   }
 
   INLINE Bits decode(Bits code) const {
-    const short number = code & all_ones, finite = number ? short((number + offset) * unit) : short(0);
-    const short special = number < all_ones ? kInfinite : kNaN;
-    return (code ^ number) << 8 | (number < short(all_ones - 1) ? finite : special);
+    const Size number = code & all_ones, finite = number ? Size((number + offset) * unit) : Size(0);
+    const Size special = number < all_ones ? kInfinite : kNaN;
+    return (code ^ number) << 8 | (number < Size(all_ones - 1) ? finite : special);
   }
 
   INLINE Bits encode(Bits value, Bits noise) const {
-    const short size = value & 0x7fff, level = high_product((size + high_product(noise, unit)) * 2, reciprocal);
-    const short number = most_of(short(least_of(level, highest) - offset), lowest);
-    const short finite = size < kNormal ? short(0) : number, special = size == kInfinite ? short(all_ones - 1) : all_ones;
+    const Size size = value & 0x7fff, level = high_product((size + high_product(noise, unit)) * 2, reciprocal);
+    const Size number = most_of(Size(least_of(level, highest) - offset), lowest);
+    const Size finite = size < kNormal ? Size(0) : number, special = size == kInfinite ? Size(all_ones - 1) : all_ones;
     return (size < kInfinite ? finite : special) | (value >> 8 & Bits(all_ones ^ 0xff));
   }
 };
 
 // Halves the arrays until each block has one entry. Unlike a loop over each block, that vectorises well.
 template <int kBlocks, int N>
-INLINE void fold(const short (&least)[N], const short (&most)[N], const short (&negative)[N], Bits (&scales)[kBlocks]) {
+INLINE void fold(const Size (&least)[N], const Size (&most)[N], const Size (&negative)[N], Bits (&scales)[kBlocks]) {
   if constexpr (N == kBlocks) {
     ROLLED for (int i = 0; i < N; ++i) scales[i] = Scale::choose(least[i], most[i], negative[i]);
   } else {
-    short low[N / 2], high[N / 2], any[N / 2];
+    Size low[N / 2], high[N / 2], any[N / 2];
     ROLLED for (int i = 0; i < N / 2; ++i) {
       low[i] = least_of(least[2 * i], least[2 * i + 1]);
       high[i] = most_of(most[2 * i], most[2 * i + 1]);
@@ -77,13 +85,14 @@ INLINE void fold(const short (&least)[N], const short (&most)[N], const short (&
 
 // Only the first `count` values exist. Zero, inf and NaN have codes of their own, and no say in a scale.
 template <int N>
-INLINE void choose_scales(const Bits (&values)[N], short count, Bits (&scales)[N / Code::kBlock]) {
-  short least[N], most[N], negative[N];
-  for (short i = 0; i < N; ++i) {
+INLINE void choose_scales(const Bits (&values)[N], Size count, Bits (&scales)[N / Code::kBlock]) {
+  Size least[N], most[N], negative[N];
+  for (Size i = 0; i < N; ++i) {
     const Bits value = i < count ? values[i] : 0;
-    const short size = value & 0x7fff;
+    const Size size = value & 0x7fff;
     const bool normal = Bits(size - Scale::kNormal) < Scale::kInfinite - Scale::kNormal;
-    least[i] = normal ? size : 0x7fff, most[i] = normal ? size : 0, negative[i] = value >= 0x8000 + Scale::kNormal;
+    least[i] = normal ? size : 0x7fff, most[i] = normal ? size : 0;
+    negative[i] = Bits(value - 0x8000 - Scale::kNormal) <= Scale::kInfinite - Scale::kNormal;
   }
   fold(least, most, negative, scales);
 }

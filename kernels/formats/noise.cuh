@@ -18,7 +18,9 @@ INLINE constexpr uint64 mix(uint64 x) {
 struct Noise {
   uint64 key;
 
-  static INLINE Noise of(uint64 seed, uint64 parameter, uint64 step) { return {mix(mix(mix(seed) ^ parameter) ^ step)}; }
+  static INLINE Noise of(uint64 seed, uint64 parameter, uint64 step) {
+    return {mix(mix(mix(seed) ^ parameter) ^ step)};
+  }
 
   // `index` is the element's in C order, modulo 2^32.
   INLINE unsigned at(unsigned index, int operand) const {

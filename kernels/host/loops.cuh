@@ -94,7 +94,9 @@ void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* 
     in_blocks(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) LAMBDA {
       typename V::T weight[kPiece], update[kPiece];
       step.template try_out<kPiece, Unaligned>(at, weight, update, count);
-      Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA { weights.add(lane, weight[i]), steps.add(lane, update[i]); });
+      Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA {
+        weights.add(lane, weight[i]), steps.add(lane, update[i]);
+      });
     });
   } else {
     for_each_run<V>(task.address, begin, task.size, axes, task.axes, nullptr, false,
@@ -122,7 +124,8 @@ void adapt(void* prepared, const Squares* sums) {
 // The library's only copy of the step, which keeps a build short. Operands are disjoint, or else the
 // update is exactly the gradient, so no element depends on another.
 template <class V>
-__attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count, unsigned index_stride) {
+__attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count,
+                                              unsigned index_stride) {
   const Step<V> step = scalars;
   char* start[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) start[k] = from[k];

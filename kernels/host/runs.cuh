@@ -29,7 +29,8 @@ INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 
 }
 
 template <int kSize = 1>
-__attribute__((noinline)) void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count, int size) {
+__attribute__((noinline)) void move(char* to, int64 to_stride, const char* from, int64 from_stride, int64 count,
+                                    int size) {
   if constexpr (kSize < 8)
     if (size > kSize) return move<2 * kSize>(to, to_stride, from, from_stride, count, size);
   if (to_stride == kSize && from_stride == kSize) return memcpy(to, from, count * kSize);

@@ -61,7 +61,8 @@ extern "C" void* og_scan(void* tuple) {
       continue;
     }
     addresses[i] = reinterpret_cast<int64>(array->data);
-    *out++ = int64(array->dtype->number) << 32 | array->dtype->byte_order << 16 | (array->flags & Array::kWritable) | array->rank;
+    *out++ = int64(array->dtype->number) << 32 | array->dtype->byte_order << 16 |
+             (array->flags & Array::kWritable) | array->rank;
     for (int axis = 0; axis < array->rank; ++axis) *out++ = array->shape[axis], *out++ = array->strides[axis];
   }
   return bytes;

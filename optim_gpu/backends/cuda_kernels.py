@@ -168,7 +168,7 @@ def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) 
     # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
     # would the 8 or 16 elements that fill 16 bytes of a narrow one.
     sizes = [named(kind).itemsize for kind in variant.walked if kind]
-    blocks = {1: 3, 2: 4}.get(min(sizes), 8 if len(sizes) < 6 else 6)
+    blocks = {1: 2, 2: 4}.get(min(sizes), 8 if len(sizes) < 6 else 6)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"

@@ -5,23 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..arrays import Array, Descriptors, Layout
-from ..dtypes import BLOCK
 from ..plan import Member, Plan, Slot, Tuning, Variant
-from ..rule import GRAD, PARAM, STATE, UPDATE, Tick
+from ..rule import GRAD, PARAM, STATE, Tick
 from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, Program, in_every_part
-from .numpy_blocks import BLOCK_BYTES, Blocks, buffered, converted, selected, sliced, valid_rows
+from .numpy_apply import apply
+from .numpy_blocks import BLOCK_BYTES, buffered, sliced, valid_rows
 from .numpy_formats import noise_key
 from .numpy_norm import Norm, Squares, conclude, squares_of
 from .numpy_step import Step
 
 Batches: TypeAlias = Mapping[Variant, list[Slot]]
-_COPIED = 1 << 15  #: elements at a time, where they are copied
 
 
 class NumpyBackend(Backend):
@@ -86,9 +84,13 @@ class NumpyProgram:
                 if (options := groups[slot.member.group].settings.options).clip_norm:
                     norm = Norm.of(squares[slot.param]) if options.clip_scope == "array" else total
                     factors[slot.param] = norm.clip_factor(options.clip_norm, scale)
-        steps = self._prepare(batches, groups, factors, 1 / scale)
+        steps = self._prepare(batches, grads, groups, factors, 1 / scale)
         for variant, slots in batches.items():
-            self._apply(variant, slots, steps, grads)
+            apply(variant, [(self._operands(variant, slot, grads), slot) for slot in slots], steps, grads)
+
+    def _operands(self, variant: Variant, slot: Slot, grads: Descriptors) -> list[Array]:
+        operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
+        return operands[: len(variant.stored)]
 
     def _measure(self, variant: Variant, slot: Slot, grads: Descriptors, scale: float) -> Squares:
         """Of the gradient as the step reads it, in the parameter's precision."""
@@ -106,7 +108,12 @@ class NumpyProgram:
         return squares
 
     def _prepare(
-        self, batches: Batches, groups: Sequence[Tuning], factors: Mapping[int, float], unclipped: float
+        self,
+        batches: Batches,
+        grads: Descriptors,
+        groups: Sequence[Tuning],
+        factors: Mapping[int, float],
+        unclipped: float,
     ) -> dict[int, Step]:
         """Advance the count of each array, and work out its scalars."""
         counts = None if self._ledger.counts is None else self._ledger.counts.tolist()
@@ -129,67 +136,18 @@ class NumpyProgram:
                     options = group.settings.options
                     lr = _read(group.lr) * options.lr_mult * slot.member.lr_mult
                     tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
-                    scalars = [
-                        self._targets[(k - PARAM) * self._plan.params + slot.param] for k in variant.rule.scalars
-                    ]
+                    scalars = [self._operands(variant, slot, grads)[k] for k in variant.rule.scalars]
                     values = [np.array(scalar.item()) for scalar in scalars]
                     known[key] = Step.prepare(variant, options, tick, *values)
                     for scalar, value in zip(scalars, values, strict=True):
                         scalar[...] = value
                 steps[slot.param] = known[key]
                 if variant.noisy:
-                    steps[slot.param] = known[key]._replace(
-                        key=noise_key(group.settings.options.seed, slot.identity, step)
-                    )
+                    noise = noise_key(group.settings.options.seed, slot.identity, step)
+                    steps[slot.param] = known[key]._replace(key=noise)
         if self._ledger.counts is not None:
             self._ledger.counts[...] = counts
         return steps
-
-    def _apply(self, variant: Variant, slots: list[Slot], steps: Mapping[int, Step], grads: Descriptors) -> None:
-        real = np.dtype(variant.real)
-        length = min(BLOCK_BYTES // real.itemsize, max([BLOCK, *(slot.walk.size for slot in slots)]))
-        scratch = np.empty((3, length), real)
-        narrow = variant.noisy or variant.remainder
-        plain = sliced if variant.addressing == "dense" and {*variant.walked} - {None} == {variant.real} else buffered
-
-        def split(key: int | None, operands: list[Array], rows: Array = None) -> Blocks:
-            """Without a key, the blocks are only read."""
-            if narrow:
-                return converted(variant, operands, min(length, _COPIED), key, rows)
-            return plain(
-                operands, real, min(length, _COPIED) if key is None else length, key is not None and variant.zero_grad
-            )
-
-        for slot in slots:
-            operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
-            operands = variant.rule.without_scalars(operands[: len(variant.stored)])
-            if slot.param not in steps:
-                grads.owners[slot.param].fill(0)
-            elif slot.walk.size:
-                step, rows = steps[slot.param], grads.selections.get(slot.param)
-                if variant.trial:
-                    read = [None if k in (UPDATE, variant.rule.average) else each for k, each in enumerate(operands)]
-                    step = _after_trial(variant, step, split(None, read), scratch)
-                parts = partial(split, step.key)
-                if rows:  # The scales of int8 state have rows too.
-                    scales, height = variant.rule.average + 2, len(operands[PARAM])
-                    operands[scales:] = [
-                        None if each is None else each.reshape(height, -1) for each in operands[scales:]
-                    ]
-                for blocks in (
-                    selected(rows.indices, operands, length, variant.zero_grad, parts) if rows else parts(operands)
-                ):
-                    step.apply(variant, blocks, [*scratch[:, : len(blocks[GRAD])]])
-
-
-def _after_trial(variant: Variant, step: Step, parts: Blocks, scratch: Array) -> Step:
-    """Take the step on copies, and tell the rule the norms of the weights and of that step."""
-    sums = np.zeros((2, 3))
-    for grad, *targets in parts:
-        copies: list[Any] = [grad, *(None if block is None else block.copy() for block in targets)]
-        update = step.take(variant, copies, [*scratch[:, : len(grad)]])
-        sums += [squares_of(block, 1, Ledger()) for block in (copies[PARAM], update)]
-    return step._replace(rule=step.rule.adapt(*(float(root * unit) for root, unit in map(Norm.of, sums))))
 
 
 def _read(number: float | Array) -> float:

@@ -95,7 +95,6 @@ def encode(x: Block, noise: Block) -> tuple[Block, Block]:
     has_sign, coarseness, offset = _fields(scales, len(x))
     size, all_ones = bits & 0x7FFF, 0xFF >> has_sign
     level = np.minimum(size + ((noise & 0xFFFF) >> 16 - coarseness), 0x7F7F) >> coarseness
-    # Below the window a step must not grow: so a signed value becomes 0, and a second moment the least level.
     cases = [size > 0x7F80, size == 0x7F80, size >= 0x80]
     codes = np.select(cases, [all_ones, all_ones - 1, np.maximum(level - offset, 1 - has_sign)])
     return (codes | (bits >> 15 & has_sign) << 7).astype(np.int8), scales
@@ -104,11 +103,12 @@ def encode(x: Block, noise: Block) -> tuple[Block, Block]:
 def _scales(bits: Block) -> Block:
     upper = np.zeros((-(-len(bits) // BLOCK), BLOCK), np.int32)
     upper.reshape(-1)[: len(bits)] = bits
-    size, has_sign = upper & 0x7FFF, (upper >= 0x8080).any(1).astype(np.int32)
+    size, has_sign = upper & 0x7FFF, ((upper >= 0x8080) & (upper <= 0xFF80)).any(1).astype(np.int32)
     normal = (size >= 0x80) & (size < 0x7F80)
     most, steps = (size * normal).max(1), (0xFF >> has_sign) - 3
     start, top = np.minimum(np.where(normal, size, 0x7FFF).min(1), most) & ~7, most + 1
-    coarseness = sum(top - start > steps - 2 << finer for finer in range(5))
-    start = np.maximum(start, ((top + 31 >> 5) - steps) * 32)
+    coarsest = 7 - 2 * has_sign
+    coarseness = np.minimum(sum(top - start > steps - 2 << finer for finer in range(7)), coarsest)
+    start = np.maximum(start, (most >> coarsest) + 1 - steps << coarsest)
     scales: Block = (has_sign << 15 | coarseness << 12 | start >> 3).astype(np.uint16)
     return scales

@@ -8,7 +8,8 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Arrays, Step, take_step
+from ..function import Step, take_step
+from ..function_form import Arrays
 from ..optimizer import Optimizer
 from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
 from ..parameters import Grads, Params
