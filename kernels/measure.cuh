@@ -90,6 +90,12 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T gre
   return own;
 }
 
+// After a combine phase, this is a launch of its own.
+template <class V>
+INLINE void conclude(Header& header, const Group<V>* groups) {
+  header.verdict = header.guard.conclude(header.squares[header.params], groups[0].grad_scale.read());
+}
+
 // `concludes` is the number of arrays in this launch if it is the step's last, else 0.
 template <class V, int kBlock, int kPart>
 INLINE void measure(const Slot& slot, const int64* addresses, const Group<V>* groups, const Axis<V>* axes,
@@ -111,7 +117,9 @@ INLINE void measure(const Slot& slot, const int64* addresses, const Group<V>* gr
   }
   if (!arrive(sum, header.squares[slot.index], header.arrays_arrived, concludes)) return;
   sum = gather<kBlock>(header.squares, header.params);
-  if (threadIdx.x == 0) header.verdict = header.guard.conclude(sum, groups[0].grad_scale.read());
+  if (threadIdx.x != 0) return;
+  header.squares[header.params] = sum;
+  if (!header.combined) conclude(header, groups);
 }
 
 }  // namespace og

@@ -36,7 +36,7 @@ INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick
 template <class V>
 INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* groups, const Header& header,
                     Task<V>& out) {
-  const bool skipped = V::kConditioned && header.verdict.skipped;
+  const bool skipped = V::kConditioned && (header.verdict.skipped || header.guard.vetoed());
   if (addresses[kGrad * header.params + slot.index] == kAbsent || (skipped && !V::kZeroGrad)) {
     out.size = out.first_chunk = 0;
     return;
@@ -70,7 +70,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   task.step.skipped = skipped;
   if constexpr (V::kIndex >= 0) {
     const uint64 seed = uint64(group.options.seed[0]) << 32 | uint64(group.options.seed[1]);
-    task.step.noise = Noise::of(seed, slot.identity, tick.step);
+    task.step.noise = Noise::of(seed, slot.identity, tick.step).from(slot.first_index);
   }
   prepare_step(task.step, group.options, tick, addresses + slot.index, header.params);
   out = task;

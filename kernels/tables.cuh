@@ -67,8 +67,10 @@ struct Header {
   int64 params;
   Count* counts;  // null in a stateless call
   const Selection* selections;
-  Squares* squares;  // for each parameter; null if nothing is measured
+  Squares* squares;  // for each parameter, and then their total; null if nothing is measured
   int64* parts_arrived;
+  Squares* tried;  // for each parameter, the trial's sums of the weights and of the step
+  int64 combined;  // other programs' sums join these before anything follows from them
   Guard guard;
   // These start at zero, and the measure phase writes them.
   int64 arrays_arrived;
@@ -81,7 +83,8 @@ struct Slot {
   int64 first_chunk, first_part, parts;  // its blocks in the apply and the measure launch
   int64 first_axis, axes, selection;
   double lr_mult;
-  int64 identity;  // stands for the parameter in the noise
+  int64 identity;     // stands for the parameter in the noise
+  int64 first_index;  // if the array is a shard of that parameter: where it begins
 
   template <class V>
   INLINE int64 size_now(const Header& header) const {
@@ -118,6 +121,11 @@ struct alignas(16) Task {
         if (V::has(k)) low_bits |= reinterpret_cast<int64>(address[k]) + skip * item_size<V>(k);
       if (low_bits % 16 == 0) head = skip;
     }
+  }
+
+  // Tells the rule what its trial found.
+  INLINE void adapt(Squares weights, Squares steps) {
+    if (size) step.rule.adapt(weights.norm().value(), steps.norm().value());
   }
 };
 

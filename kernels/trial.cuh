@@ -14,7 +14,7 @@ INLINE void try_out(const Step<V>& step, char* const (&at)[V::kOperands], Square
 
 // `parts` holds two sums for each block of the launch.
 template <class V, int kBlock, int kPart>
-INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares* parts, int64* arrived) {
+INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares* parts, const Header& header) {
   if (task.size == 0) return;
   const Step<V> step = task.step;
   const int64 begin = (blockIdx.x - slot.first_part) * kPart;
@@ -45,11 +45,13 @@ INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares*
   weights = block_sum<kBlock>(weights), steps = block_sum<kBlock>(steps);
   if (slot.parts > 1) {
     if (threadIdx.x == 0) parts[gridDim.x + blockIdx.x] = steps;
-    if (!arrive(weights, parts[blockIdx.x], arrived[slot.index], slot.parts)) return;
+    if (!arrive(weights, parts[blockIdx.x], header.parts_arrived[slot.index], slot.parts)) return;
     weights = gather<kBlock>(parts + slot.first_part, slot.parts);
     steps = gather<kBlock>(parts + gridDim.x + slot.first_part, slot.parts);
   }
-  if (threadIdx.x == 0) task.step.rule.adapt(weights.norm().value(), steps.norm().value());
+  if (threadIdx.x != 0) return;
+  if (header.combined) header.tried[2 * slot.index] = weights, header.tried[2 * slot.index + 1] = steps;
+  else task.adapt(weights, steps);
 }
 
 }  // namespace og

@@ -175,7 +175,9 @@ class Engine:
         finally:
             self._list_targets()
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
-        plan = make_plan(self.state.rule, layouts, targets.layouts, self._members, params.keys)
+        plan = make_plan(
+            self.state.rule, layouts, targets.layouts, self._members, params.keys, self.state.first_indices
+        )
         dense = [None if isinstance(each, RowsLayout) else each for each in layouts]
         program = self._backend.load(plan, targets, self.state.ledger(plan.measured, params.whole.skip_nonfinite))
         self._loaded = _Loaded(program, layouts, Fence(self._targets, dense, any(self._written)))

@@ -7,7 +7,7 @@ step's arrays are flat: with n parameters, operand k of parameter i is at positi
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -74,12 +74,17 @@ class Slot(NamedTuple):
     member: Member
     walk: Walk
     identity: int  #: stands for the parameter in the noise, wherever a named one is among the others
+    first_index: int  #: of its elements in that parameter, if it is a shard
 
 
 class Plan(NamedTuple):
     params: int  #: how many there are, those without a slot included
     batches: dict[Variant, list[Slot]]
     measured: bool  #: whether a step begins with the measure phase
+
+    @property
+    def tried(self) -> bool:
+        return any(variant.trial for variant in self.batches)
 
 
 class Tuning(NamedTuple):
@@ -103,6 +108,7 @@ def make_plan(
     targets: Sequence[Layout | None],
     members: Sequence[Member],
     keys: Sequence[Key] = (),
+    first_indices: Mapping[int, int] = {},
 ) -> Plan:
     """Plan a step over checked layouts. A parameter whose gradient has none is left out."""
     batches: dict[Variant, list[Slot]] = {}
@@ -111,7 +117,7 @@ def make_plan(
             variant, route = _classify(rule, grad, tuple(targets[param :: len(members)]), member.switches)
             key = keys[param] if keys else param
             identity = key if isinstance(key, int) else 2**32 + zlib.crc32(key.encode(errors="surrogatepass"))
-            batches.setdefault(variant, []).append(Slot(param, member, route, identity))
+            batches.setdefault(variant, []).append(Slot(param, member, route, identity, first_indices.get(param, 0)))
     return Plan(len(members), batches, any(member.switches.measured for member in members))
 
 

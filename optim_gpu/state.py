@@ -8,7 +8,7 @@ from typing import Any
 
 from . import kept
 from .arrays import Array, Descriptors, Layout, describe
-from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, in_every_part
+from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Combine, Ledger, in_every_part
 from .backends.numpy_formats import MIDDLE, decode, encode, join
 from .checks import check_array, check_count, check_match, check_scale
 from .dtypes import computed, is_float, named
@@ -35,6 +35,10 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.scaling = self.scaler._copy_to(backend) if self.scaler else None
         given = self.scaling.scale if self.scaling else grad_scale
         self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
+        # What the layers for torch and MPI may set before the first step.
+        self.veto: Array | None = None
+        self.combine: Combine | None = None
+        self.first_indices: dict[int, int] = {}  #: by position: where a shard begins in its parameter
 
     def __getitem__(self, key: Key) -> ParamState:
         return ParamState(self, key, self.positions[key])
@@ -130,7 +134,7 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     def ledger(self, measured: bool, skip_nonfinite: bool) -> Ledger:
         grad_norm, skipped = self.outcome if measured else (None, None)
-        return Ledger(self.grow_counts(), skip_nonfinite, grad_norm, skipped, self.scaling)
+        return Ledger(self.grow_counts(), skip_nonfinite, grad_norm, skipped, self.scaling, self.veto, self.combine)
 
 
 def used_bit(name: str) -> int:

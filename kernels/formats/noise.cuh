@@ -16,15 +16,19 @@ INLINE constexpr uint64 mix(uint64 x) {
 
 // The key makes an element's noise uniform and new at every step, so a cheap hash suffices to part the elements.
 struct Noise {
+  static constexpr unsigned kStride = 0x9e3779b1;
   uint64 key;
 
   static INLINE Noise of(uint64 seed, uint64 parameter, uint64 step) {
     return {mix(mix(mix(seed) ^ parameter) ^ step)};
   }
 
+  // The same noise, for indices that are counted from element `first`.
+  INLINE Noise from(unsigned first) const { return {key >> 32 << 32 | unsigned(key + first * kStride)}; }
+
   // `index` is the element's in C order, modulo 2^32.
   INLINE unsigned at(unsigned index, int operand) const {
-    unsigned x = index * 0x9e3779b1 + unsigned(key);
+    unsigned x = index * kStride + unsigned(key);
     x = (x ^ x >> 16) * 0x85ebca6b + unsigned(key >> 32);
     return (x ^ x >> 15) * (unsigned(mix(operand)) | 1);
   }

@@ -117,8 +117,7 @@ void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* 
 
 template <class V>
 void adapt(void* prepared, const Squares* sums) {
-  Task<V>& task = *static_cast<Task<V>*>(prepared);
-  if (task.size) task.step.rule.adapt(sums[0].norm().value(), sums[1].norm().value());
+  static_cast<Task<V>*>(prepared)->adapt(sums[0], sums[1]);
 }
 
 // The library's only copy of the step, which keeps a build short. Operands are disjoint, or else the

@@ -33,10 +33,10 @@ void for_each_part(const Job& job, const Batch& batch, int64 threads, bool flush
   });
 }
 
-// Leaves each array's sum and the verdict in the header. Subnormals count here.
-inline void measure(Job& job, const Program& program, int64 threads, Squares* parts) {
-  Header& header = job.header;
-  for (int64 i = 0; i < header.params; ++i) header.squares[i] = {};
+// Leaves each array's sum, and their total, in the header. Subnormals count here.
+inline void measure(const Job& job, const Program& program, int64 threads, Squares* parts) {
+  const Header& header = job.header;
+  for (int64 i = 0; i <= header.params; ++i) header.squares[i] = {};
   for (const Batch& batch : program) {
     for_each_part(job, batch, threads, false, [&](int64 i, int64 part) {
       parts[part] = batch.loops->measure(job, batch, batch.slots[i], (part - batch.slots[i].first_part) * kPart);
@@ -44,57 +44,77 @@ inline void measure(Job& job, const Program& program, int64 threads, Squares* pa
     for (const Slot* slot = batch.slots; slot < batch.slots + batch.count; ++slot)
       for (int64 part = 0; part < slot->parts; ++part) header.squares[slot->index].add(parts[slot->first_part + part]);
   }
-  Squares total = {};
-  for (int64 i = 0; i < header.params; ++i) total.add(header.squares[i]);
-  header.verdict = header.guard.conclude(total, job.grad_scale());
+  for (int64 i = 0; i < header.params; ++i) header.squares[header.params].add(header.squares[i]);
 }
 
-// Takes each array's step without storing it, and tells the rule the norms.
-inline void trial(const Job& job, const Batch& batch, int64 threads, bool flush, char* tasks, Squares* parts) {
+// Takes each array's step without storing it, and leaves its two sums in the header.
+inline void trial(const Job& job, const Batch& batch, int64 threads, bool flush, const char* tasks, Squares* parts) {
   const Loops& loops = *batch.loops;
   for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
     loops.trial(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart, parts + 2 * part);
   });
-  for (int64 i = 0; i < batch.count; ++i) {
-    Squares sums[2] = {};
-    for (int64 n = 0; n < 2 * batch.slots[i].parts; ++n) sums[n % 2].add(parts[2 * batch.slots[i].first_part + n]);
-    loops.adapt(tasks + i * loops.task_size, sums);
+  for (const Slot* slot = batch.slots; slot < batch.slots + batch.count; ++slot) {
+    Squares* sums = job.header.tried + 2 * slot->index;
+    sums[0] = sums[1] = {};
+    for (int64 n = 0; n < 2 * slot->parts; ++n) sums[n % 2].add(parts[2 * slot->first_part + n]);
   }
 }
+
+inline void apply(const Job& job, const Batch& batch, int64 threads, bool flush, char* tasks) {
+  const Loops& loops = *batch.loops;
+  for (int64 i = 0; loops.adapt && i < batch.count; ++i)
+    loops.adapt(tasks + i * loops.task_size, job.header.tried + 2 * batch.slots[i].index);
+  for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
+    loops.apply(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart);
+  });
+}
+
+// A step's scratch memory holds the header's squares and its tried sums, the parts' sums, and then the tasks.
+inline int64 bytes_before_tasks(const Program& program) {
+  int64 parts = 0;  // of one batch at a time
+  for (const Batch& batch : program) parts = maximum(parts, 2 * batch.parts());
+  return ((3 * program.header.params + 1 + parts) * sizeof(Squares) + 15) / 16 * 16;
+}
+
+// As in optim_gpu/backends/native.py. The caller combines sums between them.
+enum Stage { kMeasure = 1, kPrepare = 2, kApply = 4 };
 
 }  // namespace og
 
 extern "C" const og::int64 og_part = og::kPart;
 
-// Returns 0, with nothing written, if there is no memory for the tasks.
+extern "C" og::int64 og_scratch_bytes(const og::Program& program) {
+  og::int64 bytes = og::bytes_before_tasks(program);
+  for (const og::Batch& batch : program) bytes += batch.count * batch.loops->task_size;
+  return bytes;
+}
+
+// `kept` is the scratch memory, if one step takes several calls. Returns 0, with nothing written, if there is none.
 extern "C" int og_step(const og::Program& program, const og::int64* addresses, const void* groups,
-                       const og::Selection* selections, int threads, int flush) {
+                       const og::Selection* selections, int threads, int flush, int stages, char* kept) {
   using namespace og;
-  int64 task_bytes = 0, part_sums = 0;  // for one batch at a time
-  for (const Batch& batch : program) {
-    task_bytes = maximum(task_bytes, batch.count * batch.loops->task_size);
-    part_sums = maximum(part_sums, (batch.loops->trial ? 2 : program.measured) * batch.parts());
-  }
-  const int64 sums = part_sums + program.measured * program.header.params;
-  char* scratch = static_cast<char*>(__builtin_malloc(1 + task_bytes + sums * sizeof(Squares)));
+  char* scratch = kept ? kept : static_cast<char*>(__builtin_malloc(og_scratch_bytes(program)));
   if (!scratch) return 0;
-  Squares* parts = reinterpret_cast<Squares*>(scratch + task_bytes);
 
   const FloatMode mode(false);
   Job job = {addresses, groups, program.header};
-  job.header.selections = selections;
-  if (program.measured) {
-    job.header.squares = parts + part_sums;
-    measure(job, program, threads, parts);
-  }
+  Header& header = job.header;
+  header.selections = selections;
+  header.squares = program.measured ? reinterpret_cast<Squares*>(scratch) : nullptr;
+  header.tried = reinterpret_cast<Squares*>(scratch) + header.params + 1;
+  Squares* parts = header.tried + 2 * header.params;
+  if (program.measured && stages & kMeasure) measure(job, program, threads, parts);
+  if (program.measured && stages & kPrepare)
+    header.verdict = header.guard.conclude(header.squares[header.params], job.grad_scale());
+
   // The host has read every rate already, so one batch may be applied before the next is prepared.
+  char* tasks = scratch + bytes_before_tasks(program);
   for (const Batch& batch : program) {
-    batch.loops->prepare(job, batch, scratch);
-    if (batch.loops->trial) trial(job, batch, threads, flush, scratch, parts);
-    for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
-      batch.loops->apply(batch, scratch + i * batch.loops->task_size, (part - batch.slots[i].first_part) * kPart);
-    });
+    if (stages & kPrepare) batch.loops->prepare(job, batch, tasks);
+    if (stages & kPrepare && batch.loops->trial) trial(job, batch, threads, flush, tasks, parts);
+    if (stages & kApply) apply(job, batch, threads, flush, tasks);
+    tasks += batch.count * batch.loops->task_size;
   }
-  __builtin_free(scratch);
+  if (!kept) __builtin_free(scratch);
   return 1;
 }

@@ -41,6 +41,19 @@ class Scaling(NamedTuple):
     interval: int
 
 
+class Combine(Protocol):
+    """The combine phase: it merges one program's sums with others', in place and in stream order.
+
+    The sums are float64 on the program's device, and each is the three numbers of Squares in kernels/norm.cuh.
+    """
+
+    def gradients(self, sums: Array) -> None:
+        """A row for each parameter, and then one for their total."""
+
+    def trials(self, sums: Array) -> None:
+        """A row for each parameter, with two sums: its weights' and its step's."""
+
+
 class Ledger(NamedTuple):
     """What a step records beside weights and state. A stateless call records nothing."""
 
@@ -49,6 +62,8 @@ class Ledger(NamedTuple):
     grad_norm: Array | None = None
     skipped: Array | None = None
     scaling: Scaling | None = None
+    veto: Array | None = None  #: a 0-d float32 that skips a conditioned step unless it is 0
+    combine: Combine | None = None
 
 
 def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:

@@ -85,7 +85,7 @@ class CudaBackend(Backend):
         return distinct, sums, (int(extremes[0]), int(extremes[-1]))
 
     def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> CudaProgram:
-        return CudaProgram(Blueprint(plan), targets, ledger)
+        return CudaProgram(Blueprint(plan, ledger.combine is not None), targets, ledger)
 
     def stateless(self, plan: Plan) -> Call:
         blueprint = cache(lambda: Blueprint(plan))

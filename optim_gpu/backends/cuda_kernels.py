@@ -52,6 +52,12 @@ def measure_kernel(variant: Variant) -> Kernel:
 
 
 @cache
+def conclude_kernel(variant: Variant) -> Kernel:
+    """Launched with one thread, after the gradients' sums were combined."""
+    return _build(variant, "conclude", "measure.cuh", _SHARED_TABLES, f"og::conclude({_HEADER}, {_GROUPS})")
+
+
+@cache
 def prepare_kernel(variant: Variant) -> Kernel:
     """Launched with a thread for each slot."""
     return _build(
@@ -72,10 +78,23 @@ def trial_kernel(variant: Variant) -> Kernel:
         variant,
         "trial",
         "trial.cuh",
-        "raw int64 slots, raw int64 tasks, raw int64 owners, raw int64 axes, raw int64 parts, raw int64 arrived",
+        "raw int64 slots, raw int64 tasks, raw int64 owners, raw int64 axes, raw int64 parts, raw int64 header",
         f"""const og::int64 owner = owners[blockIdx.x];
         og::trial<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owner], ((og::Task<V>*)&tasks[0])[owner], {_AXES},
-            (og::Squares*)&parts[0], (og::int64*)&arrived[0]); return""",
+            (og::Squares*)&parts[0], {_HEADER}); return""",
+    )
+
+
+@cache
+def adapt_kernel(variant: Variant) -> Kernel:
+    """Launched with a thread for each slot, after the trial's sums were combined."""
+    return _build(
+        variant,
+        "adapt",
+        "tables.cuh",
+        "raw int64 slots, raw int64 tasks, raw int64 tried",
+        """const og::Squares* sums = (const og::Squares*)&tried[0] + 2 * ((const og::Slot*)&slots[0])[i].index;
+        ((og::Task<V>*)&tasks[0])[i].adapt(sums[0], sums[1])""",
     )
 
 

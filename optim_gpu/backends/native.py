@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,13 @@ from ..arrays import HOST, Descriptors, address_of, packed
 from ..plan import Plan, Tuning, Variant
 from ..threads import get_num_threads
 from . import tables
-from .base import BuildError, Call, Ledger, Program
+from .base import BuildError, Call, Combine, Ledger, Program
 from .native_compiler import library
 from .numpy import NumpyBackend
 from .source import assemble, inlined
 
 _warned = False
+_MEASURE, _PREPARE, _APPLY = 1, 2, 4  #: Stage in kernels/host/phases.cuh
 
 
 class NativeBackend(NumpyBackend):
@@ -61,6 +62,7 @@ class NativeBackend(NumpyBackend):
 
 class _Runtime(NamedTuple):
     step: Callable[..., int]  #: ctypes releases the GIL for it
+    scratch_bytes: Callable[[bytes], int]
     part: int
 
 
@@ -68,7 +70,8 @@ class _Runtime(NamedTuple):
 def _runtime() -> _Runtime:
     loaded = library(f"#define OG_OBJECT_SIZE {object.__basicsize__}\n{inlined('host/phases.cuh', 'host/scan.cuh')}")
     scan.install(loaded)
-    return _Runtime(loaded.og_step, ctypes.c_int64.in_dll(loaded, "og_part").value)
+    loaded.og_scratch_bytes.restype = ctypes.c_int64
+    return _Runtime(loaded.og_step, loaded.og_scratch_bytes, ctypes.c_int64.in_dll(loaded, "og_part").value)
 
 
 @cache
@@ -84,7 +87,8 @@ class NativeProgram:
     """A plan as the Program of kernels/host/phases.cuh. A step only reads it, so threads may share a function's."""
 
     def __init__(self, plan: Plan, ledger: Ledger, targets: Descriptors) -> None:
-        self._step, part = _runtime()
+        self._step, self._scratch_bytes, part = _runtime()
+        self._plan, self._combine = plan, ledger.combine
         self._sparse, self._targets = tables.sparse_params(plan), packed(targets.addresses)
         batches = {each: tables.batch(each, slots, self._sparse, part, part) for each, slots in plan.batches.items()}
         words = [plan.measured, len(batches)]
@@ -104,5 +108,19 @@ class NativeProgram:
 
     def _take(self, addresses: bytes, groups: bytes, selections: bytes, flush: bool) -> None:
         threads = 1 if self._small else get_num_threads()
-        if not self._step(self._program, addresses, groups, selections, threads, flush):
+        arguments = self._program, addresses, groups, selections, threads, flush
+        if self._combine:
+            self._take_in_stages(self._combine, partial(self._step, *arguments))
+        elif not self._step(*arguments, _MEASURE | _PREPARE | _APPLY, None):
             raise MemoryError("there is no memory for a step's tasks")
+
+    def _take_in_stages(self, combine: Combine, take: Callable[[int, object], int]) -> None:
+        scratch, rows = np.zeros(self._scratch_bytes(self._program) // 8), self._plan.params + 1
+        address = ctypes.c_void_p(address_of(scratch))
+        if self._plan.measured:
+            take(_MEASURE, address)
+            combine.gradients(scratch[: 3 * rows].reshape(rows, 3))
+        take(_PREPARE, address)
+        if self._plan.tried:
+            combine.trials(scratch[3 * rows :][: 6 * (rows - 1)].reshape(-1, 2, 3))
+        take(_APPLY, address)

@@ -13,7 +13,7 @@ from ..arrays import Array, Descriptors, Layout
 from ..plan import Member, Plan, Slot, Tuning, Variant
 from ..rule import GRAD, PARAM, STATE, Tick
 from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, Program, in_every_part
-from .numpy_apply import apply
+from .numpy_apply import adapted, apply, trial
 from .numpy_blocks import BLOCK_BYTES, buffered, sliced, valid_rows
 from .numpy_formats import noise_key
 from .numpy_norm import Norm, Squares, conclude, squares_of
@@ -69,24 +69,38 @@ class NumpyProgram:
             variant: [slot for slot in slots if grads.owners[slot.param] is not None]
             for variant, slots in self._plan.batches.items()
         }
-        scale = _read(groups[0].grad_scale)
+        ledger, scale = self._ledger, _read(groups[0].grad_scale)
         factors: dict[int, float] = {}
+        skipped = bool(ledger.veto)
         if self._plan.measured:
-            squares = {
-                s.param: self._measure(variant, s, grads, scale) for variant, slots in batches.items() for s in slots
-            }
-            total = Norm.of(sum((squares[param] for param in sorted(squares)), np.zeros(3)))
-            if conclude(total, scale, self._ledger):
-                for slot in (slot for variant, slots in batches.items() if variant.zero_grad for slot in slots):
-                    grads.owners[slot.param].fill(0)
-                return
+            squares = self._measure_all(batches, grads, scale)
+            skipped = conclude(Norm.of(squares[-1]), scale, ledger)
             for slot in (slot for slots in batches.values() for slot in slots):
                 if (options := groups[slot.member.group].settings.options).clip_norm:
-                    norm = Norm.of(squares[slot.param]) if options.clip_scope == "array" else total
+                    norm = Norm.of(squares[slot.param if options.clip_scope == "array" else -1])
                     factors[slot.param] = norm.clip_factor(options.clip_norm, scale)
-        steps = self._prepare(batches, grads, groups, factors, 1 / scale)
+        steps = {} if skipped else self._prepare(batches, grads, groups, factors, 1 / scale)
+        arrays = {each: [(self._operands(each, s, grads), s) for s in slots] for each, slots in batches.items()}
+        if self._plan.tried:
+            sums = np.zeros((self._plan.params, 2, 3))
+            for variant in arrays:
+                trial(variant, arrays[variant], steps, sums)
+            if ledger.combine:  # on a skipped step too, as the other backends do
+                ledger.combine.trials(sums)
+            steps = {param: adapted(step, sums[param]) for param, step in steps.items()}
+        for variant in arrays:
+            apply(variant, arrays[variant], steps, grads)
+
+    def _measure_all(self, batches: Batches, grads: Descriptors, scale: float) -> Squares:
+        """A row for each parameter, and then their total."""
+        squares = np.zeros((self._plan.params + 1, 3))
         for variant, slots in batches.items():
-            apply(variant, [(self._operands(variant, slot, grads), slot) for slot in slots], steps, grads)
+            for slot in slots:
+                squares[slot.param] = self._measure(variant, slot, grads, scale)
+        squares[-1] = squares.sum(0)
+        if self._ledger.combine:
+            self._ledger.combine.gradients(squares)
+        return squares
 
     def _operands(self, variant: Variant, slot: Slot, grads: Descriptors) -> list[Array]:
         operands = [grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
@@ -143,7 +157,7 @@ class NumpyProgram:
                         scalar[...] = value
                 steps[slot.param] = known[key]
                 if variant.noisy:
-                    noise = noise_key(group.settings.options.seed, slot.identity, step)
+                    noise = noise_key(group.settings.options.seed, slot.identity, step, slot.first_index)
                     steps[slot.param] = known[key]._replace(key=noise)
         if self._ledger.counts is not None:
             self._ledger.counts[...] = counts

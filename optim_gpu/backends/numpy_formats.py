@@ -8,6 +8,7 @@ from ..dtypes import BLOCK, DType
 from ..rule import Block
 
 _SIZE, _INFINITY, _QUIET = map(np.uint32, (0x7FFFFFFF, 0x7F800000, 0x400000))
+_STRIDE = 0x9E3779B1
 #: As noise, it rounds to nearest.
 MIDDLE = np.full(1, 0x80008000, np.uint32)
 
@@ -19,12 +20,13 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
-def noise_key(seed: int, parameter: int, step: float) -> int:
-    return _mix(_mix(_mix(seed) ^ parameter) ^ int(float(step)))
+def noise_key(seed: int, parameter: int, step: float, first_index: int = 0) -> int:
+    key = _mix(_mix(_mix(seed) ^ parameter) ^ int(float(step)))
+    return key >> 32 << 32 | (key + first_index * _STRIDE) % 2**32
 
 
 def noise(key: int, index: Block, operand: int) -> Block:
-    x = index.astype(np.uint32) * 0x9E3779B1 + key % 2**32
+    x = index.astype(np.uint32) * _STRIDE + key % 2**32
     x = (x ^ x >> 16) * 0x85EBCA6B + (key >> 32)
     result: Block = (x ^ x >> 15) * (_mix(operand) % 2**32 | 1)
     return result

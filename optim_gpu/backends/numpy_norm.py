@@ -50,7 +50,7 @@ class Norm(NamedTuple):
 
 def conclude(norm: Norm, scale: float, ledger: Ledger) -> bool:
     """Record the norm, adapt the loss scale, and return whether the step is skipped."""
-    skipped = ledger.skip_nonfinite and not np.isfinite(norm.root)
+    skipped = bool(ledger.veto) or (ledger.skip_nonfinite and not np.isfinite(norm.root))
     if ledger.grad_norm is not None and ledger.skipped is not None:
         ledger.grad_norm[...], ledger.skipped[...] = norm.root / scale * norm.unit, skipped
     if ledger.scaling:

@@ -15,7 +15,7 @@ from ..plan import Plan, Slot, Tuning, Variant
 from .base import Ledger
 
 #: Header, as far as the host writes it, then zeros.
-HEADER = struct.Struct("5q 3q 2q2dq 40x")
+HEADER = struct.Struct("7q 4q 2q2dq 40x")
 _VALUES = struct.Struct("qd" * 3)
 
 
@@ -34,22 +34,23 @@ def sparse_params(plan: Plan) -> list[int]:
 
 
 def batch(variant: Variant, slots: Sequence[Slot], sparse: list[int], chunk: int, part: int) -> Batch:
-    columns = [(s.param, s.member.group, s.walk.size, len(s.walk.axes), s.identity) for s in slots]
-    params, groups, sizes, ranks, identities = np.array(columns, np.int64).T
+    columns = [(s.param, s.member.group, s.walk.size, len(s.walk.axes), s.identity, s.first_index) for s in slots]
+    params, groups, sizes, ranks, identities, first_indices = np.array(columns, np.int64).T
     # Even an empty array has a part, since the measure phase ends when every array has reported.
     chunks, parts = -(-sizes // chunk), np.maximum(-(-sizes // part), 1)
     selections = np.arange(len(slots)) + (sparse.index(slots[0].param) if variant.addressing == "rows" else 0)
     lr_mults = np.array([s.member.lr_mult for s in slots], np.float64).view(np.int64)
     rows = [params, groups, sizes, _starts(chunks), _starts(parts), parts, _starts(ranks), ranks, selections]
-    rows += lr_mults, identities
+    rows += lr_mults, identities, first_indices
     return Batch(np.stack(rows, 1), np.array([axis for s in slots for axis in s.walk.axes], np.int64), chunks, parts)
 
 
-def header(params: int, ledger: Ledger, selections: int = 0, squares: int = 0, arrived: int = 0) -> bytes:
-    counts, skip_nonfinite, grad_norm, skipped, scaling = ledger
+def header(params: int, ledger: Ledger, places: Sequence[int] = (0, 0, 0, 0)) -> bytes:
+    """`places` has the addresses of the selections, the squares, the arrivals and the trial's sums."""
+    counts, skip_nonfinite, grad_norm, skipped, scaling, veto, combine = ledger
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
-    guard = (skip_nonfinite, _address(grad_norm), _address(skipped), *scaler)
-    return HEADER.pack(params, _address(counts), selections, squares, arrived, *guard)
+    guard = (skip_nonfinite, _address(veto), _address(grad_norm), _address(skipped), *scaler)
+    return HEADER.pack(params, _address(counts), *places, combine is not None, *guard)
 
 
 def group_row(group: Tuning) -> bytes:
