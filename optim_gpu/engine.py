@@ -62,7 +62,7 @@ class Engine:
         """As a constructor takes it."""
         return (self.state.scaler or self.state.grad_scale) if self.params.whole.scaled else None
 
-    def step(self, given: Sequence[Array] | None) -> None:
+    def step(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
         backend = self._backend
         if given is None and backend.capturing():
@@ -126,10 +126,11 @@ class Engine:
         #: The program, while its tables hold the bound gradients and those need no further care.
         self._ready: Program | None = None
 
-    def _step_anew(self, given: Sequence[Array] | None) -> None:
+    def _step_anew(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Check gradients, as cheaply as their likeness to earlier ones allows, and step."""
         arrays, loaded, self._ready = given or self.bound or [], self._loaded, None
-        grads = original = (self._recognise and self._recognise(arrays)) or self._describe(arrays, self._written)
+        known = arrays if isinstance(arrays, Descriptors) else self._recognise and self._recognise(arrays)
+        grads = original = known or self._describe(arrays, self._written)
         layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
         if original.selections:
             sparse.check_rows(self.state.rule, original, self.params.arrays.layouts, self._written, self._label)

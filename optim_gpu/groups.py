@@ -35,6 +35,7 @@ class Whole(NamedTuple):
     skip_nonfinite: bool
     clip_norm: float | None  #: the global one
     seed: int
+    measured: bool = False  #: the gradients' norms are taken even if no group here asks for them
 
     @classmethod
     def of(cls, rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Whole:
@@ -198,6 +199,8 @@ class Group:
         factors: Mapping[Key, float] = self._by_name or {}
         if whole.scaled or whole.skip_nonfinite:
             switches = switches._replace(conditioned=True, measured=switches.measured or whole.skip_nonfinite)
+        if whole.measured:
+            switches = switches._replace(measured=True)
         self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self.keys]
 
     def _check_against_the_rest(self, options: Options) -> None:

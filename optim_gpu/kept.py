@@ -39,10 +39,15 @@ def _layouts(rule: Rule, rounding: str, state_dtype: str | None, param: Layout) 
             found[state.name] = c_order((), named("float64"), device)
         elif state_dtype == "int8":
             found[state.name] = c_order(shape, named("int8"), device)
-            found[state.name + SCALES] = c_order((-(-math.prod(shape) // BLOCK),), named("uint16"), device)
+            found[state.name + SCALES] = c_order((blocks(shape),), named("uint16"), device)
         else:
             found[state.name] = packed_like(param, named(state_dtype) if state_dtype else computed(dtype))
     return found
+
+
+def blocks(shape: tuple[int, ...]) -> int:
+    """How many scales int8 state has."""
+    return -(-math.prod(shape) // BLOCK)
 
 
 @lru_cache(maxsize=64)

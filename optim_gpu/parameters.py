@@ -20,6 +20,10 @@ Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Map
 Grads: TypeAlias = Array | Sequence[Array | None] | Mapping[Any, Array | None]
 
 
+class Keyed(dict[Key, Array]):
+    """A group's parameters under keys that another layer has given them, which may be any positions."""
+
+
 @dataclass(frozen=True)
 class Parameters:
     """It is extended by making another, so that a refused group changes nothing."""
@@ -135,7 +139,7 @@ def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
     if not isinstance(params, Mapping):
         return dict(enumerate([params] if is_array(params) else _listed(params, "params"), first))
     for name in params:
-        if not isinstance(name, str):
+        if not isinstance(name, str) and not isinstance(params, Keyed):
             raise TypeError(f"params: expected names that are strings, found {type(name).__name__} {name!r}")
     return dict(params)
 

@@ -1,0 +1,69 @@
+"""The combine phase: it adds up sums over the devices of this process, a DTensor's ranks, and a process group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays import Array
+from . import shards, tensors
+
+
+class Meeting:
+    """Where the parts' steps share their totals."""
+
+    def __init__(self, process_group: Any) -> None:
+        self._groups = [] if process_group is None else [process_group]
+        self._waiting: list[Callable[[], None]] = []
+        self._totals: list[Tensor] = []
+        self.total: Tensor | None = None
+
+    def hold(self, steps: list[Callable[[], None]]) -> None:
+        self._waiting, self._totals, self.total = steps, [], None
+        try:
+            self._go_on()
+        finally:
+            self._waiting = []
+
+    def _go_on(self) -> None:
+        while self._waiting:
+            self._waiting.pop(0)()
+
+    def add(self, own: Tensor) -> Tensor:
+        """The remaining steps are taken from within this call, so that all have measured before any writes."""
+        self._totals.append(own)
+        self._go_on()
+        if self.total is None:
+            total = torch.stack([each.to(own.device) for each in self._totals]).sum(0)
+            self.total = shards.add_up(total, self._groups)
+        return self.total
+
+
+class Seat:
+    """One part's `Combine`."""
+
+    def __init__(self, meeting: Meeting, sharded_over: Sequence[tuple[Any, ...]]) -> None:
+        """For each parameter: the process groups that hold its shards."""
+        self._meeting = meeting
+        self._rows: dict[tuple[Any, ...], Any] = {}
+        for row, groups in enumerate(sharded_over):
+            if groups:
+                self._rows.setdefault(groups, []).append(row)
+
+    def gradients(self, sums: Array) -> None:
+        table = tensors.tensor_over(sums)
+        if self._rows:
+            self._join_shards(table)
+            table[-1] = table[:-1].sum(0)
+        table[-1].copy_(self._meeting.add(table[-1]))
+
+    def trials(self, sums: Array) -> None:
+        self._join_shards(tensors.tensor_over(sums))
+
+    def _join_shards(self, table: Tensor) -> None:
+        for groups, rows in self._rows.items():
+            self._rows[groups] = rows = torch.as_tensor(rows, device=table.device)  # It is uploaded once.
+            table[rows] = shards.add_up(table[rows], groups)

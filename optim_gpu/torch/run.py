@@ -1,0 +1,100 @@
+"""Steps an optimizer's parts, one for each device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import shards
+from .choices import Choices
+from .combine import Meeting, Seat
+from .part import Part
+from .state import Held
+from .tensors import check_steppable, device_number
+
+
+class Run:
+    """It covers the parameters that have state or a gradient. The others may be of any kind."""
+
+    def __init__(
+        self,
+        held: Sequence[Held],
+        state: Mapping[Tensor, Any],
+        choices: Choices,
+        backend: str | None,
+        process_group: Any,
+    ) -> None:
+        self.choices, self.keys, self._state = choices, [each.key for each in held], state
+        self._params, self._idle = [each.param for each in held], []
+        by_device: dict[int, list[int]] = {}
+        for at, each in enumerate(held):
+            if not each.entry and each.param.grad is None:
+                self._idle.append(at)
+                continue
+            if shards.is_distributed(each.param):
+                shards.check_distributed(each.param, process_group, choices.settled[each.group].state_dtype, each.label)
+            check_steppable(tensor := shards.local(each.param), each.label)
+            by_device.setdefault(device_number(tensor), []).append(at)
+        self._places = list(by_device.values())
+        entered = [[held[at]._replace(entry=state[held[at].param]) for at in places] for places in self._places]
+        self._parts = [Part(each, choices, backend) for each in entered]
+        self._meeting = Meeting(process_group)
+        for part in self._parts:
+            sharded = [shards.sharded_over(each.param) for each in part.held]
+            if any(sharded) or (choices.whole.measured and (process_group is not None or len(self._parts) > 1)):
+                part.store.combine = Seat(self._meeting, sharded)
+        #: Takes part in the others' sum where this rank has no gradient.
+        self._stand_in = None
+        if choices.whole.measured and process_group is not None:
+            self._stand_in = Part([Held(0, 0, torch.empty(0, device="cpu"), {})], choices, None)
+            self._stand_in.store.combine = Seat(self._meeting, [()])
+        self.reporting: Part | None = None  #: a part that took the last step
+        self._note_entries()
+
+    def _note_entries(self) -> None:
+        self._known = [*self._state, *self._state.values()]
+        self._names = sum(map(len, self._state.values()))
+
+    def fits(self, params: list[Tensor], grads: list[Any], state: Mapping[Tensor, Any]) -> bool:
+        return (
+            state is self._state
+            and _same(params, self._params)
+            and _same([*state, *state.values()], self._known)
+            and sum(map(len, state.values())) == self._names
+            and all(grads[at] is None for at in self._idle)
+            and all(part.fits() for part in self._parts)
+        )
+
+    def edit(self, choices: Choices) -> None:
+        for part in self._parts:
+            part.edit(choices)
+        self.choices = choices
+
+    def step(self, grads: list[Any], *arguments: Any) -> None:
+        """The arguments are those of `Part.step`."""
+
+        def take(part: Part, own: list[Any]) -> None:
+            if any(grad is not None for grad in own):
+                self.reporting = part
+                part.step(own, *arguments)
+
+        self.reporting = None
+        shares = [grads if len(places) == len(grads) else [grads[at] for at in places] for places in self._places]
+        try:
+            self._meeting.hold([partial(take, *each) for each in zip(self._parts, shares, strict=True)])
+            if self._stand_in and self._meeting.total is None:
+                self._meeting.hold([partial(take, self._stand_in, [self._stand_in.held[0].param])])
+        finally:
+            for part in self._parts:
+                if part.store.entered:
+                    part.take_note()
+                    self._note_entries()
+
+
+def _same(new: list[Any], old: list[Any]) -> bool:
+    return len(new) == len(old) and all(map(is_, new, old))

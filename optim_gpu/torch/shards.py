@@ -1,0 +1,82 @@
+"""DTensors, and sums over ranks."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_distributed(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # It takes long to import.
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    return tensor.to_local() if is_distributed(tensor) else tensor
+
+
+def placed_like(tensor: Any, param: Any, label: str) -> Any:
+    """A gradient or state with its parameter's placements."""
+    if is_distributed(tensor) != is_distributed(param):
+        kinds = ("a plain tensor", "a DTensor")[:: 1 if is_distributed(tensor) else -1]
+        raise TypeError(f"{label}: expected {kinds[0]} like its parameter, found {kinds[1]}")
+    if is_distributed(param) and (tensor.placements, tensor.device_mesh) != (param.placements, param.device_mesh):
+        return tensor.redistribute(param.device_mesh, param.placements)
+    return tensor
+
+
+def shard_of(tensor: Tensor, param: Any) -> Tensor:
+    """Local state, in the form that a checkpoint of its parameter needs."""
+    if not is_distributed(param):
+        return tensor
+    return type(param).from_local(tensor, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+
+
+def sharded_over(param: Any) -> tuple[Any, ...]:
+    """The process groups among which its elements are divided."""
+    if not is_distributed(param):
+        return ()
+    return tuple(param.device_mesh.get_group(axis) for axis, _ in _sharded_axes(param))
+
+
+def _sharded_axes(param: Any) -> list[tuple[int, int]]:
+    mesh, placements = param.device_mesh, enumerate(param.placements)
+    return [(axis, each.dim) for axis, each in placements if not each.is_replicate() and mesh.size(axis) > 1]
+
+
+def first_index(param: Any) -> int:
+    """Where the local shard begins in C order. Shards of the first axis so get the noise of the whole."""
+    index, extents = 0, list(param.shape)
+    for axis, dim in _sharded_axes(param) if is_distributed(param) else ():
+        extents[dim] = -(-extents[dim] // param.device_mesh.size(axis))
+        index += param.device_mesh.get_local_rank(axis) * extents[dim] * math.prod(param.shape[dim + 1 :])
+    return index
+
+
+def check_distributed(param: Any, process_group: Any, state_dtype: str | None, label: str) -> None:
+    mesh = param.device_mesh
+    if mesh.get_coordinate() is None or any(each.is_partial() for each in param.placements):
+        raise ValueError(f"{label}: expected shards or replicas on a mesh with this rank, found {param.placements}")
+    if state_dtype == "int8" and sharded_over(param):
+        raise ValueError(f"state_dtype: expected no 'int8' for {label}, since its blocks would span a DTensor's shards")
+    if process_group is not None:
+        both = {*torch.distributed.get_process_group_ranks(process_group)} & {*mesh.mesh.flatten().tolist()}
+        if len(both) > 1:
+            raise ValueError(
+                f"process_group: expected ranks that hold different parameters, but {sorted(both)} share {label}, "
+                "whose DTensor names its ranks itself"
+            )
+
+
+def add_up(sums: Tensor, groups: Sequence[Any]) -> Tensor:
+    """Over the ranks of each process group in turn. It may overwrite `sums`."""
+    for group in groups:
+        there = sums.cuda() if sums.is_cpu and "nccl" in torch.distributed.get_backend(group) else sums
+        torch.distributed.all_reduce(there, group=group)
+        sums = there.to(sums.device)
+    return sums
