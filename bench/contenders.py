@@ -96,13 +96,17 @@ def _torch_variants(torch: Any, rule: str, params: list[Any], grads: list[Any]) 
     tensors = [tensor_of(torch, param) for param in params]
     for tensor, grad in zip(tensors, grads, strict=True):
         tensor.grad = tensor_of(torch, grad)
+    return {name: opt.step for name, opt in torch_optimizers(torch, rule, tensors).items()}
+
+
+def torch_optimizers(torch: Any, rule: str, tensors: list[Any]) -> dict[str, Any]:
     probe = tensors[0].new_ones(1)
     probe.grad = probe.clone()
-    make, steps = getattr(torch.optim, rule), {}
+    make, made = getattr(torch.optim, rule), {}
     for name, switch in TORCH.items():
         try:
             make([probe], lr=LR, **switch).step()
         except (TypeError, RuntimeError):  # torch fuses only some rules, on some devices
             continue
-        steps[name] = make(tensors, lr=LR, **CASES[rule].options, **switch).step
-    return steps
+        made[name] = make(tensors, lr=LR, **CASES[rule].options, **switch)
+    return made

@@ -17,7 +17,7 @@ import numpy as np
 
 import optim_gpu as og
 
-from . import ceiling, checkpoints, formats, overheads, sparse_rows, whole_step
+from . import ceiling, checkpoints, drop_in, formats, overheads, sparse_rows, whole_step
 from .by_hand import CASES, LR, plain_kernel
 from .contenders import NUMPY, UNBOUND, Step, Unbound, check, contenders
 from .machine import ROOT, Machine, optional
@@ -112,6 +112,11 @@ def _cases(
         if "AdamW" in (rules or CASES):
             whole = partial(whole_step.checked_contenders, machine, params, grad_sets[0])
             yield workload, whole_step.NAME, whole_step.LEAST_BYTES * size, whole
+    for workload in ("resnet50", "small") if "torch" in (only or NAMES) and machine.torch else ():
+        params, *grad_sets = (_random(machine.xp, every[workload]) for _ in range(3 if workload == "small" else 2))
+        for rule in [rule for rule in rules or CASES if hasattr(machine.torch.optim, rule)]:
+            steps = partial(drop_in.checked_contenders, machine, rule, params, grad_sets)
+            yield f"torch {workload}", rule, CASES[rule].least_bytes * elements(every[workload]), steps
     if "formats" in (only or NAMES) and optional("ml_dtypes"):
         steps = partial(formats.checked_contenders, machine, _random(machine.xp, every["resnet50"]))
         yield "formats", "AdamW", elements(every["resnet50"]), steps

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import ceiling, checkpoints, formats, sparse_rows, whole_step
+from . import ceiling, checkpoints, drop_in, formats, sparse_rows, whole_step
 from .contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
@@ -30,6 +30,8 @@ def targets(results: Results) -> list[Target]:
     for (workload, rule), rows in by_case(results).items():
         if workload == "checkpoint":
             found += _checkpoint_targets(rows)
+        elif drop_in.NAME in rows:
+            found += _drop_in_targets(workload, rule, rows, results.on_gpu)
         elif workload == "formats":
             found += _format_targets(rows, results.on_gpu)
         elif rule == whole_step.NAME:
@@ -90,6 +92,13 @@ def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterato
         if torch in rows and (on_gpu or workload == "resnet50"):
             speed = rows[torch].seconds / rows[UNBOUND].seconds
             yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4 if on_gpu else 1.6)
+
+
+def _drop_in_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
+    if torch := fastest_torch(rows):
+        goals = (5, 2) if workload.endswith("small") else (1.1, 1) if "torch fused" in rows else (2.5, 2.3)
+        speed = torch.seconds / rows[drop_in.NAME].seconds
+        yield Target(f"{workload} {rule}: speed over {torch.contender}", speed, goals[on_gpu])
 
 
 def _format_targets(rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:

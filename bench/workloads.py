@@ -38,7 +38,7 @@ def gpt2() -> list[Shape]:
 
 
 DENSE = ("large", "resnet50", "gpt2", "small")
-NAMES = (*DENSE, "formats", "rows", "checkpoint", "function", "growth")
+NAMES = (*DENSE, "torch", "formats", "rows", "checkpoint", "function", "growth")
 
 #: The sparse gradient's size.
 ROWS, ROW_WIDTH = 1000, 16

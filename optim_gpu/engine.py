@@ -94,6 +94,14 @@ class Engine:
                 known = self._zeroing = _Loaded(self._backend.load(plan, nothing, Ledger()), grads.layouts, fence)
             known.program.run(grads._replace(selections={}), self._tunings)
 
+    def checked(self, given: Sequence[Array] | None, written: list[bool]) -> Descriptors:
+        """Describe and check gradients, or else the bound ones, as a step would."""
+        if self._backend.device == HOST:
+            self._recheck_host_arrays()
+        grads = self._describe(given or self.bound or [], written)
+        self._check(grads, written)
+        return grads
+
     def refresh(self, scheduled: bool = False) -> None:
         """Take up the edits to `param_groups`, and the schedules' values. A refused edit stays until it is mended."""
         params = self.params

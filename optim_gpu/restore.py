@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from .spelling import read_option
 from .state import StateStore, used_bit
 
 
-def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
+def restore(engine: Engine, saved: Mapping[str, Any], source: str, checked: Callable[[], None] = lambda: None) -> None:
+    """`checked` is called between the checks and the first change, and may raise."""
     engine.refresh()
     store, backend = engine.state, engine.state.backend
     with backend.active():
@@ -40,6 +41,7 @@ def restore(engine: Engine, saved: Mapping[str, Any], source: str) -> None:
         if unlike := ", ".join(sorted(options.unlike)):
             message = f"{source}: only one of the two runs has a schedule or scaler for {unlike}, which stays as it is"
             warnings.warn(message, stacklevel=3)
+        checked()
         state.write(store, options.params)
         options.write(engine)
         backend.wait()

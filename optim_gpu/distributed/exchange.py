@@ -1,0 +1,110 @@
+"""Moves gradients to the ranks that step them, and weights back, through one bounded buffer.
+
+A rank's pieces lie end to end in its *stream*. Each collective carries the next window of every rank's stream, so
+their number follows from the bytes alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..arrays import Array, Layout
+from ..backends.base import Backend
+from ..dtypes import DType, computed, real_type
+from ..geometry import c_order
+from .partition import Piece, paired
+from .ranks import Ranks
+
+BUFFER_BYTES = 1 << 24
+_ALIGNMENT = 16
+
+
+class _Part(NamedTuple):
+    """As much of a piece as one window holds."""
+
+    rank: int
+    param: int
+    start: int
+    slot: Array  #: in the buffer
+
+
+class _Round(NamedTuple):
+    start: int  #: in the streams, in bytes
+    blocks: Array  #: the buffer's bytes that it uses
+    parts: list[_Part]
+
+
+def _places(pieces: Sequence[Piece], dtypes: Mapping[int, DType]) -> tuple[dict[Piece, int], int]:
+    """Where each piece of these parameters begins in a stream, and where that ends."""
+    places, end = {}, 0
+    for piece in pieces:
+        if piece.param in dtypes:
+            places[piece] = end
+            end += -(-(piece.stop - piece.start) * dtypes[piece.param].itemsize // _ALIGNMENT) * _ALIGNMENT
+    return places, end
+
+
+class Exchange:
+    def __init__(
+        self, ranks: Ranks, backend: Backend, pieces: Sequence[Sequence[Piece]], params: Sequence[Layout]
+    ) -> None:
+        self._ranks, self._backend, self._pieces = ranks, backend, pieces
+        own = {at: layout[2] for at, layout in enumerate(params)}
+        wide = {at: computed(dtype) for at, dtype in own.items()}
+        longest = max(_places(each, wide)[1] for each in pieces)
+        self._window = max(min(longest, BUFFER_BYTES // ranks.count) // _ALIGNMENT, 1) * _ALIGNMENT
+        self._buffer = self._bytes(self._window * ranks.count)
+        self._gathers = self._rounds(own)
+        #: For each parameter, this rank's piece of the averaged gradient.
+        self.averaged: list[Array] = [self._buffer[:0].view(dtype) for dtype in wide.values()]
+        self._reductions = []
+        for real in sorted({*map(real_type, wide.values())}, key=str):
+            dtypes = {at: dtype for at, dtype in wide.items() if real_type(dtype) == real}
+            stream = self._bytes(max(_places(each, dtypes)[1] for each in pieces))
+            self._reductions.append((real, stream, self._rounds(dtypes)))
+            for (at, start, stop), place in _places(pieces[ranks.own], dtypes)[0].items():
+                self.averaged[at] = stream[place:][: (stop - start) * dtypes[at].itemsize].view(dtypes[at])
+
+    def _bytes(self, size: int) -> Array:
+        return self._backend.allocate([c_order((size,), np.dtype(np.uint8), self._backend.device)], 0)[0]
+
+    def _rounds(self, dtypes: Mapping[int, DType]) -> list[_Round]:
+        window, streams = self._window, [_places(each, dtypes) for each in self._pieces]
+        longest = max(end for _, end in streams)
+        widths = {start: min(window, longest - start) for start in range(0, longest, window)}
+        rounds = [_Round(start, self._buffer[: width * len(streams)], []) for start, width in widths.items()]
+        for rank, (places, _) in enumerate(streams):
+            for (at, start, stop), place in places.items():
+                size = dtypes[at].itemsize
+                while start < stop:
+                    first, blocks, parts = rounds[place // window]
+                    length = min((stop - start) * size, first + window - place)
+                    slot = blocks[rank * widths[first] + place - first :][:length].view(dtypes[at])
+                    parts.append(_Part(rank, at, start, slot))
+                    start, place = start + length // size, place + length
+        return rounds
+
+    def average(self, grads: Sequence[Array | None]) -> None:
+        """Into `averaged`. The place of an absent gradient gets no value of any meaning."""
+        for real, stream, rounds in self._reductions:
+            for start, blocks, parts in rounds:
+                for _, at, first, slot in parts:
+                    for source, target in () if grads[at] is None else paired(grads[at], first, slot):
+                        self._backend.copy(target, source)
+                own = stream[start:][: len(blocks) // self._ranks.count].view(real)
+                self._ranks.reduce_scatter(blocks.view(real), own)
+                own /= self._ranks.count
+
+    def gather(self, weights: Sequence[Array]) -> None:
+        """Each rank's pieces of the weights reach all others."""
+        for _, blocks, parts in self._gathers:
+            for _, at, first, slot in (part for part in parts if part.rank == self._ranks.own):
+                for source, target in paired(weights[at], first, slot):
+                    target[...] = source
+            self._ranks.all_gather(blocks)
+            for _, at, first, slot in (part for part in parts if part.rank != self._ranks.own):
+                for target, source in paired(weights[at], first, slot):
+                    target[...] = source

@@ -1,0 +1,174 @@
+"""What test_launch.py runs on every rank. Each rank also trains the plain model on all ranks' data."""
+
+import copy
+import os
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import optim_gpu.torch as ours
+
+from ..support import assert_close
+from ..torch.support import flat
+
+RANK, COUNT, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["SHARED_FOLDER"]
+#: With a large eps, the step shows the gradient's size.
+OPTIONS = [
+    ("AdamW", {"lr": 0.1, "eps": 0.1, "clip_norm": 0.1, "skip_nonfinite": True}),
+    ("NAdam", {"lr": 0.1, "eps": 0.1, "clip_norm": 0.1, "clip_scope": "array", "ema_decay": 0.5}),
+    ("LAMB", {"lr": 0.1, "eps": 0.1}),
+]
+each_rule = pytest.mark.parametrize(("name", "options"), OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    meeting = f"file://{FOLDER}/meeting"
+    dist.init_process_group("gloo", meeting, timeout=timedelta(seconds=90), world_size=COUNT, rank=RANK)
+    # Four ranks are two replicas of two shards.
+    yield (
+        init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")) if COUNT == 4 else init_device_mesh("cpu", (COUNT,))
+    )
+    dist.destroy_process_group()
+
+
+def network():
+    """The last layer has one row, so that some shards are empty."""
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1)).double()
+
+
+def train(model, opt, steps, ranks=(RANK,)):
+    for step in steps:
+        opt.zero_grad()
+        for rank in ranks:
+            x = torch.randn(4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(10 * step + rank))
+            ((model(x) - x[:, :1]).square().mean() / len(ranks)).backward()
+        opt.step()
+
+
+def whole(tensors):
+    return flat(each.full_tensor() if isinstance(each, DTensor) else each for each in tensors)
+
+
+def assert_trained_like_one_process(model, name, options, steps):
+    opt = getattr(ours, name)((plain := network()).parameters(), **options)
+    train(plain, opt, range(steps), range(COUNT))
+    assert_close(whole(model.parameters()), whole(plain.parameters()), steps)
+    return opt
+
+
+@each_rule
+@pytest.mark.parametrize("views", [False, True])
+def test_ddp(name, options, views, mesh):
+    model = DistributedDataParallel(network(), gradient_as_bucket_view=views)
+    train(model, getattr(ours, name)(model.parameters(), **options), range(4))
+    assert_trained_like_one_process(model, name, options, 4)
+
+
+@each_rule
+def test_zero_and_its_checkpoint(name, options, mesh):
+    model, kind = DistributedDataParallel(network()), partial(getattr(ours, name), process_group=dist.group.WORLD)
+    train(model, opt := ZeroRedundancyOptimizer(model.parameters(), kind, **options), range(2))
+    for rank in range(COUNT):
+        opt.consolidate_state_dict(rank)
+        if rank == RANK:
+            saved = copy.deepcopy(opt.state_dict())
+    (opt := ZeroRedundancyOptimizer(model.parameters(), kind, **options)).load_state_dict(saved)
+    train(model, opt, range(2, 4))
+    plain = assert_trained_like_one_process(model, name, options, 4)
+    assert name == "LAMB" or float(opt.optim.grad_norm) == pytest.approx(float(plain.grad_norm), rel=1e-9)
+
+
+def test_a_rank_without_parameters_or_gradients_joins_in(mesh):
+    w = torch.zeros(2)
+    opt = ours.SGD([{"params": [w] if RANK == 0 else []}], 1, clip_norm=1, process_group=dist.group.WORLD)
+    for grad, norm in ((torch.tensor([3.0, 4.0]), 5), (None, 0)):
+        w.grad = grad
+        opt.step()
+        assert opt.grad_norm == norm
+    assert w.tolist() == pytest.approx([-0.6, -0.8] if RANK == 0 else [0, 0])
+
+
+def _both(model, opt):
+    return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, opt), strict=True))
+
+
+@each_rule
+def test_fsdp_and_its_checkpoint(name, options, mesh):
+    def made():
+        fully_shard(model := network(), mesh=mesh)
+        return model, getattr(ours, name)(model.parameters(), **options)
+
+    train(*(first := made()), range(2))
+    dcp.save(_both(*first), checkpoint_id=(folder := f"{FOLDER}/{name}"))
+    dcp.load(saved := _both(*(second := made())), checkpoint_id=folder)
+    set_state_dict(*second, **saved)
+    for model, opt in (first, second):
+        train(model, opt, range(2, 4))
+    assert (whole(first[0].parameters()) == whole(second[0].parameters())).all()
+    plain = assert_trained_like_one_process(model, name, options, 4)
+    assert name == "LAMB" or float(opt.grad_norm) == pytest.approx(float(plain.grad_norm), rel=1e-9)
+
+    # The same checkpoint without shards.
+    opt = getattr(ours, name)((model := network()).parameters(), **options)
+    dcp.load(saved := _both(model, opt), checkpoint_id=folder)
+    set_state_dict(model, opt, **saved)
+    train(model, opt, range(2, 4), range(COUNT))
+    assert_trained_like_one_process(model, name, options, 4)
+
+
+def test_one_shards_overflow_skips_the_step_on_all(mesh):
+    w = distribute_tensor(torch.ones(8), mesh, [Shard(0)] * mesh.ndim)
+    w.grad = torch.ones_like(w)
+    w.grad.to_local()[0] = torch.inf if RANK == 0 else 1
+    (opt := ours.LAMB([w], skip_nonfinite=True)).step()
+    assert opt.skipped
+    assert (w.to_local() == 1).all()
+
+
+def test_replicas_count_once_and_partial_gradients_are_summed(mesh):
+    kinds = [Shard(1), Replicate()]
+    params = [*(distribute_tensor(torch.zeros(1, 4), mesh, [each] * mesh.ndim) for each in kinds), torch.zeros(1)]
+    opt = ours.SGD(params, 1, clip_norm=1.5, zero_grad=True)
+    params[0].grad, params[2].grad = torch.ones_like(params[0]), torch.ones(1)
+    params[1].grad = DTensor.from_local(torch.full((1, 4), 1 / COUNT), mesh, [Partial()] * mesh.ndim)
+    versions = [each._version for each in params]
+    opt.step()
+    assert opt.grad_norm == 3
+    assert whole(params).tolist() == pytest.approx([-0.5] * 9)
+    assert not whole(each.grad for each in params).any()
+    assert all(each._version > version for each, version in zip(params, versions, strict=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"rounding": "stochastic", "state_dtype": "bfloat16"}])
+def test_bfloat16_shards_have_the_bits_of_the_whole(options, mesh):
+    torch.manual_seed(0)
+    plain, grad = torch.randn(2, 7, 9, dtype=torch.bfloat16).unbind()
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    w = distribute_tensor(plain.clone(), mesh, placements)
+    w.grad, plain.grad, found = distribute_tensor(grad, mesh, placements), grad, []
+    for param in (w, plain):
+        opt = ours.AdamW([param], **options)
+        opt.step(), opt.step()
+        found.append(whole([opt.full_precision(param)]))
+    assert (found[0] == found[1]).all()
+
+
+def test_what_cannot_be_sharded_is_refused(mesh):
+    w = distribute_tensor(torch.ones(64), mesh, [Shard(0)] * mesh.ndim)
+    w.grad = torch.ones_like(w)
+    with pytest.raises(ValueError, match="state_dtype: expected no 'int8' for parameter 0"):
+        ours.Adam([w], state_dtype="int8").step()
+    with pytest.raises(ValueError, match="process_group: expected ranks that hold different parameters"):
+        ours.Adam([w], process_group=dist.group.WORLD).step()
