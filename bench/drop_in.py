@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 from .by_hand import CASES, LR
@@ -28,6 +29,11 @@ def checked_contenders(machine: Machine, rule: str, params: list[Any], grad_sets
     optimizers = {NAME: getattr(optim_gpu.torch, rule)(tensors, LR, **CASES[rule].options)}
     steps = {name: opt.step for name, opt in (optimizers | torch_optimizers(machine.torch, rule, tensors)).items()}
     if len(sets) > 1:
-        steps = {name: (lambda step=step: (hand_over(), step())) for name, step in steps.items()}
+        steps = {name: partial(_after, hand_over, step) for name, step in steps.items()}
     check(machine.xp, steps, params, grad_sets)
     return steps | ({REFILL: hand_over} if len(sets) > 1 else {})
+
+
+def _after(first: Step, step: Step) -> None:
+    first()
+    step()

@@ -220,6 +220,8 @@ class Engine:
         for tuning in self._tunings:  # A number in an array may have changed too, and here it is cheap to read.
             check_rate(tuning.lr, HOST)
         check_scale(self.state.grad_scale, HOST)
+        if not self.state.exposed:
+            return
         if (scanned := scan.scan(tuple(self._targets.owners))) and scanned == self._scanned:
             return
         moved = False

@@ -22,6 +22,8 @@ from .settings import Settings
 class StateStore(Mapping[Key, "ParamState"]):
     """`opt.state`: each parameter's state by its key. Memory is taken at the first gradient."""
 
+    exposed = True  #: whether the caller holds the arrays of weights and state, and so could reshape them
+
     def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
         self.rule, self.backend = rule, backend
         self.positions: Mapping[Key, int] = {}

@@ -88,7 +88,7 @@ class Gradients:
             return None
         return Descriptors(_Views(grads), self._layouts, addresses)
 
-    def _read(self, given: list[Any], groups: Sequence[Options]) -> tuple[list[Any], list[Array]]:
+    def _read(self, given: list[Any], groups: Sequence[Options]) -> tuple[list[Any], list[Array] | Descriptors]:
         self._watch, self._present = None, [at for at, grad in enumerate(given) if grad is not None]
         grads, arrays = list(given), [None] * len(given)
         for at in self._present:
@@ -98,7 +98,7 @@ class Gradients:
             self._watch = Watch([grads[at] for at in self._present])
             self._layouts = [None if grad is None else layout_of(grad) for grad in grads]
             self._empty = sum(not grads[at].data_ptr() for at in self._present)
-        return grads, arrays
+        return grads, self._recognise(grads) or arrays
 
     def _as_array(self, grad: Tensor, options: Options, label: str) -> tuple[Tensor, Array]:
         # torch's SGD goes on moving the other rows by their momentum, and a trial needs whole arrays.

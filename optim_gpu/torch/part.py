@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import getitem
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +17,7 @@ from .choices import ON_GPU, Choices
 from .gradients import Gradients
 from .state import Held, TensorStore
 from .tensors import device_number, on_stream, view
-from .watch import Watch
+from .watch import Kept, Watch
 
 
 class Part:
@@ -59,22 +58,17 @@ class Part:
         self._engine.refresh()
 
     def take_note(self) -> None:
-        names = {"step", *self.store.arrays}
-        pairs = [(each.entry, name) for each in self.held for name in each.entry if name in names]
-        self._entries, self._names = [entry for entry, _ in pairs], [name for _, name in pairs]
-        self._watch = Watch(tensors := self._tensors())
-        self._addresses, self.store.entered = self._watch.addresses(tensors), False
+        """Of where the weights and the state lie."""
+        self._watch = Watch(params := self._local(self._params))
+        self._addresses, self.store.entered = self._watch.addresses(params), False
+        self._kept = Kept([each.entry for each in self.held], self.store.arrays.keys(), self._local)
 
-    def _tensors(self) -> list[Any]:
-        tensors = [*self._params, *map(getitem, self._entries, self._names)]
+    def _local(self, tensors: list[Any]) -> list[Any]:
         return list(map(shards.local, tensors)) if self._distributed else tensors
 
     def fits(self) -> bool:
-        """Whether the weights and the state still lie where the engine will write."""
-        try:
-            return self._watch.addresses(self._tensors()) == self._addresses
-        except KeyError:
-            return False
+        """Whether they still lie where the engine will write."""
+        return self._watch.addresses(self._local(self._params)) == self._addresses and self._kept.in_place()
 
     def step(self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, veto: Tensor | None) -> None:
         """`groups` is torch's. `scale` is a number or a tensor."""

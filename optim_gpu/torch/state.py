@@ -127,6 +127,8 @@ def _count(label: str, step: Any) -> Tensor:
 class TensorStore(StateStore):
     """Its arrays are views of the entries' tensors. It enters those that it makes."""
 
+    exposed = False
+
     def __init__(self, rule: Rule, backend: Backend, held: Sequence[Held], options: Sequence[Options]) -> None:
         super().__init__(rule, backend, None)
         self._held, self._made = held, dict[tuple[str, int], Tensor]()

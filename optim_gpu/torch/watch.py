@@ -1,8 +1,10 @@
-"""Notices when tensors are no longer laid out as they were, at little cost for each."""
+"""Notices when tensors have moved or changed their layout. With small ones, this is most of a step's time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -20,6 +22,34 @@ class Watch:
         if len(tensors) == len(self._looks) and (self._quick(*tensors) or list(map(_look, tensors)) == self._looks):
             return list(map(Tensor.data_ptr, tensors))
         return None
+
+
+class Kept:
+    """A cheaper watch on the tensors in entries of `optimizer.state`.
+
+    While its storage lives, a tensor at the same address is taken for the same one. Holding the storages instead
+    would keep state on a device that its owner has moved it from.
+    """
+
+    def __init__(
+        self, entries: Sequence[dict[str, Any]], names: Collection[str], local: Callable[[list[Any]], list[Any]]
+    ) -> None:
+        self._counted = [entry for entry in entries if "step" in entry]
+        self._counts, self._local = [entry["step"] for entry in self._counted], local
+        self._entries = [entry for entry in entries for name in entry if name in names]
+        self._names = [name for entry in entries for name in entry if name in names]
+        self._addresses, self._freed = list(map(Tensor.data_ptr, self._tensors())), list[object]()
+        self._storages = [weakref.ref(each.untyped_storage(), self._freed.append) for each in self._tensors()]
+
+    def _tensors(self) -> list[Any]:
+        return self._local(list(map(getitem, self._entries, self._names)))
+
+    def in_place(self) -> bool:
+        try:
+            counted = all(map(is_, [entry["step"] for entry in self._counted], self._counts))
+            return counted and not self._freed and list(map(Tensor.data_ptr, self._tensors())) == self._addresses
+        except (KeyError, TypeError, RuntimeError):  # It is gone, or no strided tensor.
+            return False
 
 
 def _look(tensor: object) -> object:
