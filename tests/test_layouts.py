@@ -97,6 +97,19 @@ def test_a_fortran_gradient_and_a_strided_weight(xp):
     assert not host(base)[:, 1::2].any()
 
 
+@pytest.mark.parametrize("shape", [(16, 64), (37, 1100), (2, 17, 2100)])
+@pytest.mark.parametrize(("dtype", "options"), [("float64", {}), ("float16", {"rounding": "stochastic"})])
+def test_large_transposed_gradients_give_the_bits_of_plain_ones(xp, shape, dtype, options):
+    """A CPU steps them in tiles."""
+    rng, order = np.random.default_rng(0), [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    start, values = normal(rng, shape, dtype), normal(rng, shape, dtype)
+    param, grad = Placed(xp, start, steps=[-1] * len(shape)), Placed(xp, values, order, offset=2)
+    og.SGD(param.array, 0.1, zero_grad=True, **options).step(grad.array)
+    og.SGD(plain := xp.array(start), 0.1, zero_grad=True, **options).step(xp.array(values))
+    assert (param.read() == host(plain)).all()
+    assert not grad.read().any()
+
+
 def test_a_broadcast_gradient_is_accepted(xp):
     param = ones(xp, (3, 4))
     og.Adam(param, lr=0.1).step(xp.broadcast_to(ones(xp, ()), (3, 4)))

@@ -164,11 +164,13 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
       step.template apply<kPiece, Unaligned>(at, count);
     });
   } else {
-    each_run([&](char* const* run, const int64* strides, int64, int64 count) {
+    const auto step_run = [&](char* const* run, const int64* strides, int64, int64 count) {
       in_pieces<V>(run, strides, count, kWritten, [&](char* const* at, int64, int64 length) {
         apply_adjacent(task.step, at, length, strides[V::kOperands - 1]);
       });
-    });
+    };
+    if (transposed(axes, task.axes)) for_each_tile_row(task, axes, begin, step_run);
+    else each_run(step_run);
   }
 }
 

@@ -64,7 +64,48 @@ INLINE void in_pieces(char* const* start, const int64* strides, int64 count, uns
   }
 }
 
-// The same for int8 state, whose blocks may span runs. It visits a piece at a time, and a short one in a buffer.
+constexpr int kTileRows = 16, kTileBytes = 4096;
+
+// Whether the gradient alone is adjacent along the second axis, so that each run would fetch all its lines anew.
+template <class V>
+INLINE bool transposed(const Axis<V>* axes, int rank) {
+  return V::kAddressing != kRows && rank > 1 && axes[1].stride[kGrad] == item_size<V>(kGrad) &&
+         axes[0].extent >= 4 * kTileRows && axes[1].extent >= kTileRows;
+}
+
+// As for_each_run, but each part stands for a share of the array's tiles. A tile's gradient is turned into a buffer.
+template <class V, class Visit>
+INLINE void for_each_tile_row(const Task<V>& task, const Axis<V>* axes, int64 begin, Visit visit) {
+  constexpr int kSize = item_size<V>(kGrad), kColumns = kTileBytes / kSize;
+  const int64 width = axes[0].extent, height = axes[1].extent, pitch = axes[0].stride[kGrad];
+  const int64 across = (width + kColumns - 1) / kColumns, down = (height + kTileRows - 1) / kTileRows;
+  const int64 tiles = task.size / (width * height) * down * across, parts = (task.size + kPart - 1) / kPart;
+  const auto first_tile = [&](int64 part) { return int64(__int128(tiles) * part / parts); };
+  alignas(64) char buffer[kTileRows][kTileBytes + 64];  // Rows a power of two apart would evict each other.
+  for (int64 tile = first_tile(begin / kPart), end = first_tile(begin / kPart + 1); tile < end; ++tile) {
+    const int64 left = tile % across * kColumns, top = tile / across % down * kTileRows;
+    const int64 columns = width - left < kColumns ? width - left : kColumns;
+    const int64 rows = height - top < kTileRows ? height - top : kTileRows;
+    char* at[V::kOperands];
+    int64 strides[V::kOperands];
+    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k], strides[k] = k == kGrad ? kSize : axes[0].stride[k];
+    seek<V, uint64>(at, (tile / across / down * height + top) * width + left, axes, task.axes, nullptr);
+    for (int64 column = 0; column < columns; ++column) {
+      char* line = at[kGrad] + column * pitch;
+      __builtin_prefetch(reinterpret_cast<char*>(uint64(line) + 16 * pitch));
+      __builtin_prefetch(reinterpret_cast<char*>(uint64(line) + 16 * pitch + kTileRows * kSize - 1));
+      for (int64 row = 0; row < rows; ++row) memcpy(buffer[row] + column * kSize, line + row * kSize, kSize);
+      if (V::kZeroGrad) __builtin_memset(line, 0, rows * kSize);
+    }
+    for (int64 row = 0; row < rows; ++row) {
+      at[kGrad] = buffer[row];
+      visit(at, strides, 0, columns);
+      for (int k = 0; k < V::kOperands; ++k) at[k] = reinterpret_cast<char*>(uint64(at[k]) + axes[1].stride[k]);
+    }
+  }
+}
+
+// The same as in_pieces for int8 state, whose blocks may span runs. A short piece is visited in a buffer.
 template <class V, class Visit>
 INLINE void in_blocks(const Task<V>& task, const Axis<V>* axes, int64 begin, unsigned written, Visit visit) {
   const int64 end = task.size < begin + kPart ? task.size : begin + kPart;
