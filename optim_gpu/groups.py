@@ -197,10 +197,10 @@ class Group:
     def _list_members(self, settings: Settings) -> None:
         whole, switches = self._whole, settings.switches
         factors: Mapping[Key, float] = self._by_name or {}
-        if whole.scaled or whole.skip_nonfinite:
-            switches = switches._replace(conditioned=True, measured=switches.measured or whole.skip_nonfinite)
-        if whole.measured:
-            switches = switches._replace(measured=True)
+        switches = switches._replace(
+            conditioned=switches.conditioned or whole.scaled or whole.skip_nonfinite,
+            measured=switches.measured or whole.measured or whole.skip_nonfinite,
+        )
         self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self.keys]
 
     def _check_against_the_rest(self, options: Options) -> None:

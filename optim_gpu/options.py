@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from .arrays import Array
 from .dtypes import REALS
 from .naming import suggestion
-
-if TYPE_CHECKING:
-    from .scaler import LossScaler
 
 #: A learning rate: a number, or a one-element array on the parameters' device.
 Rate: TypeAlias = float | Array
@@ -197,37 +194,3 @@ def _several(checks: list[Callable[[str, Any], float]], name: str, value: Any) -
         kind = ValueError if isinstance(value, tuple | list) else TypeError
         raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {value!r}")
     return tuple(check(f"{name}[{at}]", value[at]) for at, check in enumerate(checks))
-
-
-class _SharedOptions(TypedDict, total=False):
-    convention: Convention | None
-    clip_norm: float | None
-    clip_scope: Literal["global", "array"]
-    clip_value: float | None
-    bounds: tuple[float | None, float | None] | None
-    ema_decay: float | None
-    decoupled_weight_decay: bool
-    maximize: bool
-    zero_grad: bool
-    rounding: Rounding
-    state_dtype: StateDtype | np.dtype[Any] | type | None
-    seed: int
-    backend: Literal["cuda", "native", "numpy"] | None
-
-
-class FunctionOptions(_SharedOptions, total=False):
-    """The keyword arguments that every step function takes."""
-
-    grad_scale: float | Array | None
-    weight_decay: float
-    lr_mult: float
-    ema: Array | Sequence[Array] | None
-
-
-class ClassOptions(_SharedOptions, total=False):
-    """The keyword arguments that every optimizer class takes."""
-
-    grad_scale: float | Array | LossScaler | None
-    skip_nonfinite: bool
-    weight_decay: float | Schedule
-    lr_mult: float | Mapping[Any, float]

@@ -180,9 +180,9 @@ class _Options:
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         scheduled = {name for name in SCHEDULABLE if saved.get(name) == SCHEDULE}
-        kept = {name: value for name, value in live.items() if callable(value) or is_array(value) or name in scheduled}
-        taken = [name for name in saved if name not in (*kept, *scheduled, "params")]
-        return kept | {name: read_option(self._rule, name, saved[name]) for name in taken}
+        stay = {name: value for name, value in live.items() if callable(value) or is_array(value) or name in scheduled}
+        taken = [name for name in saved if name not in (*stay, *scheduled, "params")]
+        return stay | {name: read_option(self._rule, name, saved[name]) for name in taken}
 
     def _write_later(self, name: str, array: Array, number: float) -> None:
         if isinstance(array, np.ndarray) and not array.flags.writeable:

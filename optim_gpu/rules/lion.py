@@ -8,8 +8,9 @@ import numpy as np
 
 from ..function import Step, take_step
 from ..function_form import Arrays
+from ..keywords import ClassOptions, FunctionOptions
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Rate, Schedule
+from ..options import DEFAULT, Rate, Schedule
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, Tick
 from ..source import KERNELS

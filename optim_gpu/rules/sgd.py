@@ -8,8 +8,9 @@ import numpy as np
 
 from ..function import Step, take_step
 from ..function_form import Arrays
+from ..keywords import ClassOptions, FunctionOptions
 from ..optimizer import Optimizer
-from ..options import DEFAULT, ClassOptions, FunctionOptions, Option, Rate, Schedule, fraction
+from ..options import DEFAULT, Option, Rate, Schedule, fraction
 from ..parameters import Grads, Params
 from ..rule import Block, Options, Rule, State, Tick
 from ..source import KERNELS

@@ -101,8 +101,8 @@ class Gradients:
         return grads, self._recognise(grads) or arrays
 
     def _as_array(self, grad: Tensor, options: Options, label: str) -> tuple[Tensor, Array]:
-        # torch's SGD goes on moving the other rows by their momentum, and a trial needs whole arrays.
-        by_rows = not self._rule.trial and not (self._rule.type == "SGD" and options.momentum)
+        # In torch, momentum goes on moving the other rows. A trial needs whole arrays.
+        by_rows = not self._rule.trial and not getattr(options, "momentum", 0)
         if grad.is_sparse and grad.sparse_dim() == 1 and by_rows:
             check_steppable(values := grad._values(), label)
             return grad, Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
