@@ -64,6 +64,15 @@ class Engine:
 
     def step(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
+        with self.state.lock:
+            try:
+                self._step(given)
+            except KeyboardInterrupt:  # It most likely came as a native step returned.
+                self.state.calls += 1
+                raise
+            self.state.calls += 1
+
+    def _step(self, given: Sequence[Array] | Descriptors | None) -> None:
         backend = self._backend
         if given is None and backend.capturing():
             self._capture()
@@ -76,12 +85,11 @@ class Engine:
                 program.run(self._bound, self._tunings)
             else:
                 self._step_anew(given)
-        self.state.calls += 1
 
     def zero(self, given: Sequence[Array] | None) -> None:
         """Zero gradients, as a step that has no other operand."""
         count = len(self.params.keys)
-        with self._backend.active():
+        with self.state.lock, self._backend.active():
             grads = self._describe(given or self.bound or [], [True] * count)
             known = self._zeroing
             if known is None or known.layouts != grads.layouts or grads.selections or not known.fence.clears(grads):
@@ -190,6 +198,7 @@ class Engine:
         dense = [None if isinstance(each, RowsLayout) else each for each in layouts]
         program = self._backend.load(plan, targets, self.state.ledger(plan.measured, params.whole.skip_nonfinite))
         self._loaded = _Loaded(program, layouts, Fence(self._targets, dense, any(self._written)))
+        self._scanned = scan.scan(tuple(self._targets.owners))  # This step has just checked them.
         return self._loaded
 
     def _list_targets(self) -> None:

@@ -28,8 +28,8 @@ _MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
 class Optimizer:
     """What `SGD`, `Adam` and the other classes share. Make one of those, or derive one with ``rule=``.
 
-    An optimizer updates the arrays that it was given, in place. It is not safe to call one
-    optimizer from two threads at once.
+    An optimizer updates the arrays that it was given, in place. Threads that call `step` or
+    `zero_grad` take turns. Nothing else is safe while another thread steps.
 
     Other Parameters
     ----------------

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -25,7 +26,7 @@ class StateStore(Mapping[Key, "ParamState"]):
     exposed = True  #: whether the caller holds the arrays of weights and state, and so could reshape them
 
     def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
-        self.rule, self.backend = rule, backend
+        self.rule, self.backend, self.lock = rule, backend, threading.RLock()
         self.positions: Mapping[Key, int] = {}
         #: For each name of state, the arrays by their parameter's position.
         self.arrays: dict[str, dict[int, Array]] = {name: {} for name in kept.names(rule)}
