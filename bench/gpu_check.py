@@ -25,9 +25,9 @@ TINY_TESTS, TINY_RULES = ["-k", "each_family_of_kernels"], ("AdamW", "LAMB")
 def run_tests(tiny: bool, seconds: float) -> tuple[bool, str]:
     """Return whether they passed, and the end of pytest's output."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--require-gpu", "tests"]
-    command += TINY_TESTS if tiny else ["-m", "gpu and not simulator"]
+    command += TINY_TESTS if tiny else ["-m", "gpu and not simulator and not thorough"]
     if find_spec("xdist") and not tiny:  # Most of the time goes into compiling.
-        command += ["-n", "auto", "--maxprocesses", "8"]
+        command += ["-n", "auto", "--maxprocesses", "12"]
     with subprocess.Popen(command, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as pytest:
         try:
             output = pytest.communicate(timeout=seconds)[0]

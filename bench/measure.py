@@ -17,7 +17,7 @@ import numpy as np
 
 import optim_gpu as og
 
-from . import ceiling, checkpoints, drop_in, formats, overheads, sparse_rows, whole_step
+from . import ceiling, checkpoints, drop_in, formats, overheads, sparse_rows, start, sweep, whole_step
 from .by_hand import CASES, LR, plain_kernel
 from .contenders import NUMPY, UNBOUND, Step, Unbound, check, contenders
 from .machine import ROOT, Machine, optional
@@ -48,6 +48,7 @@ class Results:
     failures: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     host_seconds: dict[str, float] = field(default_factory=dict)
+    start_seconds: dict[str, float] = field(default_factory=dict)
     temporary_bytes: dict[str, int] = field(default_factory=dict)  #: each CPU backend's peak in a step
 
 
@@ -63,6 +64,9 @@ def measure(
     if machine.on_gpu:
         results.host_seconds = _host_costs(machine, effort, 20 if tiny else 1000)
         yield "host time"
+    if "start" in (only or NAMES):
+        results.start_seconds = start.seconds(machine, tiny)
+        yield "start"
     every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
     if not machine.on_gpu:
         results.notes.append("The copy, the textbook form and the NumPy backend use one thread.")
@@ -93,6 +97,10 @@ def _cases(
     only: Sequence[str],
 ) -> Iterator[tuple[str, str, int, Callable[[], dict[str, Step]]]]:
     """Each case's workload, rule and least bytes (for formats, elements), and what makes and checks its contenders."""
+    for workload, shapes in sweep.shapes(every).items() if machine.on_gpu and "sweep" in (only or NAMES) else ():
+        params, grads = (_random(machine.xp, shapes) for _ in range(2))
+        steps = partial(sweep.checked_contenders, machine.xp, params, grads, tiny)
+        yield f"sweep {workload}", "Adam", CASES["Adam"].least_bytes * elements(shapes), steps
     for workload, shapes in every.items():
         if only and workload not in only:
             continue
@@ -120,6 +128,10 @@ def _cases(
     if "formats" in (only or NAMES) and optional("ml_dtypes"):
         steps = partial(formats.checked_contenders, machine, _random(machine.xp, every["resnet50"]))
         yield "formats", "AdamW", elements(every["resnet50"]), steps
+    if "transposed" in (only or NAMES):
+        shapes = [shape for shape in every["gpt2"][:14] if shape[1:]][-4:]
+        steps = partial(overheads.transposed_contenders, machine.xp, *(_random(machine.xp, shapes) for _ in range(2)))
+        yield "transposed", "Adam", CASES["Adam"].least_bytes * elements(shapes), steps
     if "checkpoint" in (only or NAMES) and optional("safetensors"):
         params, grads = (_random(machine.xp, every["resnet50"]) for _ in range(2))
         (ROOT / "build").mkdir(exist_ok=True)  # The usual temporary folder may be in memory.

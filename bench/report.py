@@ -27,6 +27,7 @@ def markdown(results: Results, title: str, preface: str = "") -> str:
         for target in targets(results)
     ]
     host = [(name, _number(seconds * 1e6, ".1f")) for name, seconds in results.host_seconds.items()]
+    first = [(name, _number(seconds * 1e3, ".0f")) for name, seconds in results.start_seconds.items()]
     steps = [
         (
             *row[:3],
@@ -47,6 +48,7 @@ def markdown(results: Results, title: str, preface: str = "") -> str:
         preface,
         table("Targets", ("ratio", "target", "measured", "met"), goals),
         table("Host time of Adam, launches included", ("call", "µs"), host),
+        table("In a new process", ("work", "median ms"), first),
         table("Steps, in float32 unless named", columns, steps),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

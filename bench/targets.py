@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import ceiling, checkpoints, drop_in, formats, sparse_rows, whole_step
+from . import ceiling, checkpoints, drop_in, formats, sparse_rows, start, sweep, whole_step
 from .contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 from .measure import Results, Row
 
@@ -27,8 +27,18 @@ class Target(NamedTuple):
 def targets(results: Results) -> list[Target]:
     """Those that the results so far can answer. The GPU's are set for an H100 or H200."""
     found = [*_host_targets(results.host_seconds)] if results.host_seconds else []
+    if results.start_seconds:
+        found.append(Target(f"{start.IMPORT}, ms", results.start_seconds[start.IMPORT] * 1e3, 50, at_most=True))
     for (workload, rule), rows in by_case(results).items():
-        if workload == "checkpoint":
+        if workload.startswith("sweep"):
+            best, usual = (
+                min((rows[name] for name in rows if name != "copy"), key=lambda row: row.seconds),
+                rows[sweep.USUAL],
+            )
+            found.append(
+                Target(f"{workload}: time over the best ({best.contender})", usual.seconds / best.seconds, 1.02, True)
+            )
+        elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
         elif drop_in.NAME in rows:
             found += _drop_in_targets(workload, rule, rows, results.on_gpu)

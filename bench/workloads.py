@@ -38,7 +38,7 @@ def gpt2() -> list[Shape]:
 
 
 DENSE = ("large", "resnet50", "gpt2", "small")
-NAMES = (*DENSE, "torch", "formats", "rows", "checkpoint", "function", "growth")
+NAMES = (*DENSE, "sweep", "torch", "formats", "transposed", "rows", "checkpoint", "function", "growth", "start")
 
 #: The sparse gradient's size.
 ROWS, ROW_WIDTH = 1000, 16

@@ -23,18 +23,22 @@ INLINE void copy(volatile char* to, const volatile char* from, int size) {
   for (int i = 0; i < size; ++i) to[i] = from[i];
 }
 
-struct Wide {  // aligned to 16 bytes
+// Aligned to 16 bytes. optim_gpu/backends/cuda_kernels.py sets OG_STREAMING.
+struct Wide {
   template <class S, int N>
   static INLINE void read(const char* address, S (&values)[N]) {
     float4 words[sizeof values / 16];
-    for (int i = 0; i < sizeof values / 16; ++i) words[i] = global<float4>(address)[i];
+    for (int i = 0; i < sizeof values / 16; ++i)
+      words[i] = OG_STREAMING & 1 ? __ldcs(global<float4>(address) + i) : global<float4>(address)[i];
     memcpy(values, words, sizeof values);
   }
   template <class S, int N>
   static INLINE void write(char* address, const S (&values)[N]) {
     float4 words[sizeof values / 16];
     memcpy(words, values, sizeof values);
-    for (int i = 0; i < sizeof values / 16; ++i) global<float4>(address)[i] = words[i];
+    for (int i = 0; i < sizeof values / 16; ++i)
+      if (OG_STREAMING & 2) __stcs(global<float4>(address) + i, words[i]);
+      else global<float4>(address)[i] = words[i];
   }
 };
 

@@ -23,6 +23,8 @@ Kernel: TypeAlias = Any
 BLOCK = 128  #: threads in a block
 #: Real numbers for each block of the apply and of the measure phase. docs/performance.md says why.
 CHUNK, PART = 2048, 16384
+#: Cache hints: 1 marks wide loads as streaming, and 2 wide stores. bench/sweep.py tries other values of these.
+STREAMING = 0
 
 _SHARED_TABLES = "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 header"
 _GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
@@ -184,14 +186,14 @@ def _check_source(variant: Variant) -> None:
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
     if not variant.rule.source.built_in:
         _check_source(variant)
-    # Room for 8 blocks on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
+    # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
     # would the 8 or 16 elements that fill 16 bytes of a narrow one.
     sizes = [named(kind).itemsize for kind in variant.walked if kind]
-    blocks = {1: 2, 2: 4}.get(min(sizes), 8 if len(sizes) < 6 else 6)
+    blocks = max({1: 256, 2: 512}.get(min(sizes), 1024 if len(sizes) < 6 else 768) // BLOCK, 1)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"
-    return _kernel(name, assemble(variant, driver) + bounds, arguments, body)
+    return _kernel(name, f"#define OG_STREAMING {STREAMING}\n{assemble(variant, driver)}{bounds}", arguments, body)
 
 
 def _kernel(name: str, preamble: str, arguments: str, body: str) -> Kernel:
