@@ -23,6 +23,8 @@ from .tensors import name_of
 SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 #: Stands for a one-element GPU tensor, which is read there when the step runs.
 ON_GPU: Any = object()
+#: torch takes 0 and 1 for these too.
+_FLAGS = {"maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay"}
 _WHOLE = ("grad_scale", "skip_nonfinite", "seed", "convention")
 
 
@@ -39,7 +41,7 @@ def read(group: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
 
 def _frozen(key: str, value: Any) -> Any:
     if type(value) in (float, bool, int, str) or value is None:
-        return value
+        return bool(value) if key in _FLAGS and value in (0, 1) else value
     if isinstance(value, tuple | list):
         return tuple([_frozen(key, each) for each in value])
     if isinstance(value, Tensor | np.ndarray):

@@ -37,9 +37,11 @@ class Meeting:
         self._totals.append(own)
         self._go_on()
         if self.total is None:
-            total = torch.stack([each.to(own.device) for each in self._totals]).sum(0)
-            self.total = shards.add_up(total, self._groups)
+            self.total = self.over_ranks(torch.stack([each.to(own.device) for each in self._totals]).sum(0))
         return self.total
+
+    def over_ranks(self, own: Tensor) -> Tensor:
+        return shards.add_up(own.clone(), self._groups) if self._groups else own
 
 
 class Seat:

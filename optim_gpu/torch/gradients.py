@@ -23,7 +23,7 @@ class Taken(NamedTuple):
     tensors: Sequence[Tensor | None]
     stepped: Sequence[Tensor]  #: the parameters that have one
     zeroed: Sequence[Tensor] = ()  #: in the step
-    unreached: Sequence[Tensor] = ()  #: those of them that the step sees only as copies
+    unreached: Sequence[Tensor] = ()  #: those of them that the step sees only as copies, or whose indices would stay
 
     def mark(self) -> None:
         """Tell autograd what the step writes."""
@@ -71,7 +71,7 @@ class Gradients:
             stepped = [stepped[at] for at in self._present]
         if self._distributed:
             stepped = [*stepped, *map(shards.local, stepped)]
-        unreached = [given[at] for at in zeroed if grads[at] is not shards.local(given[at])]
+        unreached = [given[at] for at in zeroed if given[at].is_sparse or grads[at] is not shards.local(given[at])]
         return Taken(arrays, grads, stepped, [given[at] for at in zeroed], unreached)
 
     def _recognise(self, grads: list[Any]) -> Descriptors | None:
@@ -104,6 +104,9 @@ class Gradients:
         # In torch, momentum goes on moving the other rows. A trial needs whole arrays.
         by_rows = not self._rule.trial and not getattr(options, "momentum", 0)
         if grad.is_sparse and grad.sparse_dim() == 1 and by_rows:
+            if not grad._nnz():  # torch counts the step, and the engine does for a row that it passes over.
+                nowhere, zeros = grad._indices().new_full((1, 1), -1), grad._values().new_zeros(1, *grad.shape[1:])
+                grad = torch.sparse_coo_tensor(nowhere, zeros, grad.shape, is_coalesced=True, check_invariants=False)
             check_steppable(values := grad._values(), label)
             return grad, Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
         grad = (grad if grad.layout == torch.strided else grad.to_dense()).resolve_conj().resolve_neg()

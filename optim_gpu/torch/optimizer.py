@@ -18,7 +18,7 @@ from ..settings import settle
 from . import shards
 from .choices import SWITCHES, Choices, read, spellings
 from .run import Run
-from .state import Held, conformed
+from .state import Held, conformed, state_view
 from .tensors import numpy_dtype, torch_dtype, view
 
 
@@ -48,6 +48,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     _rule: ClassVar[Rule]
     _names: ClassVar[dict[str, str]]  #: our options by their keys in a group
+    #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
+    _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
     _step_supports_amp_scaling = True
     _run: Run | None
     _given: object  #: the options that `_run` has taken
@@ -77,8 +79,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._backend, self._process_group, self._built = backend, process_group, False
         self._run = None
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
-        self._built = True
         self._check(self.param_groups)
+        self._built = True
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Options that torch lacks stand in a group only if they were given, so that its keys are torch's."""
@@ -146,6 +148,17 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._choices([read(group, self._names) for group in groups], keys)
 
     def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
+        for options in given:
+            if self._process_group is not None and isinstance(factors := options.get("lr_mult"), Mapping):
+                for key in (key for key in factors if not isinstance(key, str)):
+                    raise ValueError(
+                        f"lr_mult: expected names, since each rank counts its own parameters; found {key!r}"
+                    )
+        if self._built:  # torch asks for momentum beside nesterov only at first, and a scheduler may bring it to 0.
+            given = [
+                each | {"nesterov": False} if each.get("nesterov") and each.get("momentum") == 0 else each
+                for each in given
+            ]
         try:
             return Choices.of(self._rule, given, keys)
         except (TypeError, ValueError) as error:
@@ -180,8 +193,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         weights, remainder = (shards.local(x) for x in (param.detach(), self.state.get(param, {}).get(REMAINDER)))
         if remainder is None or weights.element_size() != 2:
             return param.detach().to(torch_dtype(computed(numpy_dtype(param.dtype))), copy=True)
-        flat = [each.cpu().contiguous().view(-1) for each in (weights, remainder)]
-        joined = torch.from_numpy(join(*map(view, flat)))
+        weights_here, remainder_here = (each.cpu().contiguous() for each in (weights, remainder))
+        joined = torch.from_numpy(join(view(weights_here).ravel(), state_view(REMAINDER, remainder_here).ravel()))
         return shards.shard_of(joined.view(weights.shape).to(weights.device), param)
 
     def state_dict(self) -> dict[str, Any]:
@@ -240,3 +253,5 @@ def _with_plain_counts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             count = int(entry["step"])
             dtype = torch.float32 if count <= 2**24 else torch.float64
             state[number] = entry | {"step": torch.tensor(count, dtype=dtype, device="cpu")}
+            for name in () if count else entry.keys() & optimizer._begun_by_a_step:
+                del state[number][name]

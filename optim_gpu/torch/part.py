@@ -61,7 +61,7 @@ class Part:
         """Of where the weights and the state lie."""
         self._watch = Watch(params := self._local(self._params))
         self._addresses, self.store.entered = self._watch.addresses(params), False
-        self._kept = Kept([each.entry for each in self.held], self.store.arrays.keys(), self._local)
+        self._kept = Kept([each.entry for each in self.held], {"step", *self.store.arrays}, self._local)
 
     def _local(self, tensors: list[Any]) -> list[Any]:
         return list(map(shards.local, tensors)) if self._distributed else tensors

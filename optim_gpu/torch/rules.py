@@ -37,6 +37,8 @@ def _passed_on(declared: F) -> F:
 class SGD(Optimizer, rule=sgd.RULE):
     """`optim_gpu.SGD`, in place of `torch.optim.SGD`."""
 
+    _begun_by_a_step = ("momentum_buffer",)
+
     @_passed_on
     def __init__(
         self,

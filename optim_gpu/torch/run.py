@@ -15,7 +15,7 @@ from .choices import Choices
 from .combine import Meeting, Seat
 from .part import Part
 from .state import Held
-from .tensors import check_steppable, device_number
+from .tensors import check_steppable, device_number, is_plain
 
 
 class Run:
@@ -33,7 +33,7 @@ class Run:
         self._params, self._idle = [each.param for each in held], []
         by_device: dict[int, list[int]] = {}
         for at, each in enumerate(held):
-            if not each.entry and each.param.grad is None:
+            if each.param.grad is None and (not each.entry or _is_released(each.param)):
                 self._idle.append(at)
                 continue
             if shards.is_distributed(each.param):
@@ -58,14 +58,15 @@ class Run:
 
     def _note_entries(self) -> None:
         self._known = [*self._state, *self._state.values()]
-        self._names = sum(map(len, self._state.values()))
+        self._entries = [entry for entry in self._state.values() if isinstance(entry, dict)]
+        self._names = sum(map(len, self._entries))
 
     def fits(self, params: list[Tensor], grads: list[Any], state: Mapping[Tensor, Any]) -> bool:
         return (
             state is self._state
             and _same(params, self._params)
             and _same([*state, *state.values()], self._known)
-            and sum(map(len, state.values())) == self._names
+            and sum(map(len, self._entries)) == self._names
             and all(grads[at] is None for at in self._idle)
             and all(part.fits() for part in self._parts)
         )
@@ -75,13 +76,15 @@ class Run:
             part.edit(choices)
         self.choices = choices
 
-    def step(self, grads: list[Any], *arguments: Any) -> None:
+    def step(self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, veto: Tensor | None) -> None:
         """The arguments are those of `Part.step`."""
+        if veto is not None:
+            veto = self._meeting.over_ranks(torch.as_tensor(veto, dtype=torch.float32))
 
         def take(part: Part, own: list[Any]) -> None:
             if any(grad is not None for grad in own):
                 self.reporting = part
-                part.step(own, *arguments)
+                part.step(own, groups, scale, veto)
 
         self.reporting = None
         shares = [grads if len(places) == len(grads) else [grads[at] for at in places] for places in self._places]
@@ -94,6 +97,11 @@ class Run:
                 if part.store.entered:
                     part.take_note()
                     self._note_entries()
+
+
+def _is_released(param: Tensor) -> bool:
+    """Offloading takes a parameter's memory away for a while, and leaves its state."""
+    return not shards.is_distributed(param) and not (param.numel() and is_plain(param))
 
 
 def _same(new: list[Any], old: list[Any]) -> bool:

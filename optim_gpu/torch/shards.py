@@ -34,7 +34,10 @@ def shard_of(tensor: Tensor, param: Any) -> Tensor:
     """Local state, in the form that a checkpoint of its parameter needs."""
     if not is_distributed(param):
         return tensor
-    return type(param).from_local(tensor, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+    shape, stride = param.shape, param.stride()
+    if tensor.ndim > param.ndim:  # pairs of bytes
+        shape, stride = torch.Size([*shape, 2]), (*(2 * each for each in stride), 1)
+    return type(param).from_local(tensor, param.device_mesh, param.placements, shape=shape, stride=stride)
 
 
 def sharded_over(param: Any) -> tuple[Any, ...]:
@@ -50,11 +53,11 @@ def _sharded_axes(param: Any) -> list[tuple[int, int]]:
 
 
 def first_index(param: Any) -> int:
-    """Where the local shard begins in C order. Shards of the first axis so get the noise of the whole."""
+    """Where the shard's noise begins. Shards of the first axis get that of the whole, and others their own."""
     index, extents = 0, list(param.shape)
     for axis, dim in _sharded_axes(param) if is_distributed(param) else ():
         extents[dim] = -(-extents[dim] // param.device_mesh.size(axis))
-        index += param.device_mesh.get_local_rank(axis) * extents[dim] * math.prod(param.shape[dim + 1 :])
+        index += param.device_mesh.get_local_rank(axis) * math.prod(extents)
     return index
 
 

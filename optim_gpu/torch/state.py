@@ -47,12 +47,12 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any]) 
     lacking = [name for name in [*always, "step"] if always and name not in entry]
     if entry and lacking:
         raise ValueError(f"state of {held.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
-    layouts = {name: _signed(x) for name, x in kept.layouts(rule, options, layout_of(shards.local(held.param))).items()}
+    layouts = {name: _paired(x) for name, x in kept.layouts(rule, options, layout_of(shards.local(held.param))).items()}
+    if REMAINDER in entry and (REMAINDER not in layouts or not _has_dtype(entry[REMAINDER], layouts[REMAINDER])):
+        del entry[REMAINDER]  # It means nothing beside other weights, nor after a torch optimizer has cast it.
     arrays = {name: _local(name, entry.pop(name), held, rule) for name in kept.names(rule) if name in entry}
     for name in [each.name for each in rule.states if each.name in arrays and not each.scalar]:
         _recode(arrays, name, name + SCALES in layouts, f"{name} of {held.label}")
-    if REMAINDER in arrays and (REMAINDER not in layouts or not _has_dtype(arrays[REMAINDER], layouts[REMAINDER])):
-        del arrays[REMAINDER]  # It means nothing beside other weights, nor after a torch optimizer has cast it.
     for name, tensor in arrays.items():
         if _lies_as(tensor, layouts[name]) and _is_in(tensor, own.get(name)):
             entry[name] = own[name]
@@ -65,17 +65,23 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any]) 
     return entry
 
 
-def _signed(layout: Layout) -> Layout:
-    """The scales of int8 state are kept as int16, since torch cannot unpickle uint16."""
-    return (*layout[:2], named("int16"), layout[3]) if layout[2].kind == "u" else layout
+def _paired(layout: Layout) -> Layout:
+    """16-bit integers are kept as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
+    shape, strides, dtype, device = layout
+    return ((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
+
+
+def state_view(name: str, tensor: Tensor) -> Array:
+    array = view(tensor)
+    return array.view(np.int16 if name == REMAINDER else np.uint16)[..., 0] if tensor.dtype == torch.uint8 else array
 
 
 def _is_elementwise(name: str, rule: Rule) -> bool:
     return not any(name == each.name + SCALES or (name == each.name and each.scalar) for each in rule.states)
 
 
-def _has_dtype(tensor: Tensor, layout: Layout) -> bool:
-    return str(tensor.dtype) == f"torch.{layout[2].name}"
+def _has_dtype(tensor: object, layout: Layout) -> bool:
+    return isinstance(tensor, Tensor) and str(tensor.dtype) == f"torch.{layout[2].name}"
 
 
 def _lies_as(tensor: Tensor, layout: Layout) -> bool:
@@ -96,7 +102,8 @@ def _local(name: str, value: Any, held: Held, rule: Rule) -> Tensor:
         if not name.endswith(SCALES) and tensor.numel() != 1:
             raise ValueError(f"{label}: expected one element, found shape {tuple(tensor.shape)}")
         return tensor.detach()
-    if tensor.shape != param.shape or tensor.is_complex() != param.is_complex():
+    pair = (2,) if name == REMAINDER and tensor.dtype == torch.uint8 else ()
+    if tensor.shape != (*param.shape, *pair) or tensor.is_complex() != param.is_complex():
         found = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
         raise ValueError(f"{label}: expected it to go with {param.dtype} of shape {tuple(param.shape)}, found {found}")
     return shards.local(shards.placed_like(tensor, param, label)).detach().to_dense()
@@ -106,12 +113,12 @@ def _recode(arrays: dict[str, Tensor], name: str, coded: bool, label: str) -> No
     """Into or out of int8, by way of the host."""
     values, scales = arrays[name], arrays.get(name + SCALES)
     if values.dtype == torch.int8 or scales is not None:
-        expected = (torch.int8, torch.int16, kept.blocks(values.shape))
+        expected = (torch.int8, torch.uint8, 2 * kept.blocks(values.shape))
         if scales is None or (values.dtype, scales.dtype, scales.numel()) != expected:
-            raise ValueError(f"{label}: expected floats, or int8 codes with their int16 {name + SCALES}")
+            raise ValueError(f"{label}: expected floats, or int8 codes with their {name + SCALES}")
     if coded and scales is None:
         codes, found = encode(values.float().cpu().numpy().reshape(-1), MIDDLE)
-        arrays[name], arrays[name + SCALES] = torch.from_numpy(codes), torch.from_numpy(found.view(np.int16))
+        arrays[name], arrays[name + SCALES] = torch.from_numpy(codes), torch.from_numpy(found.view(np.uint8))
     elif not coded and scales is not None:
         codes, found = (each.cpu().numpy().reshape(-1) for each in (values, scales))
         arrays[name] = torch.from_numpy(decode(codes, found.view(np.uint16)))
@@ -140,7 +147,7 @@ class TensorStore(StateStore):
             each.entry.update(entry)
             counts[at, STEPS] = int(entry.get("step", 0))
             for name in entry.keys() & self.arrays.keys():
-                self.arrays[name][at] = self._view(name, shards.local(entry[name]))
+                self.arrays[name][at] = state_view(name, shards.local(entry[name]))
                 counts[at, USED] |= used_bit(name) if counts[at, STEPS] else 0
         self._counts = self.new(counts.shape, "int64").zero_()
         if counts.any():  # The copy waits for a GPU.
@@ -155,17 +162,14 @@ class TensorStore(StateStore):
     def new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return empty(c_order(shape, named(dtype), self.backend.device))
 
-    def _view(self, name: str, tensor: Tensor) -> Array:
-        return view(tensor).view(np.uint16) if tensor.dtype == torch.int16 and name != REMAINDER else view(tensor)
-
     def allocate(
         self, layouts: Mapping[tuple[str, int], Layout], value: float, params: Descriptors
     ) -> dict[tuple[str, int], Array]:
         made = {}
         for (name, at), layout in layouts.items():
-            start = int(np.uint16(value).view(np.int16)) if layout[2].kind == "u" else in_every_part(value, layout[2])
-            self._made[name, at] = empty(_signed(layout)).fill_(start)
-            made[name, at] = self._view(name, self._made[name, at])
+            self._made[name, at] = empty(_paired(layout))
+            made[name, at] = state_view(name, self._made[name, at])
+            made[name, at].fill(in_every_part(value, layout[2]))
         return made
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:

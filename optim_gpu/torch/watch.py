@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from operator import getitem, is_
+from operator import getitem
 from typing import Any
 
 import torch
@@ -27,27 +27,29 @@ class Watch:
 class Kept:
     """A cheaper watch on the tensors in entries of `optimizer.state`.
 
-    While its storage lives, a tensor at the same address is taken for the same one. Holding the storages instead
-    would keep state on a device that its owner has moved it from.
+    The same tensor at the same address is taken to have its layout still. Holding the tensors or their storages would
+    keep state on a device that its owner has moved it from.
     """
 
     def __init__(
         self, entries: Sequence[dict[str, Any]], names: Collection[str], local: Callable[[list[Any]], list[Any]]
     ) -> None:
-        self._counted = [entry for entry in entries if "step" in entry]
-        self._counts, self._local = [entry["step"] for entry in self._counted], local
         self._entries = [entry for entry in entries for name in entry if name in names]
         self._names = [name for entry in entries for name in entry if name in names]
-        self._addresses, self._freed = list(map(Tensor.data_ptr, self._tensors())), list[object]()
-        self._storages = [weakref.ref(each.untyped_storage(), self._freed.append) for each in self._tensors()]
+        self._local, self._freed = local, list[object]()
+        self._places = self._where(tensors := self._tensors())
+        watched = [*tensors, *(each.untyped_storage() for each in local(tensors))]
+        self._alive = [weakref.ref(each, self._freed.append) for each in watched]
 
     def _tensors(self) -> list[Any]:
-        return self._local(list(map(getitem, self._entries, self._names)))
+        return list(map(getitem, self._entries, self._names))
+
+    def _where(self, tensors: list[Any]) -> tuple[list[int], list[int]]:
+        return list(map(id, tensors)), list(map(Tensor.data_ptr, self._local(tensors)))
 
     def in_place(self) -> bool:
         try:
-            counted = all(map(is_, [entry["step"] for entry in self._counted], self._counts))
-            return counted and not self._freed and list(map(Tensor.data_ptr, self._tensors())) == self._addresses
+            return not self._freed and self._where(self._tensors()) == self._places
         except (KeyError, TypeError, RuntimeError):  # It is gone, or no strided tensor.
             return False
 

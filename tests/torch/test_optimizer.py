@@ -386,3 +386,39 @@ def test_a_compiled_model_and_a_compiled_loop_train(compiler):
         torch.compile(train, backend=compiler)(model, both[0])
         train(twin, both[1]), train(twin, both[1])
     assert_agree(*both, 6)
+
+
+def _embeddings(make, batches):
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(5, 3, padding_idx=0, sparse=True)
+    opt = make(table.parameters())
+    for batch in batches:
+        if not opt.defaults.get("zero_grad"):
+            opt.zero_grad()
+        table(torch.tensor(batch)).square().sum().backward()
+        opt.step()
+    return opt
+
+
+def test_a_sparse_gradient_that_the_step_zeroes_loses_its_rows():
+    batches = [[1], [2], [3]]
+    zeroing = _embeddings(lambda params: ours.Adam(params, 0.1, zero_grad=True), batches)
+    assert bits(zeroing) == bits(_embeddings(lambda params: ours.Adam(params, 0.1), batches))
+    assert weights(zeroing)[0].grad._nnz() == 0
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_a_sparse_gradient_without_rows_counts_as_a_step():
+    makers = [lambda params, m=module: m.Adagrad(params, 0.1, lr_decay=0.5) for module in (ours, torch.optim)]
+    assert_agree(*(_embeddings(make, [[1, 1, 2], [0], [2]]) for make in makers), 3)
+
+
+def test_flags_may_be_numbers_and_a_scheduler_may_take_nesterovs_momentum(device):
+    both = pair("SGD", device, lr=0.1, momentum=0.9, nesterov=1, maximize=0)
+    for step, momentum in enumerate([0.9, 0, 0.5]):
+        for opt in both:
+            opt.param_groups[0]["momentum"] = momentum
+        run(*both, steps=[step])
+    assert_agree(*both, 3)
+    with pytest.raises(ValueError, match="momentum: expected more than 0 with nesterov"):
+        ours.SGD(parameters(device), nesterov=True)

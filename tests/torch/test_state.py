@@ -59,8 +59,9 @@ def test_a_run_whose_first_step_was_skipped_resumes(device):
     give_gradients(opt, 0)
     params[0].grad[0] = torch.inf
     opt.step()
-    run(opt, other := resumed(opt, ours.SGD), steps=2)
+    run(opt, other := resumed(opt, ours.SGD), theirs := resumed(opt, torch.optim.SGD), steps=2)
     assert bits(opt) == bits(other)
+    assert_agree(opt, theirs, 2)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -108,7 +109,7 @@ def test_a_large_count_survives(device):
         (lambda saved: saved["state"][1].pop("exp_avg_sq"), r"expected that of Adam, .* without \['exp_avg_sq'\]"),
         (lambda saved: saved["state"][1].pop("step"), r"without \['step'\]"),
         (lambda saved: saved["state"][1].update(exp_avg=torch.ones(1)), r"exp_avg of parameter 1: .* shape \(33,\)"),
-        (lambda saved: saved["state"][1].update(exp_avg=torch.ones(33, dtype=torch.int8)), "with their int16"),
+        (lambda saved: saved["state"][1].update(exp_avg=torch.ones(33, dtype=torch.int8)), "with their exp_avg_scale"),
         (lambda saved: saved["state"][1].update(step=-1), "step of parameter 1"),
         (lambda saved: saved["param_groups"][0].update(eps=-1), "eps: expected"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), "doesn't match the size"),
@@ -131,5 +132,40 @@ def test_hooks_see_plain_state():
     opt.register_load_state_dict_pre_hook(lambda _, saved: saved["state"][0].update(step=7))
     opt.register_load_state_dict_post_hook(lambda _: seen.append(opt.state[params[0]]["remainder"].dtype))
     opt.load_state_dict(opt.state_dict())
-    assert seen == [torch.float32, torch.int16]
+    assert seen == [torch.float32, torch.uint8]
     assert opt.state[params[0]]["step"] == 7
+
+
+def _shared(entry):
+    for tensor in entry.values():
+        tensor.share_memory_()
+
+
+def _recounted(entry):
+    entry["step"].data = torch.full_like(entry["step"], 7)
+
+
+def _transposed(entry):
+    entry.update({name: entry[name].t() for name in ("exp_avg", "exp_avg_sq")})
+
+
+@pytest.mark.parametrize("change", [_shared, _recounted, _transposed])
+def test_state_that_moves_or_becomes_a_view_is_followed(change):
+    both = [module.Adam(parameters("cpu", shapes=[(4, 4)]), 0.1) for module in (ours, torch.optim)]
+    run(*both, steps=2)
+    for opt in both:
+        change(opt.state[weights(opt)[0]])
+    run(*both, steps=range(2, 5))
+    assert_agree(*both, 5)
+    assert len({int(opt.state[weights(opt)[0]]["step"]) for opt in both}) == 1
+
+
+def test_a_released_parameter_and_foreign_entries_do_not_stop_the_rest(device):
+    run(*(both := pair("Adam", device)), steps=1)
+    for opt in both:
+        opt.state["epoch"], released = 5, weights(opt)[0]
+        kept, released.grad, released.data = released.data, None, released.new_empty(0)
+        opt.step()
+        released.data = kept
+    run(*both, steps=[1])
+    assert_agree(*both, 3)
