@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     stop: int
 
 
-def divide(sizes: dict[int, int], kinds: Sequence[Hashable], ranks: int) -> list[list[Piece]]:
+def divide(sizes: dict[int, int], kinds: Sequence[Hashable], ranks: int, first: int = 0) -> list[list[Piece]]:
     """Each rank's pieces of the parameters at these positions.
 
     Arrays of one kind, which have equally much state for each element, are laid end to end and cut evenly. So there
@@ -26,7 +26,7 @@ def divide(sizes: dict[int, int], kinds: Sequence[Hashable], ranks: int) -> list
     for param, kind in zip(sizes, kinds, strict=True):
         pools.setdefault(kind, []).append(param)
     pieces: list[list[Piece]] = [[] for _ in range(ranks)]
-    for turn, pool in enumerate(pools.values()):
+    for turn, pool in enumerate(pools.values(), first):
         total, before, rank = sum(sizes[param] for param in pool), 0, 0
         for param in pool:
             start = 0

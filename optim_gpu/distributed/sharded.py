@@ -93,7 +93,7 @@ class Sharded:
         sizes = {params.positions[key]: weights[params.positions[key]].size for each in added for key in each.keys}
         kinds = [_kind(each, weights[params.positions[key]]) for each in added for key in each.keys]
         runs = {at: [(0, 0)] * self._ranks.count for at in sizes}
-        for rank, pieces in enumerate(divide(sizes, kinds, self._ranks.count)):
+        for rank, pieces in enumerate(divide(sizes, kinds, self._ranks.count, len(params.groups) - len(added))):
             self._pieces[rank] += pieces
             for at, start, stop in pieces:
                 runs[at][rank] = start, stop
@@ -158,19 +158,26 @@ class Sharded:
 
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters, as `Optimizer.add_param_group` does."""
-        whole, ranks = self._whole, self._ranks
-        before = whole._engine.params, whole._engine.bound
+        before, ranks = self._whole, self._ranks
         try:
             with ranks.together():
-                self._own._engine.refresh()
-                whole.add_param_group(group, grads=grads)
+                self._whole = self._with_own_options(before)
+                self._whole.add_param_group(group, grads=grads)
                 self._agree_on_arrays()
         except Exception:
-            whole._take(*before)
+            self._whole = before
             raise
         with ranks.together():
             self._own.add_param_group(*self._divide([group]))
             self._connect()
+
+    def _with_own_options(self, whole: Optimizer) -> Optimizer:
+        """Edits and checkpoints reach only the optimizer that steps."""
+        self._own._engine.refresh()
+        own, engine = self._own._engine.params, whole._engine
+        pairs = zip(own.groups, engine.params.groups, strict=True)
+        groups = [group.options() | {"params": arrays.arrays()} for group, arrays in pairs]
+        return type(whole)(groups, grads=engine.bound, **own.defaults | {"backend": whole._backend_asked})
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
         """As `Optimizer.full_precision`: the whole array, on every rank."""
@@ -244,7 +251,8 @@ class Sharded:
 
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
-        self._own.lr = lr
+        with self._ranks.together():
+            self._own.lr = lr
 
     @property
     def grad_norm(self) -> Array | None:

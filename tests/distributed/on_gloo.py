@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -100,8 +100,37 @@ def test_a_rank_without_parameters_or_gradients_joins_in(mesh):
     assert w.tolist() == pytest.approx([-0.6, -0.8] if RANK == 0 else [0, 0])
 
 
-def _both(model, opt):
-    return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, opt), strict=True))
+def test_a_skip_by_one_ranks_scaler_is_shared(mesh):
+    w, scaler = torch.ones(2, requires_grad=True), torch.amp.GradScaler("cpu")
+    opt = ours.AdamW([w], clip_norm=1, process_group=dist.group.WORLD)
+    scaler.scale((w * (torch.nan if RANK == 0 else 1)).sum()).backward()
+    scaler.step(opt)
+    assert (bool(opt.skipped), w.tolist()) == (True, [1, 1])
+
+
+def _both(model, opt, **options):
+    saved = get_state_dict(model, opt, options=StateDictOptions(**options))
+    return dict(zip(("model_state_dict", "optim_state_dict"), saved, strict=True))
+
+
+def test_the_remainders_of_16_bit_shards_are_gathered_and_scattered(mesh):
+    def stepped(model, opt=None):
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        (opt := opt or ours.AdamW(model.parameters())).step()
+        return model, opt
+
+    sharded = stepped(fully_shard(network().bfloat16(), mesh=mesh))
+    saved, found = _both(*sharded, full_state_dict=True), []
+    for both in (
+        stepped(*stepped(each)) for each in (network().bfloat16(), fully_shard(network().bfloat16(), mesh=mesh))
+    ):
+        set_state_dict(*both, **copy.deepcopy(saved), options=StateDictOptions(full_state_dict=True))
+        found.append(both)
+    for model, opt in (sharded, *found):
+        stepped(model, opt)
+    weights = [whole(map(opt.full_precision, model.parameters())).tolist() for model, opt in (sharded, *found)]
+    assert weights[0] == weights[1] == weights[2]
 
 
 @each_rule
@@ -165,6 +194,13 @@ def test_bfloat16_shards_have_the_bits_of_the_whole(options, mesh):
     assert (found[0] == found[1]).all()
 
 
+def test_shards_of_a_later_axis_have_their_own_noise(mesh):
+    w = distribute_tensor(torch.ones(8, 64, dtype=torch.bfloat16), mesh, [*[Replicate()] * (mesh.ndim - 1), Shard(1)])
+    w.grad = torch.ones_like(w)
+    ours.SGD([w], 2**-9, rounding="stochastic").step()
+    assert len({tuple(half) for half in w.full_tensor().view(16, 32).tolist()}) == 16
+
+
 def test_what_cannot_be_sharded_is_refused(mesh):
     w = distribute_tensor(torch.ones(64), mesh, [Shard(0)] * mesh.ndim)
     w.grad = torch.ones_like(w)
@@ -172,3 +208,5 @@ def test_what_cannot_be_sharded_is_refused(mesh):
         ours.Adam([w], state_dtype="int8").step()
     with pytest.raises(ValueError, match="process_group: expected ranks that hold different parameters"):
         ours.Adam([w], process_group=dist.group.WORLD).step()
+    with pytest.raises(ValueError, match="lr_mult: expected names"):
+        ours.Adam([torch.ones(1)], lr_mult={0: 2}, process_group=dist.group.WORLD)

@@ -167,6 +167,25 @@ def test_each_rank_holds_its_share_of_the_state(xp):
     assert abs(sum(sharded.state[at]["momentum_buffer"].size for at in range(4)) - 9044 / COUNT) <= 16
 
 
+def test_a_new_group_is_checked_against_a_checkpoints_options(xp):
+    sharded = Sharded(og.SGD, w := xp.zeros(40, "float32"), momentum=0.9)
+    with_momentum = sharded.state_dict()
+    sharded.load_state_dict(og.SGD(w.copy(), 0.5).state_dict())
+    with pytest.raises(ValueError, match="momentum: expected more than 0"):
+        sharded.add_param_group({"params": xp.ones(5), "nesterov": True})
+    sharded.step(xp.ones_like(w))
+    assert host(w).tolist() == [-0.5] * 40
+    (sharded := Sharded(og.SGD, w)).load_state_dict(with_momentum)
+    sharded.add_param_group({"params": xp.ones(5), "nesterov": True})
+
+
+def test_small_groups_that_are_added_one_by_one_go_round_the_ranks(backend):
+    sharded = Sharded(og.SGD, np.ones(16))
+    for _ in range(COUNT - 1):
+        sharded.add_param_group({"params": np.ones(16)})
+    assert sum(group["params"][0].size for group in sharded.param_groups) == 16
+
+
 class Counting(MPI.Intracomm):
     calls = Counter()  # noqa: RUF012
 
@@ -222,6 +241,8 @@ def test_one_ranks_fault_raises_on_all_and_changes_nothing(xp, path):
         sharded.lr = lr if LAST else 1e-3
         with pytest.raises((ValueError, RuntimeError, ZeroDivisionError), match=message):
             sharded.step(good)
+    with pytest.raises(ValueError, match="lr: expected"):
+        sharded.lr = -1 if LAST else 1e-3
     sharded.lr = 1e-3
     with pytest.raises(ValueError, match="parameter 5: expected the same"):
         sharded.add_param_group({"params": xp.ones(3 + LAST)})
