@@ -67,8 +67,9 @@ class Engine:
         with self.state.lock:
             try:
                 self._step(given)
-            except KeyboardInterrupt:  # It most likely came as a native step returned.
-                self.state.calls += 1
+            except KeyboardInterrupt:
+                self.state.calls += 1  # It most likely came as a native step returned.
+                self.restart(self.params)  # Otherwise it may have come between an edit and its new plan.
                 raise
             self.state.calls += 1
 

@@ -190,8 +190,8 @@ class Group:
         self.tuning = Tuning(settings, values.get("lr", tuning.lr))
         if (settings.needs, settings.switches) == self._planned_for:
             return False
-        self._planned_for = (settings.needs, settings.switches)
         self._list_members(settings)
+        self._planned_for = (settings.needs, settings.switches)
         return True
 
     def _list_members(self, settings: Settings) -> None:

@@ -7,6 +7,13 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 
 
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
+
+
+PAGES = [page for page in ("README.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))) if code_of(page)]
+
+
 def test_the_demo_learns_digits(xp, capsys):
     pytest.importorskip("sklearn")
     from digits import train
@@ -38,18 +45,21 @@ def test_embeddings_learn_and_resume_to_the_same_bits(xp, tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        "README.md",
-        *(f"docs/{name}.md" for name in ("usage", "training", "moving", "checkpoints", "cpu", "rules", "precision")),
-    ],
+    [page for page in PAGES if page not in ("docs/torch.md", "docs/distributed.md")],
 )
 def test_the_code_in_the_manual_runs(xp, page, tmp_path, monkeypatch):
     """Its own assertions check the results."""
     if "checkpoints" in page:
         pytest.importorskip("safetensors")
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", "\n".join(blocks))
+    code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", code_of(page))
     code = code.partition("# GPU only")[0] if xp is np else code
+    assert "assert " in code
+    exec(code, {})
+
+
+def test_the_code_on_the_torch_page_runs():
+    pytest.importorskip("torch")
+    code = code_of("docs/torch.md")
     assert "assert " in code
     exec(code, {})

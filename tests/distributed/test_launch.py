@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from ..test_examples import code_of
+
 HERE = Path(__file__).resolve().parent
 PYTEST = ["-m", "pytest", "-x", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SECONDS = 600
@@ -60,6 +62,15 @@ def test_on_gloo(ranks, tmp_path):
 def test_the_mpi_example_learns(tmp_path):
     output = run_together(mpiexec(2, HERE.parents[1] / "examples/sharded.py"), tmp_path)
     assert float(output.split("error ")[-1]) < 0.01
+
+
+def test_the_code_in_the_manual_runs(tmp_path):
+    pytest.importorskip("torch")
+    (script := tmp_path / "page.py").write_text(
+        f"import os; os.chdir({str(tmp_path)!r})\n{code_of('docs/distributed.md')}"
+    )
+    run_together(mpiexec(2, script), tmp_path)
+    assert (tmp_path / "adamw.safetensors").exists()
 
 
 def test_the_mpi_benchmark_runs(tmp_path):
