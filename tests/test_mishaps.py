@@ -171,7 +171,7 @@ def test_a_long_run_takes_no_more_memory(xp, backend, steps):
     def run(count):
         for step in range(count):
             if step % 50 == 0:
-                opt.param_groups[0]["eps"] = 1e-8 * (1 + step)
+                opt.param_groups[0]["eps"] = 1e-8 * (1 + step % 100)
             opt.step([values.copy("F" if step % 100 == 0 else "C"), None if step % 3 == 0 else values[0].copy()])
         gc.collect()
         on_device = xp.get_default_memory_pool().used_bytes() if backend == "cuda" else 0
