@@ -4,7 +4,7 @@ collect_ignore_glob = []
 try:
     import torch
 except ImportError:
-    collect_ignore_glob.append("test_*.py")
+    collect_ignore_glob.append("*.py")
 
 
 @pytest.fixture(params=["numpy", "native", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.card])])
