@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from . import scan, sparse
-from .arrays import ABSENT, HOST, Array, Descriptors, Layout, address_of, describe
+from .arrays import ABSENT, HOST, Array, Descriptors, Layout, address_of, describe, unpacked
 from .backends.base import Backend, CaptureError, Ledger, Program
 from .checks import check_array, check_match, check_rate, check_scale
 from .groups import Group
@@ -234,15 +234,18 @@ class Engine:
             return
         if (scanned := scan.scan(tuple(self._targets.owners))) and scanned == self._scanned:
             return
-        moved = False
-        for at, (array, layout, address) in enumerate(zip(*self._targets[:3], strict=True), len(self.params.keys)):
+        owners, layouts, addresses, _ = self._targets
+        moved = self._backend.by_address and addresses != (
+            unpacked(scanned, len(owners)) if scanned else [*map(address_of, owners)]
+        )
+        for at, (array, layout) in enumerate(zip(owners, layouts, strict=True), len(self.params.keys)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
                 raise ValueError(
                     f"{self._label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
                     f"a {'writable' if array.flags.writeable else 'read-only'} {array.dtype} one of shape {array.shape}"
                 )
             if layout and self._backend.by_address:
-                moved |= (address_of(array), array.strides) != (address, layout[1])
+                moved |= array.strides != layout[1]
         if moved:
             arrays = describe(self.params.arrays.owners, str, lambda _: False)
             for at, layout in enumerate(filter(None, arrays.layouts), len(self.params.keys)):

@@ -201,7 +201,8 @@ class Group:
             conditioned=switches.conditioned or whole.scaled or whole.skip_nonfinite,
             measured=switches.measured or whole.measured or whole.skip_nonfinite,
         )
-        self.members = [Member(self._number, factors.get(key, 1.0), switches) for key in self.keys]
+        usual = Member(self._number, 1.0, switches)
+        self.members = [usual._replace(lr_mult=factors[key]) if key in factors else usual for key in self.keys]
 
     def _check_against_the_rest(self, options: Options) -> None:
         # A convention's defaults are in the view by now, and the formats have shaped the state.

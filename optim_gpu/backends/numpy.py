@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -36,9 +35,10 @@ class NumpyBackend(Backend):
         made = []
         for shape, strides, dtype, _ in layouts:
             # np.zeros leaves pages untouched, so sparse rows pay only for those that they reach.
-            size = math.prod(shape)
-            flat = np.full(size, in_every_part(value, dtype), dtype) if value else np.zeros(size, dtype)
-            made.append(np.ndarray(shape, dtype, flat.view(np.uint8), strides=strides))
+            array = np.full(shape, in_every_part(value, dtype), dtype) if value else np.zeros(shape, dtype)
+            if array.strides != strides:
+                array = np.ndarray(shape, dtype, array.reshape(-1).view(np.uint8), strides=strides)
+            made.append(array)
         return made
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
