@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import optim_gpu as og
+from optim_gpu.backends.assembly import inlined
 from optim_gpu.backends.native_compiler import library
-from optim_gpu.backends.source import inlined
 
 from .contenders import Step
 

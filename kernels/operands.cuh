@@ -1,6 +1,6 @@
 // A step's arrays, and the format in which each is loaded and stored.
 //
-// V is a variant, which optim_gpu/backends/source.py writes:
+// V is a variant, which optim_gpu/backends/assembly.py writes:
 //   T                  the type that the rule computes in, and that of the weights' average
 //   Grad, Param, Update, State, Remainder   the types in memory
 //   kParamType         the place of the weights' type in REALS of optim_gpu/dtypes.py

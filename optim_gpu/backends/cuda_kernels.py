@@ -13,10 +13,10 @@ import cupy
 from ..dtypes import named
 from ..plan import Tuning, Variant
 from ..rule import Tick
+from .assembly import C_TYPES, assemble, inlined
 from .base import BuildError
 from .numpy_formats import noise_key
 from .numpy_step import Step
-from .source import C_TYPES, assemble, inlined
 
 Kernel: TypeAlias = Any
 

@@ -15,10 +15,10 @@ from ..arrays import HOST, Descriptors, address_of, packed
 from ..plan import Plan, Tuning, Variant
 from ..threads import get_num_threads
 from . import tables
+from .assembly import assemble, inlined
 from .base import BuildError, Call, Combine, Ledger, Program
 from .native_compiler import library
 from .numpy import NumpyBackend
-from .source import assemble, inlined
 
 _warned = False
 _MEASURE, _PREPARE, _APPLY = 1, 2, 4  #: Stage in kernels/host/phases.cuh

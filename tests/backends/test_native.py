@@ -16,7 +16,7 @@ import pytest
 
 import optim_gpu as og
 from optim_gpu.backends import native_compiler
-from optim_gpu.backends.source import assemble, inlined
+from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.plan import Variant
 
 from ..support import everything, normal
