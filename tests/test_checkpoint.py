@@ -355,3 +355,10 @@ def test_a_copy_steps_the_copied_arrays_as_the_original_would(xp, duplicate, ear
 def test_a_shallow_copy_is_refused():
     with pytest.raises(TypeError, match="cannot be copied without its weights"):
         copy.copy(og.Adam(np.ones(1)))
+
+
+def test_a_load_forgets_the_last_steps_outcome(xp):
+    saved = (opt := og.SGD(ones(xp), skip_nonfinite=True)).state_dict()
+    opt.step(ones(xp) * np.inf)
+    opt.load_state_dict(saved)
+    assert (bool(opt.skipped), float(opt.grad_norm)) == (False, 0)

@@ -202,3 +202,10 @@ def test_a_save_that_stops_halfway_leaves_the_earlier_file(path, handler):
     assert code == (errno.EFBIG if handler == "SIG_IGN" else -signal.SIGXFSZ)
     assert path.read_bytes() == before
     assert handler == "SIG_DFL" or os.listdir(path.parent) == [path.name]
+
+
+def test_a_file_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):
+    synced, target = [], tmp_path / "file"
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor).st_ino, target.exists())))
+    og.SGD(np.ones(3)).save(target)
+    assert synced == [(target.stat().st_ino, False), (tmp_path.stat().st_ino, True)]

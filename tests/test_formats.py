@@ -165,3 +165,9 @@ def test_int8_is_unbiased_and_leaves_its_own_values_alone(xp):
     assert (abs(first.mean(0, dtype=float) - block) <= 4 * first.std(0, dtype=float) / np.sqrt(4000)).all()
     opt.step(xp.zeros((4000, 16), "float32"))  # Halving moves the window, and no value off the grid.
     assert (host(opt.full_precision(0, "momentum_buffer")) == first / 2).mean() > 0.99
+
+
+def test_an_8_bit_remainder_keeps_its_sign_beside_a_subnormal_float16(xp):
+    opt = og.SGD(xp.zeros(16, "float16"), lr=1, state_dtype="int8")
+    opt.step(xp.full(16, -1.25 * 2.0**-24, "float32"))
+    assert (host(opt.full_precision(0)) > 2.0**-24).all()

@@ -82,3 +82,23 @@ def test_a_step_is_refused_exactly_if_a_written_byte_is_shared(data, shapes, zer
                 call()
         else:
             call()
+
+
+def test_among_many_later_gradients_two_that_are_zeroed_may_not_overlap(xp):
+    opt, grads = og.SGD([ones(xp) for _ in range(6)], zero_grad=True), [ones(xp) for _ in range(6)]
+    opt.step(grads)
+    with pytest.raises(ValueError, match=r"gradient of parameter 0: .*overlaps gradient of parameter 5"):
+        opt.step([*grads[:5], grads[0]])
+
+
+def test_a_later_gradient_may_not_overlap_weights_that_enclose_others(xp):
+    buffer = ones(xp, 10)
+    (opt := og.SGD([buffer[::9], buffer[1:3]])).step([ones(xp, 2), ones(xp, 2)])
+    with pytest.raises(ValueError, match=r"parameter 0: .*overlaps gradient of parameter 1"):
+        opt.step([ones(xp, 2), buffer[8:]])
+
+
+def test_update_out_may_be_the_gradient_only_in_the_same_layout(xp):
+    grad = ones(xp, (3, 3))
+    with pytest.raises(ValueError, match=r"update_out: .*overlaps grad"):
+        og.sgd_step(None, grad, update_out=grad.T)

@@ -232,3 +232,15 @@ def test_a_row_beyond_32_bits_of_elements(xp):
     del table
     if xp is not np:
         xp.get_default_memory_pool().free_all_blocks()
+
+
+def test_repeats_are_summed_in_float64(xp):
+    og.sgd_step(param := xp.zeros(1, "float32"), rows(xp, [0] * 4, np.float32([2**24, 1, 1, -(2**24)])), lr=1)
+    assert host(param).tolist() == [-2]
+
+
+def test_a_later_gradient_may_have_many_more_rows(xp):
+    opt = og.SGD(param := xp.zeros(40_000, "float32"), 1)
+    for count in (1, len(param)):
+        opt.step(og.Rows(xp.arange(count), ones(xp, count), unique=True))
+    assert (host(param)[1:] == -1).all()

@@ -276,3 +276,14 @@ def test_a_device_scale_that_has_gone_bad_skips_the_step(cupy, scale):
     opt = og.SGD(param := ones(cupy), grad_scale=cupy.array(scale, "float32"), skip_nonfinite=True)
     opt.step(cupy.zeros(3, "float32"))
     assert (bool(opt.skipped), host(param)[0]) == (True, 1)
+
+
+def test_a_scale_whose_inverse_float32_cannot_hold(xp):
+    og.sgd_step(param := xp.zeros(3, "float32"), xp.full(3, 1e-30, "float32"), lr=1, grad_scale=1e-40)
+    assert host(param) == pytest.approx(-1e10)
+
+
+def test_the_first_average_is_the_weights_however_far_they_move(xp):
+    opt = og.SGD(param := xp.full(3, 1e9, "float32"), bounds=(0, 1), ema_decay=0.5)
+    opt.step(ones(xp))
+    assert host(opt.state[0]["ema"]).tolist() == host(param).tolist() == [1] * 3

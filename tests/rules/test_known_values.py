@@ -98,3 +98,9 @@ def test_adam_with_both_betas_zero_is_sign_descent(xp):
 def test_amsgrad_keeps_a_nan(xp):
     _, opt = run(xp, og.Adam, 1, [1, np.nan, 1], amsgrad=True)
     assert np.isnan(host(opt.state[0]["max_exp_avg_sq"]))
+
+
+def test_lion_stands_still_where_its_terms_cancel(xp):
+    param, grad, moment = (xp.full(3, each, "float32") for each in (1, -0.9, 1 - 0.9))
+    og.lion_step(param, grad, moment, lr=0.5, weight_decay=0)
+    assert (host(param) == 1).all()

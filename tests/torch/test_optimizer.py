@@ -422,3 +422,10 @@ def test_flags_may_be_numbers_and_a_scheduler_may_take_nesterovs_momentum(device
     assert_agree(*both, 3)
     with pytest.raises(ValueError, match="momentum: expected more than 0 with nesterov"):
         ours.SGD(parameters(device), nesterov=True)
+
+
+def test_a_later_gradient_without_memory_is_refused(device):
+    run(opt := ours.SGD(params := parameters(device)), steps=2)
+    params[0].grad.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="gradient of parameter 0: expected a strided tensor with memory"):
+        opt.step()

@@ -169,3 +169,15 @@ def test_a_released_parameter_and_foreign_entries_do_not_stop_the_rest(device):
         released.data = kept
     run(*both, steps=[1])
     assert_agree(*both, 3)
+
+
+def test_a_new_storage_at_the_old_address_is_noticed():
+    both = [module.SGD(parameters("cpu", shapes=[(4, 4)]), 0.1, 0.9) for module in (ours, torch.optim)]
+    for opt in both:
+        run(opt, steps=1)
+        buffer = opt.state[weights(opt)[0]]["momentum_buffer"]
+        memory = buffer.numpy().copy()
+        for step, array in enumerate((memory, memory.T), 1):
+            buffer.data = torch.from_numpy(array)
+            run(opt, steps=[step])
+    assert_agree(*both, 3)
