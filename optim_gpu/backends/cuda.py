@@ -75,7 +75,7 @@ class CudaBackend(Backend):
             there.set(here)
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-        order = cupy.argsort(indices)  # which is stable in CuPy
+        order = cupy.argsort(indices, kind="stable")
         ordered = indices[order].astype(np.int64, copy=False)
         values = cupy.ascontiguousarray(values, computed(values.dtype))
         distinct, sums = cupy.full_like(ordered, -1), cupy.empty(values.shape, dtype)
