@@ -27,7 +27,7 @@ from .function_form import Arrays, Form, check_formats, check_weightless, flatte
 from .options import DEFAULT, Rate
 from .overlap import Interval, check_disjoint, reaches
 from .plan import LATER_STEP, Member, Tuning, lead_of, make_plan
-from .rule import GRAD, PARAM, UPDATE, Rule
+from .rule import GRAD, PARAM, UPDATE, Rule, check_rule
 from .settings import settle
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
@@ -41,8 +41,7 @@ _Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool], bool]
 
 def step_function(rule: Rule) -> Callable[..., None]:
     """Make a rule's stateless step, with the arguments of the built-in ones: ``(param, grad, *state, **options)``."""
-    if not isinstance(rule, Rule):
-        raise TypeError(f"rule: expected an og.Rule, found {type(rule).__name__}")
+    check_rule(rule)
     names = [state.name for state in rule.states]
 
     def function(
@@ -165,12 +164,6 @@ def _check(form: Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Check
 # A loop over a model's arrays needs many small entries, and a call on lists a few large ones.
 _check_arrays = lru_cache(maxsize=4096)(_check)
 _check_lists = lru_cache(maxsize=16)(_check)
-
-
-def forget() -> None:
-    """Make the next calls choose their backends and plans anew."""
-    _check_arrays.cache_clear()
-    _check_lists.cache_clear()
 
 
 def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count: int) -> list[Interval]:

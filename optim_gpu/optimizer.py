@@ -17,7 +17,7 @@ from .naming import suggestion
 from .options import DEFAULT, Key, Rate, Schedule
 from .parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .restore import restore
-from .rule import Rule
+from .rule import Rule, check_rule
 from .state import ParamState, StateStore
 
 #: Each rule's class by its type. Of two with one name, the later stands.
@@ -71,8 +71,7 @@ class Optimizer:
     def __init_subclass__(cls, rule: Rule | None = None, **more: Any) -> None:
         super().__init_subclass__(**more)
         if rule is not None:
-            if not isinstance(rule, Rule):
-                raise TypeError(f"rule: expected an og.Rule, found {type(rule).__name__}")
+            check_rule(rule)
             cls._rule, CLASSES[rule.type] = rule, cls
 
     def __init__(

@@ -193,3 +193,8 @@ def _free(what: str, name: Any) -> str:
     if _identifier(what, name) in _TAKEN:
         raise ValueError(f"{what}: expected a name that optim_gpu does not use itself, found {name!r}")
     return str(name)
+
+
+def check_rule(rule: object) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule: expected an og.Rule, found {type(rule).__name__}")

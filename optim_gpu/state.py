@@ -74,9 +74,10 @@ class StateStore(Mapping[Key, "ParamState"]):
             for start, layouts in lacking.items():
                 made |= self.allocate(layouts, start, params)
         for (name, at), array in made.items():
-            self.arrays[name][at] = array
             if name == AVERAGE.name:  # The first step may be skipped, or reach only some rows.
-                self.start_again(name, at, stepped[at], params.owners[at])
+                self.backend.copy(array, params.owners[at])
+        for (name, at), array in made.items():
+            self.arrays[name][at] = array
         for name, at in [(name, at) for name, at in self.reset if at in users[name]]:
             self.start_again(name, at, stepped[at], params.owners[at])
             self.reset.remove((name, at))

@@ -92,6 +92,11 @@ def xp(request, backend):
     return request.getfixturevalue("cupy") if backend == "cuda" else np
 
 
+def _forget_plans():
+    function._check_arrays.cache_clear()
+    function._check_lists.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def _numpy_where_called_for(request):
     """As on a machine without a compiler."""
@@ -107,9 +112,9 @@ def _numpy_where_called_for(request):
             lambda name, at, rule: choose("numpy" if name is None and at == HOST else name, at, rule),
         )
         patch.setattr(scan, "scan", lambda arrays: b"")
-        function.forget()
+        _forget_plans()
         yield
-    function.forget()
+    _forget_plans()
 
 
 @pytest.fixture

@@ -100,6 +100,16 @@ def test_ctrl_c_anywhere_in_a_step_leaves_an_optimizer_that_works(xp, backend):
     assert line > 50
 
 
+def test_ctrl_c_leaves_no_average_without_its_first_values():
+    for line in itertools.count():
+        opt, grad = og.SGD(np.ones(2), ema_decay=0.5), og.Rows(np.array([0]), np.ones(1))
+        if not interrupted(lambda opt=opt, grad=grad: opt.step(grad), line):
+            break
+        opt.step(grad)
+        assert opt.state[0]["ema"][1] == 1
+    assert line > 50
+
+
 @pytest.mark.usefixtures("native")
 def test_a_signal_waits_for_the_end_of_a_long_native_step():
     param = np.zeros(1 << 23, "float32")

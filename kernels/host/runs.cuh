@@ -73,9 +73,10 @@ INLINE bool transposed(const Axis<V>* axes, int rank) {
          axes[0].extent >= 4 * kTileRows && axes[1].extent >= kTileRows;
 }
 
-// As for_each_run, but each part stands for a share of the array's tiles. A tile's gradient is turned into a buffer.
+// As for_each_run, but each part stands for a share of the array's tiles. A tile's gradient is turned into a buffer,
+// which other steps should not have on their stack.
 template <class V, class Visit>
-INLINE void for_each_tile_row(const Task<V>& task, const Axis<V>* axes, int64 begin, Visit visit) {
+__attribute__((noinline)) void for_each_tile_row(const Task<V>& task, const Axis<V>* axes, int64 begin, Visit visit) {
   constexpr int kSize = item_size<V>(kGrad), kColumns = kTileBytes / kSize;
   const int64 width = axes[0].extent, height = axes[1].extent, pitch = axes[0].stride[kGrad];
   const int64 across = (width + kColumns - 1) / kColumns, down = (height + kTileRows - 1) / kTileRows;

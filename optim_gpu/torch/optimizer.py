@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from ..backends.numpy_formats import join
 from ..dtypes import computed
 from ..naming import suggestion
 from ..options import DEFAULT, SHARED, Key
-from ..rule import REMAINDER, Rule
+from ..rule import REMAINDER, Rule, check_rule
 from ..settings import settle
 from . import shards
 from .choices import SWITCHES, Choices, read, spellings
@@ -58,8 +59,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
         super().__init_subclass__(**more)
         if rule is not None:
-            if not isinstance(rule, Rule):
-                raise TypeError(f"rule: expected an og.Rule, found {type(rule).__name__}")
+            check_rule(rule)
             cls._rule, cls._names = rule, spellings(rule, renamed)
 
     def __init__(
@@ -77,7 +77,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
         self._backend, self._process_group, self._built = backend, process_group, False
-        self._run = None
+        self._run, self._lock = None, threading.RLock()
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
         self._check(self.param_groups)
         self._built = True
@@ -105,7 +105,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with self._lock, torch.no_grad():
             self._step()
         return loss
 
@@ -118,8 +118,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         given = [read(group, self._names) for group in groups], outer_scale is not None or veto is not None
         sizes = [len(group["params"]) for group in groups]
         run = self._run if self._run and sizes == self._sizes and self._run.fits(params, grads, self.state) else None
+        self._run = None  # An error or Ctrl-C may leave it with views of tensors that are gone.
         if run is None or given != self._given:
-            self._run = None
             keys = run.keys if run else _keys(groups)
             choices = self._choices(given[0], keys)
             choices = choices._replace(whole=choices.whole._replace(scaled=choices.whole.scaled or given[1]))
@@ -127,9 +127,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 run.edit(choices)
             else:
                 run = Run(self._held(groups, self.state), self.state, choices, self._backend, self._process_group)
-            self._run, self._given, self._sizes = run, given, sizes
+            self._given, self._sizes = given, sizes
         scale = 1 if run.choices.grad_scale is None else groups[0]["grad_scale"]
         run.step(grads, groups, scale if outer_scale is None else outer_scale * scale, veto)
+        self._run = run
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -232,8 +233,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
-        self._built = True
-        self._run = None
+        self._built, self._run, self._lock = True, None, threading.RLock()
         for param, entry in self.state.items():
             if isinstance(entry, _Loaded):
                 self.state[param] = entry.entry

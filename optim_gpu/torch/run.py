@@ -88,15 +88,13 @@ class Run:
 
         self.reporting = None
         shares = [grads if len(places) == len(grads) else [grads[at] for at in places] for places in self._places]
-        try:
-            self._meeting.hold([partial(take, *each) for each in zip(self._parts, shares, strict=True)])
-            if self._stand_in and self._meeting.total is None:
-                self._meeting.hold([partial(take, self._stand_in, [self._stand_in.held[0].param])])
-        finally:
-            for part in self._parts:
-                if part.store.entered:
-                    part.take_note()
-                    self._note_entries()
+        self._meeting.hold([partial(take, *each) for each in zip(self._parts, shares, strict=True)])
+        if self._stand_in and self._meeting.total is None:
+            self._meeting.hold([partial(take, self._stand_in, [self._stand_in.held[0].param])])
+        for part in self._parts:
+            if part.store.entered:
+                part.take_note()
+                self._note_entries()
 
 
 def _is_released(param: Tensor) -> bool:

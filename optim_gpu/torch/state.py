@@ -48,11 +48,13 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any]) 
     if entry and lacking:
         raise ValueError(f"state of {held.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
     layouts = {name: _paired(x) for name, x in kept.layouts(rule, options, layout_of(shards.local(held.param))).items()}
-    if REMAINDER in entry and (REMAINDER not in layouts or not _has_dtype(entry[REMAINDER], layouts[REMAINDER])):
-        del entry[REMAINDER]  # It means nothing beside other weights, nor after a torch optimizer has cast it.
+    if REMAINDER not in layouts or getattr(entry.get(REMAINDER), "dtype", None) not in (torch.int8, torch.uint8):
+        entry.pop(REMAINDER, None)  # It means nothing beside other weights, nor after a torch optimizer has cast it.
     arrays = {name: _local(name, entry.pop(name), held, rule) for name in kept.names(rule) if name in entry}
     for name in [each.name for each in rule.states if each.name in arrays and not each.scalar]:
         _recode(arrays, name, name + SCALES in layouts, f"{name} of {held.label}")
+    if REMAINDER in arrays and not _has_dtype(arrays[REMAINDER], layouts[REMAINDER]):
+        arrays[REMAINDER] = _in_other_width(arrays[REMAINDER].reshape(-1).contiguous(), held.param)
     for name, tensor in arrays.items():
         if _lies_as(tensor, layouts[name]) and _is_in(tensor, own.get(name)):
             entry[name] = own[name]
@@ -80,8 +82,8 @@ def _is_elementwise(name: str, rule: Rule) -> bool:
     return not any(name == each.name + SCALES or (name == each.name and each.scalar) for each in rule.states)
 
 
-def _has_dtype(tensor: object, layout: Layout) -> bool:
-    return isinstance(tensor, Tensor) and str(tensor.dtype) == f"torch.{layout[2].name}"
+def _has_dtype(tensor: Tensor, layout: Layout) -> bool:
+    return str(tensor.dtype) == f"torch.{layout[2].name}"
 
 
 def _lies_as(tensor: Tensor, layout: Layout) -> bool:
@@ -125,6 +127,14 @@ def _recode(arrays: dict[str, Tensor], name: str, coded: bool, label: str) -> No
         del arrays[name + SCALES]
 
 
+def _in_other_width(remainder: Tensor, param: Tensor) -> Tensor:
+    """An 8-bit remainder lacks the lowest bits of a 16-bit one."""
+    dropped = 8 if param.dtype == torch.bfloat16 else 5
+    if remainder.dtype == torch.int8:
+        return (remainder.short() << dropped).view(torch.uint8)
+    return (remainder.view(torch.int16) >> dropped).to(torch.int8)
+
+
 def _count(label: str, step: Any) -> Tensor:
     number = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     whole = int(number) if isinstance(number, float) and number.is_integer() else number
@@ -143,8 +153,9 @@ class TensorStore(StateStore):
         counts = np.zeros((len(held), 2), np.int64)
         for at, each in enumerate(held):
             entry = conformed(rule, options[each.group], each, each.entry)
-            each.entry.clear()
             each.entry.update(entry)
+            for name in each.entry.keys() - entry.keys():
+                del each.entry[name]
             counts[at, STEPS] = int(entry.get("step", 0))
             for name in entry.keys() & self.arrays.keys():
                 self.arrays[name][at] = state_view(name, shards.local(entry[name]))
@@ -173,15 +184,13 @@ class TensorStore(StateStore):
         return made
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:
-        try:
-            return super().provide(params, stepped)
-        finally:
-            made, self._made, self.entered = self._made, {}, True
-            for at in stepped:
-                *_, param, entry = self._held[at]
-                names = [name for name, arrays in self.arrays.items() if at in arrays]
-                if "step" not in entry and (names or not made):
-                    entry["step"] = self._counts[at, STEPS]
-                for name in [name for name in names if (name, at) in made]:
-                    tensor = made[name, at]
-                    entry[name] = shards.shard_of(tensor, param) if _is_elementwise(name, self.rule) else tensor
+        operands = super().provide(params, stepped)
+        for at in stepped:
+            *_, param, entry = self._held[at]
+            new = {"step": entry.get("step", self._counts[at, STEPS])}
+            for name in [name for name in self.arrays if (name, at) in self._made]:
+                tensor = self._made.pop((name, at))
+                new[name] = shards.shard_of(tensor, param) if _is_elementwise(name, self.rule) else tensor
+            entry.update(new)  # at once, so that Ctrl-C leaves no half of a state
+        self.entered = True
+        return operands

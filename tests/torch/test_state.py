@@ -1,15 +1,19 @@
 import copy
+import itertools
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import optim_gpu.torch as ours
 
+from ..test_mishaps import interrupted
 from .support import (
     NAMES,
     assert_agree,
     bits,
+    flat,
     give_gradients,
     in_torch,
     pair,
@@ -181,3 +185,35 @@ def test_a_new_storage_at_the_old_address_is_noticed():
             buffer.data = torch.from_numpy(array)
             run(opt, steps=[step])
     assert_agree(*both, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_remainder_changes_its_width_with_the_state(dtype, device):
+    run(opt := ours.SGD(params := parameters(device, dtype), 1e-3, state_dtype="int8"), steps=3)
+    before = flat(map(opt.full_precision, params))
+    for state_dtype in (None, "int8"):
+        opt.param_groups[0].update(state_dtype=state_dtype, lr=0)
+        opt.step()
+        assert (flat(map(opt.full_precision, params)) == before).all()
+
+
+@pytest.mark.usefixtures("native")
+def test_ctrl_c_anywhere_in_a_first_step_leaves_whole_state():
+    run(unbroken := ours.Adam(parameters("cpu", shapes=[(3,), (2,)])), steps=[0, 0])
+    for line in itertools.count():
+        give_gradients(opt := ours.Adam(params := parameters("cpu", shapes=[(3,), (2,)])), 0)
+        if not interrupted(opt.step, line):
+            break
+        for _ in range(2 - int(opt.state[params[0]].get("step", 0))):
+            opt.step()
+        assert bits(opt) == bits(unbroken), line
+    assert line > 50
+
+
+def test_threads_take_turns_from_the_first_step(device):
+    opt, alone = (ours.Adam(parameters(device, shapes=[(50,)] * 200)) for _ in range(2))
+    give_gradients(opt, 0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: opt.step(), range(8)))
+    run(alone, steps=[0] * 8)
+    assert bits(opt) == bits(alone)
