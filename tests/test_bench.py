@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -38,11 +39,16 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
     dense = {(workload, rule) for workload in workloads.DENSE for rule in (*CASES, "whole AdamW")}
     others = {
         ("formats", "AdamW"),
+        ("transposed", "Adam"),
         ("rows", "Adam"),
         ("checkpoint", "Adam"),
         ("growth", "arrays"),
         ("growth", "elements"),
     }
+    if find_spec("torch"):
+        others |= {
+            (f"torch {name}", rule) for name in ("resnet50", "small") for rule in CASES.keys() - {"Lion", "LAMB"}
+        }
     assert {(row["workload"], row["rule"]) for row in rows} == dense | others | {("function", rule) for rule in CASES}
     assert re.search(r"\| resnet50 +\| Adam ", done.stdout)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")

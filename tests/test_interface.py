@@ -40,6 +40,8 @@ def _lines(label, thing):
     elif not issubclass(thing, Exception):
         yield from _parameters(label, thing.__new__ if issubclass(thing, tuple) else thing.__init__)
     for name, member in vars(thing).items() if thing not in (og.Rule, og.State) else ():
+        if name == "step" and thing.__module__ == "optim_gpu.torch.rules":
+            continue  # torch puts its hooks on each class that is used.
         if not name.startswith("_") and inspect.isfunction(member):
             yield from _parameters(f"{label}.{name}", member)
         elif not name.startswith("_") and isinstance(member, property):

@@ -66,7 +66,7 @@ def test_the_cache_follows_xdg(home):
 def test_other_source_flags_compiler_or_cpu_get_libraries_of_their_own(home):
     home.compiler_runs()
     assert home.compiler_runs(CXX=f"{home.cxx} -g") == BUILDS
-    edited = "from optim_gpu.backends import source as s; d = s._declare; s._declare = lambda v: d(v) + '//\\n'"
+    edited = "from optim_gpu.backends import assembly as s; d = s._declare; s._declare = lambda v: d(v) + '//\\n'"
     assert home.compiler_runs(first=edited) == 1
     if "-mavx2" in native_compiler.flags():
         older = "from numpy._core._multiarray_umath import __cpu_features__ as f; f['AVX2'] = False"
