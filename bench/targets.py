@@ -31,13 +31,7 @@ def targets(results: Results) -> list[Target]:
         found.append(Target(f"{start.IMPORT}, ms", results.start_seconds[start.IMPORT] * 1e3, 50, at_most=True))
     for (workload, rule), rows in by_case(results).items():
         if workload.startswith("sweep"):
-            best, usual = (
-                min((rows[name] for name in rows if name != "copy"), key=lambda row: row.seconds),
-                rows[sweep.USUAL],
-            )
-            found.append(
-                Target(f"{workload}: time over the best ({best.contender})", usual.seconds / best.seconds, 1.02, True)
-            )
+            found += _sweep_targets(workload, rows)
         elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
         elif drop_in.NAME in rows:
@@ -102,6 +96,12 @@ def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterato
         if torch in rows and (on_gpu or workload == "resnet50"):
             speed = rows[torch].seconds / rows[UNBOUND].seconds
             yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4 if on_gpu else 1.6)
+
+
+def _sweep_targets(workload: str, rows: dict[str, Row]) -> Iterator[Target]:
+    best = min((rows[name] for name in rows if name != "copy"), key=lambda row: row.seconds)
+    what = f"{workload}: time over the best ({best.contender})"
+    yield Target(what, rows[sweep.USUAL].seconds / best.seconds, 1.02, at_most=True)
 
 
 def _drop_in_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:

@@ -55,11 +55,16 @@ def _counts(weights: Block) -> Block:
     return (weights.view(np.uint32) & _SIZE) - 1 < _INFINITY - 1
 
 
+def dropped_bits(dtype: DType, remainder: DType) -> int:
+    """How many of the lowest lost bits a remainder has no room for."""
+    return _lost(dtype) - 8 if remainder.itemsize == 1 else 0
+
+
 def split(x: Block, noise: Block, dtype: DType, remainder: DType) -> tuple[Block, Block]:
     """Compensated weights and their remainders."""
     lost = _lost(dtype)
     full: Block = x.view(np.uint32)
-    half, dropped = 1 << lost - 1, lost - 8 if remainder.itemsize == 1 else 0
+    half, dropped = 1 << lost - 1, dropped_bits(dtype, remainder)
     if dropped:
         full = (full + (noise >> 32 - dropped)) >> dropped << dropped
     weights = np.where(np.isfinite(x), (full + half >> lost << lost).view(np.float32), x).astype(dtype)
@@ -69,7 +74,7 @@ def split(x: Block, noise: Block, dtype: DType, remainder: DType) -> tuple[Block
 
 
 def join(weights: Block, remainders: Block) -> Block:
-    wide, dropped = weights.astype(np.float32), _lost(weights.dtype) - 8 if remainders.itemsize == 1 else 0
+    wide, dropped = weights.astype(np.float32), dropped_bits(weights.dtype, remainders.dtype)
     offsets = (remainders.astype(np.int32) << dropped) * _counts(wide)
     return np.asarray(wide.view(np.int32) + offsets).view(np.float32)
 

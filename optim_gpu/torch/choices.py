@@ -107,3 +107,10 @@ def _check(rule: Rule, options: dict[str, Any], whole: Mapping[str, Any], keys: 
     if isinstance(rest.get("lr_mult"), Mapping):
         check_factors(rest.pop("lr_mult"), keys, "this optimizer")
     return settle(rule, rest).options
+
+
+def check_factors_are_named(given: Sequence[Mapping[str, Any]]) -> None:
+    """For ranks that hold different parameters."""
+    by_key = [options["lr_mult"] for options in given if isinstance(options.get("lr_mult"), Mapping)]
+    for key in (key for factors in by_key for key in factors if not isinstance(key, str)):
+        raise ValueError(f"lr_mult: expected names, since each rank counts its own parameters; found {key!r}")

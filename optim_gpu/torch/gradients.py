@@ -22,8 +22,8 @@ class Taken(NamedTuple):
     arrays: Sequence[Array] | Descriptors
     tensors: Sequence[Tensor | None]
     stepped: Sequence[Tensor]  #: the parameters that have one
-    zeroed: Sequence[Tensor] = ()  #: in the step
-    unreached: Sequence[Tensor] = ()  #: those of them that the step sees only as copies, or whose indices would stay
+    zeroed: Sequence[Tensor]  #: in the step
+    unreached: Sequence[Tensor]  #: those of them that the step sees only as copies, or whose indices would stay
 
     def mark(self) -> None:
         """Tell autograd what the step writes."""

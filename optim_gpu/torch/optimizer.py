@@ -17,7 +17,7 @@ from ..options import DEFAULT, SHARED, Key
 from ..rule import REMAINDER, Rule, check_rule
 from ..settings import settle
 from . import shards
-from .choices import SWITCHES, Choices, read, spellings
+from .choices import SWITCHES, Choices, check_factors_are_named, read, spellings
 from .run import Run
 from .state import Held, conformed, state_view
 from .tensors import numpy_dtype, torch_dtype, view
@@ -149,17 +149,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._choices([read(group, self._names) for group in groups], keys)
 
     def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
-        for options in given:
-            if self._process_group is not None and isinstance(factors := options.get("lr_mult"), Mapping):
-                for key in (key for key in factors if not isinstance(key, str)):
-                    raise ValueError(
-                        f"lr_mult: expected names, since each rank counts its own parameters; found {key!r}"
-                    )
-        if self._built:  # torch asks for momentum beside nesterov only at first, and a scheduler may bring it to 0.
-            given = [
-                each | {"nesterov": False} if each.get("nesterov") and each.get("momentum") == 0 else each
-                for each in given
-            ]
+        if self._process_group is not None:
+            check_factors_are_named(given)
         try:
             return Choices.of(self._rule, given, keys)
         except (TypeError, ValueError) as error:
@@ -178,13 +169,13 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         The next step overwrites it. It is None unless that step had gradients, and `clip_norm` or `skip_nonfinite`.
         """
-        part = self._run and self._run.choices.whole.measured and self._run.reporting
+        part = self._run and self._run.reporting
         return part.store.grad_norm if part else None
 
     @property
     def skipped(self) -> Tensor | None:
         """Whether the last step was skipped: a 0-d bool tensor, and otherwise like `grad_norm`."""
-        part = self._run and self._run.choices.whole.measured and self._run.reporting
+        part = self._run and self._run.reporting
         return part.store.skipped if part else None
 
     def full_precision(self, param: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 
-from ..options import DEFAULT
+from ..options import DEFAULT, Key
 from ..rules import adadelta, adagrad, adam, adamax, lamb, lion, nadam, radam, rmsprop, sgd
-from .choices import SWITCHES
+from .choices import SWITCHES, Choices
 from .optimizer import Optimizer
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -55,6 +55,14 @@ class SGD(Optimizer, rule=sgd.RULE):
         fused: bool | None = None,
         **shared: Any,
     ) -> None: ...
+
+    def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
+        if self._built:  # torch asks for momentum beside nesterov only at first, and a scheduler may bring it to 0.
+            given = [
+                each | {"nesterov": False} if each.get("nesterov") and each.get("momentum") == 0 else each
+                for each in given
+            ]
+        return super()._choices(given, keys)
 
 
 class RMSprop(Optimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):

@@ -53,7 +53,7 @@ class Run:
         if choices.whole.measured and process_group is not None:
             self._stand_in = Part([Held(0, 0, torch.empty(0, device="cpu"), {})], choices, None)
             self._stand_in.store.combine = Seat(self._meeting, [()])
-        self.reporting: Part | None = None  #: a part that took the last step
+        self.reporting: Part | None = None  #: a part that took the last step, if that measured the gradients
         self._note_entries()
 
     def _note_entries(self) -> None:
@@ -83,7 +83,7 @@ class Run:
 
         def take(part: Part, own: list[Any]) -> None:
             if any(grad is not None for grad in own):
-                self.reporting = part
+                self.reporting = part if self.choices.whole.measured else None
                 part.step(own, groups, scale, veto)
 
         self.reporting = None

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import kept
 from ..arrays import Array, Descriptors, Layout
 from ..backends.base import STEPS, USED, Backend, in_every_part
-from ..backends.numpy_formats import MIDDLE, decode, encode
+from ..backends.numpy_formats import MIDDLE, decode, dropped_bits, encode
 from ..checks import check_count
 from ..dtypes import named
 from ..geometry import c_order
@@ -21,7 +21,7 @@ from ..rule import REMAINDER, SCALES, Options, Rule
 from ..settings import Settings
 from ..state import StateStore, used_bit
 from . import shards
-from .tensors import empty, is_plain, layout_of, view
+from .tensors import empty, is_plain, layout_of, name_of, numpy_dtype, view
 
 
 class Held(NamedTuple):
@@ -60,7 +60,7 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any]) 
             entry[name] = own[name]
         else:
             tensor = empty(layouts[name]).copy_(tensor.reshape(layouts[name][0]))
-            entry[name] = shards.shard_of(tensor, held.param) if _is_elementwise(name, rule) else tensor
+            entry[name] = _as_entered(name, tensor, held.param, rule)
     if arrays or "step" in entry:
         # torch's SGD keeps no count, and makes its buffer in a step.
         entry["step"] = _count(f"step of {held.label}", entry.get("step", 1))
@@ -82,8 +82,13 @@ def _is_elementwise(name: str, rule: Rule) -> bool:
     return not any(name == each.name + SCALES or (name == each.name and each.scalar) for each in rule.states)
 
 
+def _as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
+    """State with an element for each weight is sharded as its parameter is."""
+    return shards.shard_of(tensor, param) if _is_elementwise(name, rule) else tensor
+
+
 def _has_dtype(tensor: Tensor, layout: Layout) -> bool:
-    return str(tensor.dtype) == f"torch.{layout[2].name}"
+    return name_of(tensor.dtype) == layout[2].name
 
 
 def _lies_as(tensor: Tensor, layout: Layout) -> bool:
@@ -129,7 +134,7 @@ def _recode(arrays: dict[str, Tensor], name: str, coded: bool, label: str) -> No
 
 def _in_other_width(remainder: Tensor, param: Tensor) -> Tensor:
     """An 8-bit remainder lacks the lowest bits of a 16-bit one."""
-    dropped = 8 if param.dtype == torch.bfloat16 else 5
+    dropped = dropped_bits(numpy_dtype(param.dtype), named("int8"))
     if remainder.dtype == torch.int8:
         return (remainder.short() << dropped).view(torch.uint8)
     return (remainder.view(torch.int16) >> dropped).to(torch.int8)
@@ -187,10 +192,9 @@ class TensorStore(StateStore):
         operands = super().provide(params, stepped)
         for at in stepped:
             *_, param, entry = self._held[at]
-            new = {"step": entry.get("step", self._counts[at, STEPS])}
+            new = {} if "step" in entry else {"step": self._counts[at, STEPS]}
             for name in [name for name in self.arrays if (name, at) in self._made]:
-                tensor = self._made.pop((name, at))
-                new[name] = shards.shard_of(tensor, param) if _is_elementwise(name, self.rule) else tensor
+                new[name] = _as_entered(name, self._made.pop((name, at)), param, self.rule)
             entry.update(new)  # at once, so that Ctrl-C leaves no half of a state
         self.entered = True
         return operands
