@@ -15,9 +15,8 @@ import pytest
 
 import optim_gpu as og
 
+from .interrupts import interrupted
 from .support import everything, host, normal, ones
-
-PACKAGE = str(Path(og.__file__).parent)
 
 
 def test_threads_that_share_an_optimizer_take_turns(xp):
@@ -34,33 +33,6 @@ def test_threads_that_share_an_optimizer_take_turns(xp):
             assert run(pool.map) == run(map)
     finally:
         sys.setswitchinterval(usual)
-
-
-def interrupted(work, line):
-    """Raise KeyboardInterrupt as the package starts its nth function or loop, where Python looks for signals."""
-    events, last = itertools.count(), {}
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
-        looks = event == "call" or (event == "line" and frame.f_lineno < last.get(frame, 0) and in_loop(frame))
-        last[frame] = frame.f_lineno
-        if looks and not frame.f_code.co_flags & 0x20 and next(events) == line:  # A generator may only be closing.
-            raise KeyboardInterrupt
-        return trace
-
-    def in_loop(frame):
-        return Path(frame.f_code.co_filename).read_text().splitlines()[frame.f_lineno - 1].lstrip().startswith("for ")
-
-    usual = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(usual)
-    return False
 
 
 def test_ctrl_c_anywhere_in_a_step_leaves_an_optimizer_that_works(xp, backend):

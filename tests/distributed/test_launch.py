@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ..test_examples import code_of
+from ..test_manual import code_of
 
 HERE = Path(__file__).resolve().parent
 PYTEST = ["-m", "pytest", "-x", "-q", "--tb=short", "-p", "no:cacheprovider"]

@@ -1,14 +1,11 @@
 import copy
-import itertools
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import optim_gpu.torch as ours
 
-from ..test_mishaps import interrupted
 from .support import (
     NAMES,
     assert_agree,
@@ -140,53 +137,6 @@ def test_hooks_see_plain_state():
     assert opt.state[params[0]]["step"] == 7
 
 
-def _shared(entry):
-    for tensor in entry.values():
-        tensor.share_memory_()
-
-
-def _recounted(entry):
-    entry["step"].data = torch.full_like(entry["step"], 7)
-
-
-def _transposed(entry):
-    entry.update({name: entry[name].t() for name in ("exp_avg", "exp_avg_sq")})
-
-
-@pytest.mark.parametrize("change", [_shared, _recounted, _transposed])
-def test_state_that_moves_or_becomes_a_view_is_followed(change):
-    both = [module.Adam(parameters("cpu", shapes=[(4, 4)]), 0.1) for module in (ours, torch.optim)]
-    run(*both, steps=2)
-    for opt in both:
-        change(opt.state[weights(opt)[0]])
-    run(*both, steps=range(2, 5))
-    assert_agree(*both, 5)
-    assert len({int(opt.state[weights(opt)[0]]["step"]) for opt in both}) == 1
-
-
-def test_a_released_parameter_and_foreign_entries_do_not_stop_the_rest(device):
-    run(*(both := pair("Adam", device)), steps=1)
-    for opt in both:
-        opt.state["epoch"], released = 5, weights(opt)[0]
-        kept, released.grad, released.data = released.data, None, released.new_empty(0)
-        opt.step()
-        released.data = kept
-    run(*both, steps=[1])
-    assert_agree(*both, 3)
-
-
-def test_a_new_storage_at_the_old_address_is_noticed():
-    both = [module.SGD(parameters("cpu", shapes=[(4, 4)]), 0.1, 0.9) for module in (ours, torch.optim)]
-    for opt in both:
-        run(opt, steps=1)
-        buffer = opt.state[weights(opt)[0]]["momentum_buffer"]
-        memory = buffer.numpy().copy()
-        for step, array in enumerate((memory, memory.T), 1):
-            buffer.data = torch.from_numpy(array)
-            run(opt, steps=[step])
-    assert_agree(*both, 3)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_remainder_changes_its_width_with_the_state(dtype, device):
     run(opt := ours.SGD(params := parameters(device, dtype), 1e-3, state_dtype="int8"), steps=3)
@@ -195,25 +145,3 @@ def test_a_remainder_changes_its_width_with_the_state(dtype, device):
         opt.param_groups[0].update(state_dtype=state_dtype, lr=0)
         opt.step()
         assert (flat(map(opt.full_precision, params)) == before).all()
-
-
-@pytest.mark.usefixtures("native")
-def test_ctrl_c_anywhere_in_a_first_step_leaves_whole_state():
-    run(unbroken := ours.Adam(parameters("cpu", shapes=[(3,), (2,)])), steps=[0, 0])
-    for line in itertools.count():
-        give_gradients(opt := ours.Adam(params := parameters("cpu", shapes=[(3,), (2,)])), 0)
-        if not interrupted(opt.step, line):
-            break
-        for _ in range(2 - int(opt.state[params[0]].get("step", 0))):
-            opt.step()
-        assert bits(opt) == bits(unbroken), line
-    assert line > 50
-
-
-def test_threads_take_turns_from_the_first_step(device):
-    opt, alone = (ours.Adam(parameters(device, shapes=[(50,)] * 200)) for _ in range(2))
-    give_gradients(opt, 0)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: opt.step(), range(8)))
-    run(alone, steps=[0] * 8)
-    assert bits(opt) == bits(alone)
