@@ -11,6 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 _DLPACK_GPUS = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_DLPACK_ROCM = 10
+#: The packages whose arrays are immutable, though their DLPack capsules do not say so.
+_IMMUTABLE = ("jax", "jaxlib", "tensorflow")
 
 
 class _VersionedTensor(ctypes.Structure):
@@ -37,16 +40,19 @@ def to_cupy(given: Any) -> tuple[Any, bool]:
     """Return a CuPy view that is safe to use on the current stream, and whether it is read-only."""
     kind = type(given).__name__
     has_dlpack = hasattr(given, "__dlpack_device__")
-    if has_dlpack and given.__dlpack_device__()[0] not in _DLPACK_GPUS:
-        raise TypeError(f"expected a NumPy array or a CUDA array, found a {kind} that is not on a CUDA device")
+    if has_dlpack and (place := given.__dlpack_device__()[0]) not in _DLPACK_GPUS:
+        where = "on an AMD GPU (ROCm), which is not supported" if place == _DLPACK_ROCM else "not on a CUDA device"
+        raise TypeError(f"expected a NumPy array or a CUDA array, found a {kind} that is {where}")
     try:
         import cupy
     except ImportError as error:
         raise TypeError(f"a {kind} on a GPU needs CuPy; `python -m optim_gpu` says how to get it") from error
     try:
-        return _from_dlpack(cupy, given) if has_dlpack else _from_interface(cupy, given)
+        array, read_only = _from_dlpack(cupy, given) if has_dlpack else _from_interface(cupy, given)
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"expected an array that shares its memory, but this {kind} says: {error}") from error
+    packages = {each.__module__.partition(".")[0] for each in type(given).__mro__}
+    return array, read_only or not packages.isdisjoint(_IMMUTABLE)
 
 
 def _from_dlpack(cupy: Any, given: Any) -> tuple[Any, bool]:
@@ -57,12 +63,19 @@ def _from_dlpack(cupy: Any, given: Any) -> tuple[Any, bool]:
         try:
             flags.append(_open_capsule(capsule, b"dltensor_versioned").contents.flags & 1)
         except ValueError:  # Producers older than DLPack 1.0 can state it only in the array interface.
-            flags.append(getattr(given, "__cuda_array_interface__", {}).get("data", (0, False))[1])
+            flags.append(_interface_says_read_only(given))
         return capsule
 
     with cupy.cuda.Device(given.__dlpack_device__()[1]):
         array = cupy.from_dlpack(SimpleNamespace(__dlpack__=export, __dlpack_device__=given.__dlpack_device__))
     return array, any(flags)
+
+
+def _interface_says_read_only(given: Any) -> bool:
+    """A type that has the interface but withholds it, as JAX does for bfloat16, gives no leave to write."""
+    if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
+        return hasattr(type(given), "__cuda_array_interface__")
+    return bool(interface["data"][1])
 
 
 def _from_interface(cupy: Any, given: Any) -> tuple[Any, bool]:

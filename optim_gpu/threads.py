@@ -17,7 +17,7 @@ _chosen: int | None = None
 def set_num_threads(n: int | None) -> None:
     """Set the most threads that a step on NumPy arrays uses. The result does not depend on it.
 
-    None restores the default: as many as the process's CPU affinity and cgroup quota allow.
+    None restores the default: as many as the process's CPU affinity, its cgroup quota and OMP_NUM_THREADS allow.
     """
     global _chosen
     _chosen = None if n is None else min(check_count("n", n, 1), _MOST)
@@ -28,7 +28,8 @@ def get_num_threads() -> int:
     if _chosen:
         return _chosen
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, cpu_quota())
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # It may list nested levels.
+    return min(usable or 1, cpu_quota(), (outermost.isdecimal() and int(outermost)) or _MOST)
 
 
 @cache

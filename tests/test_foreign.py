@@ -59,6 +59,37 @@ def test_a_producers_refusal_is_passed_on_with_the_parameters_name(cupy):
         og.SGD({"w": Tracked()})
 
 
+class OldProducer:
+    """Its capsules are older than DLPack's read-only flag."""
+
+    def __init__(self, array):
+        self.__dlpack_device__, self._array = array.__dlpack_device__, array
+
+    def __dlpack__(self, stream=None, **request):
+        return self._array.__dlpack__(stream=stream)
+
+
+class WithheldInterface(OldProducer):
+    @property
+    def __cuda_array_interface__(self):
+        raise AttributeError("there is none for bfloat16")
+
+
+@pytest.mark.parametrize("kind", [WithheldInterface, "jaxlib._jax", "tensorflow.python.framework.ops"])
+def test_an_immutable_array_that_does_not_say_so_is_a_gradient_but_no_weight(cupy, kind):
+    kind = type("Array", (OldProducer,), {"__module__": kind}) if isinstance(kind, str) else kind
+    og.sgd_step(OldProducer(param := ones(cupy)), kind(array := ones(cupy)), lr=1)
+    for write in (og.SGD, lambda locked: og.sgd_step(param, locked, zero_grad=True)):
+        with pytest.raises(ValueError, match="read-only"):
+            write(kind(array))
+    assert (host(param)[0], host(array)[0]) == (0, 1)
+
+
+def test_an_array_on_an_amd_gpu_is_refused_by_name():
+    with pytest.raises(TypeError, match="ROCm"):
+        og.SGD(SimpleNamespace(__dlpack_device__=lambda: (10, 0)))
+
+
 def test_a_host_array_of_another_library_is_refused():
     with pytest.raises(TypeError, match="not on a CUDA device"):
         og.SGD(through_dlpack(np.ones(3)))

@@ -24,6 +24,7 @@ def test_a_bad_number_is_refused(bad):
 def test_the_default_is_the_tighter_of_affinity_and_quota(monkeypatch, cpus, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cpus)), raising=False)
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert og.get_num_threads() == expected
 
 
@@ -47,3 +48,13 @@ def test_the_tightest_cgroup_sets_the_quota(tmp_path, membership, files, expecte
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert threads.cpu_quota(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("text", "expected"), [("1", 1), (" 3,1 ", 3), ("64", 8), ("", 8), ("0", 8), ("many", 8)])
+def test_omp_num_threads_limits_the_default_but_not_a_choice(monkeypatch, text, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    monkeypatch.setattr(threads, "cpu_quota", lambda: 16)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert og.get_num_threads() == expected
+    monkeypatch.setattr(threads, "_chosen", 5)
+    assert og.get_num_threads() == 5
