@@ -89,14 +89,19 @@ class Exchange:
 
     def average(self, grads: Sequence[Array | None]) -> None:
         """Into `averaged`. The place of an absent gradient gets no value of any meaning."""
+        # The sum of these shares cannot overflow where the mean would not, and a power of two changes no other result.
+        share = 0.5 ** (self._ranks.count - 1).bit_length()
         for real, stream, rounds in self._reductions:
             for start, blocks, parts in rounds:
                 for _, at, first, slot in parts:
                     for source, target in () if grads[at] is None else paired(grads[at], first, slot):
                         self._backend.copy(target, source)
                 own = stream[start:][: len(blocks) // self._ranks.count].view(real)
-                self._ranks.reduce_scatter(blocks.view(real), own)
-                own /= self._ranks.count
+                terms = blocks.view(real)
+                terms *= share
+                self._ranks.reduce_scatter(terms, own)
+                if self._ranks.count * share != 1:
+                    own /= self._ranks.count * share
 
     def gather(self, weights: Sequence[Array]) -> None:
         """Each rank's pieces of the weights reach all others."""

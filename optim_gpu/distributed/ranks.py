@@ -17,6 +17,8 @@ try:
     from mpi4py import MPI
 except ImportError as error:
     raise ImportError("optim_gpu.distributed needs mpi4py: pip install 'optim_gpu[mpi]'") from error
+except RuntimeError as error:
+    raise ImportError("mpi4py finds no MPI library. If the machine has none: pip install mpich") from error
 
 _MOST = 1 << 30  #: bytes in one call, since counts are 32-bit before MPI 4
 
