@@ -26,9 +26,8 @@ INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick
     char* at = reinterpret_cast<char*>(address[k * pitch]);
     double value = is_single ? read_unaligned<float>(at) : is_double ? read_unaligned<double>(at) : 0;
     prepare_step(step, options, tick, address, pitch, scalars..., value);
-    const float single = value;
-    if (is_single && !step.skipped) memcpy(at, &single, sizeof single);
-    if (is_double && !step.skipped) memcpy(at, &value, sizeof value);
+    if (is_single && !step.skipped) write_unaligned<float>(at, value);
+    if (is_double && !step.skipped) write_unaligned<double>(at, value);
   }
 }
 
@@ -59,10 +58,13 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   if (V::kConditioned) tick.factor = gradient_factor(slot, group, header);
   if (header.counts) {
     Count& count = header.counts[slot.index];
+    const CountPlaces* places = header.count_places ? header.count_places + slot.index : nullptr;
+    if (places) count.steps = places->steps.read_count();
     tick.step = double(count.steps + 1);
     tick.first = !(count.used & Count::kRuleState);
     tick.first_average = !(count.used & Count::kAverage);
     if (!skipped) count = {count.steps + 1, count.used | in_use};
+    if (places) places->steps.write_count(count.steps), places->copy.write_count(count.steps);
   } else {
     tick.step = group.step.read();
     tick.first = tick.step == 1;

@@ -15,12 +15,17 @@ INLINE Stored read_unaligned(const char* address) {
   return stored;
 }
 
+template <class Stored>
+INLINE void write_unaligned(char* address, Stored stored) {
+  memcpy(address, &stored, sizeof stored);
+}
+
 // A number that the host gave, or that is read from a one-element array when the step runs.
 struct Number {
   enum Kind : int64 { kValue, kFloat32, kFloat64, kInt32, kInt64 } kind;
   union {
     double value;
-    const char* address;
+    char* address;
   };
 
   INLINE double read() const {
@@ -31,6 +36,16 @@ struct Number {
       case kInt64: return read_unaligned<int64>(address);
       default: return value;
     }
+  }
+
+  // The same for a count, which a double could not always hold.
+  INLINE int64 read_count() const { return kind == kInt64 ? read_unaligned<int64>(address) : int64(read()); }
+
+  INLINE void write_count(int64 count) const {
+    if (kind == kFloat32) write_unaligned<float>(address, count);
+    if (kind == kFloat64) write_unaligned<double>(address, count);
+    if (kind == kInt32) write_unaligned<int>(address, count);
+    if (kind == kInt64) write_unaligned<int64>(address, count);
   }
 };
 
@@ -44,6 +59,12 @@ struct Group {
 struct Count {
   enum : int64 { kRuleState = 1, kAverage = 2 };
   int64 steps, used;
+};
+
+// torch keeps each parameter's count in a tensor of its own, which then stands in for Count::steps.
+struct CountPlaces {
+  Number steps;
+  Number copy;  // is only written, unless it is a value
 };
 
 // The rows that a sparse gradient has in this step.
@@ -66,6 +87,7 @@ struct Selection {
 struct Header {
   int64 params;
   Count* counts;  // null in a stateless call
+  const CountPlaces* count_places;  // or null
   const Selection* selections;
   Squares* squares;  // for each parameter, and then their total; null if nothing is measured
   int64* parts_arrived;

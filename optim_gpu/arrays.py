@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -219,6 +220,15 @@ def _device_of(array: Array) -> int:
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def host_view(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], owner: object = None
+) -> Array:
+    """A NumPy array over memory that only `owner` keeps alive."""
+    interface = {"version": 3, "shape": shape, "strides": strides, "typestr": f"V{dtype.itemsize}"}
+    memory = SimpleNamespace(__array_interface__=interface | {"data": (address, False)}, owner=owner)
+    return np.asarray(memory).view(dtype)
 
 
 class _Unpacked(list[int]):

@@ -25,6 +25,7 @@ class Unread(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], Array]
+    verify: Callable[[], None] | None = None  #: raises ValueError if its bytes are not those that were saved
 
 
 def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:

@@ -7,11 +7,15 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from .arrays import Array
 from .checkpoint import Unread, check_version, field
 from .dtypes import named
 
@@ -32,12 +36,18 @@ def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
         for name, array in arrays.items():
             tensors[f"{at}.{name}"] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
     metadata["optimizer"] = json.dumps(saved | {"params": params}, allow_nan=False, separators=(",", ":"))
+    checksums = {name: _checksum(array) for name, array in tensors.items()}
+    metadata["crc32"] = json.dumps(checksums | {"optimizer": zlib.crc32(metadata["optimizer"].encode())})
     with _replacing(path) as draft:
         try:
             save_file(tensors, draft, metadata)
         except SafetensorError as error:
             code = re.search(r"os error (\d+)", str(error))
             raise (OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))) from error
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8))
 
 
 @contextmanager
@@ -101,26 +111,39 @@ def _describe(file: Any) -> dict[str, Any]:
         raise ValueError("expected a checkpoint of optim_gpu, found a safetensors file without 'format_version'")
     version = metadata["format_version"]
     check_version(version := int(version) if version.isdecimal() else version)
-    try:
-        saved = json.loads(field(metadata, "optimizer", str))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"expected JSON under 'optimizer', found damaged text ({error})") from None
+    saved = _parsed(metadata, "optimizer")
+    checksums = _parsed(metadata, "crc32") if "crc32" in metadata else None  # The first release wrote none.
     listed = field(saved, "params", list)
     names = [f"{at}.{name}" for at, param in enumerate(listed) for name in field(param, "state", list)]
     for name in set(names) ^ set(file.keys()):
         raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {name!r}")
+    _verify("optimizer", checksums, lambda: zlib.crc32(metadata["optimizer"].encode()))
     params, state = {}, {}
     for at, param in enumerate(listed):
-        arrays = {name: _unread(file, f"{at}.{name}", param) for name in param["state"]}
+        arrays = {name: _unread(file, f"{at}.{name}", param, checksums) for name in param["state"]}
         params[param.get("key")], state[param.get("key")] = param, {"step": param.get("step"), **arrays}
     return {**saved, "format_version": version, "type": metadata.get("type"), "params": params, "state": state}
 
 
-def _unread(file: Any, name: str, param: Mapping[str, Any]) -> Unread:
-    tensor = file.get_slice(name)
+def _parsed(metadata: Mapping[str, str], key: str) -> Any:
+    try:
+        return json.loads(field(metadata, key, str))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"expected JSON under {key!r}, found damaged text ({error})") from None
+
+
+def _verify(name: str, checksums: object, compute: Callable[[], int]) -> None:
+    if checksums is not None and field(checksums, name, int) != compute():
+        raise ValueError(
+            f"expected {name!r} to match its checksum, found it damaged. "
+            "If you edited the file, remove 'crc32' from its metadata"
+        )
+
+
+def _unread(file: Any, name: str, param: Mapping[str, Any], checksums: object) -> Unread:
+    tensor, read = file.get_slice(name), partial(file.get_tensor, name)
     shape, code = tuple(tensor.get_shape()), tensor.get_dtype()
+    verify = partial(_verify, name, checksums, lambda: _checksum(read()))
     if code in _COMPLEX and param.get("dtype") == _COMPLEX[code] and shape[-1:] == (2,):
-        return Unread(shape[:-1], _COMPLEX[code], lambda: file.get_tensor(name).view(_COMPLEX[code])[..., 0])
-    return Unread(
-        shape, named(_REAL[code]).name if code == "BF16" else _REAL.get(code, code), partial(file.get_tensor, name)
-    )
+        return Unread(shape[:-1], _COMPLEX[code], lambda: read().view(_COMPLEX[code])[..., 0], verify)
+    return Unread(shape, named(_REAL[code]).name if code == "BF16" else _REAL.get(code, code), read, verify)

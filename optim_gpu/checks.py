@@ -68,11 +68,11 @@ def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, fir
             raise ValueError(f"bounds: expected them to hold a finite {dtype}, for {label(at)}; found {bounds}")
 
 
-def check_rate(lr: Any, device: int) -> Rate:
+def check_rate(lr: Any, device: int, check: Callable[[str, Any], float] = non_negative) -> Rate:
     """Return a float, or a one-element array that is read when the step runs."""
     if type(lr) is float and 0 <= lr < math.inf:
         return lr
-    return _number_or_array("lr", lr, device, non_negative)
+    return _number_or_array("lr", lr, device, check)
 
 
 def check_scale(scale: Any, device: int) -> float | Array:

@@ -17,7 +17,7 @@ from .overlap import Fence, check_disjoint, reaches
 from .parameters import Parameters
 from .plan import Member, RowsLayout, Tuning, make_plan
 from .recognise import Recogniser, recogniser
-from .rule import STATE
+from .rule import AVERAGE, STATE
 from .scaler import LossScaler
 from .settings import Switches
 from .state import StateStore
@@ -83,7 +83,7 @@ class Engine:
             if backend.device == HOST:
                 self._recheck_host_arrays()
             if given is None and (program := self._captured or self._ready):
-                program.run(self._bound, self._tunings)
+                self._run(program, self._bound)
             else:
                 self._step_anew(given)
 
@@ -166,11 +166,21 @@ class Engine:
             if self.measured:
                 self.state.clear_outcome()
             return
-        loaded.program.run(grads, self._tunings)
+        self._run(loaded.program, grads)
         sparse.zero_originals(original, self._written)
         bound = self.bound is not None and not self._captured and all(map(operator.is_, arrays, self.bound))
         if bound and self._backend.device != HOST and all(s.unique for s in original.selections.values()):
             self._ready, self._bound = loaded.program, grads
+
+    def _run(self, program: Program, grads: Descriptors) -> None:
+        """A step starts an average only at the elements that it reaches, so under `Rows` the rest is copied here."""
+        state = self.state
+        if not (grads.selections and state.unstarted) or self._backend.capturing():
+            return program.run(grads, self._tunings)
+        for at in state.still_unstarted(grads.selections):
+            self._backend.copy(state.arrays[AVERAGE.name][at], self.params.arrays.owners[at])
+        program.run(grads, self._tunings)
+        state.still_unstarted(grads.selections)  # so that the next step need not wait
 
     def _capture(self) -> None:
         if self._captured:
@@ -188,8 +198,9 @@ class Engine:
     def _replan(self, layouts: list[Layout | RowsLayout | None]) -> _Loaded:
         params, self._loaded = self.params, None
         stepped = {at: self._tunings[self._members[at].group].settings for at, grad in enumerate(layouts) if grad}
+        may_skip = params.whole.skip_nonfinite or self.state.veto is not None
         try:
-            state = self.state.provide(params.arrays, stepped)
+            state = self.state.provide(params.arrays, stepped, may_skip)
         finally:
             self._list_targets()
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
@@ -228,7 +239,7 @@ class Engine:
     def _recheck_host_arrays(self) -> None:
         """NumPy lets an array be locked, resized or reshaped in place after it was handed over."""
         for tuning in self._tunings:  # A number in an array may have changed too, and here it is cheap to read.
-            check_rate(tuning.lr, HOST)
+            check_rate(tuning.lr, HOST, self.state.rule.check_lr)
         check_scale(self.state.grad_scale, HOST)
         if not self.state.exposed:
             return

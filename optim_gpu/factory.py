@@ -9,14 +9,15 @@ from typing import Any
 
 from . import schedules
 from .arrays import Array
+from .frameworks import translated
 from .groups import as_given
-from .naming import errors_naming, squeezed, suggestion
+from .naming import errors_naming, key_hint, squeezed
 from .optimizer import CLASSES, Optimizer
-from .options import Key
+from .options import Key, items_of
 from .parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
 from .rule import Rule
 from .settings import settle
-from .spelling import Pairs, by_name, choice, read_count, read_flag, read_number, read_option, take_type
+from .spelling import Pairs, Refusals, by_name, choice, read_count, read_flag, read_number, read_option, take_type
 
 _WHOLE = ("grad_scale", "skip_nonfinite", "backend")
 _STRUCTURE = ("param_groups", "params")
@@ -66,7 +67,8 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     Parameters
     ----------
     mapping
-        The rule's name under ``"type"``, and options. Numbers may be text.
+        The rule's name under ``"type"``, and options. Numbers may be text. The options may also be
+        Keras's ``get_config()``, torch's ``defaults``, or DeepSpeed's ``"params"`` block.
     params, grads
         As for the classes.
 
@@ -101,7 +103,8 @@ def _split(text: object) -> Pairs:
 def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
     make = _classes()[name]
     rule = make._rule
-    options = _read(rule, pairs, (*_WHOLE, "param_groups"), {})
+    refusals = Refusals()
+    options = _read(rule, translated(rule, pairs, refusals), (*_WHOLE, "param_groups"), {}, refusals)
     groups: Any = params
     reordered = False
     if (listed := options.pop("param_groups", None)) is not None:
@@ -113,15 +116,21 @@ def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optim
     return made
 
 
-def _read(rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[str, Any]) -> dict[str, Any]:
+def _read(
+    rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[str, Any], refusals: Refusals
+) -> dict[str, Any]:
     """Options under our names, from those of any framework."""
     declared = rule.all_options
     parts = ["decay_rate", "decay_steps", *["beta1", "beta2"] * ("betas" in declared)]
     parts += ["torch_ref"] * ("eps_hat" in declared)
     parts = [part for part in parts if part not in declared]
-    given = by_name(pairs, ["lr", *declared, *others, *parts], rule.name, rule.aliases)
+    known_names, options = ["lr", *declared, *others, *parts], {}
+    given = by_name(pairs, known_names, rule.name, refusals, rule.aliases)
     split = {name: given.pop(name) for name in parts if name in given}
-    options = {name: value if name in _STRUCTURE else read_option(rule, name, value) for name, value in given.items()}
+    for name, value in given.items():
+        with refusals.gathered():
+            options[name] = value if name in _STRUCTURE else read_option(rule, name, value)
+    refusals.raise_any()
     for part, whole in (("beta1", "betas"), ("beta2", "betas"), ("torch_ref", "eps_hat")):
         if part in split and whole in options:
             raise ValueError(f"{whole}: expected it once, found it also as {part!r}")
@@ -146,7 +155,7 @@ def _read(rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[
 
 def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
     """The configuration's groups, after one for the parameters that it leaves out, and whether the order changed."""
-    if not isinstance(listed, list | tuple) or not all(isinstance(each, Mapping) for each in listed):
+    if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
         raise TypeError(f"param_groups: expected a list of dicts, found {listed!r}")
     arrays: dict[Key, Array] = {}
     for group in split_groups(params):
@@ -159,11 +168,11 @@ def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any
     groups, left = [], dict(arrays)
     for number, each in enumerate(listed):
         with errors_naming(f"param_groups[{number}]"):
-            groups.append(group := _read(rule, each.items(), (*_WHOLE, "params"), shared))
-            group["params"] = keys if isinstance(keys := group.get("params"), list | tuple) else [keys]
+            groups.append(group := _read(rule, each.items(), (*_WHOLE, "params"), shared, Refusals()))
+            group["params"] = [group.get("params")] if (keys := items_of(group.get("params"))) is None else keys
             for key in group["params"]:
                 if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:
-                    hint = suggestion(key, left)
+                    hint = key_hint(key, left)
                     raise ValueError(f"expected under 'params' the keys that no other group has, found {key!r}{hint}")
     groups = [{"params": list(left)}] * bool(left) + groups
     order = [(key, group["params"][0]) for group in groups for key in group["params"]]

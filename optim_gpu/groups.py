@@ -12,17 +12,20 @@ import numpy as np
 from .arrays import Array, Layout, is_array
 from .backends.base import CaptureError
 from .checks import check_bounds, check_rate, check_state_dtype
-from .naming import errors_naming, suggestion
-from .options import DEFAULT, Key, Schedule, flag, non_negative
+from .naming import errors_naming, key_hint
+from .options import DEFAULT, Key, Rate, Schedule, flag, non_negative
 from .plan import Member, Tuning
 from .rule import Options, Rule
 from .scaler import LossScaler
 from .settings import Settings, derive, settle
 
 SCHEDULABLE = ("lr", "momentum", "weight_decay")
+#: A convention's defaults have been filled in, and the formats have shaped the state.
+FIXED = ("convention", "rounding", "state_dtype")
+OUTSIDE_GROUPS = ("backend", "grad_scale", "skip_nonfinite")
 GLOBAL_CLIP_IN_GROUP = (
     "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
-    "A group may have its own with clip_scope='array'"
+    "Assign to opt.clip_norm, or give the group its own with clip_scope='array'"
 )
 SEED_IN_GROUP = "seed: expected it as an option of the whole optimizer, found it in a group"
 
@@ -112,7 +115,8 @@ class Group:
         options: Mapping[str, Any],
         edits: Edits,
     ) -> None:
-        self._whole, self._number, self.keys, self._layouts = whole, number, keys, layouts
+        self.whole, self._number, self.keys, self._layouts = whole, number, keys, layouts
+        self._stated, self._unedited = set(options), dict[str, Any]()
         self._params = options["params"]
         self._fixed: dict[str, Any] = {}
         self.view = WatchedDict(options, partial(edits.note, number))
@@ -121,12 +125,14 @@ class Group:
         self._by_name: WatchedDict | None = None
         self._planned_for: tuple[Any, ...] = ()
 
-    def refresh(self, device: int) -> bool:
-        """Check the view and take its values. Return whether they call for another plan."""
-        whole, options = self._whole, dict(self.view)
+    def check(
+        self, whole: Whole, view: Mapping[str, Any], device: int
+    ) -> tuple[Settings, Rate, dict[str, Schedule], Mapping[Any, Any] | None]:
+        """What such a view would give: settings, a learning rate, schedules, and `lr_mult` by key."""
+        options = dict(view)
         if options.pop("params", None) is not self._params:
             raise ValueError("params: a group's parameters are fixed; add_param_group adds others")
-        for name in ("backend", "grad_scale", "skip_nonfinite"):
+        for name in OUTSIDE_GROUPS:
             if name in options:
                 raise ValueError(f"{name}: expected it as an option of the whole optimizer, found it in a group")
         # A stand-in checks a scheduled option against the others. Nesterov then allows a momentum that passes 0.
@@ -135,15 +141,20 @@ class Group:
         lr = options.pop("lr", DEFAULT)
         by_name = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
         settings = settle(whole.rule, options)
-        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device)
-        self._check_against_the_rest(settings.options)
-        shown = {**vars(settings.options), "lr": lr, **schedules}
+        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, whole.rule.check_lr)
+        self._check_against_the_rest(whole, settings.options)
+        return settings, lr, schedules, by_name
 
+    def refresh(self, device: int) -> bool:
+        """Check the view and take its values. Return whether they call for another plan."""
+        settings, lr, schedules, by_name = self.check(self.whole, self.view, device)
+        shown = {**vars(settings.options), "lr": lr, **schedules}
         if by_name is not self._by_name or (self._by_name is not None and self._by_name.edits):
             self._take_factors(by_name)
         self.schedules = schedules
         # The view shows the defaults too, and holds no list or plain dict that could change unseen.
         dict.update(self.view, shown if self._by_name is None else shown | {"lr_mult": self._by_name})
+        self._unedited = self._unedited or shown
         values = {name: value for name, value in self._scheduled_values.items() if name in schedules}
         return self._take(Tuning(settings, lr), values)
 
@@ -165,12 +176,18 @@ class Group:
             del options["clip_norm"]  # It is the whole optimizer's.
         return options
 
+    def chosen(self) -> dict[str, Any]:
+        """The options that the caller stated or has edited, apart from schedules and arrays."""
+        plain = {name: x for name, x in self.view.items() if not (name == "params" or callable(x) or is_array(x))}
+        unedited = {name: x for name, x in self._unedited.items() if not is_array(x)}
+        return {name: x for name, x in plain.items() if name in self._stated or x != unedited.get(name)}
+
     def succeed(self, earlier: Group) -> None:
-        """Take over the dicts that the caller may hold."""
+        """Take over the dicts that the caller may hold, and the record of what the caller chose."""
         if self._by_name is not None and earlier._by_name is not None:
             self._by_name = earlier._by_name.refilled(self._by_name)
             dict.update(self.view, lr_mult=self._by_name)
-        self.view = earlier.view.refilled(self.view)
+        self.view, self._stated = earlier.view.refilled(self.view), earlier._stated
 
     def named_in_errors(self) -> AbstractContextManager[None]:
         return errors_naming(f"param_groups[{self._number}]")
@@ -184,18 +201,18 @@ class Group:
         self._planned_for = ()
 
     def _take(self, tuning: Tuning, values: Mapping[str, float]) -> bool:
-        whole, settings = self._whole, tuning.settings
+        whole, settings = self.whole, tuning.settings
         if varied := {name: value for name, value in values.items() if name != "lr"}:
             settings = derive(whole.rule, Options(**vars(settings.options) | varied))
         self.tuning = Tuning(settings, values.get("lr", tuning.lr))
-        if (settings.needs, settings.switches) == self._planned_for:
+        if (demands := (settings.needs, settings.switches, whole.scaled, whole.skip_nonfinite)) == self._planned_for:
             return False
         self._list_members(settings)
-        self._planned_for = (settings.needs, settings.switches)
+        self._planned_for = demands
         return True
 
     def _list_members(self, settings: Settings) -> None:
-        whole, switches = self._whole, settings.switches
+        whole, switches = self.whole, settings.switches
         factors: Mapping[Key, float] = self._by_name or {}
         switches = switches._replace(
             conditioned=switches.conditioned or whole.scaled or whole.skip_nonfinite,
@@ -204,14 +221,13 @@ class Group:
         usual = Member(self._number, 1.0, switches)
         self.members = [usual._replace(lr_mult=factors[key]) if key in factors else usual for key in self.keys]
 
-    def _check_against_the_rest(self, options: Options) -> None:
-        # A convention's defaults are in the view by now, and the formats have shaped the state.
-        for name in ("convention", "rounding", "state_dtype"):
+    def _check_against_the_rest(self, whole: Whole, options: Options) -> None:
+        for name in FIXED:
             if (value := getattr(options, name)) != self._fixed.setdefault(name, value):
                 raise ValueError(f"{name}: expected it to stay {self._fixed[name]!r}, found {value!r}")
-        if options.seed != self._whole.seed:
+        if options.seed != whole.seed:
             raise ValueError(SEED_IN_GROUP)
-        if options.clip_scope == "global" and options.clip_norm != self._whole.clip_norm:
+        if options.clip_scope == "global" and options.clip_norm != whole.clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
         if options.bounds:
             check_bounds(options.bounds, self._layouts, self._label)
@@ -238,5 +254,5 @@ def check_factors(by_name: Mapping[Any, Any], keys: Iterable[Key], whose: str) -
     known = {key: key for key in keys} if by_name else {}  # np.int64(1) becomes 1
     for key in by_name:
         if key not in known:
-            raise ValueError(f"lr_mult: expected a parameter of {whose}, found {key!r}{suggestion(key, known)}")
+            raise ValueError(f"lr_mult: expected a parameter of {whose}, found {key!r}{key_hint(key, known)}")
     return {known[key]: non_negative(f"lr_mult[{key!r}]", factor) for key, factor in by_name.items()}

@@ -3,33 +3,37 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
 from . import backends, checkpoint_file
 from .arrays import Array
+from .assignment import assign, option
+from .attributes import OptionAttributes
 from .checkpoint import snapshot
 from .checks import check_rate
 from .config import configuration
 from .engine import Engine
-from .groups import Edits, Whole, scheduled_value
-from .naming import suggestion
+from .groups import Edits, Whole
+from .naming import key_hint
 from .options import DEFAULT, Key, Rate, Schedule
 from .parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .restore import restore
 from .rule import Rule, check_rule
-from .state import ParamState, StateStore
+from .state import ParamState, StateStore, when_made
 
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
 _MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
 
 
-class Optimizer:
+class Optimizer(OptionAttributes):
     """What `SGD`, `Adam` and the other classes share. Make one of those, or derive one with ``rule=``.
 
     An optimizer updates the arrays that it was given, in place. Threads that call `step` or
     `zero_grad` take turns. Nothing else is safe while another thread steps.
+
+    Every option is an attribute too. Reading it gives the first group's, and setting it sets every group's.
 
     Other Parameters
     ----------------
@@ -136,11 +140,11 @@ class Optimizer:
         """
         positions = self._state.positions
         if key not in positions:
-            raise ValueError(f"key: expected a parameter's, found {key!r}{suggestion(key, positions)}")
+            raise ValueError(f"key: expected a parameter's, found {key!r}{key_hint(key, positions)}")
         if name is not None:
             made = [each.name for each in self._rule.all_states if each.name in self._state[key]]
             if name not in made:
-                raise ValueError(f"name: expected one of {made}, found {name!r}")
+                raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
         return self._state.full_precision(positions[key], self._engine.params.arrays.owners[positions[key]], name)
 
     def config(self) -> dict[str, Any]:
@@ -154,22 +158,25 @@ class Optimizer:
         """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
         return snapshot(self._engine, copy=True)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, options: bool = True) -> None:
         """Take up what `state_dict` gave. If it does not fit, raise ValueError and change nothing.
 
         State is copied into the arrays that exist, and reset where the checkpoint has none. A
         schedule stays, and a rate or scale that is an array is written in place.
+
+        The saved options replace this optimizer's, with a warning if you chose others. With
+        ``options=False`` they are ignored, and the state is converted to this optimizer's formats.
         """
-        restore(self._engine, state_dict, "state_dict")
+        restore(self._engine, state_dict, "state_dict", options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
         checkpoint_file.write(path, snapshot(self._engine, copy=False))
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str], *, options: bool = True) -> None:
         """Take up a file that `save` wrote, as `load_state_dict` would."""
         with checkpoint_file.opened(path) as saved:
-            restore(self._engine, saved, os.fspath(path))
+            restore(self._engine, saved, os.fspath(path), options)
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
@@ -184,8 +191,7 @@ class Optimizer:
     @property
     def lr(self) -> Rate:
         """The first group's next rate, before `lr_mult`. Setting it sets every group's, and replaces a schedule."""
-        lr = self._views[0]["lr"]
-        return scheduled_value("lr", lr, self._state.calls) if callable(lr) else lr
+        return option(self._engine, "lr")
 
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
@@ -232,9 +238,20 @@ class Optimizer:
         }
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
-        vars(self).update(pickled["attributes"])
+        # The first release pickled assignments to options as plain attributes, which would now hide the options.
+        stale = self._rule.attribute_names if type(self).__module__.startswith("optim_gpu.") else ()
+        vars(self).update({name: value for name, value in pickled["attributes"].items() if name not in stale})
         Optimizer.__init__(self, pickled["params"], grads=pickled["grads"], **pickled["options"])
         restore(self._engine, pickled["checkpoint"], "pickle")
+
+    def _option_names(self) -> Collection[str]:
+        return self._rule.attribute_names if "_views" in vars(self) else ()
+
+    def _get_option(self, name: str) -> Any:
+        return option(self._engine, name)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        assign(self._engine, name, value)
 
     def _take(self, parameters: Parameters, bound: Sequence[Array] | None) -> None:
         self._engine = Engine(parameters, self._state, bound)

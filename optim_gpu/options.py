@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from .arrays import Array
 from .dtypes import REALS
-from .naming import suggestion
+from .naming import hint, squeezed
 
 #: A learning rate: a number, or a one-element array on the parameters' device.
 Rate: TypeAlias = float | Array
@@ -63,10 +63,17 @@ def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, An
 
 non_negative = within("a finite number >= 0", lambda x: 0 <= x < math.inf)
 fraction = within("a number in [0, 1]", lambda x: 0 <= x <= 1)
-_finite = within("a finite number", math.isfinite)
+finite = within("a finite number", math.isfinite)
 _below_one = within("a number in [0, 1)", lambda x: 0 <= x < 1)
 _limit = within("a number > 0, or None", lambda x: x > 0)
 _bound = within("a number or None", lambda x: not math.isnan(x))
+
+
+def items_of(value: Any) -> list[Any] | None:
+    """The items of any sequence or 1-d array, and None for anything else. Text is no sequence here."""
+    if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):
+        return list(value.tolist())
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else None
 
 
 def _or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:
@@ -83,7 +90,8 @@ def _one_of(*words: str | None) -> Callable[[str, Any], Any]:
     def check(name: str, value: Any) -> Any:
         if not isinstance(value, str | None) or value not in words:
             expected = f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
-            raise (ValueError if isinstance(value, str) else TypeError)(f"{name}: expected {expected}, found {value!r}")
+            message = f"{name}: expected {expected}, found {value!r}{hint(value, [*filter(None, words)])}"
+            raise (ValueError if isinstance(value, str) else TypeError)(message)
         return value and str(value)
 
     return check
@@ -105,7 +113,7 @@ def _seed(name: str, value: Any) -> int:
 def _convention(name: str, value: Any) -> str | None:
     if value is not None and (not isinstance(value, str) or value not in CONVENTIONS):
         raise (ValueError if isinstance(value, str) else TypeError)(
-            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {value!r}{suggestion(value, CONVENTIONS)}"
+            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {value!r}{hint(value, CONVENTIONS)}"
         )
     return value
 
@@ -113,11 +121,11 @@ def _convention(name: str, value: Any) -> str | None:
 def _bounds(name: str, value: Any) -> tuple[float | None, float | None] | None:
     if value is None:
         return None
-    if not isinstance(value, tuple | list):
+    if (sides := items_of(value)) is None:
         raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {value!r}")
-    if len(value) != 2:
+    if len(sides) != 2:
         raise ValueError(f"{name}: expected (low, high), found {value!r}")
-    low, high = (_or_none(_bound)(f"{name}[{side}]", value[side]) for side in (0, 1))
+    low, high = (_or_none(_bound)(f"{name}[{side}]", sides[side]) for side in (0, 1))
     if not holds_finite((low, high), "float64"):
         raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {value!r}")
     return low, high
@@ -167,13 +175,25 @@ SHARED = {
     "state_dtype": Option(None, _state_dtype, lambda _: ()),
     "seed": Option(0, _seed, lambda seed: divmod(seed, 2**32)),
 }
+#: A rule that declares one of these only changes its default. The set never grows: a user's rule may already have an
+#: option or state by the name of a later shared option, and then keeps it and goes without the shared one.
+_RESERVED = frozenset(
+    {"convention", "clip_norm", "clip_scope", "clip_value", "bounds", "ema_decay", "lr_mult", "weight_decay"}
+    | {"decoupled_weight_decay", "maximize", "zero_grad", "rounding", "state_dtype", "seed"}
+)
+
+
+def shared_beside(own: Iterable[str]) -> dict[str, Option]:
+    """The shared options of a rule that has these names for itself."""
+    taken = set(map(squeezed, own))
+    return {name: each for name, each in SHARED.items() if name in _RESERVED or squeezed(name) not in taken}
 
 
 def declared_option(name: str, default: Any) -> Option:
     """A rule's option, with the check that its default implies."""
     if isinstance(default, Option):
         return default
-    if name in SHARED:
+    if name in _RESERVED:
         return SHARED[name]._replace(default=SHARED[name].check(name, default))
     check: Callable[[str, Any], Any]
     if isinstance(default, tuple) and default:
@@ -186,11 +206,11 @@ def declared_option(name: str, default: Any) -> Option:
 
 
 def _number_like(name: str, default: Any) -> Callable[[str, Any], float]:
-    return _finite if math.copysign(1, _finite(name, default)) < 0 else non_negative
+    return finite if math.copysign(1, finite(name, default)) < 0 else non_negative
 
 
 def _several(checks: list[Callable[[str, Any], float]], name: str, value: Any) -> tuple[float, ...]:
-    if not isinstance(value, tuple | list) or len(value) != len(checks):
-        kind = ValueError if isinstance(value, tuple | list) else TypeError
+    if (items := items_of(value)) is None or len(items) != len(checks):
+        kind = TypeError if items is None else ValueError
         raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {value!r}")
-    return tuple(check(f"{name}[{at}]", value[at]) for at, check in enumerate(checks))
+    return tuple(check(f"{name}[{at}]", items[at]) for at, check in enumerate(checks))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from .arrays import HOST, Array, Descriptors, Rows, describe, is_array
 from .checks import check_array
 from .groups import GLOBAL_CLIP_IN_GROUP, SEED_IN_GROUP, Edits, Group, Whole, check_factors
-from .naming import suggestion
+from .naming import key_hint
 from .options import Key
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
@@ -117,7 +117,7 @@ class Parameters:
         if tuple(grads) == keys:
             return list(grads.values())
         for key in grads.keys() - keys:
-            raise ValueError(f"grads: expected a parameter's key, found {key!r}{suggestion(key, keys)}")
+            raise ValueError(f"grads: expected a parameter's key, found {key!r}{key_hint(key, keys)}")
         return list(map(grads.get, keys))
 
 

@@ -8,22 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from . import kept
-from .arrays import Array, Layout, is_array
-from .backends.base import STEPS, USED
-from .checkpoint import SCHEDULE, Unread, check_version, dtype_name, field
-from .checks import check_count, check_rate, check_scale
+from . import kept, recode
+from .arrays import Array, Layout
+from .backends.base import AVERAGE_USED, STEPS, USED
+from .checkpoint import Unread, check_version, dtype_name, field
+from .checks import check_count, check_state_dtype
 from .engine import Engine
-from .groups import SCHEDULABLE, Whole
+from .options import flag
 from .parameters import Parameters
-from .rule import AVERAGE, REMAINDER, SCALES
-from .scaler import LossScaler
-from .spelling import read_option
+from .restore_options import LiveOptions, SavedOptions
+from .rule import AVERAGE, REMAINDER, SCALES, Options
+from .settings import settle
 from .state import StateStore, used_bit
 
 
-def restore(engine: Engine, saved: Mapping[str, Any], source: str, checked: Callable[[], None] = lambda: None) -> None:
+def restore(
+    engine: Engine,
+    saved: Mapping[str, Any],
+    source: str,
+    with_options: bool = True,
+    checked: Callable[[], None] = lambda: None,
+) -> None:
     """`checked` is called between the checks and the first change, and may raise."""
+    read_options = SavedOptions if flag("options", with_options) else LiveOptions
     engine.refresh()
     store, backend = engine.state, engine.state.backend
     with backend.active():
@@ -32,29 +39,32 @@ def restore(engine: Engine, saved: Mapping[str, Any], source: str, checked: Call
             check_version(field(saved, "format_version", int))
             if saved.get("type") != store.rule.type:
                 raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {saved.get('type')!r}")
-            state, options = _State(engine.params, saved), _Options(engine, saved)
-            state.check_arrays(options.params)
+            state, options = _State(engine.params, saved), read_options(engine, saved)
+            state.check_arrays(options.params, saved)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{source}: {error}") from None
-        if _replayed(options.params, options.scale) != _replayed(engine.params, engine.grad_scale):
-            engine.params.edits.check()
-        if unlike := ", ".join(sorted(options.unlike)):
-            message = f"{source}: only one of the two runs has a schedule or scaler for {unlike}, which stays as it is"
-            warnings.warn(message, stacklevel=3)
+        for message in options.warnings(engine):
+            warnings.warn(f"{source}: {message}", stacklevel=3)
+        state.convert(options.params)
         checked()
         state.write(store, options.params)
         options.write(engine)
         backend.wait()
 
 
-def _replayed(params: Parameters, scale: object) -> object:
-    """The values that a captured graph goes on using."""
-
-    def fixed(number: object) -> object:
-        return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
-
-    groups = [(group.tuning.settings.numbers, group.members, fixed(group.tuning.lr)) for group in params.groups]
-    return params.whole, groups, fixed(scale)
+def _saved_formats(params: Parameters, saved: Mapping[str, Any]) -> list[Options]:
+    """For each parameter, options with the `rounding` and `state_dtype` that shaped its saved state."""
+    by_key: dict[Any, Options] = {}
+    for group in field(saved, "param_groups", list):
+        keys = field(group, "params", list)
+        formats = {name: group[name] for name in ("rounding", "state_dtype") if name in group}
+        by_key |= dict.fromkeys(keys, settle(params.whole.rule, formats).options)
+    for key, layout in zip(params.keys, params.arrays.layouts, strict=True):
+        if key not in by_key:
+            raise ValueError(f"param_groups: expected parameter {key!r} in one of them, found it in none")
+        if by_key[key].state_dtype:
+            check_state_dtype(by_key[key].state_dtype, [layout], lambda _: "one of the parameters")
+    return [by_key[key] for key in params.keys]
 
 
 class _State:
@@ -79,22 +89,45 @@ class _State:
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
         self._names = [state[key].keys() - {"step"} for key in params.keys]
 
-    def check_arrays(self, params: Parameters) -> None:
-        """Their formats follow from the saved options."""
+    def check_arrays(self, params: Parameters, saved: Mapping[str, Any]) -> None:
+        """Their formats follow from the saved options. A file's are read once here, for their checksums."""
         rule = params.whole.rule
         always = {each.name for each in rule.states if not each.needed_by}
-        self._settings = [group.tuning.settings for group in params.groups for _ in group.keys]
-        self._layouts = [
-            kept.layouts(rule, settings.options, param)
-            for settings, param in zip(self._settings, params.arrays.layouts, strict=True)
-        ]
-        for at, (key, found, allowed) in enumerate(zip(params.keys, self._names, self._layouts, strict=True)):
+        for at, formats in enumerate(_saved_formats(params, saved)):
+            key, found = params.keys[at], self._names[at]
+            allowed = kept.layouts(rule, formats, params.arrays.layouts[at])
             parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
             if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):
                 raise ValueError(f"parameter {key!r}: expected a whole state out of {[*allowed]}, found {[*found]}")
             for name in found:
                 array = self._arrays[name, at]
                 _check_like(f"{name} of parameter {key!r}", array.shape, array.dtype, allowed[name])
+        for array in self._arrays.values():
+            if isinstance(array, Unread) and array.verify:
+                array.verify()
+
+    def convert(self, params: Parameters) -> None:
+        """Bring the arrays into the formats of these options, where the saved ones differ."""
+        rule, arrays = params.whole.rule, self._arrays
+        self._settings = [group.tuning.settings for group in params.groups for _ in group.keys]
+        self._layouts = [
+            kept.layouts(rule, settings.options, param)
+            for settings, param in zip(self._settings, params.arrays.layouts, strict=True)
+        ]
+        for at, layouts in enumerate(self._layouts):
+            if REMAINDER not in layouts:
+                arrays.pop((REMAINDER, at), None)
+            for name in [*(each.name for each in rule.states), REMAINDER]:
+                if (name, at) not in arrays or dtype_name(arrays[name, at].dtype) == dtype_name(layouts[name][2]):
+                    continue
+                values = _values(arrays[name, at])
+                if name == REMAINDER:
+                    values = recode.in_other_width(values, params.arrays.owners[at].dtype)
+                elif (name + SCALES, at) in arrays:
+                    values = recode.decoded(values, _values(arrays.pop((name + SCALES, at))))
+                elif name + SCALES in layouts:
+                    values, arrays[name + SCALES, at] = recode.encoded(values)
+                arrays[name, at] = values.astype(layouts[name][2], copy=False)
 
     def write(self, store: StateStore, params: Parameters) -> None:
         backend = store.backend
@@ -122,6 +155,7 @@ class _State:
             store.arrays[name][at] = array
         # A replay would use them unseen, so under a graph they count as made.
         store.calls, store.reset = self._calls, set() if params.edits.locked else staying.keys() - self._arrays.keys()
+        store.unstarted = {at for at in store.arrays[AVERAGE.name] if not self._counts[at, USED] & AVERAGE_USED}
         store.clear_outcome()
 
 
@@ -133,75 +167,3 @@ def _values(array: Array | Unread) -> Array:
 def _check_like(label: str, shape: tuple[int, ...], dtype: object, like: Layout) -> None:
     if shape != like[0] or dtype_name(dtype) != dtype_name(like[2]):
         raise ValueError(f"{label}: expected {like[2]} of shape {like[0]}, found {dtype} of shape {shape}")
-
-
-class _Options:
-    """A checkpoint's options, beside the schedules, arrays and scaler that the caller's loop may hold."""
-
-    def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
-        live, listed = engine.params, field(saved, "param_groups", list)
-        self._rule, self._device = live.whole.rule, live.device
-        self._streak = check_count("streak", saved.get("streak"), 0)
-        self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
-        self.unlike: set[str] = set()  #: the options in which this run will part from the saved one
-        scale = read_option(self._rule, "grad_scale", saved.get("grad_scale"))
-        self.scale = self._check_scale(scale, engine.grad_scale)
-
-        if len(listed) != len(live.groups):
-            raise ValueError(f"param_groups: expected {len(live.groups)}, as in this optimizer; found {len(listed)}")
-        groups = []
-        for group, own in zip(live.groups, listed, strict=True):
-            with group.named_in_errors():
-                for key in set(field(own, "params", list)) ^ set(group.keys):
-                    raise ValueError(f"expected the same parameters, found {key!r} on one side only")
-                if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
-                    self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
-                groups.append(self._merged(own, group.view) | {"params": group.arrays()})
-            self.unlike |= {name for name in SCHEDULABLE if own.get(name) == SCHEDULE} ^ group.schedules.keys()
-        defaults = self._merged(field(saved, "defaults", dict), live.defaults)
-        lr, saved_lr = defaults.get("lr"), saved["defaults"].get("lr", SCHEDULE)
-        if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
-            self._write_later("lr", lr, check_rate(saved_lr, self._device))
-        whole = Whole.of(self._rule, defaults, self.scale, saved.get("skip_nonfinite"))
-        self.params = Parameters.of(whole, groups, defaults, live.edits)
-
-    def _check_scale(self, saved: Any, live: Any) -> Any:
-        if isinstance(saved, LossScaler):
-            if not isinstance(live, LossScaler):
-                raise ValueError("grad_scale: expected a LossScaler, as the saved optimizer had; found none")
-            return saved
-        if isinstance(live, LossScaler):
-            self.unlike.add("grad_scale")
-        if saved is not None:
-            saved = check_scale(saved, self._device)
-            if is_array(live):
-                self._write_later("grad_scale", live, saved)
-        return live if isinstance(live, LossScaler) or is_array(live) else saved
-
-    def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-        scheduled = {name for name in SCHEDULABLE if saved.get(name) == SCHEDULE}
-        stay = {name: value for name, value in live.items() if callable(value) or is_array(value) or name in scheduled}
-        taken = [name for name in saved if name not in (*stay, *scheduled, "params")]
-        return stay | {name: read_option(self._rule, name, saved[name]) for name in taken}
-
-    def _write_later(self, name: str, array: Array, number: float) -> None:
-        if isinstance(array, np.ndarray) and not array.flags.writeable:
-            if array.item() != number:
-                raise ValueError(f"{name}: expected a writable array to take {number}, found a read-only one")
-        elif self._numbers.setdefault(id(array), (array, number))[1] != number:
-            raise ValueError(f"{name}: expected one value for groups that share an array, found {number} and another")
-
-    def write(self, engine: Engine) -> None:
-        store = engine.state
-        for array, number in self._numbers.values():
-            array.fill(number)
-        if store.scaler and (scaling := store.scaling) and self.scale is not store.scaler:
-            scaling.scale.fill(self.scale.scale.item())
-            scaling.streak.fill(self._streak)
-            store.scaling = self.scale._scaling._replace(scale=scaling.scale, streak=scaling.streak)
-            store.scaler._attach(store.backend, store.scaling)
-        elif isinstance(store.grad_scale, float):
-            store.grad_scale = self.scale or 1.0
-        for group, earlier in zip(self.params.groups, engine.params.groups, strict=True):
-            group.succeed(earlier)
-        engine.restart(self.params)

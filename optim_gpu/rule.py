@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import keyword
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from numpy.typing import NDArray
 
 from .naming import squeezed
-from .options import SHARED, declared_option, flag, non_negative, within
+from .options import SHARED, declared_option, finite, flag, non_negative, shared_beside, within
 from .source import Source
 
 T = TypeVar("T")
@@ -123,13 +124,14 @@ class Rule:
         if isinstance(cuda, str) and "{" not in cuda:
             raise ValueError(f"cuda: expected a struct's source, or a pathlib.Path to it; found {cuda!r}")
         self.name, self.struct = _identifier("name", name), _identifier("struct", struct or name)
-        self.lr, self.source = non_negative("lr", lr), Source.of(cuda, name)
+        self.lr, self.source, self.check_lr = non_negative("lr", lr), Source.of(cuda, name), non_negative
         #: Its name in configurations and checkpoints, which no later built-in rule can take.
         self.type = name if self.source.built_in else f"user.{name}"
-        self.all_options = SHARED | {
+        self.states = tuple(each if isinstance(each, State) else State(each) for each in states)
+        self.all_options = shared_beside([*options, *aliases, *(each.name for each in self.states)]) | {
             _free("options", each): declared_option(each, default) for each, default in options.items()
         }
-        self.states = tuple(each if isinstance(each, State) else State(each) for each in states)
+        self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
         self.all_states = (*self.states, AVERAGE)
         #: The positions of the scalars, and of the average, among a step's operands.
         self.scalars = range(STATE + sum(not each.scalar for each in self.states), STATE + len(self.states))
@@ -145,6 +147,15 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
+
+    def signed(self, *names: str) -> Rule:
+        """This rule, but its learning rate and these options may be negative."""
+        rule = copy.copy(self)
+        rule.check_lr = finite
+        rule.all_options = {
+            name: x._replace(check=finite) if name in names else x for name, x in self.all_options.items()
+        }
+        return rule
 
     def without_scalars(self, operands: Sequence[T | None]) -> list[T | None]:
         """One parameter's operands, as a pass over its elements sees them."""

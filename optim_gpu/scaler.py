@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import HOST, Array, is_array
+from .attributes import FixedOptionError, OptionAttributes
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .backends.numpy import NumpyBackend
 from .checks import check_count
@@ -22,7 +23,7 @@ def _check_scale(name: str, scale: Any) -> float:
     return _in_range(name, scale.item() if is_array(scale) and scale.ndim == 0 else scale)
 
 
-class LossScaler:
+class LossScaler(OptionAttributes):
     """A loss scale that one optimizer adapts on its device. Pass it as that optimizer's `grad_scale`.
 
     Multiply the loss by `scale` before working out gradients. The optimizer divides them by it, and
@@ -74,6 +75,15 @@ class LossScaler:
         if scale is not self.scale:  # as after `scaler.scale *= 2`
             with self._backend.active():
                 self.scale.fill(_check_scale("scale", scale))
+
+    def _option_names(self) -> tuple[str, ...]:
+        return ("growth", "backoff", "interval") if "_scaling" in vars(self) else ()
+
+    def _get_option(self, name: str) -> Any:
+        return getattr(self._scaling, name)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        raise FixedOptionError.of(name)
 
     def _copy_to(self, backend: Backend) -> Scaling:
         """The scaler on an optimizer's device. It stays free until `_attach`, in case the optimizer is refused."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
 
-from .naming import suggestion
+from .naming import no_option
 from .options import DEFAULT
 from .rule import Options, Rule
 
@@ -51,6 +51,9 @@ def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
 
 @lru_cache(maxsize=256, typed=True)
 def _settle_cached(rule: Rule, /, **given: Any) -> Settings:
+    for value in given.values():
+        if isinstance(value, Sequence) and not isinstance(value, tuple | str):
+            raise TypeError("OmegaConf's lists have a hash, but can change")
     return _settle(rule, given)
 
 
@@ -58,9 +61,7 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     declared = rule.all_options
     for name in given:
         if name not in declared:
-            known = ["lr", *declared, "grad_scale", "skip_nonfinite", "backend"]
-            hint = suggestion(rule.aliases.get(name, name), known) or f"; expected one of {', '.join(known)}"
-            raise TypeError(f"{rule.name} has no option {name!r}{hint}")
+            raise TypeError(no_option(rule.name, name, [*rule.attribute_names, "backend"], rule.aliases))
     convention = declared["convention"].check("convention", given.get("convention"))
     if convention and convention not in rule.conventions:
         having = ", ".join(rule.conventions) or "there is none"

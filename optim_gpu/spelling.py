@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 from . import backends
 from .config import SCHEDULES
-from .naming import ALIASES, errors_naming, folded, squeezed, suggestion
-from .options import CONVENTIONS, ROUNDINGS, STATE_DTYPES
+from .naming import OTHER_NAMES, errors_naming, folded, hint, spellings, squeezed
+from .options import CONVENTIONS, ROUNDINGS, STATE_DTYPES, items_of
 from .rule import Rule
 from .scaler import LossScaler
 
@@ -22,38 +22,57 @@ _NOTHING = ("none", "null", "~")
 _WORDS = {"convention": CONVENTIONS, "clip_scope": ("global", "array"), "backend": backends.NAMES}
 _WORDS |= {"rounding": ROUNDINGS, "state_dtype": STATE_DTYPES}
 _MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
-#: Other frameworks' names that look like one of ours, but mean something else or more than one thing.
-_TRAPS = {
-    "clipnorm": "Keras's limits each array: write clip_norm, with clip_scope 'array' or 'global'",
-    "decay": "it may mean rho, weight_decay or a falling lr: write one of those",
-}
+#: Names that a configuration may not use for ours, however alike they look.
+_TRAPS = ("clipnorm", "decay")
+
+
+class Refusals(list[Exception]):
+    """Gathers all that is wrong with a configuration, so that one message can list it."""
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            self.append(error)
+
+    def raise_any(self) -> None:
+        if len(self) > 1:
+            raise ValueError("\n- ".join([f"the configuration has {len(self)} problems:", *map(str, self)]))
+        if self:
+            raise self[0]
 
 
 def choice(what: str, word: object, known: Iterable[str]) -> str:
-    by_spelling = {squeezed(name): name for name in sorted(known, key=lambda name: name == word)}  # Exact ones win.
+    names = list(known)
+    by_spelling = spellings(sorted(names, key=lambda name: name == word))  # Exact ones win.
     if not isinstance(word, str) or squeezed(word) not in by_spelling:
-        names = list(by_spelling.values())
-        message = f"{what}: expected one of {', '.join(names)}, found {word!r}{suggestion(word, names)}"
+        message = f"{what}: expected one of {', '.join(names)}, found {word!r}{hint(word, names)}"
         raise (ValueError if isinstance(word, str) else TypeError)(message)
     return by_spelling[squeezed(word)]
 
 
-def by_name(pairs: Pairs, known: Iterable[str], owner: str, aliases: Mapping[str, str] = ALIASES) -> dict[str, Any]:
+def by_name(
+    pairs: Pairs, known: Collection[str], owner: str, refusals: Refusals, aliases: Mapping[str, str] = {}
+) -> dict[str, Any]:
     """Values under the known names that their keys stand for."""
-    names = {squeezed(name): name for name in known}
-    spellings = {squeezed(alias): name for alias, name in {**ALIASES, **aliases}.items() if name in names.values()}
-    spellings |= names
-    found: dict[str, Any] = {}
-    keys: dict[str, Any] = {}
+    names, found, keys = spellings(known, aliases), dict[str, Any](), dict[str, Any]()
+    unexplained = []
     for key, value in pairs:
-        if (cause := _TRAPS.get(word := folded(str(key)))) and word not in names.values():
-            raise ValueError(f"{key}: expected a name with one meaning, but {cause}")
-        if (name := spellings.get(squeezed(key))) is None:
-            hint = suggestion(key, names.values()) or f"; expected one of {', '.join(names.values())}"
-            raise ValueError(f"{owner} has no option {key!r}{hint}")
-        if name in found:
-            raise ValueError(f"{name}: expected it once, found it as {keys[name]!r} and as {key!r}")
-        found[name], keys[name] = value, key
+        if (word := folded(str(key))) in _TRAPS and word not in known:
+            advice = hint(word, known) or f"; {OTHER_NAMES[word].note}"
+            refusals.append(ValueError(f"{key}: expected a name with one meaning{advice}"))
+        elif (name := names.get(squeezed(key))) is None and (advice := hint(key, known, aliases)):
+            refusals.append(ValueError(f"{owner} has no option {key!r}{advice}"))
+        elif name is None:
+            unexplained.append(repr(key))
+        elif name in found:
+            refusals.append(ValueError(f"{name}: expected it once, found it as {keys[name]!r} and as {key!r}"))
+        else:
+            found[name], keys[name] = value, key
+    if unexplained:
+        message = f"{owner} has no option {' or '.join(unexplained)}; expected one of {', '.join(known)}"
+        refusals.append(ValueError(message))
     return found
 
 
@@ -82,7 +101,7 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
         return None if value is None else choice(name, value, _WORDS[name])
     if name == "bounds" or isinstance(default, tuple):
         return _read_list(name, value, read_number, pair=default is None or len(default) == 2)
-    if name == "lr_mult" and isinstance(value, Mapping | list):
+    if name == "lr_mult" and (isinstance(value, Mapping) or items_of(value) is not None):
         return _read_factors(value)
     return _read_made(name, value) if isinstance(value, Mapping) else read_number(name, value)
 
@@ -130,15 +149,15 @@ def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: boo
                 f"{name}: expected {'two ' * pair}numbers between commas, with points for decimals; found {value!r}"
             )
         value = items
-    if isinstance(value, list | tuple):
-        return tuple(read(f"{name}[{at}]", each) for at, each in enumerate(value))
+    if (listed := items_of(value)) is not None:
+        return tuple(read(f"{name}[{at}]", each) for at, each in enumerate(listed))
     return value
 
 
-def _read_factors(value: Mapping[Any, Any] | list[Any]) -> dict[Any, Any]:
+def _read_factors(value: Any) -> dict[Any, Any]:
     """JSON has no integer keys, so factors by position come as pairs."""
-    pairs = list(value.items()) if isinstance(value, Mapping) else value
-    keyed = all(isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
+    pairs: list[Any] = [items_of(pair) or () for pair in (value.items() if isinstance(value, Mapping) else value)]
+    keyed = all(len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
     if not keyed or len(dict(pairs)) < len(pairs):
         raise ValueError(f"lr_mult: expected a number, or [key, factor] pairs with each key once; found {value!r}")
     return {key: read_number(f"lr_mult[{key!r}]", factor) for key, factor in pairs}
@@ -149,7 +168,8 @@ def _read_made(name: str, mapping: Mapping[Any, Any]) -> Any:
     kind, pairs = take_type(mapping, ["LossScaler"] if name == "grad_scale" else SCHEDULES, name)
     signature = inspect.signature(_MADE[kind])
     with errors_naming(name):
-        given = by_name(pairs, signature.parameters, kind)
+        given = by_name(pairs, signature.parameters, kind, refusals := Refusals())
+        refusals.raise_any()
         signature.bind(**given)
         return _MADE[kind](**{field: _read_field(field, value) for field, value in given.items()})
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from . import kept
+from . import kept, recode
 from .arrays import Array, Descriptors, Layout, describe
 from .backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Combine, Ledger, in_every_part
-from .backends.numpy_formats import MIDDLE, decode, encode, join
 from .checks import check_array, check_count, check_match, check_scale
 from .dtypes import computed, is_float, named
 from .geometry import c_order
@@ -32,6 +31,8 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.arrays: dict[str, dict[int, Array]] = {name: {} for name in kept.names(rule)}
         #: The arrays that a loaded checkpoint lacked. Like new ones, they get their first values at their first use.
         self.reset: set[tuple[str, int]] = set()
+        #: The positions of averages that no step is known to have written.
+        self.unstarted: set[int] = set()
         self.counts: Array | None = None
         self.calls = 0  #: of `step`, which schedules go by
         self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
@@ -40,6 +41,7 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
         # What the layers for torch and MPI may set before the first step.
         self.veto: Array | None = None
+        self.count_places: Array | None = None
         self.combine: Combine | None = None
         self.first_indices: dict[int, int] = {}  #: by position: where a shard begins in its parameter
 
@@ -55,7 +57,7 @@ class StateStore(Mapping[Key, "ParamState"]):
     def __repr__(self) -> str:
         return f"<state of {len(self)} parameters>"
 
-    def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:
+    def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
         rule = self.rule
         operands: list[Array] = []
@@ -78,7 +80,9 @@ class StateStore(Mapping[Key, "ParamState"]):
                 self.backend.copy(array, params.owners[at])
         for (name, at), array in made.items():
             self.arrays[name][at] = array
-        for name, at in [(name, at) for name, at in self.reset if at in users[name]]:
+        again = [(name, at) for name, at in self.reset if at in users[name]]
+        self.unstarted |= {at for name, at in (*made, *again) if may_skip and name == AVERAGE.name}
+        for name, at in again:
             self.start_again(name, at, stepped[at], params.owners[at])
             self.reset.remove((name, at))
         for k, (name, arrays) in enumerate(self.arrays.items()):
@@ -101,6 +105,14 @@ class StateStore(Mapping[Key, "ParamState"]):
         else:
             array.fill(in_every_part(kept.first_values(self.rule, settings)[name], array.dtype))
 
+    def still_unstarted(self, positions: Iterable[int]) -> list[int]:
+        """Those of these parameters whose average no step has written. If one is in doubt, it waits for the device."""
+        if not (doubted := self.unstarted.intersection(positions)):
+            return []
+        used = self.backend.download(self.grow_counts())[:, USED]
+        self.unstarted -= {at for at in doubted if used[at] & AVERAGE_USED}
+        return sorted(doubted & self.unstarted)
+
     def full_precision(self, at: int, weights: Array, name: str | None) -> Array:
         """A copy of the weights, or of some state, as a step would read it."""
         backend, stored = self.backend, weights if name is None else self.arrays[name][at]
@@ -111,9 +123,8 @@ class StateStore(Mapping[Key, "ParamState"]):
             (result,) = backend.allocate([c_order(stored.shape, dtype, backend.device)], 0)
             backend.copy(result, stored)
             if beside is not None:
-                narrow = backend.download(result).astype(stored.dtype).reshape(-1)
-                values = (join if name is None else decode)(narrow, backend.download(beside).reshape(-1))
-                backend.upload(result, values.reshape(result.shape))
+                widen = recode.joined if name is None else recode.decoded
+                backend.upload(result, widen(backend.download(result).astype(stored.dtype), backend.download(beside)))
             backend.wait()
         return result
 
@@ -138,7 +149,22 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     def ledger(self, measured: bool, skip_nonfinite: bool) -> Ledger:
         grad_norm, skipped = self.outcome if measured else (None, None)
-        return Ledger(self.grow_counts(), skip_nonfinite, grad_norm, skipped, self.scaling, self.veto, self.combine)
+        return Ledger(
+            self.grow_counts(),
+            skip_nonfinite,
+            grad_norm,
+            skipped,
+            self.scaling,
+            self.veto,
+            self.combine,
+            self.count_places,
+        )
+
+
+def when_made(name: object) -> str:
+    """Why a parameter may lack some state."""
+    needs = ", and only with ema_decay" if name == AVERAGE.name else ""
+    return f"state is made at a parameter's first gradient{needs}"
 
 
 def used_bit(name: str) -> int:
@@ -159,7 +185,7 @@ class ParamState(Mapping[str, Any]):
         store = self._store
         if name != "step":
             if name not in self:
-                raise KeyError(name)
+                raise KeyError(f"parameter {self._key!r} has no {name!r}: {when_made(name)}")
             return store.arrays[name][self._at]
         if store.counts is None or self._at >= len(store.counts):
             return 0
@@ -177,7 +203,7 @@ class ParamState(Mapping[str, Any]):
                 backend.wait()
             return
         if name not in self:
-            raise ValueError(f"{label}: expected one of {list(self)}; state is made at a parameter's first gradient")
+            raise ValueError(f"{label}: expected one of {list(self)}; {when_made(name)}")
         live = self[name]
         (_, given), (lead, layout), *_ = describe([live, value], lambda _: label, lambda _: False)
         if lead is None or layout is None:
@@ -194,10 +220,8 @@ class ParamState(Mapping[str, Any]):
             else:
                 (wide,) = backend.allocate([c_order(live.shape, named("float32"), backend.device)], 0)
                 backend.copy(wide, given)
-                for array, values in zip(
-                    (live, scales), encode(backend.download(wide).reshape(-1), MIDDLE), strict=True
-                ):
-                    backend.upload(array, values.reshape(array.shape))
+                for array, values in zip((live, scales), recode.encoded(backend.download(wide)), strict=True):
+                    backend.upload(array, values)
             # Otherwise a first step, after skipped ones, would overwrite it.
             self._store.grow_counts()[self._at, USED] |= used_bit(name)
         self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}

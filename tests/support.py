@@ -1,6 +1,9 @@
 """Arrays in every layout, and the one tolerance that comparisons use."""
 
+import gc
 import math
+import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -122,3 +125,22 @@ def everything(opt):
 
     weights = [frozen(host(param)) for group in opt.param_groups for param in group["params"]]
     return weights, frozen(opt.state_dict())
+
+
+@contextmanager
+def without_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def peak_bytes(work):
+    """The most that NumPy and Python allocate meanwhile."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,8 @@ def test_any_reader_sees_the_version_the_rule_and_the_state(path):
 
 def test_version_1_loads_whole_and_goes_on(xp):
     loaded, run = version_1.optimizer(xp), version_1.saved_run(xp)
-    loaded.load(Path(version_1.__file__).with_suffix(".safetensors"))
+    with pytest.warns(UserWarning, match="replace amsgrad=False by True"):
+        loaded.load(Path(version_1.__file__).with_suffix(".safetensors"))
     assert host(loaded.state["w"]["exp_avg"]).ravel().tolist() == [0.75 * grad / 4 for grad in range(6)]
     assert host(loaded.state["größe/0"]["exp_avg_sq"]) == 0.4375 + 1.75j
     for ours, theirs in zip(loaded.param_groups, run.param_groups, strict=True):
@@ -115,6 +117,28 @@ def test_a_changed_file_is_refused(path, tensors, metadata, cause):
     )
     files.save_file(tensors, path, metadata)
     refused(path, cause)
+
+
+def test_any_flipped_bit_is_refused_or_changes_no_value(path):
+    whole, target = path.read_bytes(), stepped()
+    before, data = everything(target), len(whole) - 24
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        if at >= data:
+            refused(path, r"expected '0.exp_avg(_sq)?' to match its checksum")
+        with suppress(ValueError):
+            target.load(path)
+        assert everything(target) == before, at
+
+
+def test_an_edited_file_loads_without_its_checksums(path):
+    tensors, metadata = contents(path)
+    files.save_file(tensors | {"0.exp_avg": np.full(3, 7, "float32")}, path, metadata)
+    refused(path, "remove 'crc32'")
+    del metadata["crc32"]
+    files.save_file(tensors | {"0.exp_avg": np.full(3, 7, "float32")}, path, metadata)
+    (opt := stepped()).load(path)
+    assert opt.state[0]["exp_avg"].tolist() == [7] * 3
 
 
 def test_a_file_that_shrinks_while_it_is_read_leaves_a_new_optimizer_as_it_was(path):

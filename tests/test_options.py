@@ -1,4 +1,7 @@
+import array
 import inspect
+from collections import UserList, deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -91,3 +94,19 @@ def test_a_class_and_its_function_name_the_same_options(rule):
 
     function = getattr(og, f"{rule.lower()}_step")
     assert keywords(getattr(og, rule)) - {"grads"} == keywords(function) - {"step", "lr", "update_out"}
+
+
+@pytest.mark.parametrize("sequence", [np.array, deque, UserList, partial(array.array, "d")])
+def test_a_pair_may_be_any_sequence_of_numbers(sequence):
+    given = {"betas": sequence([0.5, 0.75]), "bounds": sequence([0.0, 0.875])}
+    opt = og.Adam(np.ones(1), **given)
+    assert (opt.betas, opt.bounds) == ((0.5, 0.75), (0, 0.875))
+    assert og.from_config({"type": "adam", **given}, np.ones(1)).config() == opt.config()
+    og.adam_step(param := np.ones(1), np.ones(1), moment := np.zeros(1), np.zeros(1), step=1, **given)
+    assert (param, moment) == (0.875, 0.5)
+
+
+@pytest.mark.parametrize("betas", ["00", b"\0\0", {0.5, 0.75}, {0: 0.5, 1: 0.75}, np.zeros((2, 1)), np.zeros(2, bool)])
+def test_what_only_resembles_a_sequence_of_numbers_is_refused(betas):
+    with pytest.raises(TypeError, match="betas"):
+        og.Adam(np.ones(1), betas=betas)

@@ -7,7 +7,7 @@ import pytest
 
 import optim_gpu as og
 
-from .support import LAYOUTS, Placed, everything, host, normal
+from .support import LAYOUTS, Placed, everything, host, normal, peak_bytes
 from .table import AROUND, CASES, every_rule
 
 bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
@@ -320,3 +320,22 @@ def test_a_checkpoint_whose_codes_lack_their_scales_is_refused():
     del (saved := opt.state_dict())["state"][0]["exp_avg_scale"]
     with pytest.raises(ValueError, match="expected a whole state"):
         opt.load_state_dict(saved)
+
+
+def test_converting_int8_state_takes_little_memory():
+    size = 1 << 20
+    opt = og.SGD(np.ones(size, "float32"), momentum=0.9, state_dtype="int8")
+    opt.step(values := np.linspace(1, 2, size, dtype="float32"))
+    assert peak_bytes(lambda: opt.state[0].__setitem__("momentum_buffer", values)) < 10 * size
+    assert peak_bytes(lambda: opt.full_precision(0, "momentum_buffer")) < 12 * size
+    assert np.allclose(opt.full_precision(0, "momentum_buffer"), values, rtol=2**-8, atol=0)
+
+
+def test_optimizers_with_one_array_each_need_names_or_seeds_for_their_own_noise():
+    def stepped(key="w", **options):
+        weights = np.ones(256, bfloat16)
+        og.SGD({key: weights}, 2**-9, rounding="stochastic", **options).step(np.ones_like(weights))
+        return weights.tobytes()
+
+    assert stepped() == stepped()
+    assert len({stepped(), stepped("v"), stepped(seed=1)}) == 3

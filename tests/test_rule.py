@@ -11,6 +11,7 @@ import pytest
 
 import optim_gpu as og
 import yogi
+from optim_gpu import options
 from optim_gpu.rules import lion
 
 from .support import everything, host, ones
@@ -235,3 +236,16 @@ def test_its_function_refuses_missing_and_surplus_state():
 def test_the_base_class_has_no_rule():
     with pytest.raises(TypeError, match="has no rule"):
         og.Optimizer(np.ones(1))
+
+
+@pytest.mark.parametrize("name", ["complex_mode", "complexMode", "fused", "wd", "state"])
+def test_its_own_option_wins_over_a_later_shared_one_and_other_libraries_names(name, monkeypatch):
+    monkeypatch.setitem(options.SHARED, "complex_mode", options.Option("pairs", lambda *_: pytest.fail("captured")))
+    own = {"complex_mode": 1.0} if name in ("fused", "wd", "state") else {}
+
+    def formula(options, tick):
+        return lambda grad: getattr(options, name) * grad
+
+    make(name="Own", options={name: 2.0} | own, formula=formula)
+    og.from_config({"type": "Own", name: "3", "backend": "numpy"}, param := np.ones(1)).step(np.ones(1))
+    assert param == -2

@@ -244,3 +244,34 @@ def test_a_later_gradient_may_have_many_more_rows(xp):
     for count in (1, len(param)):
         opt.step(og.Rows(xp.arange(count), ones(xp, count), unique=True))
     assert (host(param)[1:] == -1).all()
+
+
+@pytest.mark.parametrize("habit", ["given", "bound", "dense at first", "reloaded", "averaged later"])
+def test_the_average_starts_from_the_weights_of_the_first_step_that_is_taken(xp, habit):
+    weights, values = xp.full((2, 1), 8.0), xp.full((1, 1), np.inf)
+    rows = og.Rows(xp.array([0]), values, unique=True)
+    options = {"lr": 1, "ema_decay": None if habit == "averaged later" else 0.5, "skip_nonfinite": True}
+    opt = og.SGD(weights, grads=rows if habit == "bound" else None, **options)
+    if habit == "averaged later":
+        opt.step(xp.zeros((2, 1)))
+        opt.ema_decay = 0.5
+    for _ in range(2):
+        opt.step({"bound": None, "dense at first": xp.full((2, 1), np.inf)}.get(habit, rows))
+    if habit == "reloaded":
+        saved, opt = opt.state_dict(), og.SGD(weights, **options)
+        opt.load_state_dict(saved)
+    weights[...], values[...] = 3, 1
+    opt.step(None if habit == "bound" else rows)
+    assert host(opt.state[0]["ema"]).ravel().tolist() == [2, 3]
+    weights[1] = 5
+    opt.step(None if habit == "bound" else rows)
+    assert host(opt.state[0]["ema"]).ravel().tolist() == [1.5, 3]
+
+
+def test_rows_with_an_average_wait_no_more_once_a_step_was_taken(cupy, trace):
+    rows = og.Rows(cupy.array([0]), cupy.ones((1, 1)), unique=True)
+    opt = og.SGD(cupy.ones((2, 1)), ema_decay=0.5, skip_nonfinite=True, grads=rows)
+    opt.step()
+    with trace() as counts:
+        opt.step()
+    assert (counts.syncs, len(counts.launches)) == (0, 3)

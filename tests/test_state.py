@@ -1,9 +1,11 @@
+import weakref
+
 import numpy as np
 import pytest
 
 import optim_gpu as og
 
-from .support import host, ones
+from .support import host, ones, without_collector
 from .table import every_case
 
 
@@ -65,3 +67,20 @@ def test_state_that_is_assigned_after_a_skipped_first_step_counts_as_used(xp):
     opt.state[0]["momentum_buffer"] = opt.state[0]["ema"] = 10 * ones(xp)
     opt.step(ones(xp))
     assert (host(opt.state[0]["momentum_buffer"])[0], host(opt.state[0]["ema"])[0]) == (6, 2)
+
+
+def test_the_average_of_a_parameter_that_was_never_stepped_says_why_it_is_missing():
+    opt = og.SGD({"w": np.ones(1)}, ema_decay=0.5)
+    with pytest.raises(KeyError, match="parameter 'w' has no 'ema': state is made at a parameter's first gradient"):
+        opt.state["w"]["ema"]
+    with pytest.raises(ValueError, match="first gradient, and only with ema_decay"):
+        opt.full_precision("w", "ema")
+
+
+def test_dropping_an_optimizer_frees_its_state_without_the_garbage_collector(xp):
+    opt = og.Adam({"w": ones(xp)}, grads=ones(xp), ema_decay=0.5, lr_mult={"w": 2}, grad_scale=og.LossScaler())
+    with without_collector():
+        opt.step(), opt.load_state_dict(opt.state_dict()), opt.step(), opt.zero_grad()
+        moment = weakref.ref(opt.state["w"]["exp_avg"])
+        del opt
+        assert moment() is None

@@ -64,6 +64,8 @@ class Ledger(NamedTuple):
     scaling: Scaling | None = None
     veto: Array | None = None  #: a 0-d float32 that skips a conditioned step unless it is 0
     combine: Combine | None = None
+    #: For each parameter, the CountPlaces of kernels/tables.cuh: where the caller keeps its count.
+    count_places: Array | None = None
 
 
 def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:

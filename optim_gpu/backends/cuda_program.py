@@ -119,7 +119,7 @@ class CudaProgram:
             for call in self._calls:
                 call()
         finally:
-            tables.used_on(stream)
+            tables.used_on(stream, (self._ledger, groups))
 
     def _build(self, group_words: int) -> Tables:
         blueprint, params = self._blueprint, self._blueprint.plan.params

@@ -53,10 +53,10 @@ class Tables:
             _keep_until_done(stream, pinned)
             self._low, self._high = len(self._host), 0
 
-    def used_on(self, stream: Any) -> None:
-        """CuPy's pool orders the reuse of freed memory only on the stream that allocated it."""
+    def used_on(self, stream: Any, beside: object) -> None:
+        """A pool orders the reuse of freed memory only on the stream that allocated it, so other streams hold on."""
         if stream.ptr != self._home and not (stream.ptr and stream.is_capturing()):
-            _keep_until_done(stream, self._device)
+            _keep_until_done(stream, (self._device, beside))
 
 
 def _keep_until_done(stream: Any, memory: object) -> None:

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..arrays import Array, Descriptors, Layout
+from ..arrays import Array, Descriptors, Layout, host_view
+from ..checks import NUMBER_TYPES
 from ..plan import Member, Plan, Slot, Tuning, Variant
 from ..rule import GRAD, PARAM, STATE, Tick
 from .base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Ledger, Program, in_every_part
@@ -144,8 +145,11 @@ class NumpyProgram:
                     step = _read(group.step)
                     used = AVERAGE_USED | RULE_STATE_USED * (step != 1)
                 else:
-                    step, used = counts[slot.param][STEPS] + 1, counts[slot.param][USED]
+                    places = self._count_places(slot.param)
+                    step, used = int(places[0] if places else counts[slot.param][STEPS]) + 1, counts[slot.param][USED]
                     counts[slot.param] = step, used | in_use
+                    for place in places:
+                        place[()] = step
                 if (key := (slot.member, step, used, factor)) not in known or variant.rule.scalars or variant.trial:
                     options = group.settings.options
                     lr = _read(group.lr) * options.lr_mult * slot.member.lr_mult
@@ -162,6 +166,11 @@ class NumpyProgram:
         if self._ledger.counts is not None:
             self._ledger.counts[...] = counts
         return steps
+
+    def _count_places(self, param: int) -> list[Array]:
+        """Where the caller keeps this count, and then any copy of it."""
+        row = [] if self._ledger.count_places is None else self._ledger.count_places[param].tolist()
+        return [host_view(address, (), (), NUMBER_TYPES[kind - 1]) for kind, address in row if kind]
 
 
 def _read(number: float | Array) -> float:

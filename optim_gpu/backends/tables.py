@@ -15,7 +15,7 @@ from ..plan import Plan, Slot, Tuning, Variant
 from .base import Ledger
 
 #: Header, as far as the host writes it, then zeros.
-HEADER = struct.Struct("7q 4q 2q2dq 40x")
+HEADER = struct.Struct("8q 4q 2q2dq 40x")
 _VALUES = struct.Struct("qd" * 3)
 
 
@@ -47,10 +47,10 @@ def batch(variant: Variant, slots: Sequence[Slot], sparse: list[int], chunk: int
 
 def header(params: int, ledger: Ledger, places: Sequence[int] = (0, 0, 0, 0)) -> bytes:
     """`places` has the addresses of the selections, the squares, the arrivals and the trial's sums."""
-    counts, skip_nonfinite, grad_norm, skipped, scaling, veto, combine = ledger
+    counts, skip_nonfinite, grad_norm, skipped, scaling, veto, combine, count_places = ledger
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
     guard = (skip_nonfinite, _address(veto), _address(grad_norm), _address(skipped), *scaler)
-    return HEADER.pack(params, _address(counts), *places, combine is not None, *guard)
+    return HEADER.pack(params, _address(counts), _address(count_places), *places, combine is not None, *guard)
 
 
 def group_row(group: Tuning) -> bytes:

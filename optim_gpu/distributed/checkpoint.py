@@ -79,4 +79,5 @@ def _cut(array: Array | Unread, start: int, stop: int) -> Unread:
             return np.empty(0, array.dtype)
         return (array.read() if isinstance(array, Unread) else array).reshape(-1)[start:stop]
 
-    return Unread((stop - start,), str(array.dtype), read)
+    verify = array.verify if isinstance(array, Unread) and start < stop else None
+    return Unread((stop - start,), str(array.dtype), read, verify)

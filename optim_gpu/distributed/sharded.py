@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from .. import checkpoint_file
 from ..arrays import HOST, Array, copy_beside, is_array
+from ..attributes import OptionAttributes
 from ..checkpoint import snapshot
 from ..geometry import c_order, is_aligned
 from ..groups import Group, as_given
@@ -26,7 +27,7 @@ from .partition import Piece, divide, paired
 from .ranks import Ranks, is_cuda_aware
 
 
-class Sharded:
+class Sharded(OptionAttributes):
     """An optimizer whose state is divided among MPI ranks, each of which holds all the weights.
 
     Every rank must make it, and call its methods, in the same order. An error on one rank is raised on all.
@@ -211,17 +212,17 @@ class Sharded:
         checkpoint.join(saved, self._own._rule, self._divided, self._ranks, root)
         return saved
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, options: bool = True) -> None:
         """Take up the state of a plain optimizer, or of any number of ranks. Each rank passes all of it."""
         with self._ranks.together():
-            self._restore(state_dict, "state_dict")
+            self._restore(state_dict, "state_dict", options)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str], *, options: bool = True) -> None:
         """As `load_state_dict`, from a file that every rank can read."""
         with self._ranks.together(), checkpoint_file.opened(path) as saved:
-            self._restore(saved, os.fspath(path))
+            self._restore(saved, os.fspath(path), options)
 
-    def _restore(self, saved: Mapping[str, Any], source: str) -> None:
+    def _restore(self, saved: Mapping[str, Any], source: str, options: bool) -> None:
         with errors_naming(source):
             own = checkpoint.own_pieces(saved, self._own._rule, self._divided, self._ranks.own)
 
@@ -229,7 +230,7 @@ class Sharded:
             steps = [(f"step of parameter {key!r}", own["state"][key]["step"]) for key in self._divided]
             self._ranks.agree([("the checkpoint's calls", own["calls"]), *steps])
 
-        restore(self._own._engine, own, source, agree)
+        restore(self._own._engine, own, source, options, agree)
 
     def config(self) -> dict[str, Any]:
         """As `Optimizer.config`."""
@@ -266,6 +267,16 @@ class Sharded:
     @property
     def backend(self) -> str:
         return self._own.backend
+
+    def _option_names(self) -> Collection[str]:
+        return self._own._option_names() if "_exchange" in vars(self) else ()
+
+    def _get_option(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        with self._ranks.together():
+            setattr(self._own, name, value)
 
     def __repr__(self) -> str:
         return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._own!r}>"

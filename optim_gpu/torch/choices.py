@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,19 +14,19 @@ from ..arrays import HOST
 from ..checks import check_rate, check_scale
 from ..groups import Whole, check_factors
 from ..naming import errors_naming
-from ..options import Key
+from ..options import SHARED, Key, items_of
 from ..rule import Options, Rule
 from ..scaler import LossScaler
 from ..settings import settle
 from .tensors import name_of
 
-#: torch's choices of implementation. All but the last change nothing.
+#: torch's choices of implementation. `fused` only tells GradScaler, and `differentiable` is refused.
 SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 #: Stands for a one-element GPU tensor, which is read there when the step runs.
 ON_GPU: Any = object()
 #: torch takes 0 and 1 for these too.
 _FLAGS = {"maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay"}
-_WHOLE = ("grad_scale", "skip_nonfinite", "seed", "convention")
+WHOLE = ("grad_scale", "skip_nonfinite", "seed", "convention")
 
 
 def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
@@ -34,16 +35,26 @@ def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
     return {name: name for name in ours if name not in renamed.values()} | dict(renamed)
 
 
-def read(group: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+def read(rule: Rule, group: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     """Values that no later edit can reach, and that compare cheaply."""
-    return {names[key]: _frozen(key, value) for key, value in group.items() if key in names}
+    return {names[key]: _frozen(rule, key, value) for key, value in group.items() if key in names}
 
 
-def _frozen(key: str, value: Any) -> Any:
+def storable(rule: Rule, key: str, value: Any) -> Any:
+    """An option in a form that `torch.load` takes, where it came as an array, a dtype or from a config library."""
+    if key == "state_dtype" and not isinstance(value, str | torch.dtype | None):
+        return SHARED[key].check(key, value)
+    if isinstance(value, Mapping):
+        return value if isinstance(value, dict) else dict(value)
+    several = key == "bounds" or isinstance(getattr(rule.all_options.get(key), "default", None), tuple)
+    return tuple(items) if several and not isinstance(value, list) and (items := items_of(value)) else value
+
+
+def _frozen(rule: Rule, key: str, value: Any) -> Any:
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
-    if isinstance(value, tuple | list):
-        return tuple([_frozen(key, each) for each in value])
+    if isinstance(value, tuple | list) or isinstance(value := storable(rule, key, value), tuple):
+        return tuple([_frozen(rule, key, each) for each in value])
     if isinstance(value, Tensor | np.ndarray):
         if (size := int(np.prod(value.shape))) != 1:
             raise ValueError(f"{key}: expected a number or a tensor of one element, found {size} elements")
@@ -70,7 +81,7 @@ class Choices(NamedTuple):
         groups, settled, shared = [], [], dict[str, Any]()
         for number, options in enumerate(map(dict, given)):
             with errors_naming(f"param_groups[{number}]"):
-                own = {name: options.pop(name, None) for name in _WHOLE}
+                own = {name: options.pop(name, None) for name in WHOLE}
                 settled.append(_check(rule, options, own, keys))
                 options.setdefault("clip_norm", None)
                 if settled[-1].clip_scope == "global":
@@ -101,7 +112,7 @@ def _check(rule: Rule, options: dict[str, Any], whole: Mapping[str, Any], keys: 
         raise ValueError("differentiable: expected False, since autograd cannot see into a fused step; found True")
     rest = options | {name: whole[name] for name in ("seed", "convention") if whole[name] is not None}
     if (lr := rest.pop("lr", ON_GPU)) is not ON_GPU:
-        check_rate(lr, HOST)
+        check_rate(lr, HOST, rule.check_lr)
     if whole["grad_scale"] not in (None, ON_GPU):
         check_scale(whole["grad_scale"], HOST)
     if isinstance(rest.get("lr_mult"), Mapping):
@@ -114,3 +125,17 @@ def check_factors_are_named(given: Sequence[Mapping[str, Any]]) -> None:
     by_key = [options["lr_mult"] for options in given if isinstance(options.get("lr_mult"), Mapping)]
     for key in (key for factors in by_key for key in factors if not isinstance(key, str)):
         raise ValueError(f"lr_mult: expected names, since each rank counts its own parameters; found {key!r}")
+
+
+def twice_multiplied(groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> int | None:
+    """The first group whose own `lr_mult` seems to be in its `lr` already, where mmengine and Megatron put it."""
+    rates: list[Any] = [each.get("lr") for each in (defaults, *groups) if each.get("lr_mult", 1) == 1]
+    rates = [rate for rate in rates if isinstance(rate, int | float)]
+    for number, group in enumerate(groups):
+        factor, lr = group.get("lr_mult", 1), group.get("lr", 0)
+        numbers = isinstance(factor, int | float) and isinstance(lr, int | float)
+        if numbers and factor not in (0, 1, defaults.get("lr_mult")):
+            scaled = lr and any(math.isclose(lr, rate * factor) for rate in rates[:2])
+            if scaled or not group.keys().isdisjoint(("decay_mult", "wd_mult")):
+                return number
+    return None

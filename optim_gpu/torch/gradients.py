@@ -11,8 +11,8 @@ from torch import Tensor
 from ..arrays import ABSENT, Array, Descriptors, Layout, Rows
 from ..rule import Options, Rule
 from . import shards
-from .state import Held
-from .tensors import check_steppable, layout_of, view
+from .entries import Held
+from .tensors import check_readable, check_steppable, layout_of, view
 from .watch import Watch
 
 
@@ -101,6 +101,7 @@ class Gradients:
         return grads, self._recognise(grads) or arrays
 
     def _as_array(self, grad: Tensor, options: Options, label: str) -> tuple[Tensor, Array]:
+        grad = shards.waited_for(grad)
         # In torch, momentum goes on moving the other rows. A trial needs whole arrays.
         by_rows = not self._rule.trial and not getattr(options, "momentum", 0)
         if grad.is_sparse and grad.sparse_dim() == 1 and by_rows:
@@ -109,6 +110,7 @@ class Gradients:
                 grad = torch.sparse_coo_tensor(nowhere, zeros, grad.shape, is_coalesced=True, check_invariants=False)
             check_steppable(values := grad._values(), label)
             return grad, Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
+        check_readable(grad, label)
         grad = (grad if grad.layout == torch.strided else grad.to_dense()).resolve_conj().resolve_neg()
         check_steppable(grad, label)
         return grad, view(grad)

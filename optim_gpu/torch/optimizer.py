@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..backends.numpy_formats import join
+from .. import backends, recode
+from ..attributes import FixedOptionError, OptionAttributes
 from ..dtypes import computed
-from ..naming import suggestion
-from ..options import DEFAULT, SHARED, Key
+from ..naming import no_option
+from ..options import DEFAULT, Key, non_negative
 from ..rule import REMAINDER, Rule, check_rule
 from ..settings import settle
-from . import shards
-from .choices import SWITCHES, Choices, check_factors_are_named, read, spellings
+from . import saving, shards
+from .amp import FusedUnscaling
+from .choices import SWITCHES, WHOLE, Choices, check_factors_are_named, read, spellings, storable, twice_multiplied
+from .entries import Held, Records, UnsteppedEntry, conformed
 from .run import Run
-from .state import Held, conformed, state_view
-from .tensors import numpy_dtype, torch_dtype, view
+from .saving import keys_of
+from .tensors import check_readable, numpy_dtype, on_host, torch_dtype
+
+#: What only the constructor takes. A convention's defaults are in the groups by then.
+_FIXED = ("backend", "process_group", "convention")
 
 
 class _Loaded:
@@ -30,7 +36,7 @@ class _Loaded:
         self.entry = entry
 
 
-class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
+class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
     """What the torch optimizers share. For a rule of your own, derive a class with ``rule=``.
 
     They take torch's arguments, and the options that `optim_gpu.Optimizer` lists. Schedules are left to
@@ -38,7 +44,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     Other Parameters
     ----------------
-    foreach, fused, capturable
+    fused
+        Lets GradScaler leave unscaling and skipping to the step. The step itself is always fused.
+    foreach, capturable
         Accepted, and without effect.
     differentiable
         Must be False.
@@ -51,7 +59,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _names: ClassVar[dict[str, str]]  #: our options by their keys in a group
     #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
-    _step_supports_amp_scaling = True
+    #: The options beside `lr` that torch checks only in the constructor, and that a scheduler may take below 0.
+    _signed: ClassVar[tuple[str, ...]] = ("weight_decay",)
+    _attribute_names: ClassVar[tuple[str, ...]]
+    _step_supports_amp_scaling = FusedUnscaling()
+    state: defaultdict[Tensor, Any]
     _run: Run | None
     _given: object  #: the options that `_run` has taken
     _sizes: list[int]  #: and its groups' lengths
@@ -60,7 +72,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init_subclass__(**more)
         if rule is not None:
             check_rule(rule)
-            cls._rule, cls._names = rule, spellings(rule, renamed)
+            cls._rule, cls._names = rule.signed(*cls._signed), spellings(rule, renamed)
+            # `grad_scale` is the attribute that GradScaler sets.
+            cls._attribute_names = (*(key for key in cls._names if key != "grad_scale"), "backend", "process_group")
 
     def __init__(
         self,
@@ -77,26 +91,26 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
         self._backend, self._process_group, self._built = backend, process_group, False
-        self._run, self._lock = None, threading.RLock()
+        self._run, self._lock, self._records = None, threading.RLock(), Records()
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
+        self.state.default_factory = UnsteppedEntry
         self._check(self.param_groups)
+        for name, value in read(self._rule, self.defaults, self._names).items():
+            if name in ("lr", *self._signed) and isinstance(value, int | float):
+                non_negative(name, value)
         self._built = True
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Options that torch lacks stand in a group only if they were given, so that its keys are torch's."""
         rule, names = self._rule, self._names
         for key in given.keys() - names.keys() - {*SWITCHES}:
-            spelled = next((theirs for theirs, ours in names.items() if ours == key), key)
-            raise TypeError(f"{type(self).__name__} has no option {key!r}{suggestion(spelled, names)}")
+            raise TypeError(no_option(type(self).__name__, key, names, {ours: key for key, ours in names.items()}))
         settings = settle(rule, {"convention": given.get("convention")})
         usual = {"lr": settings.default_lr, **vars(settings.options)}
         # A scheduler that cycles momentum looks for its key.
         cycled = [name for name in ("weight_decay", "betas", "momentum") if name in names]
         shown = dict.fromkeys(cycled, DEFAULT) | dict(given)
-        defaults = {key: usual[names[key]] if value is DEFAULT else value for key, value in shown.items()}
-        if not isinstance(defaults.get("state_dtype"), str | torch.dtype | None):  # torch.load would refuse it.
-            defaults["state_dtype"] = SHARED["state_dtype"].check("state_dtype", defaults["state_dtype"])
-        return defaults
+        return {key: usual[names[key]] if x is DEFAULT else storable(rule, key, x) for key, x in shown.items()}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -115,18 +129,20 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         grads = [param.grad for param in params]
         # GradScaler sets these two attributes for the length of a step.
         outer_scale, veto = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        given = [read(group, self._names) for group in groups], outer_scale is not None or veto is not None
+        given = [read(self._rule, group, self._names) for group in groups], outer_scale is not None or veto is not None
         sizes = [len(group["params"]) for group in groups]
         run = self._run if self._run and sizes == self._sizes and self._run.fits(params, grads, self.state) else None
         self._run = None  # An error or Ctrl-C may leave it with views of tensors that are gone.
         if run is None or given != self._given:
-            keys = run.keys if run else _keys(groups)
+            keys = run.keys if run else keys_of(groups)
             choices = self._choices(given[0], keys)
+            self._warn_of_doubled_factor(groups)
             choices = choices._replace(whole=choices.whole._replace(scaled=choices.whole.scaled or given[1]))
             if run and choices.frame == run.choices.frame:
                 run.edit(choices)
             else:
-                run = Run(self._held(groups, self.state), self.state, choices, self._backend, self._process_group)
+                held = self._held(groups, self.state)
+                run = Run(held, self.state, choices, self._backend, self._process_group, self._records)
             self._given, self._sizes = given, sizes
         scale = 1 if run.choices.grad_scale is None else groups[0]["grad_scale"]
         run.step(grads, groups, scale if outer_scale is None else outer_scale * scale, veto)
@@ -135,6 +151,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
+            group = self.param_groups[-1]
+            group.update({key: storable(self._rule, key, group[key]) for key in group.keys() & self._names.keys()})
             if self._built:
                 self._check(self.param_groups)
         except Exception:
@@ -142,11 +160,42 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise
 
     def _check(self, groups: list[dict[str, Any]]) -> Choices:
-        keys, seen = _keys(groups), dict[int, Key]()
+        keys, seen = keys_of(groups), dict[int, Key]()
         for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=True):
             if (first := seen.setdefault(id(param), key)) != key:
                 raise ValueError(f"parameter {key!r}: expected each tensor once, found parameter {first!r} again")
-        return self._choices([read(group, self._names) for group in groups], keys)
+        choices = self._choices([read(self._rule, group, self._names) for group in groups], keys)
+        self._warn_of_doubled_factor(groups)
+        return choices
+
+    def _warn_of_doubled_factor(self, groups: list[dict[str, Any]]) -> None:
+        if (number := twice_multiplied(groups, self.defaults)) is not None:
+            self._records.warn_once(
+                "lr_mult",
+                f"param_groups[{number}]: its lr seems to be multiplied by its lr_mult already, as mmengine does, and "
+                "here lr_mult is an option, so the factor is applied twice. Remove the key from the groups",
+            )
+
+    def _option_names(self) -> Collection[str]:
+        return self._attribute_names if vars(self).get("_built") else ()
+
+    def _get_option(self, name: str) -> Any:
+        if name in ("backend", "process_group"):
+            return getattr(self, f"_{name}")
+        if name in (first := self.param_groups[0]):
+            return first[name]
+        settings = settle(self._rule, {"convention": first.get("convention")})
+        return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise FixedOptionError.of(name)
+        edit = {name: storable(self._rule, name, value)}
+        self._check([group | edit for group in self.param_groups])
+        for group in self.param_groups:
+            group.update(edit)
+        if name in (*WHOLE, "clip_norm", "clip_scope"):  # Later groups must agree.
+            self.defaults.update(edit)
 
     def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
         if self._process_group is not None:
@@ -161,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     @staticmethod
     def _held(groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> list[Held]:
         places = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
-        return [Held(key, *place, state.get(place[1], {})) for key, place in zip(_keys(groups), places, strict=True)]
+        return [Held(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)]
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -183,17 +232,26 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if not any(param is each for group in self.param_groups for each in group["params"]):
             raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
         weights, remainder = (shards.local(x) for x in (param.detach(), self.state.get(param, {}).get(REMAINDER)))
-        if remainder is None or weights.element_size() != 2:
+        check_readable(weights, "param")
+        if remainder is None or weights.element_size() != 2 or remainder.shape[: weights.ndim] != weights.shape:
             return param.detach().to(torch_dtype(computed(numpy_dtype(param.dtype))), copy=True)
-        weights_here, remainder_here = (each.cpu().contiguous() for each in (weights, remainder))
-        joined = torch.from_numpy(join(view(weights_here).ravel(), state_view(REMAINDER, remainder_here).ravel()))
-        return shards.shard_of(joined.view(weights.shape).to(weights.device), param)
+        check_readable(remainder, "the parameter's remainder")
+        joined = torch.from_numpy(recode.joined(on_host("weights", weights), on_host(REMAINDER, remainder)))
+        return shards.shard_of(joined.to(weights.device), param)
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's own. The counts are copies, in the form that torch's optimizers load."""
-        with self.register_state_dict_post_hook(_with_plain_counts, prepend=True):
+        """As torch's own, it holds the live tensors, which later steps change."""
+        with self._lock, self.register_state_dict_post_hook(Optimizer._export, prepend=True):
             saved: dict[str, Any] = super().state_dict()
         return saved
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        state = saved["state"] = dict(saved["state"])
+        for number, param in enumerate(param for group in self.param_groups for param in group["params"]):
+            if isinstance(entry := state.get(number), dict) and "step" in entry:
+                state[number] = saving.exported(self._rule, param, entry, self._records, self._begun_by_a_step)
+            elif isinstance(entry, UnsteppedEntry):
+                state[number] = dict(entry)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""
@@ -204,45 +262,36 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         live, listed = self.param_groups, saved["param_groups"]
         if [len(group["params"]) for group in listed] != [len(group["params"]) for group in live]:
             return saved  # which torch refuses
-        groups = [self._merged(*pair) for pair in zip(listed, live, strict=True)]
+        groups = saving.with_fitting_names([self._merged(*x) for x in zip(listed, live, strict=True)], listed, live)
         as_live = [group | {"params": own["params"]} for group, own in zip(groups, live, strict=True)]
         settled, state = self._check(as_live).settled, dict(saved["state"])
         numbers = (number for group in listed for number in group["params"])
         for number, held in zip(numbers, self._held(as_live, {}), strict=True):
             if entry := state.get(number):
-                own = self.state.get(held.param, {})
-                state[number] = _Loaded(conformed(self._rule, settled[held.group], held._replace(entry=entry), own))
+                options, own = settled[held.group], self.state.get(held.param, {})
+                entry = saving.imported(self._rule, options, held._replace(entry=entry), listed[held.group])
+                if not (held.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
+                    entry = conformed(self._rule, options, held._replace(entry=entry), own, self._records)
+                state[number] = _Loaded(entry)
         return {**saved, "state": state, "param_groups": groups}
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         known = {*self._names, *SWITCHES, "param_names"}
-        return {key: value for key, value in live.items() if key in known} | dict(saved)
+        merged = {key: value for key, value in live.items() if key in known}
+        if "betas" in known and saved.keys() >= {"beta1", "beta2"}:  # as optimi has them
+            merged["betas"] = saved["beta1"], saved["beta2"]
+        return merged | dict(saved)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_backend": self._backend, "_process_group": self._process_group}
+        own = {"state": defaultdict(dict, self.state), "_backend": self._backend, "_process_group": self._process_group}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
         self._built, self._run, self._lock = True, None, threading.RLock()
+        self._records = vars(self).get("_records") or Records()
+        self.state = defaultdict(UnsteppedEntry, self.state)
         for param, entry in self.state.items():
             if isinstance(entry, _Loaded):
                 self.state[param] = entry.entry
-
-
-def _keys(groups: list[dict[str, Any]]) -> list[Key]:
-    """The parameters' names if each has its own, else their positions."""
-    count = sum(len(group["params"]) for group in groups)
-    names = [name for group in groups for name in group.get("param_names", ())]
-    return names if len(names) == len({*names}) == count else [*range(count)]
-
-
-def _with_plain_counts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    state = saved["state"] = dict(saved["state"])
-    for number, entry in state.items():
-        if isinstance(entry, dict) and "step" in entry:
-            count = int(entry["step"])
-            dtype = torch.float32 if count <= 2**24 else torch.float64
-            state[number] = entry | {"step": torch.tensor(count, dtype=dtype, device="cpu")}
-            for name in () if count else entry.keys() & optimizer._begun_by_a_step:
-                del state[number][name]

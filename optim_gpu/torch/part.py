@@ -14,20 +14,23 @@ from ..groups import Edits
 from ..parameters import Keyed, Parameters
 from . import shards
 from .choices import ON_GPU, Choices
+from .entries import Held, Records
 from .gradients import Gradients
-from .state import Held, TensorStore
+from .state import TensorStore, cupy_memory
 from .tensors import device_number, on_stream, view
 from .watch import Kept, Watch
 
 
 class Part:
-    def __init__(self, held: Sequence[Held], choices: Choices, backend: str | None) -> None:
+    def __init__(self, held: Sequence[Held], choices: Choices, backend: str | None, records: Records) -> None:
         self.held, self._params = held, [each.param for each in held]
-        self._distributed = any(map(shards.is_distributed, self._params))
+        self._local = shards.locals_of if any(map(shards.is_distributed, self._params)) else _as_they_are
         self._device, rule = device_number(shards.local(self._params[0])), choices.whole.rule
         self._gradients = Gradients(rule, held)
-        with on_stream(self._device):
-            self.store = store = TensorStore(rule, backends.choose(backend, self._device, rule), held, choices.settled)
+        with on_stream(self._device, cupy_memory) as stream:
+            self._streams = {stream and stream.cuda_stream}
+            chosen = backends.choose(backend, self._device, rule)
+            self.store = store = TensorStore(rule, chosen, held, choices.settled, records)
             # The engine reads numbers at fixed addresses, so each step copies torch's there.
             self._rates = {n: store.new((), "float64") for n, x in enumerate(choices.groups) if x.get("lr") is ON_GPU}
             if choices.whole.scaled:
@@ -62,17 +65,34 @@ class Part:
         self._watch = Watch(params := self._local(self._params))
         self._addresses, self.store.entered = self._watch.addresses(params), False
         self._kept = Kept([each.entry for each in self.held], {"step", *self.store.arrays}, self._local)
+        self._note_lent()
 
-    def _local(self, tensors: list[Any]) -> list[Any]:
-        return list(map(shards.local, tensors)) if self._distributed else tensors
+    def take_new_copies(self) -> None:
+        self.store.place_counts()
+        self._note_lent()
+
+    def _note_lent(self) -> None:
+        """Tensors of ours that a step writes, and that the caller could move, as `share_memory_` does."""
+        outcome = [self.store.grad_norm, self.store.skipped] * self._choices.whole.measured
+        self._lent = [*outcome, *self.store.count_copies]
+        self._lent_at = list(map(Tensor.data_ptr, self._lent))
 
     def fits(self) -> bool:
         """Whether they still lie where the engine will write."""
-        return self._watch.addresses(self._local(self._params)) == self._addresses and self._kept.in_place()
+        return (
+            self._watch.addresses(self._local(self._params)) == self._addresses
+            and self._kept.in_place()
+            and list(map(Tensor.data_ptr, self._lent)) == self._lent_at
+        )
 
     def step(self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, veto: Tensor | None) -> None:
         """`groups` is torch's. `scale` is a number or a tensor."""
-        with on_stream(self._device):
+        with on_stream(self._device, cupy_memory) as stream:
+            if stream and stream.cuda_stream not in self._streams:
+                # torch would reuse these, once they are freed, without waiting for a stream that did not make them.
+                for tensor in self.store.own:
+                    tensor.record_stream(stream)
+                self._streams.add(stream.cuda_stream)
             for number, rate in self._rates.items():
                 _put(rate, groups[number]["lr"])
             if self._choices.whole.scaled:
@@ -84,6 +104,10 @@ class Part:
             self._engine.step(taken.arrays)
             for grad in taken.unreached:
                 grad.zero_()
+
+
+def _as_they_are(tensors: list[Any]) -> list[Any]:
+    return tensors
 
 
 def _put(target: Tensor, number: Any) -> None:

@@ -38,6 +38,7 @@ class SGD(Optimizer, rule=sgd.RULE):
     """`optim_gpu.SGD`, in place of `torch.optim.SGD`."""
 
     _begun_by_a_step = ("momentum_buffer",)
+    _signed = ("weight_decay", "momentum")
 
     @_passed_on
     def __init__(
@@ -84,6 +85,13 @@ class RMSprop(Optimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
         differentiable: bool = False,
         **shared: Any,
     ) -> None: ...
+
+    def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
+        if self._built:  # A scheduler may take the momentum below 0, which torch then takes for none.
+            given = [
+                x | {"momentum": 0} if type(x.get("momentum")) is float and x["momentum"] < 0 else x for x in given
+            ]
+        return super()._choices(given, keys)
 
 
 class Adam(Optimizer, rule=adam.ADAM):

@@ -20,6 +20,16 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if is_distributed(tensor) else tensor
 
 
+def locals_of(tensors: list[Any]) -> list[Any]:
+    return list(map(local, tensors))
+
+
+def waited_for(tensor: Tensor) -> Tensor:
+    """The plain result, if it stands for that of a collective which may still be running."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    return tensor.trigger_wait() if module and isinstance(tensor, module.AsyncCollectiveTensor) else tensor
+
+
 def placed_like(tensor: Any, param: Any, label: str) -> Any:
     """A gradient or state with its parameter's placements."""
     if is_distributed(tensor) != is_distributed(param):
@@ -76,10 +86,36 @@ def check_distributed(param: Any, process_group: Any, state_dtype: str | None, l
             )
 
 
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 manages it."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def check_flattened(params: Sequence[Any], process_group: Any, whole_norm: bool, array_norms: bool) -> None:
+    """FSDP1's shards are plain 1-d tensors, which tell neither their ranks nor where one array ends."""
+    flattened = [param for param in params if is_flattened(param)]
+    if not flattened or torch.distributed.get_world_size() == 1:
+        return
+    if any(param.ndim != 1 or param.shape == getattr(param, "_unpadded_unsharded_size", None) for param in flattened):
+        return  # NO_SHARD
+    if array_norms:
+        raise ValueError(
+            "LAMB's trust ratio and clip_scope='array' need each array's norm, which FSDP1's flat shards "
+            "do not have; use FSDP2 (fully_shard)"
+        )
+    if whole_norm and process_group is None:
+        raise ValueError(
+            "process_group: expected the ranks that hold FSDP1's shards, such as model.process_group, or else "
+            "each would apply clip_norm and skip_nonfinite to its own shard alone; found None"
+        )
+
+
 def add_up(sums: Tensor, groups: Sequence[Any]) -> Tensor:
     """Over the ranks of each process group in turn. It may overwrite `sums`."""
     for group in groups:
-        there = sums.cuda() if sums.is_cpu and "nccl" in torch.distributed.get_backend(group) else sums
+        # All ranks must take the same one of a group's backends, wherever their own sums lie.
+        backends = torch.distributed.get_backend_config(group)
+        there = sums.cuda() if "nccl" in backends else sums if "cuda" in backends else sums.cpu()
         torch.distributed.all_reduce(there, group=group)
         sums = there.to(sums.device)
     return sums

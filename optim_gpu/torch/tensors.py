@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import HOST, Array, Layout
+from ..arrays import HOST, Array, Layout, host_view
 from ..dtypes import FLOATS, DType, named
 from ..geometry import reach
+from ..rule import REMAINDER
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -36,17 +38,39 @@ def device_number(tensor: Tensor) -> int:
 def check_steppable(tensor: Tensor, label: str) -> None:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"{label}: expected a CPU or CUDA tensor, found one on {tensor.device}")
+    if tensor.is_cuda and torch.version.hip:  # ROCm builds of torch call their GPUs "cuda" too.
+        raise ValueError(f"{label}: expected a CPU or CUDA tensor, found one on an AMD GPU; ROCm is not supported")
     if name_of(tensor.dtype) not in FLOATS:
         raise TypeError(f"{label}: expected {', '.join(FLOATS[:-1])} or {FLOATS[-1]}, found {tensor.dtype}")
+    check_readable(tensor, label)
     if not is_plain(tensor):
         raise TypeError(f"{label}: expected a strided tensor with memory of its own, not lazily conjugated or negated")
+
+
+def check_readable(tensor: Tensor, label: str) -> None:
+    """torch itself would read freed memory."""
+    if tensor.layout == torch.strided and not tensor.is_nested and not _has_memory(tensor):
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            found = f"the subclass {type(tensor).__name__}, which keeps its values elsewhere"
+        else:
+            found = "one on the meta device" if tensor.is_meta else "one whose storage was freed, as by offloading"
+        raise TypeError(f"{label}: expected a strided tensor with memory of its own, found {found}")
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie at its address."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return False
-    return bool(not tensor.numel() or (tensor.data_ptr() and tensor.untyped_storage().nbytes()))
+    return _has_memory(tensor)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """A storage may have been resized to less than its tensors span."""
+    if not tensor.numel():
+        return True
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = tensor.untyped_storage()
+    return bool(storage.device.type != "meta" and tensor.data_ptr() and storage.nbytes() > last * tensor.element_size())
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -63,8 +87,8 @@ def empty(layout: Layout) -> Tensor:
         )
 
 
-def view(tensor: Tensor) -> Array:
-    """It does not keep the tensor alive, so that a model or its state can be moved away between steps.
+def view(tensor: Tensor, keep: bool = False) -> Array:
+    """By default it does not keep the tensor alive, so that a model or its state can be moved away between steps.
 
     `Tensor.numpy` and DLPack would, and the first also forbids resizing the storage.
     """
@@ -72,12 +96,26 @@ def view(tensor: Tensor) -> Array:
     if device != HOST:
         import cupy
 
-        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), reach(layout)[1], None, device)
+        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), reach(layout)[1], tensor if keep else None, device)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
     if 0 in shape:
         return np.empty(shape, dtype)
-    interface = {"version": 3, "shape": shape, "strides": strides, "typestr": f"V{dtype.itemsize}"}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (tensor.data_ptr(), False)})).view(dtype)
+    return host_view(tensor.data_ptr(), shape, strides, dtype, tensor if keep else None)
+
+
+def state_view(name: str, tensor: Tensor) -> Array:
+    """Pairs of bytes become the 16-bit integers that they are."""
+    return _unpaired(name, view(tensor))
+
+
+def on_host(name: str, tensor: Tensor) -> Array:
+    """The values of some state or weight as a NumPy array in C order, which may share the tensor's memory."""
+    tensor = tensor.detach().cpu().resolve_neg().contiguous()
+    return _unpaired(name, view(tensor, keep=True))
+
+
+def _unpaired(name: str, array: Array) -> Array:
+    return array.view(np.int16 if name == REMAINDER else np.uint16)[..., 0] if array.dtype == np.uint8 else array
 
 
 def tensor_over(array: Array) -> Tensor:
@@ -85,16 +123,18 @@ def tensor_over(array: Array) -> Tensor:
 
 
 @contextmanager
-def on_stream(device: int) -> Iterator[None]:
-    """Gives CuPy's work to torch's current stream."""
+def on_stream(device: int, allocate: Callable[[int, int], Any]) -> Iterator[Any]:
+    """Gives CuPy's work to torch's current stream, which it yields, and takes CuPy's memory from `allocate`."""
     if device == HOST:
-        yield
+        yield None
         return
     try:
         import cupy
     except ImportError as error:
         raise ImportError("CUDA tensors need CuPy; `python -m optim_gpu` says how to get it") from error
-    # torch's own streams have this method only in recent versions.
-    stream = SimpleNamespace(__cuda_stream__=lambda: (0, torch.cuda.current_stream(device).cuda_stream))
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(stream):
-        yield
+    stream = torch.cuda.current_stream(device)
+    # torch's own streams have this method only in recent versions. CuPy keeps it, and so the stream, alive.
+    handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
+    allocator = cupy.cuda.using_allocator(partial(allocate, device))
+    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(handle), allocator:
+        yield stream

@@ -275,3 +275,38 @@ def test_an_aware_mpi_gets_the_gpus_arrays(xp):
     sharded = Sharded(og.Adam, params := weights(xp), comm, cuda_aware=True)
     run(xp, params, range(2), sharded, plain := og.Adam(twins := weights(xp)))
     assert_same(sharded, params, plain, twins)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_gradients_near_the_largest_value_have_their_mean(xp, dtype):
+    largest = {"float16": 2.0**15, "float64": 2.0**1023}.get(dtype, 2.0**127)
+    param = xp.asarray(np.zeros(40, named(dtype)))
+    Sharded(og.SGD, param, lr=2**-10).step(xp.asarray(np.full(40, largest, named(dtype))))
+    assert (host(param).astype("float64") == -largest / 2**10).all()
+
+
+def test_options_are_attributes_and_a_load_can_keep_them(xp, path):
+    sharded, plain = Sharded(og.SGD, params := weights(xp), momentum=0.5), og.SGD(twins := weights(xp), momentum=0.5)
+    run(xp, params, range(1), sharded, plain)
+    sharded.save(path)
+    for opt in (sharded, plain):
+        opt.weight_decay, opt.grad_scale, opt.lr_mult = 0.5, 4, {"bias": 2}
+        opt.load(path, options=False)
+    with pytest.raises(ValueError, match="momentum: expected"):
+        sharded.momentum = -1 if LAST else 0.5
+    run(xp, params, range(1, 3), sharded, plain)
+    assert sharded.weight_decay == 0.5
+    assert_same(sharded, params, plain, twins)
+
+
+def test_a_damaged_array_that_one_rank_reads_stops_all(xp, path):
+    sharded = Sharded(og.Adam, params := weights(xp))
+    run(xp, params, range(1), sharded)
+    sharded.save(path)
+    if RANK == 0:
+        path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+    run(xp, params, range(1, 2), sharded)
+    before = everything(sharded)
+    with pytest.raises(ValueError, match="checksum"):
+        sharded.load(path)
+    assert everything(sharded) == before

@@ -26,7 +26,7 @@ def test_the_step_follows_torchs_stream(cupy):
 
 def test_a_scaled_step_does_not_wait_and_its_state_is_torchs(cupy):
     w, lr = torch.ones(1 << 22, device="cuda", requires_grad=True), torch.tensor(0.1, device="cuda")
-    opt, scaler = ours.Adam([w], lr, clip_norm=1e9), torch.amp.GradScaler()
+    opt, scaler = ours.Adam([w], lr, clip_norm=1e9, fused=True), torch.amp.GradScaler()
     before = torch.cuda.memory_allocated()
     for step in range(3):
         opt.zero_grad()
@@ -50,3 +50,15 @@ def test_a_capture_is_refused(cupy):
     run(opt := ours.SGD(parameters("cuda")), steps=2)
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         opt.step()
+
+
+def test_a_held_state_dict_follows_the_steps_and_no_memory_is_cupys(cupy):
+    before = cupy.get_default_memory_pool().used_bytes()
+    run(opt := ours.Adam(parameters("cuda"), clip_norm=1), steps=2)
+    saved = opt.state_dict()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        run(opt, steps=3)
+    stream.synchronize()
+    assert saved["state"][0]["step"] == 5
+    assert cupy.get_default_memory_pool().used_bytes() <= before

@@ -1,8 +1,7 @@
-"""Gradients that are absent, lazy, sparse or scaled."""
+"""Gradients that are absent, lazy, pending or sparse."""
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 
@@ -33,8 +32,8 @@ def test_parameters_without_gradients_may_be_anything_and_take_no_state(device):
     opt.step()
     assert w.tolist() == [0.5, 0.5]
     assert len(opt.state) == 1
-    others[1].grad = others[1].clone()
-    with pytest.raises(ValueError, match="parameter 3: expected a CPU or CUDA tensor, found one on meta"):
+    others[2].grad = others[2].clone()
+    with pytest.raises(TypeError, match="parameter 4: expected a strided tensor"):
         opt.step()
     assert w.tolist() == [0.5, 0.5]
 
@@ -80,39 +79,6 @@ def test_sparse_gradients_are_zeroed(sparse_dim, device):
     assert torch.equal(w, -dense)
 
 
-@pytest.mark.parametrize("options", [{}, {"clip_norm": 100.0}])
-@pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler(options, unscale_first, device):
-    make = {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}
-    both = [ours.SGD(parameters(device), **make, **options), torch.optim.SGD(parameters(device), **make)]
-    for opt in both:
-        scaler = torch.amp.GradScaler(device, init_scale=1024, growth_interval=2)
-        for factor in (np.inf, 1, 2, np.nan, 1):
-            opt.zero_grad()
-            scaler.scale(sum((param * param).sum() for param in weights(opt)) * factor).backward()
-            if unscale_first:
-                scaler.unscale_(opt)
-            grad = weights(opt)[0].grad.clone()
-            scaler.step(opt)
-            scaler.update()
-            if opt is both[0]:
-                assert factor != 1 or torch.equal(weights(opt)[0].grad, grad)
-                assert not options or bool(opt.skipped) != np.isfinite(factor)
-        assert scaler.get_scale() == 512
-    assert_agree(*both, 3)
-    assert both[0].state[weights(both[0])[0]]["step"] == 3
-    assert not {"grad_scale", "found_inf"} & {*dir(both[0])}
-    run(*both, steps=1)
-    assert_agree(*both, 4)
-
-
-def test_a_grad_scaler_that_has_fallen_to_zero_goes_on_skipping():
-    opt, scaler = ours.SGD([w := torch.ones(1, requires_grad=True)]), torch.amp.GradScaler("cpu", init_scale=0)
-    scaler.scale(w * np.inf).backward()
-    scaler.step(opt)
-    assert w.item() == 1
-
-
 def _embeddings(make, batches):
     torch.manual_seed(0)
     table = torch.nn.Embedding(5, 3, padding_idx=0, sparse=True)
@@ -143,3 +109,15 @@ def test_a_later_gradient_without_memory_is_refused(device):
     params[0].grad.untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="gradient of parameter 0: expected a strided tensor with memory"):
         opt.step()
+
+
+@pytest.mark.parametrize("zero_grad", [False, True])
+def test_the_pending_result_of_a_collective_is_waited_for(zero_grad):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    opt = ours.SGD([w := torch.ones(3)], 0.25, zero_grad=zero_grad)
+    for wrap in (AsyncCollectiveTensor, torch.clone, AsyncCollectiveTensor, AsyncCollectiveTensor):
+        w.grad = wrap(torch.ones(3))
+        opt.step()
+        assert w.grad.tolist() == [not zero_grad] * 3
+    assert w.tolist() == [0] * 3

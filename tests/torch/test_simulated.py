@@ -58,7 +58,7 @@ def put(cupy, trace, monkeypatch):
     empty = tensors.empty
 
     def put(tensor, device):
-        with cupy.cuda.Device(max(device, 0)):
+        with cupy.cuda.Device(max(device, 0)), cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
             return tensor.detach().clone() if device < 0 else mirror(tensor.detach().clone(), cupy.asarray)
 
     def tensor_over(array):
@@ -109,3 +109,38 @@ def test_a_scaled_step_is_two_launches_on_torchs_stream(put, cupy, trace, monkey
     assert counted.allocated_bytes == 0
     assert w.tolist() == [-4] * 3
     assert cupy.cuda.get_current_stream().ptr == 0
+
+
+def test_all_memory_is_torchs_and_is_recorded_on_each_other_stream(put, cupy, monkeypatch):
+    recorded, streams = [], [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    monkeypatch.setattr(Mirror, "record_stream", lambda _, stream: recorded.append(stream.cuda_stream))
+    opt, pool = ours.Adam([w := put(torch.ones(3), 0)], 0.1, clip_norm=9), cupy.cuda.MemoryPool()
+    w.grad, counts = put(torch.ones(3), 0), []
+    for stream in (*streams, *streams):
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda _, ptr=stream.ptr: SimpleNamespace(cuda_stream=ptr))
+        with cupy.cuda.using_allocator(pool.malloc):
+            opt.step()
+        counts.append(len(recorded))
+    assert pool.total_bytes() == 0
+    assert 0 == counts[0] < counts[1] == counts[3]
+    assert set(recorded) == {streams[1].ptr}
+    assert w.tolist() == pytest.approx([0.6] * 3)
+
+
+def test_a_step_on_the_gpu_advances_the_count_and_a_copy_of_it(put):
+    opt = ours.Adam([w := put(torch.ones(3), 0)])
+    w.grad = put(torch.ones(3), 0)
+    opt.step()
+    opt._records.count_copies[opt.state[w]["step"]] = put(torch.zeros(()), 0)  # A mirror cannot be cast.
+    opt._records.has_new_copies, saved = True, opt.state_dict()
+    opt.state[w]["step"].add_(5)
+    opt.step()
+    assert saved["state"][0]["step"].item() == opt.state[w]["step"].item() == 7
+
+
+def test_a_rocm_tensor_is_refused_by_name(put, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    opt = ours.SGD([w := put(torch.ones(3), 0)])
+    w.grad = put(torch.ones(3), 0)
+    with pytest.raises(ValueError, match=r"parameter 0: .*ROCm"):
+        opt.step()

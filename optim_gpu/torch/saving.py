@@ -1,0 +1,105 @@
+"""Between `optimizer.state` and a `state_dict`, which other optimizers and torch's checkpointers also handle."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import kept, recode
+from ..options import Key
+from ..rule import REMAINDER, SCALES, Options, Rule
+from . import shards
+from .entries import Held, Records
+from .tensors import is_plain, numpy_dtype, on_host
+
+#: int8 codes stand in a dict under this key. Given a tensor, torch's optimizers would take them for moments.
+CODES = "int8_codes"
+
+
+def exported(
+    rule: Rule, param: Tensor, entry: Mapping[str, Any], records: Records, begun_by_a_step: Collection[str]
+) -> dict[str, Any]:
+    """An entry as `state_dict` gives it. Its tensors are all live, as torch's are, or else all copies."""
+    saved, step = dict(entry), entry["step"]
+    if isinstance(step, Tensor) and not is_plain(step):  # It is offloaded.
+        return saved
+    count, elementwise = int(step), [name for name in kept.names(rule) if getattr(saved.get(name), "ndim", 0)]
+    dtypes = {saved[name].dtype for name in elementwise}
+    unbegun = () if count else saved.keys() & begun_by_a_step
+    flattened = shards.is_flattened(param) and (len(dtypes) > 1 or not dtypes.isdisjoint((torch.uint8, torch.int8)))
+    if flattened:
+        saved = _in_float32(saved, elementwise, param)
+    elif unbegun:
+        saved = {name: x.clone() if isinstance(x, Tensor) else x for name, x in saved.items()}
+    saved = {name: value for name, value in saved.items() if name not in unbegun}
+
+    dtype = torch.float32 if count <= 2**24 else torch.float64
+    if flattened or unbegun or not isinstance(step, Tensor):
+        saved["step"] = torch.tensor(count, dtype=dtype, device="cpu")
+    elif not step.is_floating_point():  # torch's optimizers need a float.
+        saved["step"] = _live_copy(step, dtype, records)
+    for each in rule.states:
+        if each.name in saved and getattr(saved[each.name], "dtype", None) == torch.int8:
+            saved[each.name] = {CODES: saved[each.name]}
+    return saved
+
+
+def _live_copy(step: Tensor, dtype: torch.dtype, records: Records) -> Tensor:
+    copy = records.count_copies.get(step)
+    if copy is None or not is_plain(copy) or (copy.dtype, copy.device) != (dtype, step.device):
+        with torch.inference_mode(False):
+            copy = records.count_copies[step] = step.to(dtype)
+        records.has_new_copies = True
+    return copy.copy_(step)
+
+
+def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Tensor) -> dict[str, Any]:
+    """FSDP1 gathers only tensors that have their parameter's shape, and one dtype."""
+    saved = {name: x.clone() if isinstance(x, Tensor) and name not in elementwise else x for name, x in entry.items()}
+    for name in [name for name in elementwise if not (name.endswith(SCALES) and entry[name].dtype == torch.uint8)]:
+        values = on_host(name, entry[name])
+        if name == REMAINDER and entry[name].dtype == torch.int8:
+            values = recode.in_other_width(values, numpy_dtype(param.dtype))
+        elif name + SCALES in saved:
+            values = recode.decoded(values, on_host(name + SCALES, saved.pop(name + SCALES)))
+        saved[name] = torch.from_numpy(values.astype("float32")).to(param.device)
+    return saved
+
+
+def imported(rule: Rule, options: Options, held: Held, group: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved entry with our keys. Another rule's is refused, since ours would silently start again."""
+    entry = {name: x[CODES] if isinstance(x, Mapping) and CODES in x else x for name, x in held.entry.items()}
+    if "step" in group:  # where Apex and optimi keep it
+        entry.setdefault("step", group["step"])
+    needed = [each.name for each in rule.states if not each.needed_by or getattr(options, each.needed_by)]
+    unknown = [name for name, value in entry.items() if name not in ("step", *kept.names(rule)) and value is not None]
+    if unknown and (lacking := [name for name in needed if name not in entry]):
+        raise ValueError(
+            f"state of {held.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"
+        )
+    return entry
+
+
+def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
+    """The parameters' names if each has its own, else their positions."""
+    count = sum(len(group["params"]) for group in groups)
+    names = [name for group in groups for name in group.get("param_names", ())]
+    return names if len(names) == len({*names}) == count else [*range(count)]
+
+
+def with_fitting_names(
+    merged: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """As in torch, saved names replace the live ones, unless an `lr_mult` goes by those. A saved one follows."""
+    if any(isinstance(group.get("lr_mult"), Mapping) for group in live):
+        for group, own in zip(merged, live, strict=True):
+            group.pop("param_names", None)
+            group.update({"param_names": own["param_names"]} if "param_names" in own else {})
+    renamed = dict(zip(keys_of(saved), keys_of(merged), strict=True))
+    for group, own in zip(merged, saved, strict=True):
+        if isinstance(factors := own.get("lr_mult"), Mapping):
+            group["lr_mult"] = {renamed.get(key, key): factor for key, factor in factors.items()}
+    return merged

@@ -1,0 +1,157 @@
+"""State that is offloaded, resized, moved or dropped, and tensors that have no memory of their own."""
+
+import weakref
+
+import pytest
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+import optim_gpu.torch as ours
+
+from ..support import without_collector
+from .support import bits, give_gradients, in_torch, parameters, run, stateful, weights
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def offload(tensors):
+    """Frees their memory, and returns what brings it back."""
+    copies = [(tensor, tensor.clone()) for tensor in tensors]
+    for tensor, _ in copies:
+        tensor.untyped_storage().resize_(0)
+
+    def reload():
+        for tensor, copy in copies:
+            tensor.untyped_storage().resize_(copy.nbytes)
+            tensor.copy_(copy)
+
+    return reload
+
+
+@pytest.mark.parametrize("through_state_dict", [False, True])
+def test_state_may_be_offloaded_between_steps(through_state_dict, device):
+    opt = ours.Adam(params := [torch.ones(n, device=device) for n in (1, 2, 3)], 0.1)
+    for _ in range(2):
+        for param in params:
+            param.grad = torch.ones_like(param)
+        opt.step()
+        state = opt.state_dict()["state"] if through_state_dict else opt.state
+        offload([tensor for entry in state.values() for tensor in entry.values()])()
+    assert torch.cat(params).tolist() == pytest.approx([0.8] * 6)
+
+
+@pytest.mark.parametrize("name", ["step", "exp_avg", "exp_avg_scale", "mu_product", "ema", "remainder"])
+def test_offloaded_state_stops_only_the_step_that_needs_it(name, device):
+    opt, alone = (ours.NAdam(parameters(device, torch.bfloat16), state_dtype="int8", ema_decay=0.5) for _ in range(2))
+    run(opt, alone, steps=1)
+    reload = offload([opt.state[weights(opt)[0]][name]])
+    saved = opt.state_dict()
+    for needs_it in (opt.step, lambda: alone.load_state_dict(saved)):
+        with pytest.raises(TypeError, match=f"{name} of parameter 0: .*storage was freed"):
+            needs_it()
+    for each in (opt, alone):
+        weights(each)[0].grad = None
+        each.step()
+    reload()
+    run(opt, alone, steps=1)
+    assert bits(opt) == bits(alone)
+
+
+def test_a_storage_that_is_too_small_is_refused():
+    run(opt := ours.Adam(params := parameters("cpu")), steps=1)
+    opt.state[params[0]]["exp_avg"].untyped_storage().resize_(8)
+    with pytest.raises(TypeError, match="exp_avg of parameter 0"):
+        opt.step()
+
+
+def test_a_norm_that_was_moved_is_not_written_at_its_old_address():
+    opt = ours.SGD([w := torch.ones(1)], clip_norm=9)
+    for size in (1.0, 2.0):
+        w.grad = torch.full((1,), size)
+        opt.step()
+        assert opt.grad_norm.share_memory_() == size
+
+
+def test_dropping_an_optimizer_frees_its_state_without_the_garbage_collector(device):
+    run(ours.Adam(parameters(device)), steps=1)  # torch's first step imports modules, whose frames make cycles.
+    with without_collector():
+        run(opt := ours.Adam(params := parameters(device), clip_norm=1), steps=2)
+        opt.load_state_dict(opt.state_dict())
+        run(opt, steps=2)
+        moment = weakref.ref(opt.state[params[0]]["exp_avg"])
+        del opt
+        assert moment() is None
+
+
+RESIZES = {
+    "pruned": lambda x: x[torch.tensor([0, 2, 3])],
+    "pruned by one": lambda x: x[1:].clone(),
+    "padded": lambda x: torch.cat([x, torch.zeros(5, 3, device=x.device, dtype=torch.bfloat16)]),
+}
+
+
+@pytest.mark.parametrize("resize", RESIZES.values(), ids=RESIZES.keys())
+@pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5}, {"state_dtype": "int8"}])
+def test_our_other_state_starts_afresh_when_splatting_code_resizes_torchs(resize, options, device):
+    run(opt := ours.Adam(parameters(device, torch.bfloat16, [(10, 3)] * 2), 0.01, **options), steps=2)
+    for at, old in enumerate(listed := opt.param_groups[0]["params"]):
+        entry, listed[at] = opt.state.pop(old), torch.nn.Parameter(resize(old.detach()))
+        entry.update({name: resize(entry[name]) for name in ("exp_avg", "exp_avg_sq")})
+        opt.state[listed[at]] = entry
+
+    expected = ours.Adam([torch.nn.Parameter(param.detach().clone()) for param in listed], 0.01, **options)
+    for param, twin in zip(listed, weights(expected), strict=True):
+        expected.state[twin] = {"step": 2}
+        for name in ("exp_avg", "exp_avg_sq"):
+            expected.state[twin][name] = opt.state[param][name].float() * ("state_dtype" not in options)
+    with pytest.warns(UserWarning, match="made afresh") as caught:
+        run(opt, expected, steps=2)
+    assert len(caught) == 1
+    assert bits(opt) == bits(expected)
+
+
+def test_floats_that_replace_int8_codes_are_moments_unless_they_are_the_codes():
+    run(opt := ours.SGD(params := parameters("cpu"), 0, 1.0, state_dtype="int8"), steps=1)
+    entry = opt.state[params[0]]
+    entry["momentum_buffer"] = entry["momentum_buffer"].float()
+    with pytest.raises(ValueError, match="expected floats, or int8 codes"):
+        opt.step()
+    entry["momentum_buffer"], opt.lr = torch.full_like(params[0], 0.5), 1
+    params[0].data.zero_(), params[0].grad.zero_()
+    opt.step()
+    assert (params[0] == -0.5).all()
+
+
+@in_torch
+def test_parameters_on_the_meta_device_get_torchs_state(name):
+    both = [
+        getattr(x, name)([torch.ones(2, 3, device="meta"), torch.ones(2)], **stateful(name))
+        for x in (ours, torch.optim)
+    ]
+    for opt in both:
+        for step in range(2):
+            give_gradients(opt, step)
+            opt.step()
+            both[0].load_state_dict(both[0].state_dict())
+    mine, theirs = (opt.state[weights(opt)[0]] for opt in both)
+    assert {key: x.shape for key, x in mine.items()} == {"step": ()} | {key: x.shape for key, x in theirs.items()}
+    assert (mine["step"], all(x.is_meta for key, x in mine.items() if key != "step")) == (2, True)
+    assert torch.allclose(*(weights(opt)[1] for opt in both))
+
+
+@pytest.mark.parametrize("which", ["parameter", "gradient"])
+def test_a_subclass_without_memory_is_refused_by_name(which):
+    def make(wrapped):
+        return TwoTensor(torch.ones(2), torch.ones(2)) if wrapped else torch.ones(2)
+
+    opt = ours.SGD([w := make(which == "parameter")])
+    w.grad = make(True)
+    with pytest.raises(TypeError, match=rf"{which} .*0: .*the subclass TwoTensor"):
+        opt.step()
+
+
+def test_the_average_of_a_parameter_that_was_never_stepped_says_why_it_is_missing():
+    opt = ours.SGD([w := torch.ones(1)], ema_decay=0.5)
+    with pytest.raises(KeyError, match="no 'ema': state is made at a parameter's first gradient"):
+        opt.state[w]["ema"]
+    assert type(opt.state_dict()["state"][0]) is dict
