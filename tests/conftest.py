@@ -1,10 +1,10 @@
 import os
 import re
 from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
 from optim_gpu import backends, function, scan
 from optim_gpu.arrays import HOST
@@ -13,15 +13,27 @@ from optim_gpu.backends.native_compiler import compiler
 
 pytest.register_assert_rewrite("tests.support")
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    lenient = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", derandomize=True, database=None, max_examples=60, **lenient)
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, where a test finds no GPU")
     parser.addoption("--require-simulator", action="store_true", help="fail wherever a GPU test is skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A test file that imports a missing library is skipped, so that the rest runs wherever NumPy does."""
+    report = yield
+    libraries = "hypothesis|matplotlib|ml_dtypes|safetensors|sklearn|torch"
+    if report.failed and (missing := re.search(f"No module named '({libraries})'", report.longreprtext)):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: needs {missing[1]}")
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -24,6 +24,8 @@ def test_the_code_in_the_manual_runs(xp, page, tmp_path, monkeypatch):
     """Its own assertions check the results."""
     if "checkpoints" in page:
         pytest.importorskip("safetensors")
+    if "precision" in page:
+        pytest.importorskip("ml_dtypes")
     monkeypatch.chdir(tmp_path)
     code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", code_of(page))
     code = code.partition("# GPU only")[0] if xp is np else code

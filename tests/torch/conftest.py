@@ -1,11 +1,5 @@
 import pytest
 
-collect_ignore_glob = []
-try:
-    import torch
-except ImportError:
-    collect_ignore_glob.append("*.py")
-
 
 @pytest.fixture(params=["numpy", "native", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.card])])
 def backend(request):
@@ -17,6 +11,7 @@ def backend(request):
 
 @pytest.fixture
 def device(backend):
+    torch = pytest.importorskip("torch")
     if backend == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch")
     torch.manual_seed(0)
