@@ -10,6 +10,8 @@ import pytest
 
 import optim_gpu as og
 
+from .mpi import skip_without_mpi
+
 PINNED = Path(__file__).with_name("fixtures") / "interface.txt"
 
 
@@ -51,7 +53,7 @@ def _lines(label, thing):
 @pytest.mark.parametrize("name", ["optim_gpu", "optim_gpu.schedules", "optim_gpu.torch", "optim_gpu.distributed"])
 def test_the_interface_is_the_pinned_one(name):
     if name.endswith("distributed"):
-        pytest.importorskip("mpi4py").rc.initialize = False
+        skip_without_mpi()
     module = pytest.importorskip(name, exc_type=ImportError)
     public = {key: getattr(module, key) for key in module.__all__ if key != "schedules"}
     found = {line for key, thing in public.items() for line in _lines(f"{name} {key}", thing)}

@@ -10,11 +10,20 @@ from pathlib import Path
 
 import pytest
 
+from ..mpi import skip_without_mpi
 from ..test_manual import code_of
 
 HERE = Path(__file__).resolve().parent
 PYTEST = ["-m", "pytest", "-x", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SECONDS = 600
+#: Unless told so, Open MPI runs neither as root, which is usual in a container, nor with more ranks than cores.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",  # version 4
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",  # version 5
+    "OMPI_MCA_btl": "^tcp",  # The ranks share one machine, which may have no network.
+}
 
 
 def run_together(commands, tmp_path):
@@ -37,11 +46,12 @@ def run_together(commands, tmp_path):
 
 
 def mpiexec(ranks, *arguments):
-    pytest.importorskip("mpi4py"), pytest.importorskip("safetensors")
+    skip_without_mpi()
+    pytest.importorskip("safetensors")
     program = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
     if not program:
         pytest.skip("needs mpiexec")
-    return [([program, "-n", str(ranks), sys.executable, "-m", "mpi4py", *arguments], {})]
+    return [([program, "-n", str(ranks), sys.executable, "-m", "mpi4py", *arguments], OPEN_MPI)]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -73,8 +83,10 @@ def test_the_code_in_the_manual_runs(tmp_path):
     assert (tmp_path / "adamw.safetensors").exists()
 
 
-def test_the_mpi_benchmark_runs(tmp_path):
-    assert "| Sharded" in run_together(mpiexec(2, "-m", "bench.sharded", "--tiny"), tmp_path)
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_the_mpi_benchmark_runs(backend, tmp_path):
+    flags = ["--tiny"] if backend == "cuda" else ["--tiny", "--cpu"]
+    assert "| Sharded" in run_together(mpiexec(2, "-m", "bench.sharded", *flags), tmp_path)
 
 
 def test_the_fsdp_example_learns(tmp_path):

@@ -1,9 +1,10 @@
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-pytest.importorskip("mpi4py").rc.initialize = False  # A process inside MPI may not start mpiexec.
+from ..mpi import skip_without_mpi
+
+skip_without_mpi()
 from optim_gpu.distributed.partition import divide, paired  # noqa: E402
 
 
