@@ -31,7 +31,7 @@ sanitize: $(VENV)/has-test
 	  $(PY) -m pytest -n auto --maxprocesses 8 --capture=sys -k native \
 	  tests/test_layouts.py tests/test_sparse.py tests/test_norm.py tests/test_whole_step.py tests/test_formats.py $(ARGS)
 
-# Installs nothing, so that it runs on a borrowed machine without a network.
+# Installs nothing, so that it runs on a borrowed machine without a network. ARGS=--help lists the parts.
 gpu-check:
 	$(RUN) $(if $(wildcard $(PY)),$(PY),$(PYTHON)) -m bench.gpu_check $(ARGS)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from . import report
 from .by_hand import CASES
+from .catalogue import caveats, measurements
 from .counts import counts
 from .machine import ROOT, find_cpu, find_gpu, optional
-from .measure import Results, measure
+from .measure import Results, attempt
 from .workloads import DENSE, NAMES
 
 
@@ -28,9 +29,10 @@ def main() -> None:
         print("The GPU is simulated, so its work is counted and not timed. --cpu times the CPU.", file=sys.stderr)
         print(text := counts(machine, arguments.tiny))
         return report.write(arguments.out / "counts.md", text + "\n")
-    results = Results(machine.facts(), machine.on_gpu)
-    for done in measure(machine, results, arguments.tiny, arguments.rules, arguments.workloads):
-        print(f"measured: {done}", file=sys.stderr)
+    results = Results(machine.facts(), machine.on_gpu, caveats(machine, arguments.tiny))
+    for measurement in measurements(machine, arguments.tiny, arguments.rules, arguments.workloads):
+        print(f"measuring {measurement.name}", file=sys.stderr)
+        attempt(measurement, machine, results)
 
     text = report.markdown(results, f"Benchmark on {machine.name}")
     print(text)

@@ -12,6 +12,7 @@ from .machine import Machine
 from .whole_step import REFILL
 
 NAME = "optim_gpu.torch"
+NOT_IN_TORCH = ("Lion", "LAMB")
 
 
 def checked_contenders(machine: Machine, rule: str, params: list[Any], grad_sets: list[list[Any]]) -> dict[str, Step]:

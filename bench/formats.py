@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,12 +35,17 @@ FORMATS = {
 _LR = 2.0**-10
 
 
-def checked_contenders(machine: Machine, values: list[Any]) -> dict[str, Step]:
+def format_of(contender: str) -> Format:
+    """torch keeps everything in bfloat16."""
+    return FORMATS.get(contender, FORMATS[ALL_16])
+
+
+def checked_contenders(machine: Machine, names: Sequence[str], values: list[Any]) -> dict[str, Step]:
     """From zero weights, each one's first step must be the rate, which every format holds."""
     xp = machine.xp
     steps: dict[str, Step] = {}
-    for name in (*FORMATS, *[TORCH] * bool(machine.torch)):
-        dtype, options, _ = FORMATS.get(name, FORMATS[ALL_16])
+    for name in (*names, *[TORCH] * bool(machine.torch and ALL_16 in names)):
+        dtype, options, _ = format_of(name)
         grads = [(each + xp.sign(each)).astype(named(dtype)) for each in values]
         params = [xp.zeros_like(grad) for grad in grads]
         if name == TORCH:

@@ -89,7 +89,7 @@ def find_gpu() -> Machine | None:
 def optional(module: str) -> Any:
     try:
         return importlib.import_module(module)
-    except ImportError:
+    except (ImportError, OSError):  # The second is for a shared library that does not load.
         return None
 
 

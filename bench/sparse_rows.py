@@ -15,14 +15,16 @@ from .machine import Machine
 
 TALL, UNIQUE, TORCH = "rows of 10^7", ", unique", ", torch SparseAdam"
 TABLES = {"rows of 10^4": 10**4, TALL: 10**7}
+#: A gradient, and its table, large enough to show a GPU's bandwidth and not its latency.
+MANY, ROOMY = (2**17, 128), {"a quarter of the rows": 2**19}
 _EPS = 1e-20
 
 
-def checked_contenders(machine: Machine, values: Any, tiny: bool) -> dict[str, Step]:
+def checked_contenders(machine: Machine, tables: dict[str, int], values: Any, tiny: bool) -> dict[str, Step]:
     """Each is checked by its first step."""
     xp = machine.xp
     steps: dict[str, Step] = {}
-    for name, height in TABLES.items():
+    for name, height in tables.items():
         table = xp.zeros((2 * len(values) if tiny else height, values.shape[1]), np.float32)
         indices = xp.asarray(np.random.default_rng(0).choice(len(table), len(values), replace=False))
         own: dict[str, Step] = {

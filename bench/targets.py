@@ -114,7 +114,7 @@ def _drop_in_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: boo
 def _format_targets(rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
     on_cpu = [(formats.ALL_16, formats.TORCH, 1), (formats.COMPENSATED, formats.FLOAT32, 1)]
     for ours, other, most in [*on_cpu * (not on_gpu), (formats.INT8, formats.FLOAT32, 1 if on_gpu else 1.5)]:
-        if other in rows:
+        if ours in rows and other in rows:
             yield Target(f"{ours}: time over {other}", rows[ours].seconds / rows[other].seconds, most, at_most=True)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -59,3 +61,9 @@ def workloads(on_gpu: bool, room: int, tiny: bool) -> dict[str, list[Shape]]:
 
 def elements(shapes: list[Shape]) -> int:
     return sum(map(math.prod, shapes))
+
+
+def random(xp: Any, shapes: list[Shape]) -> list[Any]:
+    """Zeros could be faster than real data. One random tile, repeated, is quick to make at any size."""
+    tile = xp.asarray(np.random.default_rng(0).standard_normal(min(elements(shapes), 1_000_003), np.float32))
+    return [xp.resize(tile[: elements([shape])], shape).copy() for shape in shapes]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from bench import contenders, gpu_check, machine, workloads
+from bench import catalogue, contenders, machine, measure, workloads
 from bench.by_hand import CASES
 
 
@@ -76,13 +76,19 @@ def test_a_simulated_device_is_not_timed(tmp_path):
     assert "simulated" in done.stderr
 
 
-@pytest.mark.usefixtures("trace")
-def test_gpu_check_keeps_what_it_has_when_cut_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--tiny", "--out", str(tmp_path)])
-    monkeypatch.setattr(gpu_check, "BENCH_END", 0)
-    monkeypatch.setattr(gpu_check, "TINY_TESTS", ["-k", "with_a_gpu_it_names"])
-    with pytest.raises(SystemExit, match="Out of time"):
-        gpu_check.main()
-    (report,) = (path.read_text(encoding="utf-8") for path in tmp_path.iterdir())
-    for expected in (machine.source_hash(), "Incomplete: measured as far as host time. The tests passed.", "| – "):
-        assert expected in report
+def test_a_failed_measurement_does_not_end_the_benchmark(monkeypatch):
+    monkeypatch.setattr(catalogue.start, "seconds", lambda *_: 1 / 0)
+    monkeypatch.setattr(catalogue, "optional", lambda library: None)
+    host, results = machine.Machine(np, None, "host", 2**30), measure.Results({}, on_gpu=False)
+    for each in catalogue.measurements(host, tiny=True, only=["start", "rows", "checkpoint"]):
+        measure.attempt(each, host, results)
+    assert results.failures == ["FAILED: start: ZeroDivisionError: division by zero"]
+    assert results.notes == ["Left out: checkpoint Adam needs safetensors."]
+    assert {row.workload for row in results.rows} == {"rows"}
+
+
+def test_an_error_in_torch_leaves_our_own_rows():
+    host, results = machine.Machine(np, "no real torch", "host", 2**30), measure.Results({}, on_gpu=False)
+    measure.attempt(*catalogue.measurements(host, tiny=True, only=["rows"]), host, results)
+    assert len(results.failures) == 1
+    assert "rows of 10^7" in [row.contender for row in results.rows]
