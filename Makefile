@@ -8,7 +8,7 @@ CUDA ?= $(shell $(PYTHON) optim_gpu/driver.py)
 
 PY = $(VENV)/bin/python
 
-.PHONY: demo test bench lint sanitize gpu-check cupy
+.PHONY: demo test bench lint integration sanitize gpu-check cupy
 
 demo: $(VENV)/has-demo cupy
 	$(RUN) $(PY) examples/digits.py $(ARGS)
@@ -23,6 +23,9 @@ lint: $(VENV)/has-lint
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
+
+integration: $(VENV)/has-integration
+	$(PY) -m pytest -m integration tests/integration $(ARGS)
 
 # Python itself is not instrumented, so the runtime is preloaded and its leaks are not reported.
 SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all

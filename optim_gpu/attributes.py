@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Protocol
 
 from .naming import hint
 
@@ -18,46 +18,39 @@ class FixedOptionError(AttributeError, ValueError):
         return cls(f"{name}: it is fixed at construction, and cannot be assigned; {advice}")
 
 
-class OptionAttributes:
-    """A name stays an ordinary attribute if the class has it, or if a subclass's constructor assigns it."""
-
+class HasOptions(Protocol):
     def _option_names(self) -> Collection[str]:
         """Empty until the object is built."""
-        raise NotImplementedError
 
-    def _get_option(self, name: str) -> Any:
-        raise NotImplementedError
 
-    def _set_option(self, name: str, value: Any) -> None:
-        raise NotImplementedError
+def ordinary_attribute(inherited: super, name: str) -> Any:
+    """For a `__getattr__` that was asked for no option: a later base's answer, or else the usual error."""
+    return getattr(inherited, "__getattr__", inherited.__getattribute__)(name)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self._option_names():
-            return self._get_option(name)
-        return getattr(super(), "__getattr__", super().__getattribute__)(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__ or name.startswith("_") or not (options := self._option_names()):
-            pass
-        elif hasattr(type(self), name):
-            if name in options and isinstance(value, bool) and callable(getattr(type(self), name)):
-                raise AttributeError(f"{name}: that is a method; set the option {name!r} in each of param_groups")
-        elif self._is_being_constructed():
-            pass
-        elif name in options:
-            return self._set_option(name, value)
-        elif (advice := hint(name, options)).startswith("; did you mean"):
-            warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=2)
-        super().__setattr__(name, value)
+def sets_option(owner: HasOptions, name: str, value: Any) -> bool:
+    """Whether an assignment is to an option.
 
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self._option_names()})
-
-    def _is_being_constructed(self) -> bool:
-        """Nothing tells a base class when a subclass's constructor ends, so it is looked for among the callers."""
-        frame: Any = sys._getframe()
-        while frame := frame.f_back:
-            code = frame.f_code
-            if code.co_name == "__init__" and code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is self:
-                return True
+    A name stays an ordinary attribute if the class has it, or if a subclass's constructor assigns it.
+    """
+    if name in owner.__dict__ or name.startswith("_") or not (options := owner._option_names()):
         return False
+    if hasattr(type(owner), name):
+        if name in options and isinstance(value, bool) and callable(getattr(type(owner), name)):
+            raise AttributeError(f"{name}: that is a method; set the option {name!r} in each of param_groups")
+        return False
+    if _is_being_constructed(owner):
+        return False
+    if name not in options and (advice := hint(name, options)).startswith("; did you mean"):
+        warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=3)
+    return name in options
+
+
+def _is_being_constructed(owner: object) -> bool:
+    """Nothing tells a base class when a subclass's constructor ends, so it is looked for among the callers."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        code = frame.f_code
+        if code.co_name == "__init__" and code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is owner:
+            return True
+    return False

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn
 from . import backends, checkpoint_file
 from .arrays import Array
 from .assignment import assign, option
-from .attributes import OptionAttributes
+from .attributes import ordinary_attribute, sets_option
 from .checkpoint import snapshot
 from .checks import check_rate
 from .config import configuration
@@ -27,7 +27,7 @@ CLASSES: dict[str, type[Optimizer]] = {}
 _MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
 
 
-class Optimizer(OptionAttributes):
+class Optimizer:
     """What `SGD`, `Adam` and the other classes share. Make one of those, or derive one with ``rule=``.
 
     An optimizer updates the arrays that it was given, in place. Threads that call `step` or
@@ -247,11 +247,17 @@ class Optimizer(OptionAttributes):
     def _option_names(self) -> Collection[str]:
         return self._rule.attribute_names if "_views" in vars(self) else ()
 
-    def _get_option(self, name: str) -> Any:
-        return option(self._engine, name)
+    def __getattr__(self, name: str) -> Any:
+        return option(self._engine, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
-    def _set_option(self, name: str, value: Any) -> None:
-        assign(self._engine, name, value)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if sets_option(self, name, value):
+            assign(self._engine, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *self._option_names()})
 
     def _take(self, parameters: Parameters, bound: Sequence[Array] | None) -> None:
         self._engine = Engine(parameters, self._state, bound)

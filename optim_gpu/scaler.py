@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import HOST, Array, is_array
-from .attributes import FixedOptionError, OptionAttributes
+from .attributes import FixedOptionError, ordinary_attribute, sets_option
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .backends.numpy import NumpyBackend
 from .checks import check_count
@@ -23,7 +23,7 @@ def _check_scale(name: str, scale: Any) -> float:
     return _in_range(name, scale.item() if is_array(scale) and scale.ndim == 0 else scale)
 
 
-class LossScaler(OptionAttributes):
+class LossScaler:
     """A loss scale that one optimizer adapts on its device. Pass it as that optimizer's `grad_scale`.
 
     Multiply the loss by `scale` before working out gradients. The optimizer divides them by it, and
@@ -79,11 +79,13 @@ class LossScaler(OptionAttributes):
     def _option_names(self) -> tuple[str, ...]:
         return ("growth", "backoff", "interval") if "_scaling" in vars(self) else ()
 
-    def _get_option(self, name: str) -> Any:
-        return getattr(self._scaling, name)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scaling, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
-    def _set_option(self, name: str, value: Any) -> None:
-        raise FixedOptionError.of(name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if sets_option(self, name, value):
+            raise FixedOptionError.of(name)
+        super().__setattr__(name, value)
 
     def _copy_to(self, backend: Backend) -> Scaling:
         """The scaler on an optimizer's device. It stays free until `_attach`, in case the optimizer is refused."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import checkpoint_file
 from ..arrays import HOST, Array, copy_beside, is_array
-from ..attributes import OptionAttributes
+from ..attributes import ordinary_attribute, sets_option
 from ..checkpoint import snapshot
 from ..geometry import c_order, is_aligned
 from ..groups import Group, as_given
@@ -27,7 +27,7 @@ from .partition import Piece, divide, paired
 from .ranks import Ranks, is_cuda_aware
 
 
-class Sharded(OptionAttributes):
+class Sharded:
     """An optimizer whose state is divided among MPI ranks, each of which holds all the weights.
 
     Every rank must make it, and call its methods, in the same order. An error on one rank is raised on all.
@@ -271,10 +271,12 @@ class Sharded(OptionAttributes):
     def _option_names(self) -> Collection[str]:
         return self._own._option_names() if "_exchange" in vars(self) else ()
 
-    def _get_option(self, name: str) -> Any:
-        return getattr(self._own, name)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
-    def _set_option(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not sets_option(self, name, value):
+            return super().__setattr__(name, value)
         with self._ranks.together():
             setattr(self._own, name, value)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, recode
-from ..attributes import FixedOptionError, OptionAttributes
+from ..attributes import FixedOptionError, ordinary_attribute, sets_option
 from ..dtypes import computed
 from ..naming import no_option
 from ..options import DEFAULT, Key, non_negative
@@ -21,6 +21,7 @@ from . import saving, shards
 from .amp import FusedUnscaling
 from .choices import SWITCHES, WHOLE, Choices, check_factors_are_named, read, spellings, storable, twice_multiplied
 from .entries import Held, Records, UnsteppedEntry, conformed
+from .libraries import in_torchs_form
 from .run import Run
 from .saving import keys_of
 from .tensors import check_readable, numpy_dtype, on_host, torch_dtype
@@ -36,7 +37,7 @@ class _Loaded:
         self.entry = entry
 
 
-class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
+class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """What the torch optimizers share. For a rule of your own, derive a class with ``rule=``.
 
     They take torch's arguments, and the options that `optim_gpu.Optimizer` lists. Schedules are left to
@@ -179,7 +180,9 @@ class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
     def _option_names(self) -> Collection[str]:
         return self._attribute_names if vars(self).get("_built") else ()
 
-    def _get_option(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._option_names():
+            return ordinary_attribute(super(), name)
         if name in ("backend", "process_group"):
             return getattr(self, f"_{name}")
         if name in (first := self.param_groups[0]):
@@ -187,7 +190,10 @@ class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
         settings = settle(self._rule, {"convention": first.get("convention")})
         return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
 
-    def _set_option(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not sets_option(self, name, value):
+            super().__setattr__(name, value)
+            return
         if name in _FIXED:
             raise FixedOptionError.of(name)
         edit = {name: storable(self._rule, name, value)}
@@ -259,6 +265,7 @@ class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
             super().load_state_dict(state_dict)
 
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = in_torchs_form(saved)
         live, listed = self.param_groups, saved["param_groups"]
         if [len(group["params"]) for group in listed] != [len(group["params"]) for group in live]:
             return saved  # which torch refuses
@@ -269,7 +276,7 @@ class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
         for number, held in zip(numbers, self._held(as_live, {}), strict=True):
             if entry := state.get(number):
                 options, own = settled[held.group], self.state.get(held.param, {})
-                entry = saving.imported(self._rule, options, held._replace(entry=entry), listed[held.group])
+                entry = saving.imported(self._rule, options, held._replace(entry=entry))
                 if not (held.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
                     entry = conformed(self._rule, options, held._replace(entry=entry), own, self._records)
                 state[number] = _Loaded(entry)
@@ -277,10 +284,7 @@ class Optimizer(OptionAttributes, torch.optim.Optimizer):  # type: ignore[misc]
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         known = {*self._names, *SWITCHES, "param_names"}
-        merged = {key: value for key, value in live.items() if key in known}
-        if "betas" in known and saved.keys() >= {"beta1", "beta2"}:  # as optimi has them
-            merged["betas"] = saved["beta1"], saved["beta2"]
-        return merged | dict(saved)
+        return {key: value for key, value in live.items() if key in known} | dict(saved)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"state": defaultdict(dict, self.state), "_backend": self._backend, "_process_group": self._process_group}

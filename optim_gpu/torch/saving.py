@@ -69,11 +69,9 @@ def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Ten
     return saved
 
 
-def imported(rule: Rule, options: Options, held: Held, group: Mapping[str, Any]) -> dict[str, Any]:
+def imported(rule: Rule, options: Options, held: Held) -> dict[str, Any]:
     """A saved entry with our keys. Another rule's is refused, since ours would silently start again."""
     entry = {name: x[CODES] if isinstance(x, Mapping) and CODES in x else x for name, x in held.entry.items()}
-    if "step" in group:  # where Apex and optimi keep it
-        entry.setdefault("step", group["step"])
     needed = [each.name for each in rule.states if not each.needed_by or getattr(options, each.needed_by)]
     unknown = [name for name, value in entry.items() if name not in ("step", *kept.names(rule)) and value is not None]
     if unknown and (lacking := [name for name in needed if name not in entry]):
