@@ -18,6 +18,7 @@ import numpy as np
 from .arrays import Array
 from .checkpoint import Unread, check_version, field
 from .dtypes import named
+from .threads import in_threads
 
 #: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
 _REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}
@@ -36,7 +37,7 @@ def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
         for name, array in arrays.items():
             tensors[f"{at}.{name}"] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
     metadata["optimizer"] = json.dumps(saved | {"params": params}, allow_nan=False, separators=(",", ":"))
-    checksums = {name: _checksum(array) for name, array in tensors.items()}
+    checksums = dict(zip(tensors, in_threads(_checksum, tensors.values()), strict=True))
     metadata["crc32"] = json.dumps(checksums | {"optimizer": zlib.crc32(metadata["optimizer"].encode())})
     with _replacing(path) as draft:
         try:

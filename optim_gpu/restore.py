@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,6 +21,7 @@ from .restore_options import LiveOptions, SavedOptions
 from .rule import AVERAGE, REMAINDER, SCALES, Options
 from .settings import settle
 from .state import StateStore, used_bit
+from .threads import in_threads
 
 
 def restore(
@@ -102,9 +104,7 @@ class _State:
             for name in found:
                 array = self._arrays[name, at]
                 _check_like(f"{name} of parameter {key!r}", array.shape, array.dtype, allowed[name])
-        for array in self._arrays.values():
-            if isinstance(array, Unread) and array.verify:
-                array.verify()
+        in_threads(operator.call, [x.verify for x in self._arrays.values() if isinstance(x, Unread) and x.verify])
 
     def convert(self, params: Parameters) -> None:
         """Bring the arrays into the formats of these options, where the saved ones differ."""

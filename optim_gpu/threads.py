@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 from .checks import check_count
 
+T = TypeVar("T")
+R = TypeVar("R")
 _MOST = 4096
 _chosen: int | None = None
 
@@ -30,6 +34,14 @@ def get_num_threads() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # It may list nested levels.
     return min(usable or 1, cpu_quota(), (outermost.isdecimal() and int(outermost)) or _MOST)
+
+
+def in_threads(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """For work that releases the GIL. There are at most four threads, since each may hold an array."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
+        return list(pool.map(work, items))
 
 
 @cache
