@@ -23,6 +23,7 @@ lint: $(VENV)/has-lint
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
+	$(VENV)/bin/lint-imports --no-cache
 
 integration: $(VENV)/has-integration
 	$(PY) -m pytest -m integration tests/integration $(ARGS)
@@ -32,7 +33,7 @@ SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/has-test
 	CXX='g++ $(SANITIZERS)' LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
 	  $(PY) -m pytest -n auto --maxprocesses 8 --capture=sys -k native \
-	  tests/test_layouts.py tests/test_sparse.py tests/test_norm.py tests/test_whole_step.py tests/test_formats.py $(ARGS)
+	  tests/plan tests/formats/test_formats.py tests/engine/test_norm.py tests/engine/test_whole_step.py $(ARGS)
 
 # Installs nothing, so that it runs on a borrowed machine without a network. ARGS=--help lists the parts.
 gpu-check:

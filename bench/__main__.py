@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 from . import report
-from .by_hand import CASES
-from .catalogue import caveats, measurements
 from .counts import counts
-from .machine import ROOT, find_cpu, find_gpu, optional
-from .measure import Results, attempt
-from .workloads import DENSE, NAMES
+from .harness.machine import ROOT, find_cpu, find_gpu, optional
+from .harness.measure import Results, attempt
+from .harness.workloads import DENSE, NAMES
+from .scenarios.by_hand import CASES
+from .scenarios.catalogue import caveats, measurements
 
 
 def main() -> None:

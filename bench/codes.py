@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from optim_gpu.backends.numpy_formats import decode, encode
-from optim_gpu.dtypes import BLOCK
+from optim_gpu.arrays.dtypes import PER_SCALE
+from optim_gpu.formats.arithmetic import decode, encode
 
 from . import report
 
@@ -21,7 +21,7 @@ SPREADS, SIZE = (0.3, 1, 3), 4096
 def _companded(power: float, x: Any, rng: np.random.Generator) -> Any:
     """Levels at (i / n)^power of the block's greatest size. Second moments have no sign, and twice the power."""
     levels, power = (127, power) if (x < 0).any() else (255, 2 * power if power > 1 else 1)
-    blocks = abs(x).reshape(-1, BLOCK)
+    blocks = abs(x).reshape(-1, PER_SCALE)
     scale = blocks.max(1, keepdims=True)
     below = np.floor((blocks / scale) ** (1 / power) * levels)
     low, high = (scale * (each / levels) ** power for each in (below, below + 1))
@@ -30,7 +30,7 @@ def _companded(power: float, x: Any, rng: np.random.Generator) -> Any:
 
 def _small_float(x: Any, rng: np.random.Generator) -> Any:
     """Three bits of mantissa, below a power of two: 15 binades with a sign, and 31 without."""
-    exponents = np.frexp(x)[1].reshape(-1, BLOCK)
+    exponents = np.frexp(x)[1].reshape(-1, PER_SCALE)
     least = exponents.max(1, keepdims=True) - (14 if (x < 0).any() else 30)
     unit = 2.0 ** (np.maximum(exponents, least).ravel() - 4)
     return np.floor(x / unit + rng.random(len(x))) * unit

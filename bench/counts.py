@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 import optim_gpu as og
-from optim_gpu.dtypes import named
+from optim_gpu.arrays.dtypes import named
 
-from . import whole_step
-from .by_hand import CASES
-from .contenders import Step
-from .formats import FORMATS
-from .machine import Machine, optional
+from .harness.machine import Machine, optional
+from .harness.timing import Step
+from .harness.workloads import ROW_WIDTH, ROWS, elements, workloads
 from .report import table
-from .sparse_rows import TABLES
-from .workloads import ROW_WIDTH, ROWS, elements, workloads
+from .scenarios import whole_step
+from .scenarios.by_hand import CASES
+from .scenarios.formats import FORMATS
+from .scenarios.sparse_rows import TABLES
 
 
 def count(cudasim: Any, name: str, step: Step, size: int, least: float) -> tuple[str, ...]:

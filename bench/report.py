@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import ceiling
-from .by_hand import CASES
-from .contenders import BOUND, NUMPY, PLAIN, TEXTBOOK, UNBOUND
-from .measure import Results
+from .harness.measure import Results
+from .harness.workloads import DENSE
+from .scenarios import ceiling
+from .scenarios.by_hand import CASES
+from .scenarios.contenders import BOUND, NUMPY, PLAIN, TEXTBOOK, UNBOUND
 from .targets import by_case, fastest_torch, targets
-from .workloads import DENSE
 
 
 def markdown(results: Results, title: str, preface: str = "") -> str:

@@ -12,9 +12,9 @@ import optim_gpu as og
 from optim_gpu.distributed import Sharded
 
 from . import report
-from .machine import find_cpu, find_gpu
-from .timing import ON_CPU, TINY, interleave
-from .workloads import elements, workloads
+from .harness.machine import find_cpu, find_gpu
+from .harness.timing import ON_CPU, TINY, interleave
+from .harness.workloads import elements, workloads
 
 COMM = MPI.COMM_WORLD
 

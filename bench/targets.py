@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from . import ceiling, checkpoints, drop_in, formats, sparse_rows, start, sweep, whole_step
-from .contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
-from .measure import Results, Row
+from .harness.measure import Results, Row
+from .scenarios import ceiling, checkpoints, drop_in, formats, sparse_rows, start, sweep, whole_step
+from .scenarios.contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 
 _OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3, "Adamax": 2.3, "NAdam": 2.3, "RAdam": 2.3}
 _OVER_TORCH_ON_CPU = {"RMSprop": 2.5, "Adadelta": 3.5, "Adamax": 2.5, "NAdam": 2.5, "RAdam": 2.5}

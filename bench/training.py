@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 import optim_gpu as og
-from optim_gpu.dtypes import named
+from optim_gpu.arrays.dtypes import named
 
 from . import report
-from .formats import FLOAT32, FORMATS, Format
-from .machine import ROOT
+from .harness.machine import ROOT
+from .scenarios.formats import FLOAT32, FORMATS, Format
 
 SEEDS, STEPS, BATCH, LR, HIDDEN, EVERY = (0, 1, 2), 5000, 64, 1e-4, 128, 100
 

@@ -3,7 +3,7 @@
 // V is a variant, which optim_gpu/backends/assembly.py writes:
 //   T                  the type that the rule computes in, and that of the weights' average
 //   Grad, Param, Update, State, Remainder   the types in memory
-//   kParamType         the place of the weights' type in REALS of optim_gpu/dtypes.py
+//   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/dtypes.py
 //   Rule, Options      a struct from rules/, and the options that its prepare() reads
 //   kOperands, has(k)  how many operands there are, and which of them have an element for each weight
 //   kScalars, kAverage where the rule's scalars begin, and where the average stands after them

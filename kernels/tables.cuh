@@ -5,7 +5,7 @@
 
 namespace og {
 
-// The address of an operand that is not there, as in optim_gpu/arrays.py. 0 is an empty array's.
+// The address of an operand that is not there, as in optim_gpu/arrays/descriptors.py. 0 is an empty array's.
 constexpr int64 kAbsent = -1;
 
 template <class Stored>

@@ -2,7 +2,7 @@
 
 from . import schedules
 from .arrays import Rows
-from .backends.base import BuildError
+from .errors import BuildError
 from .factory import OptimizerType, create, from_config
 from .function import step_function
 from .optimizer import Optimizer

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from . import __version__, driver, get_num_threads, sgd_step
-from .backends.base import BuildError
-from .backends.native_compiler import compiler
+from . import __version__, driver
+from .backends.native.compiler import compiler
+from .errors import BuildError
+from .rules.sgd import sgd_step
+from .threads import get_num_threads
 
 
 def native_status() -> str:

@@ -8,16 +8,28 @@ from enum import StrEnum
 from typing import Any
 
 from . import schedules
-from .arrays import Array
-from .frameworks import translated
-from .groups import as_given
-from .naming import errors_naming, key_hint, squeezed
+from .arrays.descriptors import Array
+from .engine.groups import as_given
+from .engine.parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
+from .errors import errors_naming
 from .optimizer import CLASSES, Optimizer
-from .options import Key, items_of
-from .parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
+from .options.checks import items_of
+from .options.naming import key_hint, squeezed
+from .options.table import Key
+from .plan.settings import settle
 from .rule import Rule
-from .settings import settle
-from .spelling import Pairs, Refusals, by_name, choice, read_count, read_flag, read_number, read_option, take_type
+from .saving.frameworks import translated
+from .saving.spelling import (
+    Pairs,
+    Refusals,
+    by_name,
+    choice,
+    read_count,
+    read_flag,
+    read_number,
+    read_option,
+    take_type,
+)
 
 _WHOLE = ("grad_scale", "skip_nonfinite", "backend")
 _STRUCTURE = ("param_groups", "params")

@@ -11,24 +11,18 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-from . import backends, sparse
-from .arrays import HOST, Array, Descriptors, Label, Layout, describe, is_array
+from . import backends
+from .arrays.descriptors import HOST, Array, Descriptors, Label, Layout, describe, is_array
 from .backends.base import Backend, Call, Ledger
-from .checks import (
-    check_array,
-    check_bounds,
-    check_match,
-    check_rate,
-    check_scalar,
-    check_scale,
-    check_step,
-)
-from .function_form import Arrays, Form, check_formats, check_weightless, flatten, form_of, without
-from .options import DEFAULT, Rate
-from .overlap import Interval, check_disjoint, reaches
-from .plan import LATER_STEP, Member, Tuning, lead_of, make_plan
+from .engine.arguments import Arrays, Form, check_formats, check_weightless, flatten, form_of, without
+from .options.checks import Rate, check_rate, check_scale, check_step
+from .options.table import DEFAULT, SharedOptions
+from .plan import sparse
+from .plan.checks import check_array, check_bounds, check_match, check_scalar
+from .plan.overlap import Interval, check_disjoint, reaches
+from .plan.planner import LATER_STEP, Member, Tuning, lead_of, make_plan
+from .plan.settings import settle
 from .rule import GRAD, PARAM, UPDATE, Rule, check_rule
-from .settings import settle
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 Step: TypeAlias = int | Array | None
@@ -152,7 +146,7 @@ def _check(form: Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Check
         """Their sums decide the plan, so it is made for each call."""
         original, targets = arrays.split(count)
         with backend.active():
-            grads = sparse.distinct(original, targets.layouts, backend, label)
+            grads = sparse.distinct(original, targets.layouts, backend.coalesce, label)
             plan = make_plan(form.rule, sparse.planned_layouts(grads), targets.layouts, members)
             backend.load(plan, targets, Ledger()).run(grads, [tuning])
             sparse.zero_originals(original, written)
@@ -175,3 +169,12 @@ def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count
         for low, high, at in spans
         if at >= count or addresses[at] != addresses[out + at] or layouts[at] != layouts[out + at]
     ]
+
+
+class FunctionOptions(SharedOptions, total=False):
+    """The keyword arguments that every step function takes."""
+
+    grad_scale: float | Array | None
+    weight_decay: float
+    lr_mult: float
+    ema: Array | Sequence[Array] | None

@@ -6,25 +6,36 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
-from . import backends, checkpoint_file
-from .arrays import Array
-from .assignment import assign, option
-from .attributes import ordinary_attribute, sets_option
-from .checkpoint import snapshot
-from .checks import check_rate
-from .config import configuration
-from .engine import Engine
-from .groups import Edits, Whole
-from .naming import key_hint
-from .options import DEFAULT, Key, Rate, Schedule
-from .parameters import Grads, Parameters, Params, check_keyed, split_groups
-from .restore import restore
+from . import backends
+from .arrays.descriptors import Array
+from .engine.assignment import assign, option
+from .engine.engine import Engine
+from .engine.groups import Edits, Whole
+from .engine.parameters import Grads, Parameters, Params, check_keyed, split_groups
+from .engine.state import ParamState, StateStore, when_made
+from .options.attributes import ordinary_attribute, sets_option
+from .options.checks import Rate, check_rate
+from .options.naming import key_hint
+from .options.table import DEFAULT, Key, Schedule, SharedOptions
 from .rule import Rule, check_rule
-from .state import ParamState, StateStore, when_made
+from .saving import file
+from .saving.config import configuration
+from .saving.restore import restore
+from .saving.snapshot import snapshot
+from .scaler import LossScaler
 
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
 _MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
+
+
+class ClassOptions(SharedOptions, total=False):
+    """The keyword arguments that every optimizer class takes."""
+
+    grad_scale: float | Array | LossScaler | None
+    skip_nonfinite: bool
+    weight_decay: float | Schedule
+    lr_mult: float | Mapping[Any, float]
 
 
 class Optimizer:
@@ -171,11 +182,11 @@ class Optimizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
-        checkpoint_file.write(path, snapshot(self._engine, copy=False))
+        file.write(path, snapshot(self._engine, copy=False))
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True) -> None:
         """Take up a file that `save` wrote, as `load_state_dict` would."""
-        with checkpoint_file.opened(path) as saved:
+        with file.opened(path) as saved:
             restore(self._engine, saved, os.fspath(path), options)
 
     @property

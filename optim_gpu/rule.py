@@ -9,17 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from numpy.typing import NDArray
-
-from .naming import squeezed
-from .options import SHARED, declared_option, finite, flag, non_negative, shared_beside, within
+from .options.checks import finite, flag, non_negative, within
+from .options.naming import squeezed
+from .options.table import SHARED, declared_option, shared_beside
 from .source import Source
 
 T = TypeVar("T")
 #: Checked option values, by attribute.
 Options: TypeAlias = SimpleNamespace
-#: A 1-d run of real numbers from one operand.
-Block: TypeAlias = NDArray[Any]
 
 #: The order of a step's arrays, as in kernels/operands.cuh. The rule's state follows from STATE on,
 #: then the weights' average. A class may add their remainder, and the scales of each of the rule's arrays.

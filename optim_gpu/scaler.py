@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import HOST, Array, is_array
-from .attributes import FixedOptionError, ordinary_attribute, sets_option
+from .arrays.descriptors import HOST, Array, is_array
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
-from .backends.numpy import NumpyBackend
-from .checks import check_count
-from .options import within
+from .backends.numpy.backend import NumpyBackend
+from .errors import FixedOptionError
+from .options.attributes import ordinary_attribute, sets_option
+from .options.checks import check_count, within
 
 _in_range = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
 _check_growth = within("a finite number >= 1", lambda x: 1 <= x < math.inf)

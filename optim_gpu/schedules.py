@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from .checks import check_count
-from .options import Schedule, flag, non_negative
+from .options.checks import check_count, flag, non_negative
+from .options.table import Schedule
 
 __all__ = ["constant", "cosine", "exponential", "linear", "piecewise", "warmup"]
 

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-from .checks import check_count
+from .options.checks import check_count
 
 T = TypeVar("T")
 R = TypeVar("R")

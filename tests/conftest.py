@@ -6,10 +6,11 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from optim_gpu import backends, function, scan
-from optim_gpu.arrays import HOST
-from optim_gpu.backends.base import BuildError
-from optim_gpu.backends.native_compiler import compiler
+from optim_gpu import backends, function
+from optim_gpu.arrays import scan
+from optim_gpu.arrays.descriptors import HOST
+from optim_gpu.backends.native.compiler import compiler
+from optim_gpu.errors import BuildError
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -11,7 +11,7 @@ import pytest
 
 import optim_gpu as og
 import yogi
-from optim_gpu import options
+from optim_gpu.options import table
 from optim_gpu.rules import lion
 
 from .support import everything, host, ones
@@ -240,7 +240,7 @@ def test_the_base_class_has_no_rule():
 
 @pytest.mark.parametrize("name", ["complex_mode", "complexMode", "fused", "wd", "state"])
 def test_its_own_option_wins_over_a_later_shared_one_and_other_libraries_names(name, monkeypatch):
-    monkeypatch.setitem(options.SHARED, "complex_mode", options.Option("pairs", lambda *_: pytest.fail("captured")))
+    monkeypatch.setitem(table.SHARED, "complex_mode", table.Option("pairs", lambda *_: pytest.fail("captured")))
     own = {"complex_mode": 1.0} if name in ("fused", "wd", "state") else {}
 
     def formula(options, tick):

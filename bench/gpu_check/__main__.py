@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from .. import report
-from ..catalogue import caveats
-from ..machine import ROOT, Machine, find_gpu
+from ..harness.machine import ROOT, Machine, find_gpu
+from ..scenarios.catalogue import caveats
 from . import summary
 from .board import Outcome
 from .parts import PARTS, paths_of

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ..machine import Machine
+from ..harness.machine import Machine
 from .board import Board, Outcome
 
 #: A case that has not run yet, and what runs it.

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import report
-from ..machine import ROOT
+from ..harness.machine import ROOT
 from .board import FAILED, NOT_RUN, PASSED, SKIPPED, Outcome
 
 RESULTS = ROOT / "bench" / "results"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import report
-from ..measure import Results, Row
+from ..harness.measure import Results, Row
 from .parts import PARTS, paths_of
 from .record import Record
 

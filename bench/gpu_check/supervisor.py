@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..machine import ROOT
+from ..harness.machine import ROOT
 from .board import FAILED, Board, Outcome, read_outcomes
 from .parts import Stage
 

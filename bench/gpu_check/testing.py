@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from ..machine import ROOT, Machine
+from ..harness.machine import ROOT, Machine
 from .board import FAILED, PASSED, SKIPPED, Board, Outcome, read_outcomes
 from .cases import Case, work
 from .parts import CodePath, Stage, path_of

@@ -11,9 +11,9 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..catalogue import measurements
-from ..machine import Machine, find_gpu
-from ..measure import Measurement, Results, attempt
+from ..harness.machine import Machine, find_gpu
+from ..harness.measure import Measurement, Results, attempt
+from ..scenarios.catalogue import measurements
 from .board import FAILED, PASSED, SKIPPED, Board, Outcome
 from .cases import work
 from .parts import Stage, path_of

@@ -1,4 +1,4 @@
-// The two 16-bit floats, and the three ways to round to them. optim_gpu/backends/numpy_formats.py is the twin.
+// The two 16-bit floats, and the three ways to round to them. optim_gpu/formats/arithmetic.py is the twin.
 //
 // On a CPU all of it is integer work and selects, which vectorise.
 #pragma once

@@ -76,7 +76,7 @@ inline int64 bytes_before_tasks(const Program& program) {
   return ((3 * program.header.params + 1 + parts) * sizeof(Squares) + 15) / 16 * 16;
 }
 
-// As in optim_gpu/backends/native.py. The caller combines sums between them.
+// As in optim_gpu/backends/native/backend.py. The caller combines sums between them.
 enum Stage { kMeasure = 1, kPrepare = 2, kApply = 4 };
 
 }  // namespace og

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..arrays import HOST, device_name
+from ..arrays.descriptors import HOST, device_name
 from ..rule import Rule
 from .base import Backend
-from .numpy import NumpyBackend
+from .numpy.backend import NumpyBackend
 
 NAMES = ("cuda", "native", "numpy")
 
@@ -24,13 +24,13 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
         expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
         raise ValueError(f"backend: expected {expected} for arrays on {device_name(device)}, found {name!r}")
     if device != HOST:
-        from .cuda import CudaBackend
+        from .cuda.backend import CudaBackend
 
         return CudaBackend(device)
     if name == "numpy":
         if rule.formula is None:
             raise ValueError(f"backend: expected 'native', since {rule.name} has no NumPy formula; found 'numpy'")
         return NumpyBackend(device)
-    from .native import NativeBackend
+    from .native.backend import NativeBackend
 
     return NativeBackend(required=name == "native" or rule.formula is None)

@@ -8,8 +8,8 @@ import re
 from functools import cache
 from pathlib import Path
 
-from ..dtypes import REALS
-from ..plan import Variant
+from ..arrays.dtypes import REALS
+from ..plan.planner import Variant
 from ..rule import GRAD, PARAM, STATE, UPDATE
 from ..source import KERNELS
 

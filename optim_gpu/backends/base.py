@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ..arrays import Array, Descriptors, Layout
-from ..plan import Plan, Tuning
+from ..arrays.descriptors import Array, Descriptors, Layout
+from ..plan.planner import Plan, Tuning
 
 #: Takes one step on all of a plan's arrays.
 Call: TypeAlias = Callable[[Descriptors, Tuning], None]
@@ -21,14 +21,6 @@ STEPS, USED = range(2)
 RULE_STATE_USED, AVERAGE_USED = 1, 2
 #: A loss scale's range: the normal numbers of float32, as in kernels/verdict.cuh.
 LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-
-
-class CaptureError(RuntimeError, ValueError):
-    """A call that a CUDA graph could not replay, or an edit that a replay would ignore."""
-
-
-class BuildError(RuntimeError):
-    """A rule does not compile, or the native backend has no compiler or no place for what it builds."""
 
 
 class Scaling(NamedTuple):

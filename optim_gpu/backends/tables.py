@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, Descriptors, address_of, packed
-from ..checks import NUMBER_TYPES
-from ..geometry import real_size
-from ..plan import Plan, Slot, Tuning, Variant
+from ..arrays.descriptors import Array, Descriptors, address_of, packed
+from ..arrays.layouts import real_size
+from ..options.checks import NUMBER_TYPES
+from ..plan.planner import Plan, Slot, Tuning, Variant
 from .base import Ledger
 
 #: Header, as far as the host writes it, then zeros.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import kept
-from ..arrays import Array
-from ..checkpoint import Unread, field
-from ..dtypes import BLOCK
-from ..options import Key
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import PER_SCALE
+from ..options.table import Key
+from ..plan import operands
 from ..rule import SCALES, Rule
+from ..saving.snapshot import Unread, field
 from .ranks import Ranks
 
 
@@ -29,7 +29,8 @@ class Divided(NamedTuple):
             return None
         if any(name == each.name + SCALES for each in rule.states):
             return Divided(
-                (kept.blocks(self.shape),), [(start // BLOCK, -(-stop // BLOCK)) for start, stop in self.runs]
+                (operands.blocks(self.shape),),
+                [(start // PER_SCALE, -(-stop // PER_SCALE)) for start, stop in self.runs],
             )
         return self
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Array, Layout
+from ..arrays.descriptors import Array, Layout
+from ..arrays.dtypes import DType, computed, real_type
+from ..arrays.layouts import c_order
 from ..backends.base import Backend
-from ..dtypes import DType, computed, real_type
-from ..geometry import c_order
 from .partition import Piece, paired
 from .ranks import Ranks
 

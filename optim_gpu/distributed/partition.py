@@ -6,8 +6,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..arrays import Array
-from ..dtypes import BLOCK
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import PER_SCALE
 
 
 class Piece(NamedTuple):
@@ -32,7 +32,7 @@ def divide(sizes: dict[int, int], kinds: Sequence[Hashable], ranks: int, first: 
             start = 0
             while start < sizes[param]:
                 end = total * (rank + 1) // ranks - before
-                stop = min(max(-(-end // BLOCK) * BLOCK, start), sizes[param])
+                stop = min(max(-(-end // PER_SCALE) * PER_SCALE, start), sizes[param])
                 if start < stop:  # Ranks take turns at being first, or many tiny pools would all go to one.
                     pieces[(rank + turn) % ranks].append(Piece(param, start, stop))
                 rank, start = rank + (stop < sizes[param]), stop

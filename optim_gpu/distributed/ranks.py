@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays.descriptors import Array
 
 try:
     from mpi4py import MPI

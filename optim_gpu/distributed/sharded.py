@@ -8,18 +8,19 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .. import checkpoint_file
-from ..arrays import HOST, Array, copy_beside, is_array
-from ..attributes import ordinary_attribute, sets_option
-from ..checkpoint import snapshot
-from ..geometry import c_order, is_aligned
-from ..groups import Group, as_given
-from ..naming import errors_naming
+from ..arrays.descriptors import HOST, Array, copy_beside, is_array
+from ..arrays.layouts import c_order, is_aligned
+from ..engine.groups import Group, as_given
+from ..engine.parameters import Grads, Params, split_groups
+from ..engine.state import ParamState
+from ..errors import errors_naming
 from ..optimizer import Optimizer
-from ..options import Key, Rate, Schedule, flag
-from ..parameters import Grads, Params, split_groups
-from ..restore import restore
-from ..state import ParamState
+from ..options.attributes import ordinary_attribute, sets_option
+from ..options.checks import Rate, flag
+from ..options.table import Key, Schedule
+from ..saving import file
+from ..saving.restore import restore
+from ..saving.snapshot import snapshot
 from . import checkpoint
 from .checkpoint import Divided
 from .exchange import Exchange
@@ -205,7 +206,7 @@ class Sharded:
         with self._ranks.together():
             saved = self._joined(0)
             if self._ranks.own == 0:
-                checkpoint_file.write(path, saved)
+                file.write(path, saved)
 
     def _joined(self, root: int | None) -> dict[str, Any]:
         saved = snapshot(self._own._engine, copy=False)
@@ -219,7 +220,7 @@ class Sharded:
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True) -> None:
         """As `load_state_dict`, from a file that every rank can read."""
-        with self._ranks.together(), checkpoint_file.opened(path) as saved:
+        with self._ranks.together(), file.opened(path) as saved:
             self._restore(saved, os.fspath(path), options)
 
     def _restore(self, saved: Mapping[str, Any], source: str, options: bool) -> None:

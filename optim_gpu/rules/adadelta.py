@@ -6,13 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Option, Rate, Schedule, fraction
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate, fraction
+from ..options.table import DEFAULT, Option, Schedule
+from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average_square, root
 
@@ -27,7 +28,7 @@ class Formula(NamedTuple):
     def prepare(cls, options: Options, tick: Tick) -> Formula:
         return cls(tick.lr, options.rho, 1 - options.rho, options.eps)
 
-    def apply(self, grad: Block, square_avg: Block, acc_delta: Block, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, square_avg: Chunk, acc_delta: Chunk, out: Chunk, spare: Chunk) -> None:
         average_square(square_avg, self.rho, self.one_minus_rho, grad, spare)
         delta = np.divide(root(acc_delta, self.eps, 0, out), root(square_avg, self.eps, 0, spare), out=out)
         delta *= grad

@@ -6,13 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Rate, Schedule
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, State, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate
+from ..options.table import DEFAULT, Schedule
+from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import root
 
@@ -27,7 +28,7 @@ class Formula(NamedTuple):
         eps = (options.eps, 0.0) if options.eps_in_sqrt else (0.0, options.eps)
         return cls(tick.lr / (1 + (tick.step - 1) * options.lr_decay), *eps)
 
-    def apply(self, grad: Block, sum: Block, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, sum: Chunk, out: Chunk, spare: Chunk) -> None:
         sum += np.square(grad, out=out)
         np.divide(grad, root(sum, self.eps_inside, self.eps_outside, out), out=out)
         out *= self.lr

@@ -8,13 +8,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Rate, Schedule
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, State, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate
+from ..options.table import DEFAULT, Schedule
+from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
 
@@ -38,7 +39,7 @@ class Formula(NamedTuple):
         return cls(tick.lr * root_c2 / c1, beta1, 1 - beta1, beta2, 1 - beta2, eps)
 
     def apply(
-        self, grad: Block, exp_avg: Block, exp_avg_sq: Block, max_exp_avg_sq: Block | None, out: Block, spare: Block
+        self, grad: Chunk, exp_avg: Chunk, exp_avg_sq: Chunk, max_exp_avg_sq: Chunk | None, out: Chunk, spare: Chunk
     ) -> None:
         average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
         average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)

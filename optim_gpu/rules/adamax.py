@@ -6,13 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Rate, Schedule
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate
+from ..options.table import DEFAULT, Schedule
+from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, one_minus_power
 
@@ -29,7 +30,7 @@ class Formula(NamedTuple):
         beta1, beta2 = options.betas
         return cls(tick.lr / one_minus_power(beta1, tick.step), beta1, 1 - beta1, beta2, options.eps)
 
-    def apply(self, grad: Block, exp_avg: Block, exp_inf: Block, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, exp_avg: Chunk, exp_inf: Chunk, out: Chunk, spare: Chunk) -> None:
         average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
         exp_inf *= self.beta2
         np.maximum(exp_inf, np.add(np.abs(grad, out=out), self.eps, out=out), out=exp_inf)

@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 
-from ..rule import Block
+from ..arrays.dtypes import Chunk
 
 
-def average(mean: Block, keep: float, take: float, x: Block, spare: Block) -> None:
+def average(mean: Chunk, keep: float, take: float, x: Chunk, spare: Chunk) -> None:
     """mean ← keep·mean + take·x. Both weights are formed in double, so float32 cannot skew 1 − keep."""
     mean *= keep
     mean += np.multiply(x, take, out=spare)
 
 
-def average_square(mean: Block, keep: float, take: float, x: Block, spare: Block) -> None:
+def average_square(mean: Chunk, keep: float, take: float, x: Chunk, spare: Chunk) -> None:
     """mean ← keep·mean + (take·x)·x, an order that overflows later than take·x²."""
     np.multiply(x, take, out=spare)
     spare *= x
@@ -23,7 +23,7 @@ def average_square(mean: Block, keep: float, take: float, x: Block, spare: Block
     mean += spare
 
 
-def root(x: Block, eps_inside: float, eps_outside: float, out: Block) -> Block:
+def root(x: Chunk, eps_inside: float, eps_outside: float, out: Chunk) -> Chunk:
     """out ← √(x + eps_inside) + eps_outside."""
     np.sqrt(np.add(x, eps_inside, out=out) if eps_inside else x, out=out)
     if eps_outside:

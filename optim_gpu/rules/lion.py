@@ -6,13 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Rate, Schedule
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate
+from ..options.table import DEFAULT, Schedule
+from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average
 
@@ -29,7 +30,7 @@ class Formula(NamedTuple):
         beta1, beta2 = options.betas
         return cls(tick.lr, beta1, 1 - beta1, beta2, 1 - beta2)
 
-    def apply(self, grad: Block, exp_avg: Block, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, exp_avg: Chunk, out: Chunk, spare: Chunk) -> None:
         np.multiply(exp_avg, self.beta1, out=spare)
         spare += np.multiply(grad, self.one_minus_beta1, out=out)
         np.sign(spare, out=out)

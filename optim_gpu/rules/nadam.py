@@ -7,13 +7,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Rate, Schedule
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, State, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate
+from ..options.table import DEFAULT, Schedule
+from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
 
@@ -28,7 +29,7 @@ class Formula(NamedTuple):
     eps: float
 
     @classmethod
-    def prepare(cls, options: Options, tick: Tick, mu_product: Block) -> Formula:
+    def prepare(cls, options: Options, tick: Tick, mu_product: Chunk) -> Formula:
         beta1, beta2 = options.betas
         mu, next_mu = (
             beta1 * (1 + one_minus_power(0.96, t * options.momentum_decay)) / 2 for t in (tick.step, tick.step + 1)
@@ -39,7 +40,7 @@ class Formula(NamedTuple):
         momentum_size = float(tick.lr * root_c2 * next_mu / (1 - mu_product * next_mu))
         return cls(grad_size, momentum_size, beta1, 1 - beta1, beta2, 1 - beta2, options.eps * root_c2)
 
-    def apply(self, grad: Block, exp_avg: Block, exp_avg_sq: Block, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, exp_avg: Chunk, exp_avg_sq: Chunk, out: Chunk, spare: Chunk) -> None:
         average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
         average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
         np.multiply(exp_avg, self.momentum_size, out=out)

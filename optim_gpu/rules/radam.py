@@ -7,13 +7,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Rate, Schedule
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate
+from ..options.table import DEFAULT, Schedule
+from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
 
@@ -36,7 +37,7 @@ class Formula(NamedTuple):
         step_size = tick.lr * factor / one_minus_power(beta1, tick.step)
         return cls(step_size, beta1, 1 - beta1, beta2, 1 - beta2, options.eps, r > 5)
 
-    def apply(self, grad: Block, exp_avg: Block, exp_avg_sq: Block, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, exp_avg: Chunk, exp_avg_sq: Chunk, out: Chunk, spare: Chunk) -> None:
         average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
         average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
         direction = np.divide(exp_avg, root(exp_avg_sq, 0, self.eps, out), out=out) if self.rectified else exp_avg

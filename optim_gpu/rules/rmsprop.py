@@ -6,13 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Option, Rate, Schedule, fraction
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, State, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate, fraction
+from ..options.table import DEFAULT, Option, Schedule
+from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, root
 
@@ -34,12 +35,12 @@ class Formula(NamedTuple):
 
     def apply(
         self,
-        grad: Block,
-        square_avg: Block,
-        momentum_buffer: Block | None,
-        grad_avg: Block | None,
-        out: Block,
-        spare: Block,
+        grad: Chunk,
+        square_avg: Chunk,
+        momentum_buffer: Chunk | None,
+        grad_avg: Chunk | None,
+        out: Chunk,
+        spare: Chunk,
     ) -> None:
         average_square(square_avg, self.rho, self.one_minus_rho, grad, spare)
         variance = square_avg

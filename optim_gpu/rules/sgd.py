@@ -6,13 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..function import Step, take_step
-from ..function_form import Arrays
-from ..keywords import ClassOptions, FunctionOptions
-from ..optimizer import Optimizer
-from ..options import DEFAULT, Option, Rate, Schedule, fraction
-from ..parameters import Grads, Params
-from ..rule import Block, Options, Rule, State, Tick
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, take_step
+from ..optimizer import ClassOptions, Optimizer
+from ..options.checks import Rate, fraction
+from ..options.table import DEFAULT, Option, Schedule
+from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 
 
@@ -29,7 +30,7 @@ class Formula(NamedTuple):
         rates = (tick.lr, 1.0) if options.lr_in_momentum else (1.0, tick.lr)
         return cls(*rates, options.momentum, 1 - options.dampening, tick.first, options.nesterov)
 
-    def apply(self, grad: Block, momentum_buffer: Block | None, out: Block, spare: Block) -> None:
+    def apply(self, grad: Chunk, momentum_buffer: Chunk | None, out: Chunk, spare: Chunk) -> None:
         direction = grad if self.lr_inside == 1 else np.multiply(grad, self.lr_inside, out=out)
         if momentum_buffer is not None:
             if self.first:

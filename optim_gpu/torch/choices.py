@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import HOST
-from ..checks import check_rate, check_scale
-from ..groups import Whole, check_factors
-from ..naming import errors_naming
-from ..options import SHARED, Key, items_of
+from ..arrays.descriptors import HOST
+from ..engine.groups import Whole, check_factors
+from ..errors import errors_naming
+from ..options.checks import check_rate, check_scale, items_of
+from ..options.table import SHARED, Key
+from ..plan.settings import settle
 from ..rule import Options, Rule
 from ..scaler import LossScaler
-from ..settings import settle
 from .tensors import name_of
 
 #: torch's choices of implementation. `fused` only tells GradScaler, and `differentiable` is refused.

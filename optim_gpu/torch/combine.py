@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays import Array
+from ..arrays.descriptors import Array
 from . import shards, tensors
 
 

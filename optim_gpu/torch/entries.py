@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import kept, recode
-from ..arrays import Layout
-from ..checks import NUMBER_TYPES, check_count
-from ..dtypes import named
-from ..geometry import c_order
-from ..options import Key
+from ..arrays.descriptors import Layout
+from ..arrays.dtypes import named
+from ..arrays.layouts import c_order
+from ..engine.state import when_made
+from ..formats import convert
+from ..options.checks import NUMBER_TYPES, check_count
+from ..options.table import Key
+from ..plan import operands
 from ..rule import AVERAGE, REMAINDER, SCALES, Options, Rule, State
-from ..state import when_made
 from . import shards
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
@@ -76,7 +77,7 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any], 
     lacking = [name for name in [*always, *["step"] * rule.needs_step(options)] if always and name not in entry]
     if entry and lacking:
         raise ValueError(f"state of {held.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
-    given = {name: entry.pop(name) for name in kept.names(rule) if name in entry}
+    given = {name: entry.pop(name) for name in operands.names(rule) if name in entry}
     converter = _Converter(rule, options, held, own, records)
     for state in rule.states:
         if state.name in given:
@@ -92,7 +93,9 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any], 
 
 
 def entered_layouts(rule: Rule, options: Options, param: Tensor) -> dict[str, Layout]:
-    return {name: paired(each) for name, each in kept.layouts(rule, options, layout_of(shards.local(param))).items()}
+    return {
+        name: paired(each) for name, each in operands.layouts(rule, options, layout_of(shards.local(param))).items()
+    }
 
 
 def paired(layout: Layout) -> Layout:
@@ -125,10 +128,10 @@ class _Converter:
             values, scales = self._checked_codes(state, values, scales)
         if scales_name not in self._layouts:
             if scales is not None:
-                values = torch.from_numpy(recode.decoded(on_host(name, values), on_host(scales_name, scales)))
+                values = torch.from_numpy(convert.decoded(on_host(name, values), on_host(scales_name, scales)))
             return self._entered(name, values)
         if scales is None:
-            codes, found = recode.encoded(on_host(name, values))
+            codes, found = convert.encoded(on_host(name, values))
             values, scales = torch.from_numpy(codes), torch.from_numpy(found.view(np.uint8))
         entered = self._entered(name, values) | self._entered(scales_name, scales)
         self._records.coded_shapes[entered[scales_name]] = values.shape
@@ -143,7 +146,7 @@ class _Converter:
         if values.is_floating_point() and (not values.any() or (values != values.round()).any()):
             return values, None
         resized = self._records.coded_shapes.get(scales, values.shape) != values.shape
-        resized |= scales.numel() != 2 * kept.blocks(values.shape)
+        resized |= scales.numel() != 2 * operands.blocks(values.shape)
         if resized and self._is_live:
             self._warn_of_reset(name)
             return torch.full(values.shape, state.first_value(self._options), device="cpu"), None
@@ -168,7 +171,7 @@ class _Converter:
         if name_of(tensor.dtype) != self._layouts[REMAINDER][2].name:
             lost = on_host(REMAINDER, tensor.short() if as_floats else tensor).reshape(-1)
             if (lost.dtype == np.int8) != (self._layouts[REMAINDER][2] == np.int8):
-                lost = recode.in_other_width(lost, numpy_dtype(param.dtype))
+                lost = convert.in_other_width(lost, numpy_dtype(param.dtype))
             tensor = torch.from_numpy(lost.view(self._layouts[REMAINDER][2]))
         return self._entered(REMAINDER, tensor)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays import ABSENT, Array, Descriptors, Layout, Rows
+from ..arrays.descriptors import ABSENT, Array, Descriptors, Layout, Rows
 from ..rule import Options, Rule
 from . import shards
 from .entries import Held

@@ -10,13 +10,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .. import backends, recode
-from ..attributes import FixedOptionError, ordinary_attribute, sets_option
-from ..dtypes import computed
-from ..naming import no_option
-from ..options import DEFAULT, Key, non_negative
+from .. import backends
+from ..arrays.dtypes import computed
+from ..errors import FixedOptionError
+from ..formats import convert
+from ..options.attributes import ordinary_attribute, sets_option
+from ..options.checks import non_negative
+from ..options.naming import no_option
+from ..options.table import DEFAULT, Key
+from ..plan.settings import settle
 from ..rule import REMAINDER, Rule, check_rule
-from ..settings import settle
 from . import saving, shards
 from .amp import FusedUnscaling
 from .choices import SWITCHES, WHOLE, Choices, check_factors_are_named, read, spellings, storable, twice_multiplied
@@ -242,7 +245,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if remainder is None or weights.element_size() != 2 or remainder.shape[: weights.ndim] != weights.shape:
             return param.detach().to(torch_dtype(computed(numpy_dtype(param.dtype))), copy=True)
         check_readable(remainder, "the parameter's remainder")
-        joined = torch.from_numpy(recode.joined(on_host("weights", weights), on_host(REMAINDER, remainder)))
+        joined = torch.from_numpy(convert.joined(on_host("weights", weights), on_host(REMAINDER, remainder)))
         return shards.shard_of(joined.to(weights.device), param)
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import backends
-from ..arrays import HOST
-from ..engine import Engine
-from ..groups import Edits
-from ..parameters import Keyed, Parameters
+from ..arrays.descriptors import HOST
+from ..engine.engine import Engine
+from ..engine.groups import Edits
+from ..engine.parameters import Keyed, Parameters
 from . import shards
 from .choices import ON_GPU, Choices
 from .entries import Held, Records

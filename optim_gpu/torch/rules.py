@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 
-from ..options import DEFAULT, Key
+from ..options.table import DEFAULT, Key
 from ..rules import adadelta, adagrad, adam, adamax, lamb, lion, nadam, radam, rmsprop, sgd
 from .choices import SWITCHES, Choices
 from .optimizer import Optimizer

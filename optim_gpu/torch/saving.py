@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import kept, recode
-from ..options import Key
+from ..formats import convert
+from ..options.table import Key
+from ..plan import operands
 from ..rule import REMAINDER, SCALES, Options, Rule
 from . import shards
 from .entries import Held, Records
@@ -26,7 +27,7 @@ def exported(
     saved, step = dict(entry), entry["step"]
     if isinstance(step, Tensor) and not is_plain(step):  # It is offloaded.
         return saved
-    count, elementwise = int(step), [name for name in kept.names(rule) if getattr(saved.get(name), "ndim", 0)]
+    count, elementwise = int(step), [name for name in operands.names(rule) if getattr(saved.get(name), "ndim", 0)]
     dtypes = {saved[name].dtype for name in elementwise}
     unbegun = () if count else saved.keys() & begun_by_a_step
     flattened = shards.is_flattened(param) and (len(dtypes) > 1 or not dtypes.isdisjoint((torch.uint8, torch.int8)))
@@ -62,9 +63,9 @@ def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Ten
     for name in [name for name in elementwise if not (name.endswith(SCALES) and entry[name].dtype == torch.uint8)]:
         values = on_host(name, entry[name])
         if name == REMAINDER and entry[name].dtype == torch.int8:
-            values = recode.in_other_width(values, numpy_dtype(param.dtype))
+            values = convert.in_other_width(values, numpy_dtype(param.dtype))
         elif name + SCALES in saved:
-            values = recode.decoded(values, on_host(name + SCALES, saved.pop(name + SCALES)))
+            values = convert.decoded(values, on_host(name + SCALES, saved.pop(name + SCALES)))
         saved[name] = torch.from_numpy(values.astype("float32")).to(param.device)
     return saved
 
@@ -73,7 +74,9 @@ def imported(rule: Rule, options: Options, held: Held) -> dict[str, Any]:
     """A saved entry with our keys. Another rule's is refused, since ours would silently start again."""
     entry = {name: x[CODES] if isinstance(x, Mapping) and CODES in x else x for name, x in held.entry.items()}
     needed = [each.name for each in rule.states if not each.needed_by or getattr(options, each.needed_by)]
-    unknown = [name for name, value in entry.items() if name not in ("step", *kept.names(rule)) and value is not None]
+    unknown = [
+        name for name, value in entry.items() if name not in ("step", *operands.names(rule)) and value is not None
+    ]
     if unknown and (lacking := [name for name in needed if name not in entry]):
         raise ValueError(
             f"state of {held.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"

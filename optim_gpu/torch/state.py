@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import kept
-from ..arrays import Array, Descriptors, Layout
+from ..arrays.descriptors import Array, Descriptors, Layout
+from ..arrays.dtypes import named
+from ..arrays.layouts import c_order
 from ..backends.base import USED, Backend, in_every_part
-from ..checks import NUMBER_TYPES
-from ..dtypes import named
-from ..geometry import c_order
+from ..engine.state import StateStore, used_bit
+from ..options.checks import NUMBER_TYPES
+from ..plan import operands
+from ..plan.settings import Settings, derive
 from ..rule import AVERAGE, SCALES, Options, Rule
-from ..settings import Settings, derive
-from ..state import StateStore, used_bit
 from . import shards
 from .entries import Held, Records, as_entered, conformed, entered_layouts, paired
 from .tensors import device_number, empty, is_plain, numpy_dtype, state_view, torch_dtype, view
@@ -87,7 +87,7 @@ class TensorStore(StateStore):
         return made
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
-        operands = super().provide(params, stepped, may_skip)
+        used = super().provide(params, stepped, may_skip)
         uncounted = {at for at in stepped if "step" not in self._held[at].entry}
         for at in stepped:
             *_, param, entry = self._held[at]
@@ -100,7 +100,7 @@ class TensorStore(StateStore):
         if uncounted:
             self.place_counts()
         self.entered = True
-        return operands
+        return used
 
 
 def cupy_memory(device: int, size: int) -> Any:
@@ -113,7 +113,7 @@ def cupy_memory(device: int, size: int) -> Any:
 
 def step_on_meta(rule: Rule, options: Options, held: Held) -> None:
     """A meta tensor has no values, so a step only makes its state and counts, as torch's does."""
-    needed = kept.needed(rule, derive(rule, options).needs)
+    needed = operands.needed(rule, derive(rule, options).needs)
     for name, (shape, _, dtype, _) in entered_layouts(rule, options, held.param).items():
         if name in needed and name not in held.entry:
             tensor = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")

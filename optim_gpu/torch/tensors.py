@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import HOST, Array, Layout, host_view
-from ..dtypes import FLOATS, DType, named
-from ..geometry import reach
+from ..arrays.descriptors import HOST, Array, Layout, host_view
+from ..arrays.dtypes import FLOATS, DType, named
+from ..arrays.layouts import reach
 from ..rule import REMAINDER
 
 

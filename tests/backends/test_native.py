@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from optim_gpu.backends import native_compiler
 from optim_gpu.backends.assembly import assemble, inlined
-from optim_gpu.plan import Variant
+from optim_gpu.backends.native import compiler as native_compiler
+from optim_gpu.plan.planner import Variant
 
 from ..support import everything, normal
 from ..table import AROUND, CASES

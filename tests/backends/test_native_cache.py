@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from optim_gpu.backends import native_compiler
+from optim_gpu.backends.native import compiler as native_compiler
 
 pytestmark = pytest.mark.usefixtures("native")
 

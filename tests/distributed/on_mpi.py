@@ -9,8 +9,8 @@ import pytest
 from mpi4py import MPI
 
 import optim_gpu as og
+from optim_gpu.arrays.dtypes import computed, named
 from optim_gpu.distributed import Sharded, exchange, ranks
-from optim_gpu.dtypes import computed, named
 
 from ..support import assert_close, everything, host, normal
 from ..table import AROUND, CASES

@@ -1,0 +1,1 @@
+"""What is measured. catalogue.py lists it all."""

@@ -1,0 +1,176 @@
+"""Lists the measurements. Each makes its arrays only when it is taken, so that it can fail alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+from ..harness.machine import ROOT, Machine, optional
+from ..harness.measure import Comparison, Measurement, Results, Unavailable
+from ..harness.timing import ON_CPU, ON_GPU, TINY, Step
+from ..harness.workloads import NAMES, ROW_WIDTH, ROWS, Shape, elements, random, workloads
+from . import ceiling, checkpoints, drop_in, formats, host_time, overheads, sparse_rows, start, sweep, whole_step
+from .by_hand import CASES
+from .contenders import NUMPY, UNBOUND, Unbound, check, contenders
+
+#: For each element: the weights, the gradients, every contender's state, and temporaries.
+_BYTES_NEEDED = 120
+_ADAM_BYTES = CASES["Adam"].least_bytes
+
+
+def caveats(machine: Machine, tiny: bool) -> list[str]:
+    """What a reader of the figures must know."""
+    notes = {
+        "The device is simulated, so no timing is reported.": machine.simulated,
+        "The arrays are tiny, to try the benchmark itself. The times mean nothing.": tiny and not machine.simulated,
+        "The copy, the textbook form and the NumPy backend use one thread.": not machine.on_gpu,
+        "torch is not available on this device, so its rows are left out.": not machine.torch,
+    }
+    return [note for note, holds in notes.items() if holds]
+
+
+def measurements(
+    machine: Machine, tiny: bool, rules: Sequence[str] = (), only: Sequence[str] = ()
+) -> Iterator[Measurement]:
+    """Those of the given rules and workloads, or of all."""
+    rules, only, effort = rules or list(CASES), only or NAMES, TINY if tiny else ON_GPU if machine.on_gpu else ON_CPU
+    every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
+    compare = partial(Comparison.take, effort=effort, copied=elements(every["large"]))
+
+    def timed(comparison: Comparison, variant: str = "") -> Measurement:
+        return Measurement(f"{comparison.workload} {variant or comparison.rule}", partial(compare, comparison))
+
+    def host(machine: Machine, results: Results) -> None:
+        results.host_seconds = host_time.seconds(machine, effort, 20 if tiny else 1000)
+
+    def new_processes(machine: Machine, results: Results) -> None:
+        results.start_seconds = start.seconds(machine, tiny)
+
+    def checkpoint(machine: Machine, results: Results) -> None:
+        _need("safetensors")
+        (ROOT / "build").mkdir(exist_ok=True)  # The usual temporary folder may be in memory.
+        with TemporaryDirectory(dir=ROOT / "build") as folder:
+            steps = partial(_checkpoint, every["resnet50"], Path(folder))
+            compare(Comparison("checkpoint", "Adam", 8 * elements(every["resnet50"]), steps), machine, results)
+
+    if machine.on_gpu:
+        yield Measurement("host time", host)
+    if "start" in only:
+        yield Measurement("start", new_processes)
+    yield from map(timed, _comparisons(machine, every, tiny, rules, only))
+    for variant, names in _sets_of_formats(machine).items() if "formats" in only else ():
+        steps = partial(_formats, names, every["resnet50"])
+        yield timed(Comparison("formats", "AdamW", elements(every["resnet50"]), steps, _bytes_each), variant)
+    if "checkpoint" in only:
+        yield Measurement("checkpoint Adam", checkpoint)
+
+
+def _comparisons(
+    machine: Machine, every: dict[str, list[Shape]], tiny: bool, rules: Sequence[str], only: Sequence[str]
+) -> Iterator[Comparison]:
+    for name, shapes in sweep.shapes(every).items() if machine.on_gpu and "sweep" in only else ():
+        yield Comparison(f"sweep {name}", "Adam", _ADAM_BYTES * elements(shapes), partial(_sweep, shapes, tiny))
+    for name in [name for name in every if name in only]:
+        shapes, size, sets = every[name], elements(every[name]), 2 if machine.on_gpu or name == "small" else 1
+        for rule in rules:
+            yield Comparison(
+                name, rule, CASES[rule].least_bytes * size, partial(_plain, rule, shapes, sets), traced=(UNBOUND, NUMPY)
+            )
+        if "AdamW" in rules:
+            yield Comparison(name, whole_step.NAME, whole_step.LEAST_BYTES * size, partial(_whole, shapes))
+    for name, sets in (("resnet50", 1), ("small", 2)) if "torch" in only else ():
+        for rule in [rule for rule in rules if rule not in drop_in.NOT_IN_TORCH]:
+            steps = partial(_drop_in, rule, every[name], sets)
+            yield Comparison(f"torch {name}", rule, CASES[rule].least_bytes * elements(every[name]), steps)
+    if "transposed" in only:
+        shapes = [shape for shape in every["gpt2"][:14] if shape[1:]][-4:]
+        yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
+    if "rows" in only:
+        sizes: list[tuple[str, dict[str, int], Shape]] = [("rows", sparse_rows.TABLES, (ROWS, ROW_WIDTH))]
+        if machine.on_gpu:
+            sizes.append(("many rows", sparse_rows.ROOMY, (9, 9) if tiny else sparse_rows.MANY))
+        for name, tables, shape in sizes:
+            yield Comparison(name, "Adam", _ADAM_BYTES * elements([shape]), partial(_rows, tables, shape, tiny))
+    for rule in rules if "function" in only and not machine.on_gpu else ():
+        yield Comparison("function", rule, CASES[rule].least_bytes * overheads.FUNCTION_SIZE, partial(_function, rule))
+    for growth in overheads.GROWTHS if "growth" in only and not machine.on_gpu else ():
+        yield Comparison("growth", growth, 0, partial(_growth, growth, tiny))
+
+
+def _sets_of_formats(machine: Machine) -> dict[str, list[str]]:
+    """A GPU is steady enough to time each by itself. A CPU drifts, so there they share their rounds."""
+    return {name: [name] for name in formats.FORMATS} if machine.on_gpu else {"AdamW": list(formats.FORMATS)}
+
+
+def _need(library: str) -> None:
+    if not optional(library):
+        raise Unavailable(f"needs {library}")
+
+
+def _arrays(machine: Machine, shapes: list[Shape], sets: int) -> list[list[Any]]:
+    if elements(shapes) * _BYTES_NEEDED > machine.memory:
+        raise Unavailable("needs more memory")
+    return [random(machine.xp, shapes) for _ in range(sets)]
+
+
+def _plain(rule: str, shapes: list[Shape], sets: int, machine: Machine) -> dict[str, Step]:
+    params, *grad_sets = _arrays(machine, shapes, 1 + sets)
+    steps = contenders(machine, rule, params, grad_sets)
+    check(machine.xp, steps, params, grad_sets)
+    if machine.on_gpu:
+        return steps
+    # It does not come after torch, whose threads spin for a while.
+    return {
+        ceiling.NAME: ceiling.read_and_write(cast(Unbound, steps[UNBOUND]).opt, grad_sets[0], CASES[rule].trial),
+        **steps,
+    }
+
+
+def _whole(shapes: list[Shape], machine: Machine) -> dict[str, Step]:
+    return whole_step.checked_contenders(machine, *_arrays(machine, shapes, 2))
+
+
+def _sweep(shapes: list[Shape], tiny: bool, machine: Machine) -> dict[str, Step]:
+    params, grads = _arrays(machine, shapes, 2)
+    return sweep.checked_contenders(machine.xp, params, grads, tiny)
+
+
+def _drop_in(rule: str, shapes: list[Shape], sets: int, machine: Machine) -> dict[str, Step]:
+    if not machine.torch:
+        raise Unavailable("needs torch on this device")
+    params, *grad_sets = _arrays(machine, shapes, 1 + sets)
+    return drop_in.checked_contenders(machine, rule, params, grad_sets)
+
+
+def _formats(names: list[str], shapes: list[Shape], machine: Machine) -> dict[str, Step]:
+    if any(formats.FORMATS[name].dtype == "bfloat16" for name in names):
+        _need("ml_dtypes")
+    return formats.checked_contenders(machine, names, random(machine.xp, shapes))
+
+
+def _transposed(shapes: list[Shape], machine: Machine) -> dict[str, Step]:
+    return overheads.transposed_contenders(machine.xp, *_arrays(machine, shapes, 2))
+
+
+def _rows(tables: dict[str, int], shape: Shape, tiny: bool, machine: Machine) -> dict[str, Step]:
+    return sparse_rows.checked_contenders(machine, tables, random(machine.xp, [shape])[0], tiny)
+
+
+def _checkpoint(shapes: list[Shape], folder: Path, machine: Machine) -> dict[str, Step]:
+    params, grads = _arrays(machine, shapes, 2)
+    return checkpoints.checked_contenders(machine.xp, params, grads, folder)
+
+
+def _function(rule: str, machine: Machine) -> dict[str, Step]:
+    return overheads.function_contenders(rule, *_arrays(machine, [(overheads.FUNCTION_SIZE,)], 2))
+
+
+def _growth(growth: str, tiny: bool, machine: Machine) -> dict[str, Step]:
+    return overheads.growth_contenders(growth, tiny)
+
+
+def _bytes_each(contender: str) -> float:
+    return formats.format_of(contender).least_bytes

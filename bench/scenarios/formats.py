@@ -1,0 +1,70 @@
+"""AdamW in each of our formats, beside our float32 step and torch's fused bfloat16 one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import optim_gpu as og
+from optim_gpu.arrays.dtypes import named
+
+from ..harness.machine import Machine
+from ..harness.timing import Step
+from .contenders import tensor_of
+
+
+class Format(NamedTuple):
+    dtype: str  #: of the weights and the gradients
+    options: dict[str, Any]
+    least_bytes: float  #: that an AdamW step moves for each element
+
+
+FLOAT32, NEAREST, COMPENSATED = "float32", "nearest", "compensated"
+ALL_16, INT8, TORCH = "stochastic, bfloat16 state", "compensated, int8 state", "torch fused, bfloat16"
+FORMATS = {
+    FLOAT32: Format("float32", {}, 28),
+    NEAREST: Format("bfloat16", {"rounding": "nearest"}, 22),
+    COMPENSATED: Format("bfloat16", {}, 26),
+    "compensated float16": Format("float16", {}, 26),
+    "stochastic": Format("bfloat16", {"rounding": "stochastic"}, 22),
+    ALL_16: Format("bfloat16", {"rounding": "stochastic", "state_dtype": "bfloat16"}, 14),
+    INT8: Format("bfloat16", {"state_dtype": "int8"}, 12.5),
+    "stochastic, int8 state": Format("bfloat16", {"rounding": "stochastic", "state_dtype": "int8"}, 10.5),
+}
+_LR = 2.0**-10
+
+
+def format_of(contender: str) -> Format:
+    """torch keeps everything in bfloat16."""
+    return FORMATS.get(contender, FORMATS[ALL_16])
+
+
+def checked_contenders(machine: Machine, names: Sequence[str], values: list[Any]) -> dict[str, Step]:
+    """From zero weights, each one's first step must be the rate, which every format holds."""
+    xp = machine.xp
+    steps: dict[str, Step] = {}
+    for name in (*names, *[TORCH] * bool(machine.torch and ALL_16 in names)):
+        dtype, options, _ = format_of(name)
+        grads = [(each + xp.sign(each)).astype(named(dtype)) for each in values]
+        params = [xp.zeros_like(grad) for grad in grads]
+        if name == TORCH:
+            steps[name] = _torch(machine.torch, params, grads)
+        else:
+            steps[name] = og.AdamW(params, _LR, grads=grads, **options).step
+        steps[name]()
+        for param, each in zip(params, values, strict=True):
+            if not xp.allclose(param.astype(np.float32), -_LR * xp.sign(each), rtol=2.0**-6):
+                raise AssertionError(f"{name} got a wrong step")
+    return steps
+
+
+def _torch(torch: Any, params: list[Any], grads: list[Any]) -> Step:
+    tensors, gradients = (
+        [tensor_of(torch, x.view(np.int16)).view(torch.bfloat16) for x in xs] for xs in (params, grads)
+    )
+    for tensor, gradient in zip(tensors, gradients, strict=True):
+        tensor.grad = gradient
+    step: Step = torch.optim.AdamW(tensors, _LR, fused=True).step
+    return step

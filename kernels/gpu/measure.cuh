@@ -1,0 +1,125 @@
+// The measure phase on a GPU: one read of the gradients gives each array's norm, and the verdict.
+//
+// Each block sums one part of one array. The block that finishes an array adds up its parts, and the
+// one that finishes the last array adds up all arrays. Whichever blocks those are, they add in the
+// order of the tables, so the result has the same bits on every run.
+#pragma once
+#include "access.cuh"
+#include "../walk.cuh"
+
+namespace og {
+
+// Only thread 0 gets the sum.
+template <int kBlock>
+INLINE Squares block_sum(Squares own) {
+  __shared__ Squares warps[kBlock / 32];
+  for (int lanes = 16; lanes; lanes /= 2)
+    own.add(Squares{__shfl_xor_sync(~0u, own.tiny, lanes), __shfl_xor_sync(~0u, own.usual, lanes),
+                    __shfl_xor_sync(~0u, own.huge, lanes)});
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = own;
+  __syncthreads();
+  if (threadIdx.x == 0)
+    for (int warp = 1; warp < kBlock / 32; ++warp) own.add(warps[warp]);
+  __syncthreads();
+  return own;
+}
+
+// Publishes thread 0's sum. True in the last of `blocks` to arrive, which leaves the count at 0.
+INLINE bool arrive(Squares sum, Squares& place, int64& arrived, unsigned blocks) {
+  bool last = false;
+  if (threadIdx.x == 0) {
+    place = sum;
+    __threadfence();
+    last = blocks && atomicInc(reinterpret_cast<unsigned*>(&arrived), blocks - 1) == blocks - 1;
+    if (last) __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+// Other multiprocessors wrote these, so they are read past the L1 cache.
+template <int kBlock>
+INLINE Squares gather(const Squares* sums, int64 count) {
+  Squares own = {};
+#pragma unroll 4
+  for (int64 i = threadIdx.x; i < count; i += kBlock)
+    own.add(Squares{__ldcg(&sums[i].tiny), __ldcg(&sums[i].usual), __ldcg(&sums[i].huge)});
+  return block_sum<kBlock>(own);
+}
+
+// Threads take elements in runs of at least 16 bytes.
+template <class V>
+constexpr int kGradRun = sizeof(typename V::Grad) == 2 ? 8 : 4;
+
+// Adds this thread's whole runs, from element i on.
+template <class V, int kBlock, class Access>
+INLINE void add_runs(Squares& own, const char* grad, int& i, int count, typename V::T greatest) {
+  constexpr int kRun = kGradRun<V>;
+#pragma unroll 4
+  for (; i + kRun <= count; i += kBlock * kRun) {
+    typename V::T x[kRun];
+    load<typename V::Grad, Access>(grad + i * sizeof(typename V::Grad), x);
+    for (int j = 0; j < kRun; ++j) own.add(or_infinite(x[j], greatest));
+  }
+}
+
+// One thread's share of the elements from `begin`. Every loop deals them out in the same runs, so
+// neither alignment nor the gradient's strides change the sum.
+template <class V, int kBlock>
+INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T greatest, const Axis<V>* axes, int rank,
+                           const Selection* rows) {
+  using Grad = typename V::Grad;
+  Squares own = {};
+  constexpr int kRun = kGradRun<V>;
+  int i = threadIdx.x * kRun;
+  if (V::kAddressing == kDense) {
+    const char* first = grad + begin * sizeof(Grad);
+    const int64 address = reinterpret_cast<int64>(first);
+    if (address % 16 == 0) add_runs<V, kBlock, Wide>(own, first, i, count, greatest);
+    else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, first, i, count, greatest);
+  }
+#pragma unroll 1
+  for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
+    char* at[V::kOperands] = {grad};
+    if (V::kAddressing == kDense) at[kGrad] += (begin + i) * sizeof(Grad);
+    else if (!seek<V, unsigned long long>(at, begin + i, axes, rank, rows)) continue;
+    typename V::T x[1];
+    if (reinterpret_cast<int64>(at[kGrad]) % sizeof(Grad)) load<Grad, Bytewise>(at[kGrad], x);
+    else load<Grad, Narrow>(at[kGrad], x);
+    own.add(or_infinite(x[0], greatest));
+  }
+  return own;
+}
+
+// After a combine phase, this is a launch of its own.
+template <class V>
+INLINE void conclude(Header& header, const Group<V>* groups) {
+  header.verdict = header.guard.conclude(header.squares[header.params], groups[0].grad_scale.read());
+}
+
+// `concludes` is the number of arrays in this launch if it is the step's last, else 0.
+template <class V, int kBlock, int kPart>
+INLINE void measure(const Slot& slot, const int64* addresses, const Group<V>* groups, const Axis<V>* axes,
+                    Squares* parts, Header& header, int concludes) {
+  const int64 grad = addresses[kGrad * header.params + slot.index];
+  const int64 begin = (blockIdx.x - slot.first_part) * kPart;
+  Squares sum = {};
+  if (grad != kAbsent) {
+    const int count = max(min(slot.size_now<V>(header) - begin, int64(kPart)), int64(0));
+    // The last block changes the scale, but only after every other one has arrived.
+    const auto greatest = header.guard.greatest<typename V::T>(groups[0].grad_scale.read());
+    sum = own_squares<V, kBlock>(reinterpret_cast<char*>(grad), begin, count, greatest, axes + slot.first_axis,
+                                 slot.axes, header.selections + slot.selection);
+  }
+  sum = block_sum<kBlock>(sum);
+  if (slot.parts > 1) {
+    if (!arrive(sum, parts[blockIdx.x], header.parts_arrived[slot.index], slot.parts)) return;
+    sum = gather<kBlock>(parts + slot.first_part, slot.parts);
+  }
+  if (!arrive(sum, header.squares[slot.index], header.arrays_arrived, concludes)) return;
+  sum = gather<kBlock>(header.squares, header.params);
+  if (threadIdx.x != 0) return;
+  header.squares[header.params] = sum;
+  if (!header.combined) conclude(header, groups);
+}
+
+}  // namespace og

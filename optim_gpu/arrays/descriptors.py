@@ -1,0 +1,258 @@
+"""Takes the caller's arrays in, and reduces them to descriptors for the rest of the engine."""
+
+from __future__ import annotations
+
+import struct
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from . import foreign, scan
+from .dtypes import is_float
+
+#: A NumPy or CuPy array, or another library's GPU array.
+Array: TypeAlias = Any
+#: Shape, strides in bytes, dtype and device. A plain tuple, since a step reads one per gradient.
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], int]
+#: Gives the name by which an error calls the array at a position.
+Label: TypeAlias = Callable[[int], str]
+
+HOST = -1  #: The device of a NumPy array. GPUs count from 0.
+ABSENT = -1  #: The address of an array that is not there. 0 is an empty array's.
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A gradient for some rows of a parameter. Only those rows of the weights and state are stepped.
+
+    Parameters
+    ----------
+    indices
+        A 1-d array of int32 or int64. Repeated indices are summed first, in the order given.
+    values
+        A row for each index, on the same device.
+    unique
+        Promises valid and distinct indices, which saves a sort and a wait for the device. If the
+        promise is broken, invalid rows are passed over and repeated ones get an unspecified result.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> table = np.zeros((3, 2))
+    >>> og.SGD(table, lr=1).step(og.Rows(np.array([2, 2]), np.ones((2, 2))))
+    >>> table[:, 0]
+    array([ 0.,  0., -2.])
+    """
+
+    indices: Array
+    values: Array
+    unique: bool = False
+
+
+class Selection(NamedTuple):
+    """The descriptor of a sparse gradient's indices."""
+
+    indices: Array
+    layout: Layout
+    address: int
+    unique: bool
+
+
+class Descriptors(NamedTuple):
+    """Where some arrays lie. An absent one has the owner None and the layout None."""
+
+    owners: Sequence[Array]
+    layouts: list[Layout | None]
+    addresses: list[int]
+    #: By position, the indices of those arrays that are the values of `Rows`.
+    selections: Mapping[int, Selection] = {}
+
+    def split(self, at: int) -> tuple[Descriptors, Descriptors]:
+        """The gradients, and the arrays after them."""
+        owners, layouts, addresses, selections = self
+        return (
+            Descriptors(owners[:at], layouts[:at], addresses[:at], selections),
+            Descriptors(owners[at:], layouts[at:], addresses[at:]),
+        )
+
+    def indices(self) -> Descriptors:
+        each = self.selections.values()
+        return Descriptors([s.indices for s in each], [s.layout for s in each], [s.address for s in each])
+
+    def followed_by(self, other: Descriptors) -> Descriptors:
+        owners = [*self.owners, *other.owners]
+        return Descriptors(owners, self.layouts + other.layouts, self.addresses + other.addresses, self.selections)
+
+
+# The types that need no adopting. CuPy's joins when the first one is seen, to keep it unimported.
+_plain_gpu_types: set[type] = {type(None)}
+_scanned_layouts: dict[bytes, tuple[list[Layout | None], list[int]]] = {}
+
+
+def describe(
+    arrays: Sequence[Array], label: Label, written: Callable[[int], bool], beside: Sequence[Array] = (), grads: int = 0
+) -> Descriptors:
+    """Describe arrays without copying them. Refuse what is no array, or is written but read-only.
+
+    A NumPy scalar becomes a 0-d array on the device of the other arrays, or of those `beside` them.
+    The first `grads` arrays may be `Rows`.
+    """
+    if _plain_gpu_types.issuperset(map(type, arrays)):
+        layouts: list[Layout | None] = []
+        addresses = []
+        for array in arrays:
+            if array is None:
+                layouts.append(None)
+                addresses.append(ABSENT)
+            else:
+                memory = array.data
+                layouts.append((array.shape, array.strides, array.dtype, memory.device_id))
+                addresses.append(memory.ptr)
+        return Descriptors(arrays, layouts, addresses)
+    if scanned := scan.scan(owners := tuple(arrays)):
+        layouts, locked = _scanned_layouts.get(key := scanned[8 * len(owners) :]) or _read_layouts(owners, key)
+        if not locked or not any(map(written, locked)):
+            return Descriptors(owners, layouts, unpacked(scanned, len(owners)))
+    return _describe_others(arrays, label, written, beside, grads)
+
+
+def _read_layouts(arrays: Sequence[Array], key: bytes) -> tuple[list[Layout | None], list[int]]:
+    """Plain NumPy arrays' layouts, and the positions of the read-only ones."""
+    layouts = [None if array is None else (array.shape, array.strides, array.dtype, HOST) for array in arrays]
+    found = layouts, [at for at, array in enumerate(arrays) if array is not None and not array.flags.writeable]
+    if len(_scanned_layouts) >= 4096:
+        _scanned_layouts.clear()
+    # A function call reads a few again and again. The key tells only numeric dtypes apart.
+    if len(arrays) <= 16 and all(each[2].kind == "i" or is_float(each[2]) for each in layouts if each):
+        _scanned_layouts[key] = found
+    return found
+
+
+def _describe_others(
+    arrays: Sequence[Array], label: Label, written: Callable[[int], bool], beside: Sequence[Array], grads: int
+) -> Descriptors:
+    if sparse := {at: rows for at, rows in enumerate(arrays[:grads]) if isinstance(rows, Rows)}:
+        selections = {at: _select(rows, label(at)) for at, rows in sparse.items()}
+        values = [sparse[at].values if at in sparse else array for at, array in enumerate(arrays)]
+        return describe(values, label, written, beside)._replace(selections=selections)
+    owners, scalars = list(arrays), []
+    for at, given in enumerate(arrays):
+        if (
+            isinstance(given, np.generic)
+            and (isinstance(given, np.number) or is_float(given.dtype))
+            and not written(at)
+        ):
+            scalars.append(at)
+        elif given is not None:
+            try:
+                owners[at] = _adopt(given, written(at))
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{label(at)}: {error}") from error.__cause__
+    if scalars:
+        neighbour = next(filter(is_array, (*beside, *owners)), None)
+        for at in scalars:
+            owners[at] = copy_beside(neighbour, owners[at])
+    return Descriptors(
+        owners,
+        [None if a is None else (a.shape, a.strides, a.dtype, _device_of(a)) for a in owners],
+        [ABSENT if a is None else address_of(a) for a in owners],
+    )
+
+
+def _select(rows: Rows, name: str) -> Selection:
+    for part in ("indices", "values"):
+        if not is_array(found := getattr(rows, part)):
+            raise TypeError(f"{name}: expected the {part} of Rows to be an array, found {type(found).__name__}")
+    if not isinstance(rows.unique, bool | np.bool_):
+        raise TypeError(f"{name}: expected unique to be True or False, found {rows.unique!r}")
+    return Selection(*describe_one(rows.indices, f"indices of {name}"), bool(rows.unique))
+
+
+def describe_one(given: Array, name: str) -> tuple[Array, Layout, int]:
+    """The owner, layout and address of an array that is only read."""
+    (array,), (layout,), (address,), _ = describe([given], lambda _: name, lambda _: False)
+    if layout is None:
+        raise TypeError(f"{name}: expected an array, found None")
+    return array, layout, address
+
+
+def _adopt(given: object, written: bool) -> Array:
+    """Return a NumPy or CuPy array over the same memory."""
+    cupy = sys.modules.get("cupy")
+    array: Array
+    if isinstance(given, np.ndarray):
+        if type(given) is not np.ndarray and isinstance(given, np.ma.MaskedArray):
+            raise TypeError("expected a plain array, found a masked one; pass its .data to ignore the mask")
+        array, read_only = np.asarray(given), not given.flags.writeable
+    elif cupy is not None and isinstance(given, cupy.ndarray):
+        _plain_gpu_types.add(cupy.ndarray)
+        array, read_only = given, False
+    elif foreign.is_foreign(given):
+        array, read_only = foreign.to_cupy(given)
+    else:
+        raise TypeError(f"expected a NumPy or CuPy array, found {type(given).__name__}")
+    if written and read_only:
+        raise ValueError("expected a writable array, found a read-only one")
+    return array
+
+
+def copy_beside(neighbour: Array | None, values: Any) -> Array:
+    """Host values as an array on the device of a NumPy or CuPy array."""
+    if neighbour is None or isinstance(neighbour, np.ndarray):
+        return np.array(values)
+    with neighbour.device:
+        return sys.modules["cupy"].asarray(values)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or foreign.is_foreign(value)
+
+
+def _device_of(array: Array) -> int:
+    return HOST if isinstance(array, np.ndarray) else int(array.data.device_id)
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def host_view(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], owner: object = None
+) -> Array:
+    """A NumPy array over memory that only `owner` keeps alive."""
+    interface = {"version": 3, "shape": shape, "strides": strides, "typestr": f"V{dtype.itemsize}"}
+    memory = SimpleNamespace(__array_interface__=interface | {"data": (address, False)}, owner=owner)
+    return np.asarray(memory).view(dtype)
+
+
+class _Unpacked(list[int]):
+    """It is never edited, and so need not be packed again."""
+
+    __slots__ = ("packed",)
+    packed: bytes
+
+
+def packed(words: Sequence[int]) -> bytes:
+    """As int64, three times as fast as `np.array` would have it."""
+    return words.packed if type(words) is _Unpacked else _int64s(len(words)).pack(*words)
+
+
+def unpacked(data: bytes, count: int) -> list[int]:
+    words = _Unpacked(_int64s(count).unpack_from(data))
+    words.packed = data[: 8 * count]
+    return words
+
+
+@lru_cache(maxsize=256)
+def _int64s(count: int) -> struct.Struct:
+    return struct.Struct(f"{count}q")
+
+
+def device_name(device: int) -> str:
+    return "the host (NumPy)" if device == HOST else f"GPU {device}"

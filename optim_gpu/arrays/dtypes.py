@@ -1,0 +1,41 @@
+"""The dtypes that can be stepped."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+DType: TypeAlias = np.dtype[Any]
+#: A 1-d run of real numbers from one operand, as the NumPy formulas get it.
+Chunk: TypeAlias = NDArray[Any]
+
+REALS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = (*REALS, "complex64", "complex128")
+NARROW = REALS[:2]
+#: The elements of int8 state that share a scale: Code::kBlock in kernels/formats/coded.cuh.
+PER_SCALE = 16
+
+
+def named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  # It teaches NumPy the name, and is slow to import.
+    return np.dtype(name)
+
+
+@lru_cache(maxsize=64)
+def is_float(dtype: DType) -> bool:
+    return dtype.name in FLOATS and dtype.isnative
+
+
+@lru_cache(maxsize=64)
+def real_type(dtype: DType) -> DType:
+    """What a complex number is a pair of. Any other type is its own."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def computed(dtype: DType) -> DType:
+    """The type in which a parameter is stepped, and its state kept."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype

@@ -1,0 +1,143 @@
+"""The CUDA backend: devices, streams, memory, and the single launch of a function on one array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from itertools import zip_longest
+from operator import itemgetter
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ...arrays.descriptors import Array, Descriptors, Layout
+from ...arrays.dtypes import computed, real_type
+from ...arrays.layouts import is_aligned
+from ...errors import CaptureError
+from ...plan.planner import Plan, Tuning
+from ..base import Backend, Call, Ledger, in_every_part
+from . import kernels
+from .program import Blueprint, CudaProgram
+
+_STATE_ALIGNMENT = 256
+_PIECE = 1 << 18  #: elements
+_WORD = np.dtype(np.complex128)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def active(self, capturable: bool = False) -> AbstractContextManager[object]:
+        if not capturable and self.capturing():
+            raise CaptureError("only opt.step() with bound gradients can be captured in a CUDA graph")
+        context: AbstractContextManager[object] = cupy.cuda.Device(self.device)
+        return context
+
+    def capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream(self.device)
+        return bool(stream.ptr and stream.is_capturing())
+
+    def wait(self) -> None:
+        cupy.cuda.Device(self.device).synchronize()
+
+    def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
+        # One allocation and one fill for each dtype, however many arrays there are.
+        ends: dict[np.dtype[Any], int] = {}
+        offsets = []
+        for (shape, _, dtype, _), neighbour in zip_longest(layouts, beside):
+            # Wide accesses need all operands equally far from a 16-byte boundary.
+            shift = (neighbour or 0) % 16 // dtype.itemsize * dtype.itemsize
+            offsets.append(-(-ends.get(dtype, 0) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT + shift)
+            ends[dtype] = offsets[-1] + math.prod(shape) * dtype.itemsize
+        slabs = {
+            dtype: cupy.full(end // dtype.itemsize, in_every_part(value, dtype), dtype) for dtype, end in ends.items()
+        }
+        return [
+            cupy.ndarray(shape, dtype, slabs[dtype].data + offset, strides)
+            for (shape, strides, dtype, _), offset in zip(layouts, offsets, strict=True)
+        ]
+
+    def copy(self, target: Array, source: Array) -> None:
+        if not is_aligned(source.data.ptr, source.strides, source.itemsize):
+            source = _realigned(source)
+        target[...] = source
+
+    def download(self, array: Array) -> Array:
+        values = np.empty(array.shape, array.dtype)
+        for there, here in _pieces(array, values, "writeonly"):
+            there.get(out=here)
+        return values
+
+    def upload(self, array: Array, values: Array) -> None:
+        for there, here in _pieces(array, values, "readonly"):
+            there.set(here)
+
+    def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
+        order = cupy.argsort(indices, kind="stable")
+        ordered = indices[order].astype(np.int64, copy=False)
+        values = cupy.ascontiguousarray(values, computed(values.dtype))
+        distinct, sums = cupy.full_like(ordered, -1), cupy.empty(values.shape, dtype)
+        given, summed = (array.reshape(-1).view(real_type(array.dtype)) for array in (values, sums))
+        kernels.coalesce_kernel()(ordered, order, given, summed, distinct, size=given.size)
+        extremes = ordered[:: max(len(ordered) - 1, 1)].get()
+        return distinct, sums, (int(extremes[0]), int(extremes[-1]))
+
+    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> CudaProgram:
+        return CudaProgram(Blueprint(plan, ledger.combine is not None), targets, ledger)
+
+    def stateless(self, plan: Plan) -> Call:
+        blueprint = cache(lambda: Blueprint(plan))
+
+        def through_tables(arrays: Descriptors, tuning: Tuning) -> None:
+            grads, targets = arrays.split(plan.params)
+            with self.active():
+                CudaProgram(blueprint(), targets, Ledger()).run(grads, [tuning])
+
+        for variant in plan.batches if plan.params == 1 and not plan.measured else ():
+            if variant.addressing == "dense" and variant.rule.has_twin and not (variant.trial or variant.rule.scalars):
+                return self._direct(plan, through_tables)
+        return through_tables
+
+    def _direct(self, plan: Plan, otherwise: Call) -> Call:
+        """One dense array with host scalars is prepared here: one launch and no upload."""
+        ((variant, (slot,)),) = plan.batches.items()
+        with self.active():
+            kernel, place, scalars = kernels.direct_kernel(variant)
+        size, block = slot.walk.size, kernels.BLOCK
+        threads = -(-size // kernels.CHUNK) * block
+        present = itemgetter(*(k for k, kind in enumerate(variant.stored) if kind))
+        device, current_device, current_stream = self.device, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+
+        def call(arrays: Descriptors, tuning: Tuning) -> None:
+            _, lr, scale, step = tuning
+            if type(lr) is not float or type(scale) is not float or type(step) is not int:
+                return otherwise(arrays, tuning)
+            if current_device() != device or (current_stream(device).ptr and self.capturing()):
+                with self.active():
+                    return call(arrays, tuning)
+            words = np.frombuffer(place.pack(size, *present(arrays.addresses)) + scalars(tuning), _WORD)
+            kernel(*words.tolist(), size=threads, block_size=block)
+
+        return call
+
+
+def _pieces(array: Array, values: Array, mode: str) -> Iterator[tuple[Array, Array]]:
+    """Runs of a gapless array's memory, each with the matching host values. NumPy reorders them in a small buffer."""
+    flat, start = cupy.ndarray(array.size, array.dtype, array.data), 0
+    ordered = values.transpose(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+    flags: Any = ["external_loop", "buffered", "grow_inner", "zerosize_ok"]
+    modes: Any = [mode, "contig"]
+    with np.nditer(ordered, flags, modes, order="C", buffersize=_PIECE) as pieces:
+        for piece in pieces:
+            yield flat[start : (start := start + len(piece))], piece
+
+
+def _realigned(array: Array) -> Array:
+    """A copy that is made byte by byte."""
+    flips = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
+    forwards = array[flips]
+    octets = cupy.ndarray((*array.shape, array.itemsize), np.uint8, forwards.data, (*forwards.strides, 1))
+    return octets.copy().view(array.dtype)[..., 0][flips]

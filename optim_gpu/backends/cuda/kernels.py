@@ -1,0 +1,202 @@
+"""Builds each variant's `cupy.ElementwiseKernel`s. CuPy compiles them on first use, and caches them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from functools import cache, lru_cache
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
+
+import cupy
+
+from ...arrays.dtypes import named
+from ...errors import BuildError
+from ...formats.arithmetic import noise_key
+from ...plan.planner import Tuning, Variant
+from ...rule import Tick
+from ..assembly import C_TYPES, assemble, inlined
+from ..numpy.step import Step
+
+Kernel: TypeAlias = Any
+
+BLOCK = 128  #: threads in a block
+#: Real numbers for each block of the apply and of the measure phase. docs/performance.md says why.
+CHUNK, PART = 2048, 16384
+#: Cache hints: 1 marks wide loads as streaming, and 2 wide stores. bench/scenarios/sweep.py tries others.
+STREAMING = 0
+
+_SHARED_TABLES = "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 header"
+_GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
+_AXES = "(const og::Axis<V>*)&axes[0]"
+
+
+#: 8-byte words that are enough for a Task beside its addresses, with a rule of kRuleBytes.
+_TASK_WORDS = 54
+
+
+def task_words(variant: Variant) -> int:
+    """Room for a Task. The prepare kernel asserts it."""
+    return _TASK_WORDS + len(variant.stored) // 2 * 2
+
+
+@cache
+def measure_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each part. `owners` gives each part's slot."""
+    return _build(
+        variant,
+        "measure",
+        "gpu/measure.cuh",
+        f"{_SHARED_TABLES}, raw int64 owners, raw int64 axes, raw int64 parts, int32 concludes",
+        f"""og::measure<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owners[blockIdx.x]], &addresses[0],
+            {_GROUPS}, {_AXES}, (og::Squares*)&parts[0], {_HEADER}, concludes); return""",
+    )
+
+
+@cache
+def conclude_kernel(variant: Variant) -> Kernel:
+    """Launched with one thread, after the gradients' sums were combined."""
+    return _build(variant, "conclude", "gpu/measure.cuh", _SHARED_TABLES, f"og::conclude({_HEADER}, {_GROUPS})")
+
+
+@cache
+def prepare_kernel(variant: Variant) -> Kernel:
+    """Launched with a thread for each slot."""
+    return _build(
+        variant,
+        "prepare",
+        "prepare.cuh",
+        f"{_SHARED_TABLES}, raw int64 tasks",
+        f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
+        og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER},
+                    ((og::Task<V>*)&tasks[0])[i])""",
+    )
+
+
+@cache
+def trial_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each part. `owners` gives each part's slot and task."""
+    return _build(
+        variant,
+        "trial",
+        "gpu/trial.cuh",
+        "raw int64 slots, raw int64 tasks, raw int64 owners, raw int64 axes, raw int64 parts, raw int64 header",
+        f"""const og::int64 owner = owners[blockIdx.x];
+        og::trial<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owner], ((og::Task<V>*)&tasks[0])[owner], {_AXES},
+            (og::Squares*)&parts[0], {_HEADER}); return""",
+    )
+
+
+@cache
+def adapt_kernel(variant: Variant) -> Kernel:
+    """Launched with a thread for each slot, after the trial's sums were combined."""
+    return _build(
+        variant,
+        "adapt",
+        "tables.cuh",
+        "raw int64 slots, raw int64 tasks, raw int64 tried",
+        """const og::Squares* sums = (const og::Squares*)&tried[0] + 2 * ((const og::Slot*)&slots[0])[i].index;
+        ((og::Task<V>*)&tasks[0])[i].adapt(sums[0], sums[1])""",
+    )
+
+
+@cache
+def apply_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each chunk. `owners` gives each chunk's task."""
+    task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
+    tables, call = "raw int64 tasks, raw int64 owners", f"og::apply_dense<V, {BLOCK}, {CHUNK}>({task})"
+    if variant.addressing != "dense":
+        tables, call = f"{tables}, raw int64 axes", f"og::apply_strided<V, {BLOCK}, {CHUNK}>({task}, {_AXES})"
+    return _build(variant, variant.addressing, "gpu/apply.cuh", tables, f"{call}; return")
+
+
+class Direct(NamedTuple):
+    """A dense kernel whose one task comes as arguments: the bytes of `place`, then those of `scalars`.
+
+    CuPy takes no struct by value and spends half a microsecond on each argument, so the bytes travel
+    in its widest scalar, complex128.
+    """
+
+    kernel: Kernel
+    place: struct.Struct  #: the size, and the address of each operand that exists
+    scalars: Callable[[Tuning], bytes]  #: the prepare phase, done on the host
+
+
+@cache
+def direct_kernel(variant: Variant) -> Direct:
+    shared = ["l2", "decay"]
+    shared += ["factor", "second_factor", "clip_value", "low", "high"] if variant.conditioned else ["sign"]
+    shared += ["ema_take"] * bool(variant.stored[variant.rule.average])
+    fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
+    present = [k for k, kind in enumerate(variant.stored) if kind]
+    real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
+    place, numbers = (
+        struct.Struct(f"{1 + len(present)}q"),
+        f"Q{len(fields)}{real}" if variant.noisy else f"{len(fields)}{real}",
+    )
+    packing = struct.Struct(f"{numbers}{-(place.size + struct.calcsize(numbers)) % 16}x")
+    words = [f"word{i}" for i in range((place.size + packing.size) // 16)]
+    body = f"""struct {{ og::int64 size; char* address[{len(present)}]; {"og::Noise noise;" * variant.noisy}
+                 V::T scalar[{len(fields)}]; }} in;
+        const double words[] = {{{", ".join(f"{word}.real(), {word}.imag()" for word in words)}}};
+        memcpy(&in, words, sizeof in);
+        og::Task<V> task = {{in.size}};
+        {" ".join(f"task.address[{k}] = in.address[{i}];" for i, k in enumerate(present))}
+        {" ".join(f"task.step.{field} = in.scalar[{i}];" for i, field in enumerate(fields))}
+        static_assert(sizeof(V::Rule) == {len(variant.rule.formula._fields)} * sizeof(V::T),
+                      "a formula with prepare() must have the struct's fields, each of type T");
+        {"task.step.noise = in.noise;" * variant.noisy}
+        task.find_head();
+        og::apply_dense<V, {BLOCK}, {CHUNK}>(task); return"""
+    read_shared = attrgetter(*shared)
+
+    @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few tunings.
+    def scalars(tuning: Tuning) -> bytes:
+        settings, lr, scale, count = tuning
+        options = settings.options
+        step = Step.prepare(variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale))
+        key = [noise_key(options.seed, 0, count)] if variant.noisy else []
+        return packing.pack(*key, *read_shared(step), *step.rule)
+
+    arguments = ", ".join(f"complex128 {word}" for word in words)
+    return Direct(_build(variant, "direct", "gpu/apply.cuh", arguments, body), place, scalars)
+
+
+@cache
+def coalesce_kernel() -> Kernel:
+    """Launched with a thread for each real number of the values."""
+    return _kernel(
+        "og_coalesce",
+        inlined("gpu/coalesce.cuh"),
+        "raw int64 sorted, raw int64 order, raw G values, raw T sums, raw int64 indices",
+        """og::coalesce(i, sorted.size(), values.size() / sorted.size(), &sorted[0], &order[0], &values[0],
+                        (og::int64*)&indices[0], (T*)&sums[0])""",
+    )
+
+
+@cache
+def _check_source(variant: Variant) -> None:
+    """CuPy compiles a kernel at its launch, when the step's earlier launches have written already."""
+    try:
+        _kernel("og_check_rule", assemble(variant, "step.cuh"), "int32 unused", "")(0, size=1)
+    except cupy.cuda.compiler.CompileException as error:
+        raise BuildError(f"the rule {variant.rule.name} cannot be built: {error}") from None
+
+
+def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
+    if not variant.rule.source.built_in:
+        _check_source(variant)
+    # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
+    # would the 8 or 16 elements that fill 16 bytes of a narrow one.
+    sizes = [named(kind).itemsize for kind in variant.walked if kind]
+    blocks = max({1: 256, 2: 512}.get(min(sizes), 1024 if len(sizes) < 6 else 768) // BLOCK, 1)
+    name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
+    # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
+    bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"
+    return _kernel(name, f"#define OG_STREAMING {STREAMING}\n{assemble(variant, driver)}{bounds}", arguments, body)
+
+
+def _kernel(name: str, preamble: str, arguments: str, body: str) -> Kernel:
+    return cupy.ElementwiseKernel(
+        arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false",)
+    )

@@ -1,0 +1,1 @@
+"""Runs plans on a CPU, with the kernels compiled as C++."""

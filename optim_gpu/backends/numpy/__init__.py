@@ -1,0 +1,1 @@
+"""Runs plans in NumPy, without a compiler."""

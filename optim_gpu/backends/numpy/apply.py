@@ -1,0 +1,81 @@
+"""The trial and the apply phase in NumPy, an array and a chunk at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...arrays.descriptors import Array, Descriptors
+from ...arrays.dtypes import PER_SCALE
+from ...plan.planner import Slot, Variant
+from ...rule import GRAD, PARAM, UPDATE
+from ..base import Ledger
+from .chunks import CHUNK_BYTES, Chunks, buffered, converted, selected, sliced
+from .norm import Norm, squares_of
+from .step import Step
+
+_COPIED = 1 << 15  #: elements at a time, where they are copied
+#: Each slot, after its operands.
+Stepped: TypeAlias = Sequence[tuple[list[Array], Slot]]
+
+
+def trial(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Array) -> None:
+    """Take each step on copies, and add up the squares of the weights and of that step."""
+    split = _Splitter(variant, arrays)
+    for given, slot in arrays:
+        if slot.param in steps and slot.walk.size:
+            operands = variant.rule.without_scalars(given)
+            read = [None if k in (UPDATE, variant.rule.average) else each for k, each in enumerate(operands)]
+            for grad, *targets in split(None, read):
+                copies: list[Any] = [grad, *(None if chunk is None else chunk.copy() for chunk in targets)]
+                update = steps[slot.param].take(variant, copies, [*split.scratch[:, : len(grad)]])
+                sums[slot.param] += [squares_of(chunk, 1, Ledger()) for chunk in (copies[PARAM], update)]
+
+
+def adapted(step: Step, sums: Array) -> Step:
+    """Tell the rule the norms that its trial found."""
+    return step._replace(rule=step.rule.adapt(*(float(root * unit) for root, unit in map(Norm.of, sums))))
+
+
+def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: Descriptors) -> None:
+    """Step each slot's operands. One without a step may only have its gradient zeroed."""
+    split, average = _Splitter(variant, arrays), variant.rule.average
+    for given, slot in arrays:
+        operands: list[Array] = variant.rule.without_scalars(given)
+        if slot.param not in steps:
+            if variant.zero_grad:
+                operands[GRAD].fill(0)
+        elif slot.walk.size:
+            step = steps[slot.param]
+            if rows := grads.selections.get(slot.param):
+                height, *row = operands[PARAM].shape
+                by_row = (height, math.prod(row) // PER_SCALE)  # for the scales of int8 state
+                operands[average + 2 :] = [None if x is None else x.reshape(by_row) for x in operands[average + 2 :]]
+                parts = selected(rows.indices, operands, split.length, variant.zero_grad, partial(split, step.key))
+            else:
+                parts = split(step.key, operands)
+            for chunks in parts:
+                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]])
+
+
+class _Splitter:
+    """The cheapest way to cut a variant's operands into chunks."""
+
+    def __init__(self, variant: Variant, arrays: Stepped) -> None:
+        self._variant, self._real = variant, np.dtype(variant.real)
+        self.length = min(CHUNK_BYTES // self._real.itemsize, max([PER_SCALE, *(slot.walk.size for _, slot in arrays)]))
+        self.scratch = np.empty((3, self.length), self._real)
+        self._converts = variant.noisy or variant.remainder
+        alike = variant.addressing == "dense" and {*variant.walked} - {None} == {variant.real}
+        self._plain = sliced if alike else buffered
+
+    def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
+        """Without the noise's `key`, the chunks are only read."""
+        length = min(self.length, _COPIED) if self._converts or key is None else self.length
+        if self._converts:
+            return converted(self._variant, operands, length, key, rows)
+        return self._plain(operands, self._real, length, key is not None and self._variant.zero_grad)

@@ -1,0 +1,128 @@
+"""Cuts a step's arrays into 1-d chunks of real numbers, so that temporaries stay in the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...arrays.descriptors import Array
+from ...arrays.dtypes import PER_SCALE, Chunk, real_type
+from ...formats import arithmetic as formats
+from ...plan.planner import Variant
+from ...rule import GRAD, PARAM, STATE, UPDATE
+
+CHUNK_BYTES = 1 << 19
+
+#: For each chunk, the operands' parts. What is written to them reaches the arrays.
+Chunks: TypeAlias = Iterable[list[Any]]
+
+
+def sliced(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Chunks:
+    """Dense arrays of one precision."""
+    flat = [None if array is None else array.ravel("K") for array in operands]
+    if operands[GRAD].dtype != real:
+        flat = [None if array is None else array.view(real) for array in flat]
+    size = operands[GRAD].nbytes // real.itemsize
+    if size <= length:
+        return [flat]
+    return ([None if array is None else array[at : at + length] for array in flat] for at in range(0, size, length))
+
+
+def buffered(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Chunks:
+    """Any arrays. NumPy gathers, converts and scatters what needs it."""
+    present = [k for k, array in enumerate(operands) if array is not None]
+    modes: dict[int, Any] = {GRAD: "readwrite" if zero_grad else "readonly", UPDATE: "writeonly"}
+    with np.nditer(
+        [_as_reals(operands[k]) for k in present],
+        ["external_loop", "buffered"],
+        [[modes.get(k, "readwrite")] for k in present],
+        [real] * len(present),
+        casting="same_kind",
+        buffersize=length,
+    ) as iterator:
+        for views in iterator:
+            chunks = dict(zip(present, views if len(present) > 1 else [views], strict=True))
+            yield [chunks.get(k) for k in range(len(operands))]
+
+
+def converted(variant: Variant, operands: list[Array], length: int, key: int | None, rows: Array = None) -> Chunks:
+    """Arrays with 16-bit or int8 formats, in C order. Nothing is written back without the noise's `key`.
+
+    If they are some rows of larger ones, `rows` has their indices.
+    """
+    size, scales, length = operands[GRAD].size, variant.rule.average + 2, length // PER_SCALE * PER_SCALE or PER_SCALE
+    for start in range(0, size, length):
+        stop = min(start + length, size)
+        cuts = [slice(start, stop)] * scales + [slice(start // PER_SCALE, -(-stop // PER_SCALE))] * len(operands)
+        stored = [None if array is None else _flat(array)[cut] for array, cut in zip(operands, cuts, strict=False)]
+        yield (chunks := _loaded(variant, stored))
+        if key is not None:
+            index = np.arange(start, stop)
+            if rows is not None:
+                width = size // len(rows)
+                index = rows[index // width].astype(np.int64) * width + index % width
+            for k, values in _stored(variant, chunks, stored, partial(formats.noise, key, index)).items():
+                _flat(operands[k])[cuts[k]] = values
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(-1) if array.flags.c_contiguous else array.flat
+
+
+def _loaded(variant: Variant, stored: list[Any]) -> list[Any]:
+    average = variant.rule.average
+    chunks = [None if each is None else each.astype(np.float32) for each in stored[: average + 1]]
+    if variant.remainder:
+        chunks[PARAM] = formats.join(stored[PARAM], stored[average + 1])
+    for k in range(STATE, average):
+        if variant.state == "int8" and stored[k] is not None:
+            chunks[k] = formats.decode(stored[k], stored[average + 2 + k - STATE])
+    return chunks
+
+
+def _stored(variant: Variant, chunks: list[Any], like: list[Any], noise: Callable[[int], Chunk]) -> dict[int, Chunk]:
+    average = variant.rule.average
+    values = {k: chunk for k, chunk in enumerate(chunks) if chunk is not None and (k != GRAD or variant.zero_grad)}
+    if variant.remainder:
+        dtypes = like[PARAM].dtype, like[average + 1].dtype
+        values[PARAM], values[average + 1] = formats.split(chunks[PARAM], noise(PARAM), *dtypes)
+    elif variant.stochastic:
+        values[PARAM] = formats.stochastic(chunks[PARAM], noise(PARAM), like[PARAM].dtype)
+    for k in values.keys() & range(STATE, average):
+        if variant.state == "int8":
+            values[k], values[average + 2 + k - STATE] = formats.encode(chunks[k], noise(k))
+        elif variant.state == "bfloat16":
+            values[k] = formats.stochastic(chunks[k], noise(k), like[k].dtype)
+    return values
+
+
+def selected(
+    indices: Array, operands: list[Array], length: int, zero_grad: bool, split: Callable[[list[Array], Array], Chunks]
+) -> Chunks:
+    """The rows that a sparse gradient has. `split` cuts copies of some, and is told which they are."""
+    grad, *targets = operands
+    for rows, taken in valid_rows(indices, grad, len(operands[PARAM]), length):
+        parts = [None if array is None else array[rows] for array in targets]
+        yield from split([grad[taken], *parts], rows)
+        for array, part in zip(targets, parts, strict=True):
+            if array is not None:
+                array[rows] = part
+        if zero_grad:
+            grad[taken] = 0
+
+
+def valid_rows(indices: Array, values: Array, extent: int, length: int) -> Iterator[tuple[Array, Array]]:
+    """About a chunk's worth at a time: the indices that lie in the table, and their places among the values."""
+    count = max(1, length * real_type(values.dtype).itemsize // values[:1].nbytes)
+    for start in range(0, len(indices), count):
+        rows = indices[start : start + count]
+        (places,) = np.nonzero((rows >= 0) & (rows < extent))
+        if places.size:
+            yield rows[places], start + places
+
+
+def _as_reals(array: Array) -> Array:
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array

@@ -1,0 +1,102 @@
+"""One step on a chunk of elements: the NumPy twin of kernels/step.cuh."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...arrays.dtypes import Chunk
+from ...options.checks import inward
+from ...plan.planner import Variant
+from ...rule import GRAD, PARAM, STATE, UPDATE, Options, Tick
+
+
+class _Plain(NamedTuple):
+    """Gives a formula that returns its step the methods of a twin."""
+
+    step: Any
+    inputs: int  #: the gradient, and maybe the weights, which it must not write
+
+    def apply(self, *chunks: Chunk | None, out: Chunk, spare: Chunk) -> None:
+        locked = [np.broadcast_to(chunk, out.shape) for chunk in chunks[: self.inputs] if chunk is not None]
+        if (step := self.step(*locked, *chunks[self.inputs :])) is None:
+            raise TypeError("formula: expected its function to return the step, found None")
+        np.copyto(out, step)
+
+    def adapt(self, weights_norm: float, step_norm: float) -> _Plain:
+        self.step.adapt(weights_norm, step_norm)
+        return self
+
+
+class Step(NamedTuple):
+    """An array's scalars, under the names that they have in the kernels."""
+
+    sign: float
+    l2: float
+    decay: float
+    rule: Any
+    factor: float  #: the sign included
+    second_factor: float = 1
+    clip_value: float = math.inf
+    low: float = -math.inf
+    high: float = math.inf
+    ema_take: float = 1
+    key: int = 0  #: of the noise
+
+    @classmethod
+    def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Chunk) -> Step:
+        """The rule advances `scalars`, which are 0-d float64 arrays, in place."""
+        declared, sign = variant.rule, -1 if options.maximize else 1
+        if declared.has_twin:
+            rule = declared.formula.prepare(options, tick, *scalars)
+        else:
+            rule = _Plain(declared.formula(options, tick, *scalars), 1 + declared.reads_weights)
+        rate = 0 if declared.owns_weight_decay else options.weight_decay
+        l2, decay = (0, tick.lr * rate) if options.decoupled_weight_decay else (rate, 0)
+        if not variant.conditioned and not variant.stored[declared.average]:
+            return cls(sign, l2, decay, rule, sign)
+        # Clipping a huge gradient can take a factor that float32 cannot hold.
+        extreme = tick.factor < 1e-30 or tick.factor > 1e30
+        second_factor = math.sqrt(tick.factor) if extreme else 1
+        factor = sign * (second_factor if extreme else tick.factor)
+        (low, high), limit = (
+            inward(options.bounds, variant.stored[PARAM] or variant.real),
+            options.clip_value or math.inf,
+        )
+        ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
+        return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
+
+    def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
+        """Decay the weights, advance the state, and return the rule's step."""
+        grad, param = chunks[GRAD], chunks[PARAM]
+        conditioned, update, spare = scratch
+        for factor in (self.factor, self.second_factor):
+            if factor != 1:
+                grad = np.multiply(grad, factor, out=conditioned)
+        if self.clip_value < math.inf:
+            grad = np.clip(grad, -self.clip_value, self.clip_value, out=conditioned)
+        if self.l2:
+            grad = np.add(grad, np.multiply(param, self.l2, out=spare), out=conditioned)
+        if self.decay and param is not None:
+            param -= np.multiply(param, self.decay, out=spare)
+        inputs = (grad, param) if variant.rule.reads_weights else (grad,)
+        self.rule.apply(*inputs, *chunks[STATE : variant.rule.scalars.start], out=update, spare=spare)
+        return update
+
+    def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> None:
+        param, update_out, ema = chunks[PARAM], chunks[UPDATE], chunks[variant.rule.average]
+        update, spare = self.take(variant, chunks, scratch), scratch[-1]
+        if param is not None:
+            param -= update
+            if self.low > -math.inf or self.high < math.inf:
+                np.clip(param, self.low, self.high, out=param)
+        if ema is not None and self.ema_take == 1:
+            ema[...] = param
+        elif ema is not None:
+            ema += np.multiply(np.subtract(param, ema, out=spare), self.ema_take, out=spare)
+        if update_out is not None:
+            update_out[...] = update
+        if variant.zero_grad:
+            chunks[GRAD].fill(0)

@@ -1,0 +1,1 @@
+"""What an optimizer keeps between steps, and how it follows changes."""

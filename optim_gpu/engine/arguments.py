@@ -1,0 +1,113 @@
+"""What the kinds and dtypes of a step function's arguments ask for, and the refusals that follow from those."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from types import NoneType
+from typing import TypeAlias
+
+import numpy as np
+
+from ..arrays.descriptors import Array, Label, Layout
+from ..arrays.dtypes import computed, named
+from ..plan.checks import check_state_dtype
+from ..plan.planner import lead_of
+from ..plan.settings import Switches
+from ..rule import GRAD, PARAM, STATE, UPDATE, Options, Rule
+
+#: One array, or a list with one for each parameter.
+Arrays: TypeAlias = Array | Sequence[Array]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """What follows from the kinds of a call's arguments."""
+
+    rule: Rule
+    names: tuple[str, ...]
+    unused: tuple[int, ...]  #: the states that were passed although no option calls for them
+    listed: bool
+    switches: Switches
+    backend: str | None
+
+    def label(self, count: int) -> Label:
+        return partial(_in_lists, self.names, count) if self.listed else self.names.__getitem__
+
+
+@lru_cache(maxsize=256)
+def form_of(
+    rule: Rule, needs: tuple[bool, ...], switches: Switches, scaled: bool, backend: str | None, *kinds: type
+) -> Form:
+    for name, value in (("rounding", "compensated"), ("state_dtype", "int8")):
+        if getattr(switches, name) == value:
+            raise ValueError(f"{name}: expected {value!r} in a class, which keeps its arrays; found it in a function")
+    passed = [kind is not NoneType for kind in kinds]
+    if not passed[GRAD]:
+        raise TypeError("grad: expected an array or a list of arrays, found None")
+    if not passed[PARAM] and not passed[UPDATE]:
+        raise TypeError("param: expected an array or a list of arrays, or else update_out=; found None")
+    if not passed[PARAM] and (rule.reads_weights or rule.trial):
+        raise ValueError(f"param: expected the weights, which {rule.name} reads; found None")
+    unused = []
+    for k, (state, needed) in enumerate(zip(rule.all_states, needs, strict=True), STATE):
+        if needed and not passed[k]:
+            raise TypeError(f"{state.name}: expected an array, which {state.needed_by or rule.name} needs; found None")
+        if passed[k] and not needed and not state.kept_if_passed:
+            unused.append(k)
+    if len(kinds) - 1 in unused:
+        raise TypeError("ema_decay: expected a number, since ema= was passed; found None")
+    names = ("grad", "param", "update_out", *(state.name for state in rule.all_states))
+    switches = switches._replace(conditioned=switches.conditioned or scaled)
+    return Form(rule, names, tuple(unused), issubclass(kinds[GRAD], list | tuple), switches, backend)
+
+
+def without(operands: Sequence[Arrays], unused: tuple[int, ...]) -> list[Arrays]:
+    return [None if k in unused else each for k, each in enumerate(operands)]
+
+
+def flatten(operands: Sequence[Arrays], names: tuple[str, ...]) -> list[Array]:
+    grads = operands[GRAD]
+    flat: list[Array] = []
+    for name, arrays in zip(names, operands, strict=True):
+        if arrays is None:
+            flat += [None] * len(grads)
+            continue
+        if not isinstance(arrays, list | tuple):
+            raise TypeError(f"{name}: expected a list, since grad is one; found {type(arrays).__name__}")
+        if len(arrays) != len(grads):
+            raise ValueError(f"{name}: expected {len(grads)} arrays, as in grad; found {len(arrays)}")
+        for missing in [i for i, array in enumerate(arrays) if array is None]:
+            if grads[missing] is not None:
+                raise TypeError(f"{name}[{missing}]: expected an array, found None")
+        flat += arrays
+    return flat
+
+
+def _in_lists(names: tuple[str, ...], count: int, at: int) -> str:
+    return f"{names[at // count]}[{at % count}]"
+
+
+def check_weightless(options: Options) -> None:
+    coupled = options.weight_decay and not options.decoupled_weight_decay
+    averaged = options.ema_decay is not None
+    for name, on in (("weight_decay", coupled), ("bounds", options.bounds), ("ema_decay", averaged)):
+        if on:
+            raise ValueError(f"param: expected the weights, which {name} needs; found None")
+
+
+def check_formats(form: Form, operands: Sequence[Layout | None], label: Label, places: range) -> bool:
+    """Check the dtypes of one parameter's state, and return whether anything is rounded stochastically."""
+    rule, asked = form.rule, form.switches.state_dtype
+    lead = lead_of(rule.without_scalars(operands))
+    usual = computed(lead[2])
+    arrays = {k: each[2] for k, each in enumerate(operands) if each and k >= STATE and k not in rule.scalars}
+    compact = usual == np.float32 and any(arrays[k].name == "bfloat16" for k in arrays if k != rule.average)
+    if asked:
+        check_state_dtype(asked, [lead], label, places[PARAM])
+    state = named(asked or "bfloat16") if asked or compact else usual
+    for k, dtype in arrays.items():
+        if dtype != (expected := usual if k == rule.average else state):
+            raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")
+    return compact or (form.switches.rounding == "stochastic" and operands[PARAM] is not None and lead[2].itemsize == 2)

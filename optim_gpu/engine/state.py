@@ -1,0 +1,246 @@
+"""What an optimizer keeps from step to step, and the mappings through which callers reach them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from ..arrays.descriptors import Array, Descriptors, Layout, describe
+from ..arrays.dtypes import computed, is_float, named
+from ..arrays.layouts import c_order
+from ..backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Combine, Ledger, in_every_part
+from ..formats import convert
+from ..options.checks import check_count, check_scale
+from ..options.table import Key
+from ..plan import operands
+from ..plan.checks import check_array, check_match
+from ..plan.settings import Settings
+from ..rule import AVERAGE, REMAINDER, SCALES, Rule
+from ..scaler import LossScaler
+
+
+class StateStore(Mapping[Key, "ParamState"]):
+    """`opt.state`: each parameter's state by its key. Memory is taken at the first gradient."""
+
+    exposed = True  #: whether the caller holds the arrays of weights and state, and so could reshape them
+
+    def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
+        self.rule, self.backend, self.lock = rule, backend, threading.RLock()
+        self.positions: Mapping[Key, int] = {}
+        #: For each name of state, the arrays by their parameter's position.
+        self.arrays: dict[str, dict[int, Array]] = {name: {} for name in operands.names(rule)}
+        #: The arrays that a loaded checkpoint lacked. Like new ones, they get their first values at their first use.
+        self.reset: set[tuple[str, int]] = set()
+        #: The positions of averages that no step is known to have written.
+        self.unstarted: set[int] = set()
+        self.counts: Array | None = None
+        self.calls = 0  #: of `step`, which schedules go by
+        self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
+        self.scaling = self.scaler._copy_to(backend) if self.scaler else None
+        given = self.scaling.scale if self.scaling else grad_scale
+        self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
+        # What the layers for torch and MPI may set before the first step.
+        self.veto: Array | None = None
+        self.count_places: Array | None = None
+        self.combine: Combine | None = None
+        self.first_indices: dict[int, int] = {}  #: by position: where a shard begins in its parameter
+
+    def __getitem__(self, key: Key) -> ParamState:
+        return ParamState(self, key, self.positions[key])
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.positions)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __repr__(self) -> str:
+        return f"<state of {len(self)} parameters>"
+
+    def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
+        """Make what these parameters lack. Return the state that they use, as a plan's operands."""
+        rule = self.rule
+        used: list[Array] = []
+        users: dict[str, dict[int, Layout]] = {name: {} for name in self.arrays}
+        for at, settings in stepped.items():
+            needed = operands.needed(rule, settings.needs)
+            for name, layout in operands.layouts(rule, settings.options, params.layouts[at]).items():
+                if name in needed:
+                    users[name][at] = layout
+        # What is made joins only at the end, so a lack of memory cannot part int8 state from its scales.
+        made: dict[tuple[str, int], Array] = {}
+        for name, arrays in self.arrays.items():
+            lacking: dict[float, dict[tuple[str, int], Layout]] = {}
+            for at in users[name].keys() - arrays.keys():
+                lacking.setdefault(operands.first_values(rule, stepped[at])[name], {})[name, at] = users[name][at]
+            for start, layouts in lacking.items():
+                made |= self.allocate(layouts, start, params)
+        for (name, at), array in made.items():
+            if name == AVERAGE.name:  # The first step may be skipped, or reach only some rows.
+                self.backend.copy(array, params.owners[at])
+        for (name, at), array in made.items():
+            self.arrays[name][at] = array
+        again = [(name, at) for name, at in self.reset if at in users[name]]
+        self.unstarted |= {at for name, at in (*made, *again) if may_skip and name == AVERAGE.name}
+        for name, at in again:
+            self.start_again(name, at, stepped[at], params.owners[at])
+            self.reset.remove((name, at))
+        for k, (name, arrays) in enumerate(self.arrays.items()):
+            if k < len(rule.all_states) or any(map(users.get, operands.names(rule)[k:])):
+                used += [arrays[at] if at in users[name] else None for at in range(len(self))]
+        return describe(used, lambda _: "state", lambda _: True)
+
+    def allocate(
+        self, layouts: Mapping[tuple[str, int], Layout], value: float, params: Descriptors
+    ) -> dict[tuple[str, int], Array]:
+        """New arrays by name and position, which are not yet among `arrays`."""
+        places = sorted(layouts)
+        beside = [
+            operands.phase(name, layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places
+        ]
+        return dict(zip(places, self.backend.allocate([layouts[each] for each in places], value, beside), strict=True))
+
+    def start_again(self, name: str, at: int, settings: Settings, weights: Array) -> None:
+        array = self.arrays[name][at]
+        if name == AVERAGE.name:
+            self.backend.copy(array, weights)
+        else:
+            array.fill(in_every_part(operands.first_values(self.rule, settings)[name], array.dtype))
+
+    def still_unstarted(self, positions: Iterable[int]) -> list[int]:
+        """Those of these parameters whose average no step has written. If one is in doubt, it waits for the device."""
+        if not (doubted := self.unstarted.intersection(positions)):
+            return []
+        used = self.backend.download(self.grow_counts())[:, USED]
+        self.unstarted -= {at for at in doubted if used[at] & AVERAGE_USED}
+        return sorted(doubted & self.unstarted)
+
+    def full_precision(self, at: int, weights: Array, name: str | None) -> Array:
+        """A copy of the weights, or of some state, as a step would read it."""
+        backend, stored = self.backend, weights if name is None else self.arrays[name][at]
+        beside = self.arrays.get(REMAINDER if name is None else name + SCALES, {}).get(at)
+        dtype = named("float32") if beside is not None else computed(stored.dtype)
+        with backend.active():
+            backend.wait()  # on both sides, since steps may run on other streams
+            (result,) = backend.allocate([c_order(stored.shape, dtype, backend.device)], 0)
+            backend.copy(result, stored)
+            if beside is not None:
+                widen = convert.joined if name is None else convert.decoded
+                backend.upload(result, widen(backend.download(result).astype(stored.dtype), backend.download(beside)))
+            backend.wait()
+        return result
+
+    def grow_counts(self) -> Array:
+        """The counts, with a row for every parameter. A program that held the old ones is stale."""
+        if self.counts is None or len(self.counts) < len(self):
+            counts = self.backend.new((len(self), 2), "int64")
+            if self.counts is not None:
+                counts[: len(self.counts)] = self.counts
+            self.counts = counts
+        return self.counts
+
+    @cached_property
+    def outcome(self) -> tuple[Array, Array]:
+        """The last step's gradient norm, and whether it was skipped."""
+        with self.backend.active():
+            return self.backend.new((), "float64"), self.backend.new((), "bool")
+
+    def clear_outcome(self) -> None:
+        for array in vars(self).get("outcome", ()):  # which starts as zeros
+            array.fill(0)
+
+    def ledger(self, measured: bool, skip_nonfinite: bool) -> Ledger:
+        grad_norm, skipped = self.outcome if measured else (None, None)
+        return Ledger(
+            self.grow_counts(),
+            skip_nonfinite,
+            grad_norm,
+            skipped,
+            self.scaling,
+            self.veto,
+            self.combine,
+            self.count_places,
+        )
+
+
+def when_made(name: object) -> str:
+    """Why a parameter may lack some state."""
+    needs = ", and only with ema_decay" if name == AVERAGE.name else ""
+    return f"state is made at a parameter's first gradient{needs}"
+
+
+def used_bit(name: str) -> int:
+    """The bit of a parameter's count that says whether a step has written this state."""
+    return {AVERAGE.name: AVERAGE_USED, REMAINDER: 0}.get(name, RULE_STATE_USED)
+
+
+class ParamState(Mapping[str, Any]):
+    """One parameter's live state arrays by name, and its count under "step".
+
+    Assigning a count or an array writes its value through; the arrays themselves never change.
+    """
+
+    def __init__(self, store: StateStore, key: Key, position: int) -> None:
+        self._store, self._key, self._at = store, key, position
+
+    def __getitem__(self, name: str) -> Any:
+        store = self._store
+        if name != "step":
+            if name not in self:
+                raise KeyError(f"parameter {self._key!r} has no {name!r}: {when_made(name)}")
+            return store.arrays[name][self._at]
+        if store.counts is None or self._at >= len(store.counts):
+            return 0
+        with store.backend.active():
+            store.backend.wait()
+            return int(store.counts[self._at, STEPS])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        backend, label = self._store.backend, f"state[{self._key!r}][{name!r}]"
+        if name == "step":
+            count = check_count(label, value, 0)
+            with backend.active():
+                backend.wait()  # on both sides, since steps may run on other streams
+                self._store.grow_counts()[self._at, STEPS] = count
+                backend.wait()
+            return
+        if name not in self:
+            raise ValueError(f"{label}: expected one of {list(self)}; {when_made(name)}")
+        live = self[name]
+        (_, given), (lead, layout), *_ = describe([live, value], lambda _: label, lambda _: False)
+        if lead is None or layout is None:
+            raise TypeError(f"{label}: expected an array, found None")
+        scales = self._store.arrays.get(name + SCALES, {}).get(self._at)
+        if layout[2] != lead[2] and not is_float(lead[2]) and scales is None:
+            raise TypeError(f"{label}: expected dtype {lead[2]}, found {layout[2]}")
+        as_stored = (*layout[:2], named("float32"), layout[3]) if layout[2] == lead[2] else layout
+        check_array(as_stored, backend.device, False, lambda _: label, 0)
+        check_match(layout, lead, lambda _: label, 0)
+        with backend.active():
+            if scales is None or layout[2] == lead[2]:
+                backend.copy(live, given)
+            else:
+                (wide,) = backend.allocate([c_order(live.shape, named("float32"), backend.device)], 0)
+                backend.copy(wide, given)
+                for array, values in zip((live, scales), convert.encoded(backend.download(wide)), strict=True):
+                    backend.upload(array, values)
+            # Otherwise a first step, after skipped ones, would overwrite it.
+            self._store.grow_counts()[self._at, USED] |= used_bit(name)
+        self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names())
+
+    def __len__(self) -> int:
+        return len(self._names())
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _names(self) -> Sequence[str]:
+        return ["step", *(name for name, arrays in self._store.arrays.items() if self._at in arrays)]

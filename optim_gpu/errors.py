@@ -1,0 +1,33 @@
+"""The exceptions, and how a message says where it arose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class BuildError(RuntimeError):
+    """A rule does not compile, or the native backend has no compiler or no place for what it builds."""
+
+
+class CaptureError(RuntimeError, ValueError):
+    """A call that a CUDA graph could not replay, or an edit that a replay would ignore."""
+
+
+class FixedOptionError(AttributeError, ValueError):
+    """An assignment to an option that only the constructor takes."""
+
+    @classmethod
+    def of(cls, name: str, advice: str = "pass it to the constructor") -> FixedOptionError:
+        return cls(f"{name}: it is fixed at construction, and cannot be assigned; {advice}")
+
+
+@contextmanager
+def errors_naming(place: str) -> Iterator[None]:
+    """Says where a refusal arose."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if type(error) not in (TypeError, ValueError):  # a schedule's own
+            raise
+        raise type(error)(f"{place}: {error}").with_traceback(error.__traceback__) from None

@@ -1,0 +1,1 @@
+"""How weights and state are stored: as they are, rounded stochastically, compensated, or in int8."""

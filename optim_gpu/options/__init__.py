@@ -1,0 +1,1 @@
+"""The options of every rule, their checks and their names."""

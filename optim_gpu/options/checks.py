@@ -1,0 +1,188 @@
+"""Checks an option's value. Each check takes the name and the value, and returns the value in its plain form."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..arrays.descriptors import HOST, Array, describe_one, device_name, is_array
+from .naming import hint
+
+#: A learning rate: a number, or a one-element array on the parameters' device.
+Rate: TypeAlias = float | Array
+
+
+def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, Any], float]:
+    def check(name: str, value: Any) -> float:
+        if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+            raise TypeError(f"{name}: expected {expected}, found {type(value).__name__} {value!r}")
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.nan
+        if not accepts(number):
+            raise ValueError(f"{name}: expected {expected}, found {value!r}")
+        return number
+
+    return check
+
+
+non_negative = within("a finite number >= 0", lambda x: 0 <= x < math.inf)
+fraction = within("a number in [0, 1]", lambda x: 0 <= x <= 1)
+finite = within("a finite number", math.isfinite)
+below_one = within("a number in [0, 1)", lambda x: 0 <= x < 1)
+limit = within("a number > 0, or None", lambda x: x > 0)
+_bound = within("a number or None", lambda x: not math.isnan(x))
+
+
+def items_of(value: Any) -> list[Any] | None:
+    """The items of any sequence or 1-d array, and None for anything else. Text is no sequence here."""
+    if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):
+        return list(value.tolist())
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else None
+
+
+def or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name}: expected True or False, found {type(value).__name__} {value!r}")
+    return bool(value)
+
+
+def one_of(*words: str | None) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, str | None) or value not in words:
+            expected = f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
+            message = f"{name}: expected {expected}, found {value!r}{hint(value, [*filter(None, words)])}"
+            raise (ValueError if isinstance(value, str) else TypeError)(message)
+        return value and str(value)
+
+    return check
+
+
+def check_seed(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}: expected an integer, found {type(value).__name__} {value!r}")
+    if not 0 <= int(value) < 2**64:
+        raise ValueError(f"{name}: expected an integer from 0 to 2**64 - 1, found {value}")
+    return int(value)
+
+
+def check_pair_of_bounds(name: str, value: Any) -> tuple[float | None, float | None] | None:
+    if value is None:
+        return None
+    if (sides := items_of(value)) is None:
+        raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {value!r}")
+    if len(sides) != 2:
+        raise ValueError(f"{name}: expected (low, high), found {value!r}")
+    low, high = (or_none(_bound)(f"{name}[{side}]", sides[side]) for side in (0, 1))
+    if not holds_finite((low, high), "float64"):
+        raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {value!r}")
+    return low, high
+
+
+def holds_finite(bounds: tuple[float | None, float | None], real: str) -> bool:
+    """Whether a finite number of a type lies within bounds."""
+    low, high = inward(bounds, real)
+    return low <= high and low != math.inf and high != -math.inf
+
+
+@lru_cache(maxsize=256)
+def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple[float, float]:
+    """The least and the greatest number of a type that lie within bounds."""
+
+    def up(bound: float | None) -> float:
+        if bound is None:
+            return -math.inf
+        tiny = float(np.finfo("float64" if real == "float64" else "float32").tiny)
+        if 0 < abs(bound) < tiny:  # Kernels would flush a subnormal bound to zero.
+            bound = tiny if bound > 0 else 0.0
+        with np.errstate(all="ignore"):
+            near = np.dtype("float32" if real == "bfloat16" else real).type(bound)
+            near = near if float(near) >= bound else np.nextafter(near, type(near)(math.inf))
+        if real == "bfloat16":  # by its bits, which needs no ml_dtypes
+            near = (near.view(np.uint32) + np.uint32(0xFFFF * (near > 0)) & np.uint32(0xFFFF0000)).view(np.float32)
+        return float(near)
+
+    low, high = bounds or (None, None)
+    return up(low), 0.0 - up(None if high is None else -high)
+
+
+def number_like(name: str, default: Any) -> Callable[[str, Any], float]:
+    return finite if math.copysign(1, finite(name, default)) < 0 else non_negative
+
+
+def several(checks: list[Callable[[str, Any], float]], name: str, value: Any) -> tuple[float, ...]:
+    if (items := items_of(value)) is None or len(items) != len(checks):
+        kind = TypeError if items is None else ValueError
+        raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {value!r}")
+    return tuple(check(f"{name}[{at}]", items[at]) for at, check in enumerate(checks))
+
+
+RATE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+#: The dtypes of one-element arrays, in the order of Number::Kind in kernels/tables.cuh.
+NUMBER_TYPES = (*RATE_TYPES, np.dtype(np.int32), np.dtype(np.int64))
+MAX_COUNT = 2**62  #: which leaves room to count on
+_positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
+
+
+def check_rate(lr: Any, device: int, check: Callable[[str, Any], float] = non_negative) -> Rate:
+    """Return a float, or a one-element array that is read when the step runs."""
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
+    return _number_or_array("lr", lr, device, check)
+
+
+def check_scale(scale: Any, device: int) -> float | Array:
+    return _number_or_array("grad_scale", scale, device, _positive)
+
+
+def _number_or_array(name: str, given: Any, device: int, check: Callable[[str, Any], float]) -> float | Array:
+    if not is_array(given):
+        return check(name, given)
+    array = _one_element(name, given, device, RATE_TYPES)
+    if device == HOST:
+        check(name, array.item())
+    return array
+
+
+def check_step(step: Any, device: int) -> int | Array:
+    """Return a function's step: an int, or a one-element array that is read when the step runs."""
+    if type(step) is int and 1 <= step <= MAX_COUNT:
+        return step
+    if not is_array(step):
+        return check_count("step", step, 1)
+    array = _one_element("step", step, device, NUMBER_TYPES)
+    if device == HOST:
+        value = array.item()
+        check_count("step", int(value) if float(value).is_integer() else value, 1)
+    return array
+
+
+def check_count(name: str, count: Any, least: int) -> int:
+    if type(count) is not int and (isinstance(count, bool) or not isinstance(count, numbers.Integral)):
+        raise TypeError(f"{name}: expected an integer >= {least}, found {type(count).__name__} {count!r}")
+    if not least <= int(count) <= MAX_COUNT:
+        raise ValueError(f"{name}: expected an integer from {least} to 2**62, found {count}")
+    return int(count)
+
+
+def _one_element(name: str, given: Array, device: int, dtypes: tuple[np.dtype[Any], ...]) -> Array:
+    array, layout, _ = describe_one(given, name)
+    if array.size != 1:
+        raise ValueError(f"{name}: expected a number or an array of one element, found shape {array.shape}")
+    if array.dtype not in dtypes:
+        raise TypeError(f"{name}: expected an array of {' or '.join(map(str, dtypes))}, found {array.dtype}")
+    if layout[3] != device:
+        raise ValueError(
+            f"{name}: expected a number or an array on {device_name(device)}, found one on {device_name(layout[3])}"
+        )
+    return array

@@ -1,0 +1,1 @@
+"""From checked layouts and options to a plan: the kernel variants and the passes of a step."""

@@ -1,0 +1,61 @@
+"""Refuses arrays that a step cannot take. Overlap has a module of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays.descriptors import Label, Layout, device_name
+from ..arrays.dtypes import FLOATS, computed, is_float
+from ..options.checks import RATE_TYPES, holds_finite
+from .overlap import overlaps_itself
+
+
+def check_array(layout: Layout, device: int, written: bool, label: Label, at: int) -> None:
+    """Check what concerns one array alone."""
+    shape, strides, dtype, found = layout
+    if not is_float(dtype):
+        order = "" if dtype.isnative else " in non-native byte order"
+        raise TypeError(f"{label(at)}: expected {', '.join(FLOATS[:-1])} or {FLOATS[-1]}, found {dtype.name}{order}")
+    if found != device:
+        raise ValueError(f"{label(at)}: expected an array on {device_name(device)}, found one on {device_name(found)}")
+    if written and overlaps_itself(layout):
+        raise ValueError(
+            f"{label(at)}: expected each element to have its own memory, since it is written, "
+            f"but shape {shape} with strides {strides} overlaps itself"
+        )
+
+
+def check_match(layout: Layout, lead: Layout, label: Label, at: int) -> None:
+    """Check an array against the parameter that it belongs to."""
+    (shape, _, dtype, _), (lead_shape, _, lead_dtype, _) = layout, lead
+    if shape != lead_shape:
+        raise ValueError(f"{label(at)}: expected shape {lead_shape}, found {shape}")
+    if (dtype.kind == "c") != (lead_dtype.kind == "c"):
+        kind = "complex" if lead_dtype.kind == "c" else "real"
+        raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead_dtype}, found {dtype}")
+
+
+def check_scalar(layout: Layout, label: Label, at: int) -> None:
+    if math.prod(layout[0]) != 1:
+        raise ValueError(f"{label(at)}: expected an array of one element, found shape {layout[0]}")
+    if layout[2] not in RATE_TYPES:
+        raise TypeError(f"{label(at)}: expected float32 or float64, found {layout[2]}")
+
+
+def check_state_dtype(state_dtype: str, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
+    for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
+        if computed(dtype) != np.float32:
+            raise TypeError(f"state_dtype: expected None beside {label(at)}, which is {dtype}; found {state_dtype!r}")
+
+
+def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
+    """Check that bounds leave each parameter a value to take."""
+    for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
+        if dtype.kind == "c":
+            raise TypeError(f"bounds: expected real parameters, but {label(at)} is {dtype}")
+        if not holds_finite(bounds, dtype.name):
+            raise ValueError(f"bounds: expected them to hold a finite {dtype}, for {label(at)}; found {bounds}")

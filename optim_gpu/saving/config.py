@@ -1,0 +1,57 @@
+"""Writes an optimizer's options as plain JSON. `spelling` reads them back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .. import schedules
+from ..arrays.descriptors import is_array
+from ..engine.engine import Engine
+from ..options.checks import non_negative
+from ..scaler import LossScaler
+
+SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__}
+
+
+def configuration(engine: Engine) -> dict[str, Any]:
+    """A lone group's options stand at the top. Several groups list where they depart from the constructor's."""
+    engine.refresh()
+    params, state = engine.params, engine.state
+    top = params.inherited() if len(params.groups) > 1 else params.groups[0].view
+    with state.backend.active():
+        state.backend.wait()
+        shared = plain_options(top)
+        config = {"type": state.rule.type, **shared, "skip_nonfinite": params.whole.skip_nonfinite}
+        config["grad_scale"] = plain("grad_scale", engine.grad_scale)
+        if len(params.groups) > 1:
+            config["param_groups"] = [
+                {"params": list(group.keys)}
+                | {name: value for name, value in plain_options(group.view).items() if value != shared[name]}
+                for group in params.groups
+            ]
+    return config
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(name, value) for name, value in options.items() if name != "params"}
+
+
+def plain(name: str, value: Any) -> Any:
+    """A checked value as JSON, which has no infinity, no tuple, and no key but text."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if is_array(value):
+        return non_negative(name, value.item())
+    if isinstance(value, tuple | list):
+        return [plain(name, each) for each in value]
+    if isinstance(value, Mapping):
+        return dict(value) if all(isinstance(key, str) for key in value) else [list(pair) for pair in value.items()]
+    if isinstance(value, LossScaler):
+        return {"type": "LossScaler", **value._arguments()}
+    if type(value) in SCHEDULES.values():
+        return {"type": type(value).__name__} | {field: plain(name, each) for field, each in vars(value).items()}
+    if callable(value):
+        raise TypeError(f"{name}: expected one of og.schedules, which can be written down; found {value!r}")
+    return value if math.isfinite(value) else str(value)

@@ -1,0 +1,150 @@
+"""A checkpoint as a safetensors file. Tensors are named by position, so a parameter may have any name."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+import stat
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import named
+from ..threads import in_threads
+from .snapshot import Unread, check_version, field
+
+#: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
+_REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}
+_COMPLEX = {"F32": "complex64", "F64": "complex128"}
+
+
+def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    metadata = {name: str(saved.pop(name)) for name in ("format_version", "type")}
+    tensors, params = {}, []
+    for at, (key, arrays) in enumerate(saved.pop("state").items()):
+        step = arrays.pop("step")
+        params.append({"key": key, **saved["params"][key], "step": step, "state": list(arrays)})
+        for name, array in arrays.items():
+            tensors[f"{at}.{name}"] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+    metadata["optimizer"] = json.dumps(saved | {"params": params}, allow_nan=False, separators=(",", ":"))
+    checksums = dict(zip(tensors, in_threads(_checksum, tensors.values()), strict=True))
+    metadata["crc32"] = json.dumps(checksums | {"optimizer": zlib.crc32(metadata["optimizer"].encode())})
+    with _replacing(path) as draft:
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))
+            raise (OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))) from error
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8))
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[str]:
+    """A draft beside a file, which takes that file's place and permissions once it is whole on the disk."""
+    target = os.path.realpath(os.fsdecode(path))
+    if os.path.exists(target) and not os.path.isfile(target):
+        code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
+        raise OSError(code, "expected a regular file or a new name", os.fspath(path))
+    draft = os.path.join(os.path.dirname(target), f".{os.urandom(6).hex()}.part")
+    try:
+        open(draft, "xb").close()
+        mode = stat.S_IMODE(os.stat(target if os.path.exists(target) else draft).st_mode)
+        yield draft
+        _sync(draft, os.O_RDWR)
+        os.chmod(draft, mode)  # safetensors leaves it readable by its owner alone.
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) if error.errno else error from None
+    finally:
+        with suppress(OSError):
+            os.remove(draft)
+    with suppress(OSError):  # Not every system can sync a folder.
+        _sync(os.path.dirname(target), os.O_RDONLY)
+
+
+def _sync(path: str, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """The file as a `state_dict` whose arrays are still unread."""
+    from safetensors import SafetensorError, safe_open
+
+    open(os.fspath(path), "rb").close()  # for the usual errors, which safetensors garbles
+    try:
+        # Mapped pages would count as a copy, and a file that shrank under them would kill the process.
+        file = safe_open(os.fsdecode(path), framework="np", backend="pread")
+    except SafetensorError as error:
+        found = f"a truncated or other one ({error})"
+        raise ValueError(f"{os.fspath(path)}: expected a whole safetensors file, found {found}") from None
+    with file:
+        try:
+            saved = _describe(file)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+        try:
+            yield saved
+        except SafetensorError as error:
+            raise OSError(f"{os.fspath(path)}: reading failed halfway; state may be partly replaced") from error
+
+
+def _describe(file: Any) -> dict[str, Any]:
+    metadata = file.metadata() or {}
+    if "format_version" not in metadata:
+        raise ValueError("expected a checkpoint of optim_gpu, found a safetensors file without 'format_version'")
+    version = metadata["format_version"]
+    check_version(version := int(version) if version.isdecimal() else version)
+    saved = _parsed(metadata, "optimizer")
+    checksums = _parsed(metadata, "crc32") if "crc32" in metadata else None  # The first release wrote none.
+    listed = field(saved, "params", list)
+    names = [f"{at}.{name}" for at, param in enumerate(listed) for name in field(param, "state", list)]
+    for name in set(names) ^ set(file.keys()):
+        raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {name!r}")
+    _verify("optimizer", checksums, lambda: zlib.crc32(metadata["optimizer"].encode()))
+    params, state = {}, {}
+    for at, param in enumerate(listed):
+        arrays = {name: _unread(file, f"{at}.{name}", param, checksums) for name in param["state"]}
+        params[param.get("key")], state[param.get("key")] = param, {"step": param.get("step"), **arrays}
+    return {**saved, "format_version": version, "type": metadata.get("type"), "params": params, "state": state}
+
+
+def _parsed(metadata: Mapping[str, str], key: str) -> Any:
+    try:
+        return json.loads(field(metadata, key, str))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"expected JSON under {key!r}, found damaged text ({error})") from None
+
+
+def _verify(name: str, checksums: object, compute: Callable[[], int]) -> None:
+    if checksums is not None and field(checksums, name, int) != compute():
+        raise ValueError(
+            f"expected {name!r} to match its checksum, found it damaged. "
+            "If you edited the file, remove 'crc32' from its metadata"
+        )
+
+
+def _unread(file: Any, name: str, param: Mapping[str, Any], checksums: object) -> Unread:
+    tensor, read = file.get_slice(name), partial(file.get_tensor, name)
+    shape, code = tuple(tensor.get_shape()), tensor.get_dtype()
+    verify = partial(_verify, name, checksums, lambda: _checksum(read()))
+    if code in _COMPLEX and param.get("dtype") == _COMPLEX[code] and shape[-1:] == (2,):
+        return Unread(shape[:-1], _COMPLEX[code], lambda: read().view(_COMPLEX[code])[..., 0], verify)
+    return Unread(shape, named(_REAL[code]).name if code == "BF16" else _REAL.get(code, code), read, verify)

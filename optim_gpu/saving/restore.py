@@ -1,0 +1,170 @@
+"""Restores a checkpoint. Everything is checked before anything is changed."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..arrays.descriptors import Array, Layout
+from ..backends.base import AVERAGE_USED, STEPS, USED
+from ..engine.engine import Engine
+from ..engine.parameters import Parameters
+from ..engine.state import StateStore, used_bit
+from ..formats import convert
+from ..options.checks import check_count, flag
+from ..plan import operands
+from ..plan.checks import check_state_dtype
+from ..plan.settings import settle
+from ..rule import AVERAGE, REMAINDER, SCALES, Options
+from ..threads import in_threads
+from .restore_options import LiveOptions, SavedOptions
+from .snapshot import Unread, check_version, dtype_name, field
+
+
+def restore(
+    engine: Engine,
+    saved: Mapping[str, Any],
+    source: str,
+    with_options: bool = True,
+    checked: Callable[[], None] = lambda: None,
+) -> None:
+    """`checked` is called between the checks and the first change, and may raise."""
+    read_options = SavedOptions if flag("options", with_options) else LiveOptions
+    engine.refresh()
+    store, backend = engine.state, engine.state.backend
+    with backend.active():
+        backend.wait()  # on both sides, since steps may run on other streams
+        try:
+            check_version(field(saved, "format_version", int))
+            if saved.get("type") != store.rule.type:
+                raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {saved.get('type')!r}")
+            state, options = _State(engine.params, saved), read_options(engine, saved)
+            state.check_arrays(options.params, saved)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{source}: {error}") from None
+        for message in options.warnings(engine):
+            warnings.warn(f"{source}: {message}", stacklevel=3)
+        state.convert(options.params)
+        checked()
+        state.write(store, options.params)
+        options.write(engine)
+        backend.wait()
+
+
+def _saved_formats(params: Parameters, saved: Mapping[str, Any]) -> list[Options]:
+    """For each parameter, options with the `rounding` and `state_dtype` that shaped its saved state."""
+    by_key: dict[Any, Options] = {}
+    for group in field(saved, "param_groups", list):
+        keys = field(group, "params", list)
+        formats = {name: group[name] for name in ("rounding", "state_dtype") if name in group}
+        by_key |= dict.fromkeys(keys, settle(params.whole.rule, formats).options)
+    for key, layout in zip(params.keys, params.arrays.layouts, strict=True):
+        if key not in by_key:
+            raise ValueError(f"param_groups: expected parameter {key!r} in one of them, found it in none")
+        if by_key[key].state_dtype:
+            check_state_dtype(by_key[key].state_dtype, [layout], lambda _: "one of the parameters")
+    return [by_key[key] for key in params.keys]
+
+
+class _State:
+    """A checkpoint's arrays and counts, checked against the parameters."""
+
+    def __init__(self, params: Parameters, saved: Mapping[str, Any]) -> None:
+        described, state = field(saved, "params", dict), field(saved, "state", dict)
+        for keys in (described, state):
+            for key in keys.keys() ^ params.positions.keys():
+                raise ValueError(f"expected the same parameters, found {'also' if key in keys else 'no'} {key!r}")
+        self._calls = check_count("calls", saved.get("calls"), 0)
+        self._counts = np.zeros((len(params.keys), 2), np.int64)
+        self._arrays: dict[tuple[str, int], Array | Unread] = {}
+        for at, (key, param) in enumerate(zip(params.keys, filter(None, params.arrays.layouts), strict=True)):
+            label, record = f"parameter {key!r}", described[key]
+            _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
+            self._counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
+            for name in state[key].keys() - {"step"}:
+                self._arrays[name, at] = array = state[key][name]
+                if type(array) not in (np.ndarray, np.memmap, Unread):
+                    raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
+                self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
+        self._names = [state[key].keys() - {"step"} for key in params.keys]
+
+    def check_arrays(self, params: Parameters, saved: Mapping[str, Any]) -> None:
+        """Their formats follow from the saved options. A file's are read once here, for their checksums."""
+        rule = params.whole.rule
+        always = {each.name for each in rule.states if not each.needed_by}
+        for at, formats in enumerate(_saved_formats(params, saved)):
+            key, found = params.keys[at], self._names[at]
+            allowed = operands.layouts(rule, formats, params.arrays.layouts[at])
+            parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
+            if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):
+                raise ValueError(f"parameter {key!r}: expected a whole state out of {[*allowed]}, found {[*found]}")
+            for name in found:
+                array = self._arrays[name, at]
+                _check_like(f"{name} of parameter {key!r}", array.shape, array.dtype, allowed[name])
+        in_threads(operator.call, [x.verify for x in self._arrays.values() if isinstance(x, Unread) and x.verify])
+
+    def convert(self, params: Parameters) -> None:
+        """Bring the arrays into the formats of these options, where the saved ones differ."""
+        rule, arrays = params.whole.rule, self._arrays
+        self._settings = [group.tuning.settings for group in params.groups for _ in group.keys]
+        self._layouts = [
+            operands.layouts(rule, settings.options, param)
+            for settings, param in zip(self._settings, params.arrays.layouts, strict=True)
+        ]
+        for at, layouts in enumerate(self._layouts):
+            if REMAINDER not in layouts:
+                arrays.pop((REMAINDER, at), None)
+            for name in [*(each.name for each in rule.states), REMAINDER]:
+                if (name, at) not in arrays or dtype_name(arrays[name, at].dtype) == dtype_name(layouts[name][2]):
+                    continue
+                values = _values(arrays[name, at])
+                if name == REMAINDER:
+                    values = convert.in_other_width(values, params.arrays.owners[at].dtype)
+                elif (name + SCALES, at) in arrays:
+                    values = convert.decoded(values, _values(arrays.pop((name + SCALES, at))))
+                elif name + SCALES in layouts:
+                    values, arrays[name + SCALES, at] = convert.encoded(values)
+                arrays[name, at] = values.astype(layouts[name][2], copy=False)
+
+    def write(self, store: StateStore, params: Parameters) -> None:
+        backend = store.backend
+        # Arrays in another format than the saved options call for are given up.
+        staying = {
+            (name, at): array
+            for name, arrays in store.arrays.items()
+            for at, array in arrays.items()
+            if name in self._layouts[at] and array.dtype == self._layouts[at][name][2]
+        }
+        # New arrays come first and join when all are filled, so a lack of memory changes nothing.
+        lacking = {(name, at): self._layouts[at][name] for name, at in self._arrays.keys() - staying.keys()}
+        made = store.allocate(lacking, 0, params.arrays)
+        for place, array in made.items():
+            backend.upload(array, _values(self._arrays[place]))
+        backend.upload(store.grow_counts(), self._counts)
+
+        for (name, at), array in staying.items():
+            if (name, at) in self._arrays:
+                backend.upload(array, _values(self._arrays[name, at]))
+            else:
+                store.start_again(name, at, self._settings[at], params.arrays.owners[at])
+        store.arrays = {name: {} for name in store.arrays}
+        for (name, at), array in (staying | made).items():
+            store.arrays[name][at] = array
+        # A replay would use them unseen, so under a graph they count as made.
+        store.calls, store.reset = self._calls, set() if params.edits.locked else staying.keys() - self._arrays.keys()
+        store.unstarted = {at for at in store.arrays[AVERAGE.name] if not self._counts[at, USED] & AVERAGE_USED}
+        store.clear_outcome()
+
+
+def _values(array: Array | Unread) -> Array:
+    """One array at a time is read. Holding them all would take several times as long, in page faults."""
+    return array.read() if isinstance(array, Unread) else array
+
+
+def _check_like(label: str, shape: tuple[int, ...], dtype: object, like: Layout) -> None:
+    if shape != like[0] or dtype_name(dtype) != dtype_name(like[2]):
+        raise ValueError(f"{label}: expected {like[2]} of shape {like[0]}, found {dtype} of shape {shape}")

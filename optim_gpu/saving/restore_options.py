@@ -1,0 +1,140 @@
+"""Restores a checkpoint's options, and tells the caller where they part from those that were chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..arrays.descriptors import Array, is_array
+from ..engine.engine import Engine
+from ..engine.groups import SCHEDULABLE, Whole
+from ..engine.parameters import Parameters
+from ..options.checks import check_count, check_rate, check_scale
+from ..scaler import LossScaler
+from .snapshot import SCHEDULE, field
+from .spelling import read_option
+
+
+class LiveOptions:
+    """For ``options=False``. A scaler's scale and streak are state, and so are still restored."""
+
+    def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
+        self.params, self._streak = engine.params, check_count("streak", saved.get("streak"), 0)
+        self._scaler = read_option(engine.state.rule, "grad_scale", saved.get("grad_scale"))
+
+    def warnings(self, engine: Engine) -> Iterator[str]:
+        return iter(())
+
+    def write(self, engine: Engine) -> None:
+        if (scaling := engine.state.scaling) and isinstance(self._scaler, LossScaler):
+            scaling.scale.fill(self._scaler.scale.item())
+            scaling.streak.fill(self._streak)
+        engine.restart(self.params)
+
+
+class SavedOptions:
+    """A checkpoint's options, beside the schedules, arrays and scaler that the caller's loop may hold."""
+
+    def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
+        live, listed = engine.params, field(saved, "param_groups", list)
+        self._rule, self._device = live.whole.rule, live.device
+        self._streak = check_count("streak", saved.get("streak"), 0)
+        self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
+        self._unlike: set[str] = set()  #: the options in which this run will part from the saved one
+        scale = read_option(self._rule, "grad_scale", saved.get("grad_scale"))
+        self.scale = self._check_scale(scale, engine.grad_scale)
+
+        if len(listed) != len(live.groups):
+            raise ValueError(f"param_groups: expected {len(live.groups)}, as in this optimizer; found {len(listed)}")
+        groups = []
+        for group, own in zip(live.groups, listed, strict=True):
+            with group.named_in_errors():
+                for key in set(field(own, "params", list)) ^ set(group.keys):
+                    raise ValueError(f"expected the same parameters, found {key!r} on one side only")
+                if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
+                    self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
+                groups.append(self._merged(own, group.view) | {"params": group.arrays()})
+            self._unlike |= {name for name in SCHEDULABLE if own.get(name) == SCHEDULE} ^ group.schedules.keys()
+        defaults = self._merged(field(saved, "defaults", dict), live.defaults)
+        lr, saved_lr = defaults.get("lr"), saved["defaults"].get("lr", SCHEDULE)
+        if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
+            self._write_later("lr", lr, check_rate(saved_lr, self._device))
+        whole = Whole.of(self._rule, defaults, self.scale, saved.get("skip_nonfinite"))
+        self.params = Parameters.of(whole, groups, defaults, live.edits)
+
+    def warnings(self, engine: Engine) -> Iterator[str]:
+        """It raises if a captured graph would ignore these options."""
+        if _replayed(self.params, self.scale) != _replayed(engine.params, engine.grad_scale):
+            engine.params.edits.check()
+        if unlike := ", ".join(sorted(self._unlike)):
+            yield f"only one of the two runs has a schedule or scaler for {unlike}, which stays as it is"
+        if replaced := {name: f"{name}={old!r} by {new!r}" for name, old, new in self._replaced(engine) if old != new}:
+            listed = ", ".join(replaced.values())
+            yield f"the saved options replace {listed}. To keep this optimizer's, use load(..., options=False)"
+
+    def _replaced(self, engine: Engine) -> Iterator[tuple[str, Any, Any]]:
+        """Each option that the caller chose, with its value now and after the load."""
+        live, saved = engine.params, self.params
+        for old, new in zip(live.groups, saved.groups, strict=True):
+            for name, value in old.chosen().items():
+                # Where both runs were made alike, the saved one has edited the option since. That is a plain resume.
+                made = [each.defaults.get(name, SCHEDULE) for each in (live, saved)]
+                if any(is_array(each) or each != value for each in made):
+                    yield name, value, new.view[name]
+        if isinstance(engine.grad_scale, float):
+            yield "grad_scale", engine.grad_scale, self.scale
+        if live.whole.skip_nonfinite:
+            yield "skip_nonfinite", True, saved.whole.skip_nonfinite
+
+    def _check_scale(self, saved: Any, live: Any) -> Any:
+        if isinstance(saved, LossScaler):
+            if not isinstance(live, LossScaler):
+                raise ValueError("grad_scale: expected a LossScaler, as the saved optimizer had; found none")
+            return saved
+        if isinstance(live, LossScaler):
+            self._unlike.add("grad_scale")
+        if saved is not None:
+            saved = check_scale(saved, self._device)
+            if is_array(live):
+                self._write_later("grad_scale", live, saved)
+        return live if isinstance(live, LossScaler) or is_array(live) else saved
+
+    def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        scheduled = {name for name in SCHEDULABLE if saved.get(name) == SCHEDULE}
+        stay = {name: value for name, value in live.items() if callable(value) or is_array(value) or name in scheduled}
+        taken = [name for name in saved if name not in (*stay, *scheduled, "params")]
+        return stay | {name: read_option(self._rule, name, saved[name]) for name in taken}
+
+    def _write_later(self, name: str, array: Array, number: float) -> None:
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            if array.item() != number:
+                raise ValueError(f"{name}: expected a writable array to take {number}, found a read-only one")
+        elif self._numbers.setdefault(id(array), (array, number))[1] != number:
+            raise ValueError(f"{name}: expected one value for groups that share an array, found {number} and another")
+
+    def write(self, engine: Engine) -> None:
+        store = engine.state
+        for array, number in self._numbers.values():
+            array.fill(number)
+        if store.scaler and (scaling := store.scaling) and self.scale is not store.scaler:
+            scaling.scale.fill(self.scale.scale.item())
+            scaling.streak.fill(self._streak)
+            store.scaling = self.scale._scaling._replace(scale=scaling.scale, streak=scaling.streak)
+            store.scaler._attach(store.backend, store.scaling)
+        elif isinstance(store.grad_scale, float):
+            store.grad_scale = self.scale or 1.0
+        for group, earlier in zip(self.params.groups, engine.params.groups, strict=True):
+            group.succeed(earlier)
+        engine.restart(self.params)
+
+
+def _replayed(params: Parameters, scale: object) -> object:
+    """The values that a captured graph goes on using."""
+
+    def fixed(number: object) -> object:
+        return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
+
+    groups = [(group.tuning.settings.numbers, group.members, fixed(group.tuning.lr)) for group in params.groups]
+    return params.whole, groups, fixed(scale)

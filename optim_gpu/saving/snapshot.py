@@ -1,0 +1,78 @@
+"""Takes a checkpoint of an optimizer. docs/checkpoints.md describes the format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from ..arrays.descriptors import Array
+from ..backends.base import STEPS, USED
+from ..engine.engine import Engine
+from ..engine.state import used_bit
+from .config import plain, plain_options
+
+VERSION = 1
+SCHEDULE = "schedule"  #: stands for a callable, which a checkpoint does not carry
+T = TypeVar("T")
+#: NumPy takes microseconds to spell a dtype.
+dtype_name: Callable[[Any], str] = lru_cache(maxsize=32, typed=True)(str)
+
+
+class Unread(NamedTuple):
+    """An array in a file. It takes no memory until its shape and dtype have been accepted."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Array]
+    verify: Callable[[], None] | None = None  #: raises ValueError if its bytes are not those that were saved
+
+
+def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
+    """Without `copy`, the arrays may be the live ones."""
+    engine.refresh()
+    params, store, backend = engine.params, engine.state, engine.state.backend
+    with backend.active():
+        backend.wait()
+        counts = [] if store.counts is None else backend.download(store.counts).tolist()
+        saved = {"format_version": VERSION, "type": store.rule.type, "calls": store.calls, **_options(engine)}
+        saved |= {"params": {}, "state": {}}
+        for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
+            count = counts[at] if at < len(counts) else (0, 0)
+            live = {name: arrays[at] for name, arrays in store.arrays.items() if at in arrays}
+            live = {name: array for name, array in live.items() if (name, at) not in store.reset}
+            unused = [name for name in live if used_bit(name) & ~count[USED]]
+            saved["params"][key] = {"shape": list(param.shape), "dtype": dtype_name(param.dtype), "unused": unused}
+            saved["state"][key] = state = {"step": count[STEPS]}
+            for name, array in live.items():
+                values = backend.download(array)
+                state[name] = values.copy() if copy and values is array else values
+    return saved
+
+
+def _options(engine: Engine) -> dict[str, Any]:
+    params, store = engine.params, engine.state
+    return {
+        "skip_nonfinite": params.whole.skip_nonfinite,
+        "grad_scale": plain("grad_scale", engine.grad_scale),
+        "streak": int(store.scaling.streak) if store.scaling else 0,
+        "defaults": _carried(params.defaults),
+        "param_groups": [{"params": list(group.keys), **_carried(group.options())} for group in params.groups],
+    }
+
+
+def _carried(options: Mapping[str, Any]) -> dict[str, Any]:
+    return plain_options({name: SCHEDULE if callable(value) else value for name, value in options.items()})
+
+
+def check_version(version: object) -> None:
+    if type(version) is not int or not 1 <= version <= VERSION:
+        newer = type(version) is int and version > VERSION
+        raise ValueError(f"expected format version {VERSION}, found {version!r}" + newer * ", from a newer optim_gpu")
+
+
+def field(record: object, name: str, kind: type[T]) -> T:
+    value = record.get(name) if isinstance(record, Mapping) else None
+    if not isinstance(value, kind):
+        raise ValueError(f"expected a checkpoint of optim_gpu, found {type(value).__name__} under {name!r}")
+    return value

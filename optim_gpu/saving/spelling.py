@@ -1,0 +1,185 @@
+"""Reads options as people type them. Text is only matched: none is evaluated, and none outlives the checks."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias
+
+from .. import backends
+from ..errors import errors_naming
+from ..options.checks import items_of
+from ..options.naming import OTHER_NAMES, folded, hint, spellings, squeezed
+from ..options.table import CONVENTIONS, ROUNDINGS, STATE_DTYPES
+from ..rule import Rule
+from ..scaler import LossScaler
+from .config import SCHEDULES
+
+Pairs: TypeAlias = Iterable[tuple[Any, Any]]
+
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NOTHING = ("none", "null", "~")
+_WORDS = {"convention": CONVENTIONS, "clip_scope": ("global", "array"), "backend": backends.NAMES}
+_WORDS |= {"rounding": ROUNDINGS, "state_dtype": STATE_DTYPES}
+_MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
+#: Names that a configuration may not use for ours, however alike they look.
+_TRAPS = ("clipnorm", "decay")
+
+
+class Refusals(list[Exception]):
+    """Gathers all that is wrong with a configuration, so that one message can list it."""
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            self.append(error)
+
+    def raise_any(self) -> None:
+        if len(self) > 1:
+            raise ValueError("\n- ".join([f"the configuration has {len(self)} problems:", *map(str, self)]))
+        if self:
+            raise self[0]
+
+
+def choice(what: str, word: object, known: Iterable[str]) -> str:
+    names = list(known)
+    by_spelling = spellings(sorted(names, key=lambda name: name == word))  # Exact ones win.
+    if not isinstance(word, str) or squeezed(word) not in by_spelling:
+        message = f"{what}: expected one of {', '.join(names)}, found {word!r}{hint(word, names)}"
+        raise (ValueError if isinstance(word, str) else TypeError)(message)
+    return by_spelling[squeezed(word)]
+
+
+def by_name(
+    pairs: Pairs, known: Collection[str], owner: str, refusals: Refusals, aliases: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """Values under the known names that their keys stand for."""
+    names, found, keys = spellings(known, aliases), dict[str, Any](), dict[str, Any]()
+    unexplained = []
+    for key, value in pairs:
+        if (word := folded(str(key))) in _TRAPS and word not in known:
+            advice = hint(word, known) or f"; {OTHER_NAMES[word].note}"
+            refusals.append(ValueError(f"{key}: expected a name with one meaning{advice}"))
+        elif (name := names.get(squeezed(key))) is None and (advice := hint(key, known, aliases)):
+            refusals.append(ValueError(f"{owner} has no option {key!r}{advice}"))
+        elif name is None:
+            unexplained.append(repr(key))
+        elif name in found:
+            refusals.append(ValueError(f"{name}: expected it once, found it as {keys[name]!r} and as {key!r}"))
+        else:
+            found[name], keys[name] = value, key
+    if unexplained:
+        message = f"{owner} has no option {' or '.join(unexplained)}; expected one of {', '.join(known)}"
+        refusals.append(ValueError(message))
+    return found
+
+
+def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> tuple[str, Pairs]:
+    """The name under "type", and the other items."""
+    types = [value for key, value in mapping.items() if squeezed(key) == "type"]
+    if len(types) != 1:
+        raise ValueError(f"{owner}: expected one key 'type' ({', '.join(known)}), found the keys {[*mapping]}")
+    return choice("type", types[0], known), [item for item in mapping.items() if squeezed(item[0]) != "type"]
+
+
+def read_option(rule: Rule, name: str, value: Any) -> Any:
+    """A value in the form that a constructor takes. The constructor checks it."""
+    default = rule.all_options[name].default if name in rule.all_options else None
+    if name == "skip_nonfinite" or isinstance(default, bool):
+        return read_flag(name, value)
+    if isinstance(value, str) and folded(value) in _NOTHING:
+        return None
+    if name == "seed":  # A float could not hold every one.
+        return (
+            int(value)
+            if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
+            else read_count(name, value)
+        )
+    if name in _WORDS and (name != "state_dtype" or isinstance(value, str)):
+        return None if value is None else choice(name, value, _WORDS[name])
+    if name == "bounds" or isinstance(default, tuple):
+        return _read_list(name, value, read_number, pair=default is None or len(default) == 2)
+    if name == "lr_mult" and (isinstance(value, Mapping) or items_of(value) is not None):
+        return _read_factors(value)
+    return _read_made(name, value) if isinstance(value, Mapping) else read_number(name, value)
+
+
+def read_flag(name: str, value: Any) -> Any:
+    if type(value) is int or isinstance(value, str):
+        if folded(str(value)) not in _FLAGS:
+            raise ValueError(f"{name}: expected true or false, found {value!r}")
+        return _FLAGS[folded(str(value))]
+    return value
+
+
+def read_number(name: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = folded(value).replace(".inf", "inf")  # as YAML has it
+    if text in _NOTHING:
+        return None
+    if text.isascii():
+        with suppress(ValueError):
+            return float(text)
+    if re.fullmatch(r"[-+\d.e]*(,[-+\d.e ]+)+", text):
+        raise ValueError(
+            f"{name}: expected one number, found {value!r}, whose comma is ambiguous: "
+            "write a point for decimals, and nothing between thousands"
+        )
+    raise ValueError(f"{name}: expected a number such as 0.001 or 1e-3, found {value!r}")
+
+
+def read_count(name: str, value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}\.\d{3}", folded(value)):
+        raise ValueError(f"{name}: expected a whole number, found {value!r}, whose point is ambiguous: leave it out")
+    number = read_number(name, value)
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: bool = False) -> Any:
+    if isinstance(value, str):
+        text = folded(value)
+        inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+        items = re.split(r"\s*,\s*" if "," in inner else r"\s+", inner.strip()) if inner else []
+        # "1,000, 2,000" and "0,9 0,99" may hold two numbers or four.
+        if (pair and len(items) != 2) or (re.search(r"\d,\d", inner) and " " in inner.strip()):
+            raise ValueError(
+                f"{name}: expected {'two ' * pair}numbers between commas, with points for decimals; found {value!r}"
+            )
+        value = items
+    if (listed := items_of(value)) is not None:
+        return tuple(read(f"{name}[{at}]", each) for at, each in enumerate(listed))
+    return value
+
+
+def _read_factors(value: Any) -> dict[Any, Any]:
+    """JSON has no integer keys, so factors by position come as pairs."""
+    pairs: list[Any] = [items_of(pair) or () for pair in (value.items() if isinstance(value, Mapping) else value)]
+    keyed = all(len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
+    if not keyed or len(dict(pairs)) < len(pairs):
+        raise ValueError(f"lr_mult: expected a number, or [key, factor] pairs with each key once; found {value!r}")
+    return {key: read_number(f"lr_mult[{key!r}]", factor) for key, factor in pairs}
+
+
+def _read_made(name: str, mapping: Mapping[Any, Any]) -> Any:
+    """A schedule or a loss scaler."""
+    kind, pairs = take_type(mapping, ["LossScaler"] if name == "grad_scale" else SCHEDULES, name)
+    signature = inspect.signature(_MADE[kind])
+    with errors_naming(name):
+        given = by_name(pairs, signature.parameters, kind, refusals := Refusals())
+        refusals.raise_any()
+        signature.bind(**given)
+        return _MADE[kind](**{field: _read_field(field, value) for field, value in given.items()})
+
+
+def _read_field(field: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return _read_made(field, value)
+    read = read_count if field in ("steps", "interval", "boundaries") else read_number
+    if field in ("boundaries", "values"):
+        return _read_list(field, value, read)
+    return read_flag(field, value) if field == "staircase" else read(field, value)

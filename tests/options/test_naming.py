@@ -1,0 +1,74 @@
+"""A message names the option that was meant, or none."""
+
+import numpy as np
+import pytest
+
+import optim_gpu as og
+from optim_gpu.options.naming import OTHER_NAMES
+from optim_gpu.options.table import CONVENTIONS, STATE_DTYPES
+
+
+def messages(rule, name):
+    """Of the class and of `from_config`, unless that accepts the name."""
+    with pytest.raises(TypeError) as caught:
+        rule(np.ones(1), **{name: 0.5})
+    yield str(caught.value)
+    try:
+        og.from_config({"type": rule.__name__, name: 0.5}, np.ones(1))
+    except ValueError as error:
+        yield str(error)
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "meant"),
+    [
+        *((og.Adam, name, "clip_norm") for name in ("grad_clip", "max_grad_norm", "clipnorm", "clip_nrom")),
+        *((og.Adam, name, "rounding") for name in ("kahan_sum", "master_weights", "bf16_stochastic_round")),
+        *((og.Adam, name, "weight_decay") for name in ("wd", "WeightDecay", "weight_dekay", "weight_decays")),
+        (og.Adam, "base_lr", "lr"),
+        (og.Adam, "b1", "betas"),
+        (og.Adam, "esp", "eps"),
+        (og.Adam, "optim_bits", "state_dtype"),
+        (og.Adam, "adam_w_mode", "decoupled_weight_decay"),
+        (og.Adam, "correct_bias", "bias_correction"),
+        (og.RMSprop, "rms_decay", "rho"),
+        (og.Adagrad, "lr_decai", "lr_decay"),
+    ],
+)
+def test_the_right_name_is_given(rule, name, meant):
+    assert all(f"did you mean {meant!r}?" in message for message in messages(rule, name))
+
+
+UNLIKE = (
+    "rms_decay lr_decay lr_min momentum2 fused correct_bias minimize speed l1 eps2 grad_norm lr_max ema momentum_decay"
+)
+
+
+@pytest.mark.parametrize("name", UNLIKE.split())
+def test_a_name_with_another_meaning_is_not(name):
+    assert not any("did you mean" in message for message in messages(og.SGD, name))
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "ASGD", "Adan", "LARS"])
+def test_nor_is_another_rule(name):
+    with pytest.raises(ValueError, match=f"found '{name}'$"):
+        og.create(name, np.ones(1))
+
+
+def test_every_name_in_the_table_leads_to_one_of_ours():
+    options = {name for rule in og.OptimizerType for name in og.create(rule, np.ones(1)).config()}
+    assert {each.ours for each in OTHER_NAMES.values()} <= {
+        None,
+        "beta1",
+        "beta2",
+        *options,
+        *CONVENTIONS,
+        *STATE_DTYPES,
+    }
+
+
+def test_a_key_of_the_wrong_kind_says_how_parameters_are_known():
+    with pytest.raises(ValueError, match="have no names: pass a dict"):
+        og.SGD([np.ones(1)], lr_mult={"w": 2})
+    with pytest.raises(ValueError, match="go by name, such as 'w'"):
+        og.SGD({"w": np.ones(1)}, lr_mult={0: 2})
