@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from enum import StrEnum
 from typing import Any
 
 from . import schedules
@@ -18,6 +17,7 @@ from .options.naming import key_hint, squeezed
 from .options.table import Key
 from .plan.settings import settle
 from .rule import Rule
+from .rules import OptimizerType
 from .saving.frameworks import translated
 from .saving.spelling import (
     Pairs,
@@ -33,22 +33,6 @@ from .saving.spelling import (
 
 _WHOLE = ("grad_scale", "skip_nonfinite", "backend")
 _STRUCTURE = ("param_groups", "params")
-
-
-class OptimizerType(StrEnum):
-    """The built-in rules, as `create` takes them."""
-
-    SGD = "SGD"
-    RMSPROP = "RMSprop"
-    ADAM = "Adam"
-    ADAMW = "AdamW"
-    ADADELTA = "Adadelta"
-    ADAGRAD = "Adagrad"
-    ADAMAX = "Adamax"
-    NADAM = "NAdam"
-    RADAM = "RAdam"
-    LION = "Lion"
-    LAMB = "LAMB"
 
 
 def create(name: str | OptimizerType, params: Params, *properties: str, **options: Any) -> Optimizer:

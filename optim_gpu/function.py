@@ -6,10 +6,11 @@ then from their layouts, is cached, and only addresses and numbers are looked at
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from functools import lru_cache, partial, wraps
+from typing import Any, TypeAlias, TypeVar, cast
 
 from . import backends
 from .arrays.descriptors import HOST, Array, Descriptors, Label, Layout, describe, is_array
@@ -24,6 +25,7 @@ from .plan.planner import LATER_STEP, Member, Tuning, lead_of, make_plan
 from .plan.settings import settle
 from .rule import GRAD, PARAM, UPDATE, Rule, check_rule
 
+F = TypeVar("F", bound=Callable[..., None])
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 Step: TypeAlias = int | Array | None
 
@@ -33,31 +35,53 @@ Step: TypeAlias = int | Array | None
 _Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool], bool]
 
 
+def steps_by(rule: Rule) -> Callable[[F], F]:
+    """Gives a step function its body. Only the arguments that a call passes reach it, so a convention sets the rest."""
+    names = ("param", "grad", *(state.name for state in rule.states))
+
+    def decorate(declared: F) -> F:
+        signature = inspect.signature(declared)
+        positional = [x for x in signature.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
+        required = sum(each.default is each.empty for each in positional)
+
+        @wraps(declared)
+        def function(
+            *arrays: Arrays, step: Step = None, lr: Rate = DEFAULT, update_out: Arrays = None, **options: Any
+        ) -> None:
+            if len(arrays) > len(names) or not options.keys().isdisjoint(names[: len(arrays)]):
+                raise TypeError(f"{function.__name__}: expected the state {[*names[2:]]} once, found more")
+            if len(arrays) < required and not options.keys() >= {*names[len(arrays) : required]}:
+                signature.bind(*arrays, **options)  # which names the missing argument
+            for name in names[len(arrays) :]:
+                arrays += (options.pop(name, None),)
+            _take_step(rule, (arrays[1], arrays[0], update_out, *arrays[2:]), step, lr, options)
+
+        return cast(F, function)
+
+    return decorate
+
+
 def step_function(rule: Rule) -> Callable[..., None]:
     """Make a rule's stateless step, with the arguments of the built-in ones: ``(param, grad, *state, **options)``."""
     check_rule(rule)
-    names = [state.name for state in rule.states]
 
-    def function(
+    def declared(
         param: Arrays | None,
         grad: Arrays,
         *state: Arrays,
         step: Step = None,
-        lr: Rate = DEFAULT,
+        lr: Rate = rule.lr,
         update_out: Arrays | None = None,
         **options: Any,
-    ) -> None:
-        if len(state) > len(names) or not options.keys().isdisjoint(names[: len(state)]):
-            raise TypeError(f"{function.__name__}: expected the state {names} once, found more")
-        named = [options.pop(name, None) for name in names[len(state) :]]
-        take_step(rule, (grad, param, update_out, *state, *named), step, lr, options)
+    ) -> None: ...
 
-    function.__name__ = function.__qualname__ = f"{rule.name.lower()}_step"
-    function.__doc__ = f"Take one step of {rule.name} in place. The state is {', '.join(names) or 'empty'}."
-    return function
+    names = ", ".join(state.name for state in rule.states)
+    declared.__name__ = declared.__qualname__ = f"{rule.name.lower()}_step"
+    declared.__doc__ = f"Take one step of {rule.name} in place. The state is {names or 'empty'}."
+    return steps_by(rule)(declared)
 
 
-def take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, options: dict[str, Any]) -> None:
+def _take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, options: dict[str, Any]) -> None:
     """Check everything, then step. `operands` is the gradient, the weights, `update_out` and each state."""
     backend, scale = options.pop("backend", None), options.pop("grad_scale", None)
     flat: Sequence[Array] = (*operands, options.pop("ema", None))

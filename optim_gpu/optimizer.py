@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from functools import wraps
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from . import backends
 from .arrays.descriptors import Array
@@ -26,6 +27,7 @@ from .scaler import LossScaler
 
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
+C = TypeVar("C", bound="type[Optimizer]")
 _MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
 
 
@@ -45,6 +47,15 @@ class Optimizer:
     `zero_grad` take turns. Nothing else is safe while another thread steps.
 
     Every option is an attribute too. Reading it gives the first group's, and setting it sets every group's.
+
+    Parameters
+    ----------
+    params
+        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+    lr
+        The learning rate: a number, a schedule, or a one-element array on the parameters' device.
+    grads
+        Fixed gradient buffers, for ``step()`` without arguments.
 
     Other Parameters
     ----------------
@@ -283,3 +294,14 @@ class Optimizer:
         if self._engine.bound is None:
             raise TypeError("grads: expected gradients, since the optimizer was made without grads=; found None")
         return None
+
+
+def forwards_arguments(cls: C) -> C:
+    """Gives a class's constructor its body. It passes on only what a call gives, so that a convention sets the rest."""
+
+    @wraps(cls.__init__)
+    def construct(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        super(cls, self).__init__(*args, **kwargs)  # type: ignore[arg-type]
+
+    cls.__init__ = construct  # type: ignore[assignment]
+    return cls

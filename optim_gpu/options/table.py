@@ -45,7 +45,7 @@ class _Default:
         return "<default>"
 
 
-#: Stands in a signature for the rule's default, which is declared once, beside its formula.
+#: Stands for an option that was left out, and so takes the default of the rule or of the convention.
 DEFAULT: Any = _Default()
 
 

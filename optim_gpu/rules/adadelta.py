@@ -9,10 +9,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate, fraction
-from ..options.table import DEFAULT, Option, Schedule
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average_square, root
@@ -54,6 +54,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class Adadelta(Optimizer, rule=RULE):
     """Adadelta (Zeiler, 2012).
 
@@ -66,17 +67,12 @@ class Adadelta(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1
-        A number, a schedule, or a one-element array on the parameters' device.
-    rho : default 0.9
+    rho
         In [0, 1].
-    eps : default 1e-6
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    eps
+        Keeps the denominator above 0.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -95,17 +91,16 @@ class Adadelta(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1.0,
         *,
-        rho: float = DEFAULT,
-        eps: float = DEFAULT,
+        rho: float = 0.9,
+        eps: float = 1e-6,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        own = {"rho": rho, "eps": eps}
-        super().__init__(params, lr, grads=grads, **own, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def adadelta_step(
     param: Arrays | None,
     grad: Arrays,
@@ -113,9 +108,9 @@ def adadelta_step(
     acc_delta: Arrays,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    rho: float = DEFAULT,
-    eps: float = DEFAULT,
+    lr: Rate = 1.0,
+    rho: float = 0.9,
+    eps: float = 1e-6,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -131,5 +126,3 @@ def adadelta_step(
     >>> w.round(4)
     array([0.9968, 1.0032])
     """
-    own = {"rho": rho, "eps": eps}
-    take_step(RULE, (grad, param, update_out, square_avg, acc_delta), step, lr, own | shared)

@@ -9,10 +9,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate
-from ..options.table import DEFAULT, Schedule
+from ..options.table import Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import root
@@ -58,6 +58,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class Adagrad(Optimizer, rule=RULE):
     """Adagrad (Duchi et al., 2011).
 
@@ -68,20 +69,16 @@ class Adagrad(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1e-2
-        A number, a schedule, or a one-element array on the parameters' device.
-    eps : default 1e-10
-    lr_decay : default 0
-    eps_in_sqrt : default False
+    eps
+        Keeps the denominator above 0.
+    lr_decay
+        How quickly the learning rate falls with the steps.
+    eps_in_sqrt
         Divide by ``√(s + eps)``.
-    initial_accumulator_value : default 0
+    initial_accumulator_value
         The first value of s.
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -100,35 +97,29 @@ class Adagrad(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-2,
         *,
-        eps: float = DEFAULT,
-        lr_decay: float = DEFAULT,
-        eps_in_sqrt: bool = DEFAULT,
-        initial_accumulator_value: float = DEFAULT,
+        eps: float = 1e-10,
+        lr_decay: float = 0,
+        eps_in_sqrt: bool = False,
+        initial_accumulator_value: float = 0,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        own = {
-            "eps": eps,
-            "lr_decay": lr_decay,
-            "eps_in_sqrt": eps_in_sqrt,
-            "initial_accumulator_value": initial_accumulator_value,
-        }
-        super().__init__(params, lr, grads=grads, **own, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def adagrad_step(
     param: Arrays | None,
     grad: Arrays,
     sum: Arrays,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    eps: float = DEFAULT,
-    lr_decay: float = DEFAULT,
-    eps_in_sqrt: bool = DEFAULT,
-    initial_accumulator_value: float = DEFAULT,
+    lr: Rate = 1e-2,
+    eps: float = 1e-10,
+    lr_decay: float = 0,
+    eps_in_sqrt: bool = False,
+    initial_accumulator_value: float = 0,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -145,10 +136,3 @@ def adagrad_step(
     >>> w.round(4)
     array([0.9, 1.1])
     """
-    own = {
-        "eps": eps,
-        "lr_decay": lr_decay,
-        "eps_in_sqrt": eps_in_sqrt,
-        "initial_accumulator_value": initial_accumulator_value,
-    }
-    take_step(RULE, (grad, param, update_out, sum), step, lr, own | shared)

@@ -11,10 +11,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate
-from ..options.table import DEFAULT, Schedule
+from ..options.table import Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -87,6 +87,7 @@ ADAMW = _adam(
 )
 
 
+@forwards_arguments
 class Adam(Optimizer, rule=ADAM):
     """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018).
 
@@ -98,23 +99,18 @@ class Adam(Optimizer, rule=ADAM):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1e-3
-        A number, a schedule, or a one-element array on the parameters' device.
-    betas : default (0.9, 0.999)
+    betas
         Each in [0, 1).
-    eps : default 1e-8
-    amsgrad : default False
+    eps
+        Keeps the denominator above 0.
+    amsgrad
         Use the running maximum of v.
-    eps_hat : default False
+    eps_hat
         Use ``eps / √c₂`` for eps.
-    bias_correction : default True
+    bias_correction
         If False, c₁ = c₂ = 1.
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -133,20 +129,19 @@ class Adam(Optimizer, rule=ADAM):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-3,
         *,
-        betas: tuple[float, float] = DEFAULT,
-        eps: float = DEFAULT,
-        amsgrad: bool = DEFAULT,
-        eps_hat: bool = DEFAULT,
-        bias_correction: bool = DEFAULT,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        amsgrad: bool = False,
+        eps_hat: bool = False,
+        bias_correction: bool = True,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-        super().__init__(params, lr, grads=grads, **own, **shared)
+    ) -> None: ...
 
 
+@steps_by(ADAM)
 def adam_step(
     param: Arrays | None,
     grad: Arrays,
@@ -155,12 +150,12 @@ def adam_step(
     max_exp_avg_sq: Arrays | None = None,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    betas: tuple[float, float] = DEFAULT,
-    eps: float = DEFAULT,
-    amsgrad: bool = DEFAULT,
-    eps_hat: bool = DEFAULT,
-    bias_correction: bool = DEFAULT,
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    amsgrad: bool = False,
+    eps_hat: bool = False,
+    bias_correction: bool = True,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -176,10 +171,9 @@ def adam_step(
     >>> w.round(4)
     array([0.9, 1.1])
     """
-    own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-    take_step(ADAM, (grad, param, update_out, exp_avg, exp_avg_sq, max_exp_avg_sq), step, lr, own | shared)
 
 
+@forwards_arguments
 class AdamW(Optimizer, rule=ADAMW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
@@ -198,20 +192,19 @@ class AdamW(Optimizer, rule=ADAMW):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-3,
         *,
-        betas: tuple[float, float] = DEFAULT,
-        eps: float = DEFAULT,
-        amsgrad: bool = DEFAULT,
-        eps_hat: bool = DEFAULT,
-        bias_correction: bool = DEFAULT,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        amsgrad: bool = False,
+        eps_hat: bool = False,
+        bias_correction: bool = True,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-        super().__init__(params, lr, grads=grads, **own, **shared)
+    ) -> None: ...
 
 
+@steps_by(ADAMW)
 def adamw_step(
     param: Arrays | None,
     grad: Arrays,
@@ -220,12 +213,12 @@ def adamw_step(
     max_exp_avg_sq: Arrays | None = None,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    betas: tuple[float, float] = DEFAULT,
-    eps: float = DEFAULT,
-    amsgrad: bool = DEFAULT,
-    eps_hat: bool = DEFAULT,
-    bias_correction: bool = DEFAULT,
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    amsgrad: bool = False,
+    eps_hat: bool = False,
+    bias_correction: bool = True,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -241,5 +234,3 @@ def adamw_step(
     >>> w.round(4)
     array([0.899, 1.099])
     """
-    own = {"betas": betas, "eps": eps, "amsgrad": amsgrad, "eps_hat": eps_hat, "bias_correction": bias_correction}
-    take_step(ADAMW, (grad, param, update_out, exp_avg, exp_avg_sq, max_exp_avg_sq), step, lr, own | shared)

@@ -10,10 +10,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate
-from ..options.table import DEFAULT, Schedule
+from ..options.table import Schedule
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -71,6 +71,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class LAMB(Optimizer, rule=RULE):
     """LAMB (You et al., 2020): Adam, with each array's step scaled to its weights' norm.
 
@@ -83,17 +84,12 @@ class LAMB(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1e-3
-        A number, a schedule, or a one-element array on the parameters' device.
-    betas : default (0.9, 0.999)
+    betas
         Each in [0, 1).
-    eps : default 1e-6
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    eps
+        Keeps the denominator above 0.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -112,16 +108,16 @@ class LAMB(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-3,
         *,
-        betas: tuple[float, float] = DEFAULT,
-        eps: float = DEFAULT,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        super().__init__(params, lr, grads=grads, betas=betas, eps=eps, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def lamb_step(
     param: Arrays,
     grad: Arrays,
@@ -129,9 +125,9 @@ def lamb_step(
     exp_avg_sq: Arrays,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    betas: tuple[float, float] = DEFAULT,
-    eps: float = DEFAULT,
+    lr: Rate = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-6,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -147,5 +143,3 @@ def lamb_step(
     >>> w.round(4)
     array([0.9, 1.1])
     """
-    own = {"betas": betas, "eps": eps}
-    take_step(RULE, (grad, param, update_out, exp_avg, exp_avg_sq), step, lr, own | shared)

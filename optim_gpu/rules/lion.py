@@ -9,10 +9,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate
-from ..options.table import DEFAULT, Schedule
+from ..options.table import Schedule
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average
@@ -50,6 +50,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class Lion(Optimizer, rule=RULE):
     """Lion (Chen et al., 2023): steps by the sign of the momentum.
 
@@ -60,16 +61,10 @@ class Lion(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1e-4
-        A number, a schedule, or a one-element array on the parameters' device.
-    betas : default (0.9, 0.99)
+    betas
         Each in [0, 1).
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -88,23 +83,23 @@ class Lion(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-4,
         *,
-        betas: tuple[float, float] = DEFAULT,
+        betas: tuple[float, float] = (0.9, 0.99),
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        super().__init__(params, lr, grads=grads, betas=betas, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def lion_step(
     param: Arrays | None,
     grad: Arrays,
     exp_avg: Arrays,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    betas: tuple[float, float] = DEFAULT,
+    lr: Rate = 1e-4,
+    betas: tuple[float, float] = (0.9, 0.99),
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -118,5 +113,3 @@ def lion_step(
     >>> w.round(4)
     array([0.8999, 1.0999])
     """
-    own = {"betas": betas}
-    take_step(RULE, (grad, param, update_out, exp_avg), step, lr, own | shared)

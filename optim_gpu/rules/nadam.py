@@ -10,10 +10,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate
-from ..options.table import DEFAULT, Schedule
+from ..options.table import Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -59,6 +59,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class NAdam(Optimizer, rule=RULE):
     """NAdam (Dozat, 2016): Adam with Nesterov's momentum.
 
@@ -71,18 +72,14 @@ class NAdam(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 2e-3
-        A number, a schedule, or a one-element array on the parameters' device.
-    betas : default (0.9, 0.999)
+    betas
         Each in [0, 1).
-    eps : default 1e-8
-    momentum_decay : default 4e-3
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    eps
+        Keeps the denominator above 0.
+    momentum_decay
+        How quickly μ rises from β₁ / 2 to β₁.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -101,17 +98,17 @@ class NAdam(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 2e-3,
         *,
-        betas: tuple[float, float] = DEFAULT,
-        eps: float = DEFAULT,
-        momentum_decay: float = DEFAULT,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        momentum_decay: float = 4e-3,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        super().__init__(params, lr, grads=grads, betas=betas, eps=eps, momentum_decay=momentum_decay, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def nadam_step(
     param: Arrays | None,
     grad: Arrays,
@@ -120,10 +117,10 @@ def nadam_step(
     mu_product: Arrays,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    betas: tuple[float, float] = DEFAULT,
-    eps: float = DEFAULT,
-    momentum_decay: float = DEFAULT,
+    lr: Rate = 2e-3,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    momentum_decay: float = 4e-3,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -140,5 +137,3 @@ def nadam_step(
     >>> w.round(4)
     array([0.8944, 1.1056])
     """
-    own = {"betas": betas, "eps": eps, "momentum_decay": momentum_decay}
-    take_step(RULE, (grad, param, update_out, exp_avg, exp_avg_sq, mu_product), step, lr, own | shared)

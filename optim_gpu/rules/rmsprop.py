@@ -9,10 +9,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate, fraction
-from ..options.table import DEFAULT, Option, Schedule
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, root
@@ -92,6 +92,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class RMSprop(Optimizer, rule=RULE):
     """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013).
 
@@ -103,26 +104,22 @@ class RMSprop(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1e-2
-        A number, a schedule, or a one-element array on the parameters' device.
-    rho : default 0.99
+    rho
         In [0, 1]. torch calls it ``alpha``.
-    eps : default 1e-8
-    momentum : default 0
-    centered : default False
+    eps
+        Keeps the denominator above 0.
+    momentum
+        At 0 there is no buffer, and b is the last term alone.
+    centered
         Keep ``a ← rho·a + (1 − rho)·g``, and use ``max(v − a², 0)`` for v.
-    eps_in_sqrt : default False
+    eps_in_sqrt
         Divide by ``√(v + eps)``.
-    lr_in_momentum : default False
+    lr_in_momentum
         Use ``b ← momentum·b + lr·g / (√v + eps)`` and ``p ← p − b``.
-    initial_accumulator_value : default 0
+    initial_accumulator_value
         The first value of v.
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -141,30 +138,21 @@ class RMSprop(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-2,
         *,
-        rho: float = DEFAULT,
-        eps: float = DEFAULT,
-        momentum: float | Schedule = DEFAULT,
-        centered: bool = DEFAULT,
-        eps_in_sqrt: bool = DEFAULT,
-        lr_in_momentum: bool = DEFAULT,
-        initial_accumulator_value: float = DEFAULT,
+        rho: float = 0.99,
+        eps: float = 1e-8,
+        momentum: float | Schedule = 0,
+        centered: bool = False,
+        eps_in_sqrt: bool = False,
+        lr_in_momentum: bool = False,
+        initial_accumulator_value: float = 0,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        own = {
-            "rho": rho,
-            "eps": eps,
-            "momentum": momentum,
-            "centered": centered,
-            "eps_in_sqrt": eps_in_sqrt,
-            "lr_in_momentum": lr_in_momentum,
-            "initial_accumulator_value": initial_accumulator_value,
-        }
-        super().__init__(params, lr, grads=grads, **own, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def rmsprop_step(
     param: Arrays | None,
     grad: Arrays,
@@ -173,14 +161,14 @@ def rmsprop_step(
     grad_avg: Arrays | None = None,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    rho: float = DEFAULT,
-    eps: float = DEFAULT,
-    momentum: float = DEFAULT,
-    centered: bool = DEFAULT,
-    eps_in_sqrt: bool = DEFAULT,
-    lr_in_momentum: bool = DEFAULT,
-    initial_accumulator_value: float = DEFAULT,
+    lr: Rate = 1e-2,
+    rho: float = 0.99,
+    eps: float = 1e-8,
+    momentum: float = 0,
+    centered: bool = False,
+    eps_in_sqrt: bool = False,
+    lr_in_momentum: bool = False,
+    initial_accumulator_value: float = 0,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -197,13 +185,3 @@ def rmsprop_step(
     >>> w.round(4)
     array([0.9, 1.1])
     """
-    own = {
-        "rho": rho,
-        "eps": eps,
-        "momentum": momentum,
-        "centered": centered,
-        "eps_in_sqrt": eps_in_sqrt,
-        "lr_in_momentum": lr_in_momentum,
-        "initial_accumulator_value": initial_accumulator_value,
-    }
-    take_step(RULE, (grad, param, update_out, square_avg, momentum_buffer, grad_avg), step, lr, own | shared)

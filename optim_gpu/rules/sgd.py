@@ -9,10 +9,10 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, take_step
-from ..optimizer import ClassOptions, Optimizer
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate, fraction
-from ..options.table import DEFAULT, Option, Schedule
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 
@@ -78,6 +78,7 @@ RULE = Rule(
 )
 
 
+@forwards_arguments
 class SGD(Optimizer, rule=RULE):
     """Stochastic gradient descent, with momentum (Polyak, 1964; Sutskever et al., 2013).
 
@@ -88,22 +89,16 @@ class SGD(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
-    lr : default 1e-3
-        A number, a schedule, or a one-element array on the parameters' device.
-    momentum : default 0
+    momentum
         At 0 the step is ``lr·g``, and a buffer is neither made nor changed.
-    dampening : default 0
+    dampening
         In [0, 1]. Refused with `nesterov` or `lr_in_momentum`.
-    nesterov : default False
+    nesterov
         Step by ``lr·(g + momentum·b)``. Needs momentum.
-    lr_in_momentum : default False
+    lr_in_momentum
         Use ``b ← momentum·b + lr·g`` and ``p ← p − b``.
-    grads
-        Fixed gradient buffers, for ``step()`` without arguments.
-    **shared
-        The options of every rule, which `Optimizer` lists.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
 
     Notes
     -----
@@ -122,30 +117,29 @@ class SGD(Optimizer, rule=RULE):
     def __init__(
         self,
         params: Params,
-        lr: Rate | Schedule = DEFAULT,
+        lr: Rate | Schedule = 1e-3,
         *,
-        momentum: float | Schedule = DEFAULT,
-        dampening: float = DEFAULT,
-        nesterov: bool = DEFAULT,
-        lr_in_momentum: bool = DEFAULT,
+        momentum: float | Schedule = 0,
+        dampening: float = 0,
+        nesterov: bool = False,
+        lr_in_momentum: bool = False,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
-    ) -> None:
-        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov, "lr_in_momentum": lr_in_momentum}
-        super().__init__(params, lr, grads=grads, **own, **shared)
+    ) -> None: ...
 
 
+@steps_by(RULE)
 def sgd_step(
     param: Arrays | None,
     grad: Arrays,
     momentum_buffer: Arrays | None = None,
     *,
     step: Step = None,
-    lr: Rate = DEFAULT,
-    momentum: float = DEFAULT,
-    dampening: float = DEFAULT,
-    nesterov: bool = DEFAULT,
-    lr_in_momentum: bool = DEFAULT,
+    lr: Rate = 1e-3,
+    momentum: float = 0,
+    dampening: float = 0,
+    nesterov: bool = False,
+    lr_in_momentum: bool = False,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
@@ -161,5 +155,3 @@ def sgd_step(
     >>> w.round(4)
     array([0.9, 1.2])
     """
-    own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov, "lr_in_momentum": lr_in_momentum}
-    take_step(RULE, (grad, param, update_out, momentum_buffer), step, lr, own | shared)

@@ -14,6 +14,21 @@ from ..rules import adadelta, adagrad, adam, adamax, lamb, lion, nadam, radam, r
 from .choices import SWITCHES, Choices
 from .optimizer import Optimizer
 
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+]
+
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
 F = TypeVar("F", bound=Callable[..., None])

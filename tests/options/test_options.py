@@ -110,3 +110,22 @@ def test_a_pair_may_be_any_sequence_of_numbers(sequence):
 def test_what_only_resembles_a_sequence_of_numbers_is_refused(betas):
     with pytest.raises(TypeError, match="betas"):
         og.Adam(np.ones(1), betas=betas)
+
+
+@pytest.mark.parametrize("rule", og.OptimizerType)
+def test_signatures_show_the_defaults_that_apply(rule):
+    config = getattr(og, rule)(np.ones(1)).param_groups[0]
+    for target in (getattr(og, rule), getattr(og, f"{rule.lower()}_step")):
+        shown = {name: x.default for name, x in inspect.signature(target).parameters.items() if name in config}
+        shown.pop("params", None)
+        assert shown == {name: config[name] for name in shown}
+
+
+def test_a_function_takes_arrays_by_name_and_says_which_is_missing():
+    arrays = {name: np.ones(1) for name in ("param", "grad", "square_avg")}
+    og.rmsprop_step(**arrays, lr=0.5)
+    assert arrays["param"] == pytest.approx(0.5)
+    with pytest.raises(TypeError, match="'square_avg'"):
+        og.rmsprop_step(arrays["param"], arrays["grad"])
+    with pytest.raises(TypeError, match="found more"):
+        og.rmsprop_step(*arrays.values(), grad=arrays["grad"])
