@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from optim_gpu.arrays.dtypes import PER_SCALE
-from optim_gpu.formats.arithmetic import decode, encode
+from optim_gpu.formats.table import STATE_FORMATS
 
 from . import report
 
@@ -37,7 +37,8 @@ def _small_float(x: Any, rng: np.random.Generator) -> Any:
 
 
 def _ours(x: Any, rng: np.random.Generator) -> Any:
-    return decode(*encode(x.astype(np.float32), rng.integers(2**32, size=len(x), dtype=np.uint32))).astype(float)
+    code, noise = STATE_FORMATS["int8"], rng.integers(2**32, size=len(x), dtype=np.uint32)
+    return code.decode(*code.encode(x.astype(np.float32), noise, np.dtype("int8"))).astype(float)
 
 
 CODES: dict[str, Callable[[Any, np.random.Generator], Any]] = {

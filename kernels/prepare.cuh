@@ -1,4 +1,4 @@
-// The prepare phase: it advances an array's count and writes its task. On a GPU it is a launch of its own,
+// The prepare pass: it advances an array's count and writes its task. On a GPU it is a launch of its own,
 // with a thread for each array, so it cannot race with the blocks that read the result.
 #pragma once
 #include "tables.cuh"
@@ -22,7 +22,7 @@ INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick
   if constexpr (k == Step<V>::kAverage) {
     step.prepare(options, tick, scalars...);
   } else {
-    constexpr bool is_single = V::kSingles >> k & 1, is_double = V::kDoubles >> k & 1;
+    constexpr bool is_single = V::size(k) == sizeof(float), is_double = V::size(k) == sizeof(double);
     char* at = reinterpret_cast<char*>(address[k * pitch]);
     double value = is_single ? read_unaligned<float>(at) : is_double ? read_unaligned<double>(at) : 0;
     prepare_step(step, options, tick, address, pitch, scalars..., value);
@@ -35,7 +35,7 @@ INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick
 template <class V>
 INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* groups, const Header& header,
                     Task<V>& out) {
-  const bool skipped = V::kConditioned && (header.verdict.skipped || header.guard.vetoed());
+  const bool skipped = V::kConditioned && (header.verdict.skipped || header.guard.overflowed());
   if (addresses[kGrad * header.params + slot.index] == kAbsent || (skipped && !V::kZeroGrad)) {
     out.size = out.first_chunk = 0;
     return;
@@ -45,12 +45,8 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   task.first_axis = slot.first_axis;
   task.axes = slot.axes;
   if (V::kAddressing == kRows) task.rows = header.selections + slot.selection;
-  int64 in_use = V::kSingles | V::kDoubles ? int64(Count::kRuleState) : 0;
-  for (int k = 0; k < V::kOperands; ++k) {
-    const bool scales = V::kCoded && k > V::kAverage + 1 && k != V::kIndex;
-    if (V::has(k) || scales) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
-    if (V::has(k) && k >= kState && k <= V::kAverage) in_use |= k == V::kAverage ? Count::kAverage : Count::kRuleState;
-  }
+  for (int k = 0; k < V::kOperands; ++k)
+    if (V::is_addressed(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
   if (V::kAddressing == kDense) task.find_head();
 
   const Group<V>& group = groups[slot.group];
@@ -63,7 +59,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     tick.step = double(count.steps + 1);
     tick.first = !(count.used & Count::kRuleState);
     tick.first_average = !(count.used & Count::kAverage);
-    if (!skipped) count = {count.steps + 1, count.used | in_use};
+    if (!skipped) count = {count.steps + 1, count.used | V::kUsed};
     if (places) places->steps.write_count(count.steps), places->copy.write_count(count.steps);
   } else {
     tick.step = group.step.read();

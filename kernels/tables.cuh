@@ -94,7 +94,7 @@ struct Header {
   Squares* tried;  // for each parameter, the trial's sums of the weights and of the step
   int64 combined;  // other programs' sums join these before anything follows from them
   Guard guard;
-  // These start at zero, and the measure phase writes them.
+  // These start at zero, and the measure pass writes them.
   int64 arrays_arrived;
   Verdict verdict;
 };
@@ -137,7 +137,7 @@ struct alignas(16) Task {
   // Alignment is found at each step, not planned for, because it may change with each new gradient.
   INLINE void find_head() {
     head = 1 << 30;  // there is no such element
-    for (int skip = 0; skip < (V::kCoded ? 1 : kWidth); ++skip) {
+    for (int skip = 0; skip < (V::kScaled ? 1 : kWidth); ++skip) {
       unsigned low_bits = 0;
       for (int k = 0; k < V::kOperands; ++k)
         if (V::has(k)) low_bits |= reinterpret_cast<int64>(address[k]) + skip * item_size<V>(k);

@@ -36,7 +36,7 @@ INLINE T or_infinite(T x, T greatest) {
 
 struct Guard {
   int64 skip_nonfinite;
-  const float* veto;  // an outside flag that skips the step unless it is 0; may be null
+  const float* found_inf;  // an outside flag that skips the step unless it is 0; may be null
   double* grad_norm;  // this and `skipped` are null in a stateless call
   bool* skipped;
   LossScaler scaler;
@@ -48,11 +48,11 @@ struct Guard {
     return T(skip_nonfinite && scale < 1 ? most * scale : most);
   }
 
-  INLINE bool vetoed() const { return veto && *veto != 0; }
+  INLINE bool overflowed() const { return found_inf && *found_inf != 0; }
 
   INLINE Verdict conclude(Squares total, double scale) const {
     const Norm norm = total.norm();
-    const bool skip = vetoed() || (skip_nonfinite && !(norm.root < 0x1p1000 && scale > 0));
+    const bool skip = overflowed() || (skip_nonfinite && !(norm.root < 0x1p1000 && scale > 0));
     if (grad_norm) *grad_norm = norm.root / scale * norm.unit;
     if (skipped) *skipped = skip;
     if (scaler.scale) scaler.adapt(skip);

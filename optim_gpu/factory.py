@@ -14,7 +14,7 @@ from .errors import errors_naming
 from .optimizer import CLASSES, Optimizer
 from .options.checks import items_of
 from .options.naming import key_hint, squeezed
-from .options.table import Key
+from .options.table import OUTSIDE_GROUPS, Key
 from .plan.settings import settle
 from .rule import Rule
 from .rules import OptimizerType
@@ -31,7 +31,6 @@ from .saving.spelling import (
     take_type,
 )
 
-_WHOLE = ("grad_scale", "skip_nonfinite", "backend")
 _STRUCTURE = ("param_groups", "params")
 
 
@@ -100,7 +99,7 @@ def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optim
     make = _classes()[name]
     rule = make._rule
     refusals = Refusals()
-    options = _read(rule, translated(rule, pairs, refusals), (*_WHOLE, "param_groups"), {}, refusals)
+    options = _read(rule, translated(rule, pairs, refusals), (*OUTSIDE_GROUPS, "param_groups"), {}, refusals)
     groups: Any = params
     reordered = False
     if (listed := options.pop("param_groups", None)) is not None:
@@ -125,7 +124,9 @@ def _read(
     split = {name: given.pop(name) for name in parts if name in given}
     for name, value in given.items():
         with refusals.gathered():
-            options[name] = value if name in _STRUCTURE else read_option(rule, name, value)
+            options[name] = value = value if name in _STRUCTURE else read_option(rule, name, value)
+            if type(value) in (int, float, tuple) and (name == "lr" or name in declared):
+                (rule.check_lr if name == "lr" else declared[name].check)(name, value)
     refusals.raise_any()
     for part, whole in (("beta1", "betas"), ("beta2", "betas"), ("torch_ref", "eps_hat")):
         if part in split and whole in options:
@@ -164,7 +165,7 @@ def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any
     groups, left = [], dict(arrays)
     for number, each in enumerate(listed):
         with errors_naming(f"param_groups[{number}]"):
-            groups.append(group := _read(rule, each.items(), (*_WHOLE, "params"), shared, Refusals()))
+            groups.append(group := _read(rule, each.items(), (*OUTSIDE_GROUPS, "params"), shared, Refusals()))
             group["params"] = [group.get("params")] if (keys := items_of(group.get("params"))) is None else keys
             for key in group["params"]:
                 if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:

@@ -14,16 +14,17 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from . import backends
 from .arrays.descriptors import HOST, Array, Descriptors, Label, Layout, describe, is_array
-from .backends.base import Backend, Call, Ledger
-from .engine.arguments import Arrays, Form, check_formats, check_weightless, flatten, form_of, without
+from .backends.base import Backend, Bookkeeping, Call
+from .engine.arguments import Arguments, Arrays, arguments_of, check_formats, check_weightless, flatten, without
 from .options.checks import Rate, check_rate, check_scale, check_step
-from .options.table import DEFAULT, SharedOptions
+from .options.table import DEFAULT, SHARED, SharedOptions
 from .plan import sparse
 from .plan.checks import check_array, check_bounds, check_match, check_scalar
+from .plan.operands import GRAD, PARAM, UPDATE, operands_of
 from .plan.overlap import Interval, check_disjoint, reaches
-from .plan.planner import LATER_STEP, Member, Tuning, lead_of, make_plan
-from .plan.settings import settle
-from .rule import GRAD, PARAM, UPDATE, Rule, check_rule
+from .plan.planner import RowsLayout, lead_of, make_plan
+from .plan.settings import LATER_STEP, StepValues, settle
+from .rule import Rule, check_rule
 
 F = TypeVar("F", bound=Callable[..., None])
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
@@ -86,7 +87,7 @@ def _take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opt
     backend, scale = options.pop("backend", None), options.pop("grad_scale", None)
     flat: Sequence[Array] = (*operands, options.pop("ema", None))
     if backend is not None:
-        backends.check_name(backend)
+        SHARED["backend"].check("backend", backend)
     if "skip_nonfinite" in options:
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
@@ -95,26 +96,26 @@ def _take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opt
     settings = settle(rule, options)
     if step is None and settings.needs_step:
         raise TypeError(f"step: expected the step's number, from 1, since {rule.name} depends on it; found None")
-    form = form_of(rule, settings.needs, settings.switches, scale is not None, backend, *map(type, flat))
-    if form.unused:
-        flat = without(flat, form.unused)
+    arguments = arguments_of(rule, settings.switches, scale is not None, backend, *map(type, flat))
+    if arguments.unused:
+        flat = without(flat, arguments.unused)
     if flat[PARAM] is None:
         check_weightless(settings.options)
 
     count, check = 1, _check_arrays
-    if form.listed:
-        count, check, flat = len(flat[GRAD]), _check_lists, flatten(flat, form.names)
-    label, zero_grad = form.label(count), form.switches.zero_grad
+    if arguments.listed:
+        count, check, flat = len(flat[GRAD]), _check_lists, flatten(flat, arguments.names)
+    label, zero_grad = arguments.label(count), arguments.switches.zero_grad
     arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
     if arrays.selections:
         _check_rows(rule, arrays, count, zero_grad, label)
-    checked = check(form, tuple(arrays.layouts), *arrays.selections)
+    checked = check(arguments, tuple(arrays.layouts), *arrays.selections)
     if checked is None:  # There is no array, which would tell on which device a number should be.
         return _check_numbers(lr, scale, step)
     chosen, call, spans, written, noisy = checked
     if step is None and noisy:
         raise TypeError("step: expected the step's number, from 1, since stochastic rounding depends on it; found None")
-    tuning = Tuning(
+    values = StepValues(
         settings,
         check_rate(settings.default_lr if lr is DEFAULT else lr, chosen.device),
         1.0 if scale is None else check_scale(scale, chosen.device),
@@ -125,7 +126,7 @@ def _take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, opt
     if operands[UPDATE] is not None and not zero_grad:
         spans = _without_overwritten_grads(spans, arrays, count)
     check_disjoint(arrays, spans, written, label)
-    call(arrays, tuning)
+    call(arrays, values)
 
 
 def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
@@ -143,40 +144,41 @@ def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, la
     sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
 
 
-def _check(form: Form, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
+def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
     """`rows` holds the positions of sparse gradients, whose shapes were checked already."""
-    count = len(layouts) // len(form.names)
-    label, device = form.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
+    count = len(layouts) // len(arguments.names)
+    label, device = arguments.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
     if device is None:
         return None
-    written = [form.switches.zero_grad] * count + [True] * (len(layouts) - count)
+    written = [arguments.switches.zero_grad] * count + [True] * (len(layouts) - count)
     for at, layout in enumerate(layouts):
         if layout:
             check_array(layout, device, written[at], label, at)
+    table = operands_of(arguments.rule)
     for at, layout in enumerate(layouts):
-        if layout and at // count in form.rule.scalars:
+        if layout and at // count in table.scalars:
             check_scalar(layout, label, at)
         elif layout and layouts[at % count] and at not in rows:
-            lead = lead_of(form.rule.without_scalars(layouts[at % count :: count]))
+            lead = lead_of(table.elementwise(layouts[at % count :: count]))
             check_match(layout, lead, label, at)
-    noisy = [
-        check_formats(form, layouts[at::count], label, range(at, len(layouts), count))
-        for at in range(count)
-        if layouts[at]
-    ]
-    backend, members = backends.choose(form.backend, device, form.rule), [Member(0, 1.0, form.switches)] * count
+    for at in range(count):
+        if layouts[at]:
+            check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
+    backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
 
-    def step_rows(arrays: Descriptors, tuning: Tuning) -> None:
+    def step_rows(arrays: Descriptors, values: StepValues) -> None:
         """Their sums decide the plan, so it is made for each call."""
         original, targets = arrays.split(count)
         with backend.active():
             grads = sparse.distinct(original, targets.layouts, backend.coalesce, label)
-            plan = make_plan(form.rule, sparse.planned_layouts(grads), targets.layouts, members)
-            backend.load(plan, targets, Ledger()).run(grads, [tuning])
+            plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, switches)
+            backend.load(plan, targets, Bookkeeping()).run(grads, [values])
             sparse.zero_originals(original, written)
 
-    call = step_rows if rows else backend.stateless(make_plan(form.rule, layouts[:count], layouts[count:], members))
-    return backend, call, reaches(layouts), written, any(noisy)
+    grads = [RowsLayout(each) if each and at in rows else each for at, each in enumerate(layouts[:count])]
+    plan = make_plan(arguments.rule, grads, layouts[count:], switches)
+    noisy = any(variant.noisy for variant in plan.batches)
+    return backend, step_rows if rows else backend.stateless(plan), reaches(layouts), written, noisy
 
 
 # A loop over a model's arrays needs many small entries, and a call on lists a few large ones.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import wraps
@@ -11,13 +12,14 @@ from . import backends
 from .arrays.descriptors import Array
 from .engine.assignment import assign, option
 from .engine.engine import Engine
-from .engine.groups import Edits, Whole
+from .engine.groups import Edits
 from .engine.parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .engine.state import ParamState, StateStore, when_made
-from .options.attributes import ordinary_attribute, sets_option
-from .options.checks import Rate, check_rate
+from .options.attributes import assigned, ordinary_attribute
+from .options.checks import Rate, check_rate, flag
 from .options.naming import key_hint
-from .options.table import DEFAULT, Key, Schedule, SharedOptions
+from .options.table import DEFAULT, Key, Schedule, SharedOptions, documentation
+from .plan.settings import common_settings
 from .rule import Rule, check_rule
 from .saving import file
 from .saving.config import configuration
@@ -56,41 +58,9 @@ class Optimizer:
         The learning rate: a number, a schedule, or a one-element array on the parameters' device.
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
-
-    Other Parameters
-    ----------------
-    convention
-        A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.
-    grad_scale
-        Divides the gradients: a number, a one-element array on the device, or a `LossScaler`.
-    skip_nonfinite
-        Change nothing in a step whose gradients hold inf or NaN.
-    clip_norm, clip_scope
-        Limit the norm of all gradients together (``"global"``, the default), or of each (``"array"``).
-    clip_value
-        Clamp each element of the gradients to ±clip_value.
-    maximize
-        Negate the gradients.
-    weight_decay, decoupled_weight_decay
-        Add λ·p to the gradient or, if decoupled, subtract lr·λ·p from the weight. λ may be a schedule.
-    lr_mult
-        Multiplies the rate: a number, or a dict by key.
-    bounds
-        Clamp the weights to ``(low, high)``. Either may be None.
-    ema_decay
-        Keep a moving average of the weights, as the state ``"ema"``.
-    zero_grad
-        Zero the gradients in the same pass.
-    rounding
-        How 16-bit weights are stored: ``"compensated"`` (the default), ``"stochastic"`` or ``"nearest"``.
-    state_dtype
-        ``"bfloat16"`` or ``"int8"`` for compact state, which is rounded stochastically.
-    seed
-        Sets the noise of stochastic rounding.
-    backend
-        ``"cuda"``, ``"native"`` or ``"numpy"``. By default it follows the arrays.
     """
 
+    __doc__ = f"{inspect.cleandoc(__doc__ or '')}\n\n{documentation()}"
     _rule: ClassVar[Rule]
     _reordered = False  #: by `from_config`
 
@@ -107,8 +77,10 @@ class Optimizer:
             raise TypeError(f"{type(self).__name__} has no rule; use a class such as og.Adam, or derive one with rule=")
         defaults = {name: value for name, value in {"lr": lr, **options}.items() if value is not DEFAULT}
         self._backend_asked, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
-        whole = Whole.of(self._rule, defaults, scale, defaults.pop("skip_nonfinite", False))
-        parameters = Parameters.of(whole, split_groups(params), defaults, Edits())
+        skips = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or isinstance(scale, LossScaler)
+        parameters = Parameters.of(
+            common_settings(self._rule, defaults, scale, skips), split_groups(params), defaults, Edits()
+        )
         backend = backends.choose(self._backend_asked, parameters.device, self._rule)
         self._state = state = StateStore(self._rule, backend, scale)
         self._take(parameters, None if grads is None else parameters.in_order(grads))
@@ -273,9 +245,7 @@ class Optimizer:
         return option(self._engine, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if sets_option(self, name, value):
-            assign(self._engine, name, value)
-        else:
+        if not assigned(self, name, value, lambda name, value: assign(self._engine, name, value)):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
@@ -289,11 +259,12 @@ class Optimizer:
     def _in_order(self, grads: Grads | None) -> Sequence[Array] | None:
         if self._reordered:
             check_keyed(grads)
-        if grads is not None:
-            return self._engine.params.in_order(grads)
-        if self._engine.bound is None:
-            raise TypeError("grads: expected gradients, since the optimizer was made without grads=; found None")
-        return None
+        return self._engine.in_order(grads)
+
+
+def engine_of(optimizer: Optimizer) -> Engine:
+    """For the layers above. Adding a group replaces it."""
+    return optimizer._engine
 
 
 def forwards_arguments(cls: C) -> C:

@@ -5,22 +5,17 @@ from __future__ import annotations
 import copy
 import keyword
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 from .options.checks import finite, flag, non_negative, within
 from .options.naming import squeezed
-from .options.table import SHARED, declared_option, shared_beside
+from .options.table import OUTSIDE_GROUPS, SHARED, Switches, declared_option, shared_beside
 from .source import Source
 
-T = TypeVar("T")
 #: Checked option values, by attribute.
 Options: TypeAlias = SimpleNamespace
-
-#: The order of a step's arrays, as in kernels/operands.cuh. The rule's state follows from STATE on,
-#: then the weights' average. A class may add their remainder, and the scales of each of the rule's arrays.
-GRAD, PARAM, UPDATE, STATE = range(4)
 
 
 class Tick(NamedTuple):
@@ -47,14 +42,28 @@ class State(NamedTuple):
         return float(getattr(options, self.start) if isinstance(self.start, str) else self.start)
 
 
+class Sums(NamedTuple):
+    """Sums of squares that a step needs before it can go on. Each is the three numbers of Squares in norm.cuh."""
+
+    name: str
+    per_array: int
+    total: bool  #: a last row adds up those of all arrays
+
+    def shape(self, params: int) -> tuple[int, int, int]:
+        return params + self.total, self.per_array, 3
+
+
+#: Of the gradients, for clipping and skipping. And of the weights and the step that a rule would take.
+GRADIENTS, TRIAL = Sums("gradients", 1, True), Sums("trial", 2, False)
+
 #: The state that every rule can have.
 AVERAGE = State("ema", needed_by="ema_decay")
 #: The name of what compensated weights lost, and the ending that names the scales of int8 state.
 REMAINDER, SCALES = "remainder", "_scale"
 
 #: The arguments and keys that stand beside a rule's options and state, or that later releases will put there.
-_TAKEN = {"lr", "step", "param", "params", "grad", "grads", "update_out", "ema", "type", "param_groups", "backend"}
-_TAKEN |= {"grad_scale", "skip_nonfinite", REMAINDER, "process_group", "self"}
+_TAKEN = {"lr", "step", "param", "params", "grad", "grads", "update_out", "ema", "type", "param_groups"}
+_TAKEN |= {*OUTSIDE_GROUPS, REMAINDER, "process_group", "self"}
 _MOST_STATES = 12  #: Kernels have a bit for each operand, in 32.
 
 
@@ -125,21 +134,21 @@ class Rule:
         #: Its name in configurations and checkpoints, which no later built-in rule can take.
         self.type = name if self.source.built_in else f"user.{name}"
         self.states = tuple(each if isinstance(each, State) else State(each) for each in states)
-        self.all_options = shared_beside([*options, *aliases, *(each.name for each in self.states)]) | {
+        shared = shared_beside([*options, *aliases, *(each.name for each in self.states)])
+        self.switched_by = [name for name, each in shared.items() if each.turns_on or name in Switches._fields]
+        self.all_options = shared | {
             _free("options", each): declared_option(each, default) for each, default in options.items()
         }
         self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
         self.all_states = (*self.states, AVERAGE)
-        #: The positions of the scalars, and of the average, among a step's operands.
-        self.scalars = range(STATE + sum(not each.scalar for each in self.states), STATE + len(self.states))
-        self.average = self.scalars.stop
         self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
         self._check_states()
         self._check_names()
         #: Whether the formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
-        self.has_twin = hasattr(formula, "prepare")
+        self.prepares_on_host = hasattr(formula, "prepare")
         self.needs_step = needs_step if callable(needs_step) else lambda options: bool(needs_step)
         self.reads_weights, self.trial = flag("reads_weights", reads_weights), flag("trial", trial)
+        self.sums = (TRIAL,) * self.trial  #: what a step adds up between its prepare and its apply pass
         self.owns_weight_decay = flag("owns_weight_decay", owns_weight_decay)
 
     def __repr__(self) -> str:
@@ -153,10 +162,6 @@ class Rule:
             name: x._replace(check=finite) if name in names else x for name, x in self.all_options.items()
         }
         return rule
-
-    def without_scalars(self, operands: Sequence[T | None]) -> list[T | None]:
-        """One parameter's operands, as a pass over its elements sees them."""
-        return [None if k in self.scalars else each for k, each in enumerate(operands)]
 
     def _check_names(self) -> None:
         spellings = {squeezed(name): name for name in _TAKEN}
@@ -176,7 +181,7 @@ class Rule:
         names = [*self.all_options]
         if len(self.states) > _MOST_STATES:
             raise ValueError(f"states: expected at most {_MOST_STATES}, found {len(self.states)}")
-        for k, state in enumerate(self.states, STATE):
+        for k, state in enumerate(self.states):
             if _free("states", state.name) in names:
                 raise ValueError(f"states: expected a name that no other state or option has, found {state.name!r}")
             if {state.name + SCALES, state.name.removesuffix(SCALES)} & {*names[len(self.all_options) :]}:
@@ -187,7 +192,9 @@ class Rule:
                     raise ValueError(f"state {state.name}: expected the name of an option, found {option!r}")
             if not isinstance(state.start, str):
                 within("a number or an option's name", lambda x: x == x)(f"start of {state.name}", state.start)
-            if state.scalar != (k in self.scalars) or (state.scalar and state.needed_by):
+            if state.scalar != (k >= sum(not each.scalar for each in self.states)) or (
+                state.scalar and state.needed_by
+            ):
                 raise ValueError(f"states: expected scalars last and without needed_by, found {state}")
 
 

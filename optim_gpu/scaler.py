@@ -11,7 +11,7 @@ from .arrays.descriptors import HOST, Array, is_array
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .backends.numpy.backend import NumpyBackend
 from .errors import FixedOptionError
-from .options.attributes import ordinary_attribute, sets_option
+from .options.attributes import assigned, ordinary_attribute
 from .options.checks import check_count, within
 
 _in_range = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
@@ -83,9 +83,11 @@ class LossScaler:
         return getattr(self._scaling, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if sets_option(self, name, value):
-            raise FixedOptionError.of(name)
-        super().__setattr__(name, value)
+        if not assigned(self, name, value, self._set_option):
+            super().__setattr__(name, value)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        raise FixedOptionError.of(name)
 
     def _copy_to(self, backend: Backend) -> Scaling:
         """The scaler on an optimizer's device. It stays free until `_attach`, in case the optimizer is refused."""

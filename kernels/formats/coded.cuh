@@ -5,7 +5,7 @@
 //
 // The arithmetic stays within 16 bits, and multiplies where it would shift. A CPU's vectors then hold twice as many.
 #pragma once
-#include "narrow.cuh"
+#include "stochastic.cuh"
 
 namespace og {
 
@@ -18,7 +18,6 @@ using Size = short;
 #endif
 
 struct Code {
-  static constexpr int kBlock = 16;
   unsigned char bits;
 };
 
@@ -68,9 +67,9 @@ struct Scale {
 };
 
 // Halves the arrays until each block has one entry. Unlike a loop over each block, that vectorises well.
-template <int kBlocks, int N>
-INLINE void fold(const Size (&least)[N], const Size (&most)[N], const Size (&negative)[N], Bits (&scales)[kBlocks]) {
-  if constexpr (N == kBlocks) {
+template <int kScales, int N>
+INLINE void fold(const Size (&least)[N], const Size (&most)[N], const Size (&negative)[N], Bits (&scales)[kScales]) {
+  if constexpr (N == kScales) {
     ROLLED for (int i = 0; i < N; ++i) scales[i] = Scale::choose(least[i], most[i], negative[i]);
   } else {
     Size low[N / 2], high[N / 2], any[N / 2];
@@ -85,7 +84,7 @@ INLINE void fold(const Size (&least)[N], const Size (&most)[N], const Size (&neg
 
 // Only the first `count` values exist. Zero, inf and NaN have codes of their own, and no say in a scale.
 template <int N>
-INLINE void choose_scales(const Bits (&values)[N], Size count, Bits (&scales)[N / Code::kBlock]) {
+INLINE void choose_scales(const Bits (&values)[N], Size count, Bits (&scales)[N / kPerScale]) {
   Size least[N], most[N], negative[N];
   for (Size i = 0; i < N; ++i) {
     const Bits value = i < count ? values[i] : 0;
@@ -96,5 +95,42 @@ INLINE void choose_scales(const Bits (&values)[N], Size count, Bits (&scales)[N 
   }
   fold(least, most, negative, scales);
 }
+
+template <class, class Word>
+struct Coded {
+  static INLINE Word* scales_at(Place place) { return reinterpret_cast<Word*>(place.companion) + place.index / kPerScale; }
+
+  template <class Access, int N>
+  static INLINE void decode(Place place, float (&values)[N]) {
+    constexpr int kEach = N < kPerScale ? N : kPerScale;
+    const Word* scales = scales_at(place);
+    Code codes[N];
+    Access::read(place.address, codes);
+    Bits bits[N];
+    for (int i = 0; i < N; ++i) bits[i] = codes[i].bits;
+    for (int first = 0; first < N; first += kEach) {
+      const Scale scale(first < place.count ? scales[first / kEach] : 0);
+      ROLLED for (int i = 0; i < kEach; ++i) bits[first + i] = scale.decode(bits[first + i]);
+    }
+    for (int i = 0; i < N; ++i) values[i] = float_of(unsigned(bits[i]) << 16);
+  }
+
+  // The noise's upper half rounds a value to bfloat16, and its lower half from there to a level.
+  template <class Access, int N>
+  static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
+    Word* scales = scales_at(place);
+    Bits bits[N], noise[N], chosen[N / kPerScale];
+    for (int i = 0; i < N; ++i) bits[i] = stochastic<BFloat16>(values[i], dither[i]).bits, noise[i] = dither[i] & 0xffff;
+    choose_scales(bits, place.count, chosen);
+    for (int first = 0; first < N; first += kPerScale) {
+      const Scale scale(chosen[first / kPerScale]);
+      if (first < place.count) scales[first / kPerScale] = chosen[first / kPerScale];
+      ROLLED for (int i = 0; i < kPerScale; ++i) bits[first + i] = scale.encode(bits[first + i], noise[first + i]);
+    }
+    Code codes[N];
+    for (int i = 0; i < N; ++i) codes[i].bits = bits[i];
+    Access::write(place.address, codes);
+  }
+};
 
 }  // namespace og

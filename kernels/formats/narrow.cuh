@@ -1,4 +1,4 @@
-// The two 16-bit floats, and the three ways to round to them. optim_gpu/formats/arithmetic.py is the twin.
+// The two 16-bit floats.
 //
 // On a CPU all of it is integer work and selects, which vectorise.
 #pragma once
@@ -72,45 +72,5 @@ struct Float16 {
 #endif
   }
 };
-
-// Rounds up with the probability that leaves no bias. A finite number stays finite.
-template <class Narrow>
-INLINE Narrow stochastic(float x, unsigned noise) {
-  constexpr unsigned kKept = ~0u << Narrow::kLost;
-  // Lifted into the lowest binade, float16's subnormals keep their spacing.
-  const float lift = Narrow::kLost == Float16::kLost && abs(x) < Float16::kLeastNormal ? Float16::kLeastNormal : 0;
-  unsigned size = Narrow::kLost == Float16::kLost ? bits_of(abs(x) + lift) : bits_of(x) & ~kSign;
-  size = (size + (noise >> (32 - Narrow::kLost))) & kKept;
-  size = size < Narrow::kMost ? size : Narrow::kMost;
-  if (Narrow::kLost == Float16::kLost) size = bits_of(float_of(size) - lift);
-  return Narrow::exact(is_finite(bits_of(x)) ? float_of((bits_of(x) & kSign) | size) : x);
-}
-
-// A compensated weight has a remainder, which offsets its float32 bits by what rounding lost. An 8-bit one lacks the
-// lowest of those bits. An offset to zero, inf or NaN would mean nothing.
-template <class Narrow, class Remainder>
-constexpr int kDropped = sizeof(Remainder) == 1 ? Narrow::kLost - 8 : 0;
-
-INLINE bool takes_offset(unsigned bits) { return (bits & ~kSign) - 1 < kInfinity - 1; }
-
-// Ties go away from zero, which makes the remainder fit. The dropped bits are rounded stochastically.
-template <class Narrow, class Remainder>
-INLINE void split(float x, unsigned noise, Narrow& weight, Remainder& remainder) {
-  constexpr int kLow = kDropped<Narrow, Remainder>, kHalf = 1 << (Narrow::kLost - 1);
-  unsigned full = bits_of(x);
-  if constexpr (kLow > 0) full = (full + (noise >> (32 - kLow))) & ~0u << kLow;
-  const float rounded = is_finite(bits_of(x)) ? float_of((full + kHalf) & ~0u << Narrow::kLost) : x;
-  weight.bits = Narrow::exact(rounded).bits;
-  const unsigned stored = bits_of(Narrow::kLost == Float16::kLost ? float(weight) : rounded);
-  int lost = full - stored;
-  if (Narrow::kLost == Float16::kLost) lost = clamp(lost, -kHalf, kHalf - 1);  // for its subnormals
-  remainder = takes_offset(stored) ? lost >> kLow : 0;
-}
-
-template <class Narrow, class Remainder>
-INLINE float join(const Narrow& weight, Remainder remainder) {
-  const unsigned bits = bits_of(weight);
-  return float_of(takes_offset(bits) ? bits + remainder * (1 << kDropped<Narrow, Remainder>) : bits);
-}
 
 }  // namespace og

@@ -34,4 +34,13 @@ struct Noise {
   }
 };
 
+// The noise of one operand's adjacent elements.
+struct Dither {
+  Noise noise;
+  unsigned index;
+  int operand;
+
+  INLINE unsigned operator[](int i) const { return noise.at(index + i, operand); }
+};
+
 }  // namespace og

@@ -1,4 +1,4 @@
-// The apply phase on a GPU. Each block of kBlock threads steps one chunk of one array.
+// The apply pass on a GPU. Each block of kBlock threads steps one chunk of one array.
 #pragma once
 #include "access.cuh"
 #include "../walk.cuh"
@@ -22,7 +22,7 @@ INLINE void apply_one(const Step<V>& step, char* const (&at)[V::kOperands]) {
   else step.template apply<1, Narrow>(at);
 }
 
-// A block of int8 state must be stepped at once. Unless it lies in 16-byte words, it passes through a buffer.
+// Elements that share a scale must be stepped at once. Unless they lie in 16-byte words, they pass through a buffer.
 template <class V>
 INLINE void apply_gathered(const Task<V>& task, const Axis<V>* axes, int64 first, int count) {
   const auto find = [&](char* (&at)[V::kOperands], int64 element) {
@@ -30,32 +30,32 @@ INLINE void apply_gathered(const Task<V>& task, const Axis<V>* axes, int64 first
       at[k] = task.address[k] + (V::kAddressing == kDense) * element * item_size<V>(k);
     return V::kAddressing == kDense || seek<V, uint64>(at, element, axes, task.axes, task.rows);
   };
-  alignas(16) char buffer[V::kAverage + 2][Code::kBlock * 8];
+  alignas(16) char buffer[V::kWalked][kPerScale * 8];
   char *staged[V::kOperands], *at[V::kOperands];
   if (!find(staged, first)) return;
-  UNROLL for (int k = 0; k < V::kAverage + 2; ++k)
+  UNROLL for (int k = 0; k < V::kWalked; ++k)
     if (V::has(k)) staged[k] = buffer[k];
 #pragma unroll 1
-  for (int i = 0; i < Code::kBlock; ++i) {
+  for (int i = 0; i < kPerScale; ++i) {
     find(at, first + min(i, count - 1));
     UNROLL for (int k = 0; k < V::kOperands; ++k)
       if (V::has(k)) copy(staged[k] + i * item_size<V>(k), at[k], item_size<V>(k));
   }
-  task.step.template apply<Code::kBlock, Unaligned>(staged, count);
+  task.step.template apply<kPerScale, Unaligned>(staged, count);
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
     find(at, first + i);
-    UNROLL for (int k = !V::kZeroGrad; k < V::kOperands; ++k)
-      if (V::has(k)) copy(at[k], staged[k] + i * item_size<V>(k), item_size<V>(k));
+    UNROLL for (int k = 0; k < V::kOperands; ++k)
+      if (V::has(k) && V::kWritten >> k & 1) copy(at[k], staged[k] + i * item_size<V>(k), item_size<V>(k));
   }
 }
 
 // From element `done` of a span on.
 template <class V, int kBlock>
-INLINE void apply_blocks(const Task<V>& task, const Axis<V>* axes, Span span, int done) {
+INLINE void apply_scaled(const Task<V>& task, const Axis<V>* axes, Span span, int done) {
 #pragma unroll 1
-  for (int i = done + threadIdx.x * Code::kBlock; i < span.count; i += kBlock * Code::kBlock)
-    apply_gathered(task, axes, span.begin + i, min(int(span.count) - i, Code::kBlock));
+  for (int i = done + threadIdx.x * kPerScale; i < span.count; i += kBlock * kPerScale)
+    apply_gathered(task, axes, span.begin + i, min(int(span.count) - i, kPerScale));
 }
 
 // The operands fill their memory in one order, so an element has the same offset in each.
@@ -77,8 +77,8 @@ INLINE void apply_dense(const Task<V>& source) {
     for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kWidth * item_size<V>(k);
   }
   // The head and the tail read the addresses again, so that the loop above need not keep them in registers.
-  if constexpr (V::kCoded) {
-    apply_blocks<V, kBlock>(source, nullptr, span, wide);
+  if constexpr (V::kScaled) {
+    apply_scaled<V, kBlock>(source, nullptr, span, wide);
   } else {
 #pragma unroll 1
     for (i = threadIdx.x; i < count - wide; i += kBlock) {
@@ -104,7 +104,7 @@ template <class V, int kBlock, int kChunk>
 INLINE void apply_strided(const Task<V> task, const Axis<V>* axes) {
   const Span span = own_span<kChunk>(task);
   if (span.count <= 0) return;
-  if constexpr (V::kCoded) apply_blocks<V, kBlock>(task, axes + task.first_axis, span, 0);
+  if constexpr (V::kScaled) apply_scaled<V, kBlock>(task, axes + task.first_axis, span, 0);
   // A 64-bit division takes several times as long.
   else if (task.size >> 32) walk_axes<V, kBlock, unsigned long long>(task, axes + task.first_axis, span);
   else walk_axes<V, kBlock, unsigned>(task, axes + task.first_axis, span);

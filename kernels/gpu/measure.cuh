@@ -1,4 +1,4 @@
-// The measure phase on a GPU: one read of the gradients gives each array's norm, and the verdict.
+// The measure pass on a GPU: one read of the gradients gives each array's norm, and the verdict.
 //
 // Each block sums one part of one array. The block that finishes an array adds up its parts, and the
 // one that finishes the last array adds up all arrays. Whichever blocks those are, they add in the
@@ -90,7 +90,7 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T gre
   return own;
 }
 
-// After a combine phase, this is a launch of its own.
+// After a combine pass, this is a launch of its own.
 template <class V>
 INLINE void conclude(Header& header, const Group<V>* groups) {
   header.verdict = header.guard.conclude(header.squares[header.params], groups[0].grad_scale.read());

@@ -1,4 +1,4 @@
-// The trial phase on a GPU, between prepare and apply: it takes the step without storing it, and tells the rule
+// The trial pass on a GPU, between prepare and apply: it takes the step without storing it, and tells the rule
 // the norms of the weights and of that step. Blocks share an array and add up their sums as in measure.cuh.
 #pragma once
 #include "measure.cuh"

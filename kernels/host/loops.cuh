@@ -90,8 +90,8 @@ void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* 
   const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
   const Step<V> step = task.step;
   Lanes weights, steps;
-  if constexpr (V::kCoded) {
-    in_blocks(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) LAMBDA {
+  if constexpr (V::kScaled) {
+    in_scaled_pieces(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) LAMBDA {
       typename V::T weight[kPiece], update[kPiece];
       step.template try_out<kPiece, Unaligned>(at, weight, update, count);
       Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA {
@@ -157,15 +157,14 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
       for (int k = kParam; k < V::kOperands; ++k)
         if (V::has(k)) __builtin_prefetch(at[k], 1, 2), __builtin_prefetch(at[k] + (count - 1) * strides[k], 1, 2);
     });
-  constexpr unsigned kWritten = V::kZeroGrad ? ~0u : ~(1u << kGrad);
-  if constexpr (V::kCoded) {
+  if constexpr (V::kScaled) {
     const Step<V> step = task.step;
-    in_blocks(task, axes, begin, kWritten, [&](char* const (&at)[V::kOperands], int64, int count) LAMBDA {
+    in_scaled_pieces(task, axes, begin, V::kWritten, [&](char* const (&at)[V::kOperands], int64, int count) LAMBDA {
       step.template apply<kPiece, Unaligned>(at, count);
     });
   } else {
     const auto step_run = [&](char* const* run, const int64* strides, int64, int64 count) {
-      in_pieces<V>(run, strides, count, kWritten, [&](char* const* at, int64, int64 length) {
+      in_pieces<V>(run, strides, count, V::kWritten, [&](char* const* at, int64, int64 length) {
         apply_adjacent(task.step, at, length, strides[V::kOperands - 1]);
       });
     };

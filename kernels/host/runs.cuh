@@ -106,9 +106,9 @@ __attribute__((noinline)) void for_each_tile_row(const Task<V>& task, const Axis
   }
 }
 
-// The same as in_pieces for int8 state, whose blocks may span runs. A short piece is visited in a buffer.
+// The same as in_pieces where elements share scales, which may span runs. A short piece is visited in a buffer.
 template <class V, class Visit>
-INLINE void in_blocks(const Task<V>& task, const Axis<V>* axes, int64 begin, unsigned written, Visit visit) {
+INLINE void in_scaled_pieces(const Task<V>& task, const Axis<V>* axes, int64 begin, unsigned written, Visit visit) {
   const int64 end = task.size < begin + kPart ? task.size : begin + kPart;
   int64 row = V::kAddressing == kRows ? 1 : task.size;
   for (int a = 0; V::kAddressing == kRows && a + 1 < task.axes; ++a) row *= axes[a].extent;

@@ -14,8 +14,7 @@ Chunk: TypeAlias = NDArray[Any]
 
 REALS = ("float16", "bfloat16", "float32", "float64")
 FLOATS = (*REALS, "complex64", "complex128")
-NARROW = REALS[:2]
-#: The elements of int8 state that share a scale: Code::kBlock in kernels/formats/coded.cuh.
+#: The elements of a scaled format that share a scale: kPerScale in kernels/formats/plain.cuh.
 PER_SCALE = 16
 
 

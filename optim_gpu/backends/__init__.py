@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 from ..arrays.descriptors import HOST, device_name
+from ..options.table import SHARED
 from ..rule import Rule
 from .base import Backend
 from .numpy.backend import NumpyBackend
 
-NAMES = ("cuda", "native", "numpy")
-
-
-def check_name(name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name in NAMES):
-        raise (ValueError if isinstance(name, str) else TypeError)(
-            f"backend: expected {', '.join(map(repr, NAMES))} or None, found {name!r}"
-        )
-
 
 def choose(name: object, device: int, rule: Rule) -> Backend:
     """The backend for arrays on a device. Arrays are never copied to suit a name."""
-    check_name(name)
+    SHARED["backend"].check("backend", name)
     if name is not None and (name == "cuda") != (device != HOST):
         expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
         raise ValueError(f"backend: expected {expected} for arrays on {device_name(device)}, found {name!r}")

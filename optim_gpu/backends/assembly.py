@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from ..arrays.dtypes import REALS
+from ..arrays.dtypes import REALS, named
+from ..plan.operands import GRAD, PARAM
 from ..plan.planner import Variant
-from ..rule import GRAD, PARAM, STATE, UPDATE
 from ..source import KERNELS
+from .base import used_bits
 
 C_TYPES = {"float32": "float", "float64": "double", "float16": "og::Float16", "bfloat16": "og::BFloat16"}
-C_TYPES |= {"int8": "signed char", "int16": "short"}
+C_TYPES |= {"int8": "signed char", "uint8": "unsigned char", "int16": "short", "uint16": "unsigned short"}
 
 # <math.h> takes the host longer than all the rest, so built-in rules do without. The pragmas catch a missing return.
 _BEFORE_USERS_RULE = """#ifdef __CUDACC__
@@ -34,41 +36,55 @@ def assemble(variant: Variant, driver: str) -> str:
     text, file, line, built_in = variant.rule.source
     rule = f"namespace og::rules {{\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}\n}}\n"
     declared = f'#line 1 "the declaration of {variant.rule.name}"\n{_declare(variant)}'
+    formats = sorted({f"formats/{each.format.struct.lower()}.cuh" for each in variant.operands})
     if built_in:
-        return inlined(driver) + rule + declared
-    return _BEFORE_USERS_RULE + inlined(driver, "contract.cuh") + rule + declared + _AFTER_USERS_RULE
+        return inlined(driver, *formats) + rule + declared
+    return _BEFORE_USERS_RULE + inlined(driver, *formats, "contract.cuh") + rule + declared + _AFTER_USERS_RULE
 
 
 def _declare(variant: Variant) -> str:
-    rule, stored = variant.rule, variant.stored
-    optional = [kind for state, kind in zip(rule.states, stored[STATE : rule.average], strict=True) if state.needed_by]
-    switches = "".join(", true" if kind else ", false" for kind in optional)
+    """kernels/operands.cuh describes it."""
+    rule, table = variant.rule, variant.operands
+    optional = [k for k, state in zip(table.rows("state"), rule.states, strict=True) if state.needed_by]
+    switches = "".join(", true" if variant.has(k) else ", false" for k in optional)
     values = {name: each.encode(each.default) for name, each in rule.all_options.items()}
     arrays = {name for name, each in rule.all_options.items() if isinstance(each.default, tuple) or values[name][1:]}
     options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)
-    present = sum(1 << k for k, kind in enumerate(variant.walked) if kind)
-    singles, doubles = (sum(1 << k for k in rule.scalars if stored[k] == kind) for kind in ("float32", "float64"))
-    coded = variant.state == "int8"
+    sizes = {k: named(each.dtype).itemsize for k, each in enumerate(table) if each.dtype}
+    companions = {k: each.companion for k, each in enumerate(table) if each.format.companion and each.companion}
+    types = {k: C_TYPES[each.dtype or variant.real] for k, each in enumerate(table)}
+    stored = [f"{types[k]}, {types[companions[k]]}" if k in companions else types[k] for k in types]
+    formats = ", ".join(f"og::{each.format.struct}<{kinds}>" for each, kinds in zip(table, stored, strict=True))
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
-  using Grad = {C_TYPES[stored[GRAD] or variant.real]};
-  using Param = {C_TYPES[stored[PARAM] or variant.real]};
-  using State = {"og::Code" if coded else C_TYPES[variant.state]};
-  using Remainder = {C_TYPES[variant.remainder or "int16"]};
-  using Update = {C_TYPES[stored[UPDATE] or variant.real]};
+  using Grad = {types[GRAD]};
   using Rule = og::rules::{rule.struct}<T{switches}>;
   struct Options {{ double {options}; }};
-  static constexpr int kOperands = {len(stored) + variant.noisy}, kIndex = {len(stored) if variant.noisy else -1};
-  static constexpr int kScalars = {rule.scalars.start}, kAverage = {rule.average};
-  static constexpr int kParamType = {REALS.index(stored[PARAM] or variant.real)};
-  static constexpr unsigned kSingles = {singles:#b}, kDoubles = {doubles:#b};
+  template <int k> using Format = og::Nth<k, {formats}>;
+  static INLINE constexpr int size(int k) {{ return {_cases(sizes)}0; }}
+  static INLINE constexpr int companion(int k) {{ return {_cases(companions)}k; }}
+  static INLINE constexpr bool has(int k) {{ return {_bits(variant.walked)} >> k & 1; }}
+  static INLINE constexpr bool is_addressed(int k) {{ return {_bits({*variant.present} - {*table.scalars})} >> k & 1; }}
+  static constexpr unsigned kWritten = {_bits(k for k in variant.present if table[k].written)};
+  static constexpr int kUsed = {used_bits(variant)}, kWalked = {max(variant.walked) + 1};
+  static constexpr int kOperands = {len(table) + variant.noisy}, kIndex = {len(table) if variant.noisy else -1};
+  static constexpr int kScalars = {[*table.scalars, table.average][0]}, kAverage = {table.average};
+  static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
-  static constexpr bool kTrial = {variant.trial:d}, kStochastic = {variant.stochastic:d}, kCoded = {coded:d};
+  static constexpr bool kTrial = {variant.trial:d}, kScaled = {variant.scaled:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
-  static INLINE constexpr bool has(int operand) {{ return {present:#b} >> operand & 1; }}
 }};
 """
+
+
+def _cases(column: Mapping[int, int]) -> str:
+    """Not an array, which a GPU would keep in local memory."""
+    return "".join(f"k == {k} ? {value} : " for k, value in column.items())
+
+
+def _bits(rows: Iterable[int]) -> str:
+    return f"{sum(1 << k for k in rows):#b}u"
 
 
 @cache

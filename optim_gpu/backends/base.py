@@ -10,10 +10,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from ..arrays.descriptors import Array, Descriptors, Layout
-from ..plan.planner import Plan, Tuning
+from ..plan.planner import Plan, Variant
+from ..plan.settings import StepValues
+from ..rule import Sums
 
 #: Takes one step on all of a plan's arrays.
-Call: TypeAlias = Callable[[Descriptors, Tuning], None]
+Call: TypeAlias = Callable[[Descriptors, StepValues], None]
 
 #: The columns of the int64 counts, which have a row for each parameter: Count in kernels/tables.cuh.
 STEPS, USED = range(2)
@@ -33,20 +35,11 @@ class Scaling(NamedTuple):
     interval: int
 
 
-class Combine(Protocol):
-    """The combine phase: it merges one program's sums with others', in place and in stream order.
-
-    The sums are float64 on the program's device, and each is the three numbers of Squares in kernels/norm.cuh.
-    """
-
-    def gradients(self, sums: Array) -> None:
-        """A row for each parameter, and then one for their total."""
-
-    def trials(self, sums: Array) -> None:
-        """A row for each parameter, with two sums: its weights' and its step's."""
+#: Adds other devices' or ranks' sums to these, in place and in stream order. They are float64 on the program's device.
+Combine: TypeAlias = Callable[[Sums, Array], None]
 
 
-class Ledger(NamedTuple):
+class Bookkeeping(NamedTuple):
     """What a step records beside weights and state. A stateless call records nothing."""
 
     counts: Array | None = None
@@ -54,10 +47,16 @@ class Ledger(NamedTuple):
     grad_norm: Array | None = None
     skipped: Array | None = None
     scaling: Scaling | None = None
-    veto: Array | None = None  #: a 0-d float32 that skips a conditioned step unless it is 0
+    found_inf: Array | None = None  #: a 0-d float32 that skips a conditioned step unless it is 0
     combine: Combine | None = None
     #: For each parameter, the CountPlaces of kernels/tables.cuh: where the caller keeps its count.
     count_places: Array | None = None
+
+
+def used_bits(variant: Variant) -> int:
+    """What a step of this variant sets in the counts' second column."""
+    roles = {variant.operands[k].role for k in variant.present}
+    return RULE_STATE_USED * ("state" in roles) | AVERAGE_USED * ("average" in roles)
 
 
 def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
@@ -65,10 +64,10 @@ def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
 
 
 class Program(Protocol):
-    """A plan bound to its weights, state and ledger."""
+    """A plan bound to its weights, state and bookkeeping."""
 
-    def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
-        """Measure, prepare and apply every array that has a gradient. Call it inside `Backend.active`.
+    def run(self, grads: Descriptors, groups: Sequence[StepValues]) -> None:
+        """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`.
 
         An argument that is the same object as last time must hold the same values.
         """
@@ -119,16 +118,16 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> Program:
+    def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         """Bind every operand but the gradients. Without counts, each group's `step` is used."""
 
     def stateless(self, plan: Plan) -> Call:
         """Return what steps any arrays of the plan's layouts, and keeps none of them."""
 
-        def call(arrays: Descriptors, tuning: Tuning) -> None:
+        def call(arrays: Descriptors, values: StepValues) -> None:
             grads, targets = arrays.split(plan.params)
             with self.active():
-                self.load(plan, targets, Ledger()).run(grads, [tuning])
+                self.load(plan, targets, Bookkeeping()).run(grads, [values])
 
         return call
 

@@ -11,8 +11,9 @@ import numpy as np
 from ..arrays.descriptors import Array, Descriptors, address_of, packed
 from ..arrays.layouts import real_size
 from ..options.checks import NUMBER_TYPES
-from ..plan.planner import Plan, Slot, Tuning, Variant
-from .base import Ledger
+from ..plan.planner import Plan, Slot, Variant
+from ..plan.settings import StepValues
+from .base import Bookkeeping
 
 #: Header, as far as the host writes it, then zeros.
 HEADER = struct.Struct("8q 4q 2q2dq 40x")
@@ -34,26 +35,26 @@ def sparse_params(plan: Plan) -> list[int]:
 
 
 def batch(variant: Variant, slots: Sequence[Slot], sparse: list[int], chunk: int, part: int) -> Batch:
-    columns = [(s.param, s.member.group, s.walk.size, len(s.walk.axes), s.identity, s.first_index) for s in slots]
+    columns = [(s.param, s.group, s.walk.size, len(s.walk.axes), s.identity, s.first_index) for s in slots]
     params, groups, sizes, ranks, identities, first_indices = np.array(columns, np.int64).T
-    # Even an empty array has a part, since the measure phase ends when every array has reported.
+    # Even an empty array has a part, since the measure pass ends when every array has reported.
     chunks, parts = -(-sizes // chunk), np.maximum(-(-sizes // part), 1)
     selections = np.arange(len(slots)) + (sparse.index(slots[0].param) if variant.addressing == "rows" else 0)
-    lr_mults = np.array([s.member.lr_mult for s in slots], np.float64).view(np.int64)
+    lr_mults = np.array([s.lr_mult for s in slots], np.float64).view(np.int64)
     rows = [params, groups, sizes, _starts(chunks), _starts(parts), parts, _starts(ranks), ranks, selections]
     rows += lr_mults, identities, first_indices
     return Batch(np.stack(rows, 1), np.array([axis for s in slots for axis in s.walk.axes], np.int64), chunks, parts)
 
 
-def header(params: int, ledger: Ledger, places: Sequence[int] = (0, 0, 0, 0)) -> bytes:
+def header(params: int, bookkeeping: Bookkeeping, places: Sequence[int] = (0, 0, 0, 0)) -> bytes:
     """`places` has the addresses of the selections, the squares, the arrivals and the trial's sums."""
-    counts, skip_nonfinite, grad_norm, skipped, scaling, veto, combine, count_places = ledger
+    counts, skip_nonfinite, grad_norm, skipped, scaling, found_inf, combine, count_places = bookkeeping
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
-    guard = (skip_nonfinite, _address(veto), _address(grad_norm), _address(skipped), *scaler)
+    guard = (skip_nonfinite, _address(found_inf), _address(grad_norm), _address(skipped), *scaler)
     return HEADER.pack(params, _address(counts), _address(count_places), *places, combine is not None, *guard)
 
 
-def group_row(group: Tuning) -> bytes:
+def group_row(group: StepValues) -> bytes:
     settings, lr, scale, step = group
     if type(lr) is float and type(scale) is float and type(step) is int:
         return _VALUES.pack(0, lr, 0, scale, 0, step) + settings.numbers

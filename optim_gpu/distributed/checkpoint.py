@@ -11,8 +11,8 @@ import numpy as np
 from ..arrays.descriptors import Array
 from ..arrays.dtypes import PER_SCALE
 from ..options.table import Key
-from ..plan import operands
-from ..rule import SCALES, Rule
+from ..plan.operands import operands_of
+from ..rule import Rule
 from ..saving.snapshot import Unread, field
 from .ranks import Ranks
 
@@ -25,14 +25,11 @@ class Divided(NamedTuple):
 
     def of_state(self, rule: Rule, name: str) -> Divided | None:
         """None for a scalar, which every rank has."""
-        if any(name == each.name and each.scalar for each in rule.states):
-            return None
-        if any(name == each.name + SCALES for each in rule.states):
-            return Divided(
-                (operands.blocks(self.shape),),
-                [(start // PER_SCALE, -(-stop // PER_SCALE)) for start, stop in self.runs],
-            )
-        return self
+        extent = getattr(operands_of(rule).kept.get(name), "extent", "element")
+        if extent == "scale":
+            runs = [(start // PER_SCALE, -(-stop // PER_SCALE)) for start, stop in self.runs]
+            return Divided((-(-math.prod(self.shape) // PER_SCALE),), runs)
+        return self if extent == "element" else None
 
 
 def joined(ranks: Ranks, own: Array, divided: Divided, root: int | None) -> Array | None:

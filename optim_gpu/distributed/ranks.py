@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.descriptors import Array
+from ..rule import Sums
 
 try:
     from mpi4py import MPI
@@ -24,8 +25,6 @@ _MOST = 1 << 30  #: bytes in one call, since counts are 32-bit before MPI 4
 
 
 class Ranks:
-    """It is also the step's `Combine`."""
-
     def __init__(self, comm: Any) -> None:
         self._comm = MPI.COMM_WORLD if comm is None else comm
         if not isinstance(self._comm, MPI.Intracomm) or self._comm == MPI.COMM_NULL:
@@ -64,12 +63,11 @@ class Ranks:
                 raise kind(f"rank {rank}: {text}")
             raise ValueError(_difference([each for _, each in told]))
 
-    def gradients(self, sums: Array) -> None:
+    def combine(self, kind: Sums, sums: Array) -> None:
+        """The step's `Combine`. Every rank has a piece of every array, so all sums are simply added."""
         self.agree()
         with self._reachable(sums.reshape(-1), sums.reshape(-1)) as (buffer, _):
             self._comm.Allreduce(MPI.IN_PLACE, buffer)
-
-    trials = gradients
 
     def reduce_scatter(self, blocks: Array, own: Array) -> None:
         """`blocks` holds one for each rank, and `own` takes this rank's sum."""

@@ -14,8 +14,8 @@ from ..engine.groups import Group, as_given
 from ..engine.parameters import Grads, Params, split_groups
 from ..engine.state import ParamState
 from ..errors import errors_naming
-from ..optimizer import Optimizer
-from ..options.attributes import ordinary_attribute, sets_option
+from ..optimizer import Optimizer, engine_of
+from ..options.attributes import assigned, ordinary_attribute
 from ..options.checks import Rate, flag
 from ..options.table import Key, Schedule
 from ..saving import file
@@ -69,20 +69,20 @@ class Sharded:
             groups = split_groups(params)
             #: It takes no step, and so no memory. It checks the whole arrays, and zeroes them.
             self._whole = optimizer(groups, grads=grads, **options | {"grad_scale": None})
-            on_gpu = self._whole._state.backend.device != HOST
+            on_gpu = engine_of(self._whole).backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)
             self._agree_on_arrays()
             self._own = optimizer(self._divide(groups), **options)
             self._connect()
 
     def _agree_on_arrays(self) -> None:
-        params = self._whole._engine.params
+        params = engine_of(self._whole).params
         for key, layout, address in zip(params.keys, params.arrays.layouts, params.arrays.addresses, strict=True):
             if layout and layout[3] != HOST and not is_aligned(address, layout[1], layout[2].itemsize):
                 raise ValueError(f"parameter {key!r}: expected an array that is aligned to its dtype, found another")
         arrays = zip(params.keys, params.arrays.owners, strict=True)
         facts = [
-            ("optimizer", params.whole.rule.type),
+            ("optimizer", params.common.rule.type),
             ("the groups' sizes", [len(each.keys) for each in params.groups]),
         ]
         facts += [(f"parameter {at}", (key, each.shape, each.dtype.name)) for at, (key, each) in enumerate(arrays)]
@@ -90,7 +90,7 @@ class Sharded:
 
     def _divide(self, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """The last groups of the whole optimizer, with this rank's pieces for parameters."""
-        params = self._whole._engine.params
+        params = engine_of(self._whole).params
         added, weights = params.groups[-len(groups) :], params.arrays.owners
         sizes = {params.positions[key]: weights[params.positions[key]].size for each in added for key in each.keys}
         kinds = [_kind(each, weights[params.positions[key]]) for each in added for key in each.keys]
@@ -106,7 +106,7 @@ class Sharded:
         ]
 
     def _piece(self, key: Key) -> Array:
-        params, backend = self._whole._engine.params, self._whole._state.backend
+        params, backend = engine_of(self._whole).params, engine_of(self._whole).backend
         array, (start, stop) = params.arrays.owners[params.positions[key]], self._divided[key].runs[self._ranks.own]
         if array.flags.c_contiguous:
             return array.reshape(-1)[start:stop]
@@ -116,8 +116,8 @@ class Sharded:
         return piece
 
     def _connect(self) -> None:
-        state, layouts = self._own._state, [*filter(None, self._whole._engine.params.arrays.layouts)]
-        state.combine = self._ranks
+        state, layouts = engine_of(self._own).state, [*filter(None, engine_of(self._whole).params.arrays.layouts)]
+        state.combine = self._ranks.combine
         state.first_indices = {at: start for at, start, _ in self._pieces[self._ranks.own]}
         with state.backend.active():
             self._exchange = Exchange(self._ranks, state.backend, self._pieces, layouts)
@@ -128,12 +128,12 @@ class Sharded:
 
         A parameter's gradient may be None only on every rank at once.
         """
-        engine, backend = self._own._engine, self._own._state.backend
-        weights = self._whole._engine.params.arrays.owners
+        engine, backend = engine_of(self._own), engine_of(self._own).backend
+        weights = engine_of(self._whole).params.arrays.owners
         with self._ranks.together(), backend.active():
             engine.refresh(scheduled=True)
-            zeroed = [member.switches.zero_grad for group in engine.params.groups for member in group.members]
-            given = self._whole._engine.checked(self._whole._in_order(grads), zeroed)
+            zeroed = engine.written
+            given = engine_of(self._whole).checked(engine_of(self._whole).in_order(grads), zeroed)
             for at in given.selections:
                 key = engine.params.keys[at]
                 raise ValueError(
@@ -175,15 +175,15 @@ class Sharded:
 
     def _with_own_options(self, whole: Optimizer) -> Optimizer:
         """Edits and checkpoints reach only the optimizer that steps."""
-        self._own._engine.refresh()
-        own, engine = self._own._engine.params, whole._engine
+        engine_of(self._own).refresh()
+        own, engine = engine_of(self._own).params, engine_of(whole)
         pairs = zip(own.groups, engine.params.groups, strict=True)
         groups = [group.options() | {"params": arrays.arrays()} for group, arrays in pairs]
-        return type(whole)(groups, grads=engine.bound, **own.defaults | {"backend": whole._backend_asked})
+        return type(whole)(groups, grads=engine.bound, **own.defaults | {"backend": whole.backend})
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
         """As `Optimizer.full_precision`: the whole array, on every rank."""
-        backend, rule = self._own._state.backend, self._own._rule
+        backend, rule = engine_of(self._own).backend, engine_of(self._own).rule
         with self._ranks.together(), backend.active():
             for source, piece in self._copies:
                 piece[...] = source
@@ -209,8 +209,8 @@ class Sharded:
                 file.write(path, saved)
 
     def _joined(self, root: int | None) -> dict[str, Any]:
-        saved = snapshot(self._own._engine, copy=False)
-        checkpoint.join(saved, self._own._rule, self._divided, self._ranks, root)
+        saved = snapshot(engine_of(self._own), copy=False)
+        checkpoint.join(saved, engine_of(self._own).rule, self._divided, self._ranks, root)
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, options: bool = True) -> None:
@@ -225,13 +225,13 @@ class Sharded:
 
     def _restore(self, saved: Mapping[str, Any], source: str, options: bool) -> None:
         with errors_naming(source):
-            own = checkpoint.own_pieces(saved, self._own._rule, self._divided, self._ranks.own)
+            own = checkpoint.own_pieces(saved, engine_of(self._own).rule, self._divided, self._ranks.own)
 
         def agree() -> None:
             steps = [(f"step of parameter {key!r}", own["state"][key]["step"]) for key in self._divided]
             self._ranks.agree([("the checkpoint's calls", own["calls"]), *steps])
 
-        restore(self._own._engine, own, source, options, agree)
+        restore(engine_of(self._own), own, source, options, agree)
 
     def config(self) -> dict[str, Any]:
         """As `Optimizer.config`."""
@@ -270,14 +270,16 @@ class Sharded:
         return self._own.backend
 
     def _option_names(self) -> Collection[str]:
-        return self._own._option_names() if "_exchange" in vars(self) else ()
+        return engine_of(self._own).rule.attribute_names if "_exchange" in vars(self) else ()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not sets_option(self, name, value):
-            return super().__setattr__(name, value)
+        if not assigned(self, name, value, self._set_option):
+            super().__setattr__(name, value)
+
+    def _set_option(self, name: str, value: Any) -> None:
         with self._ranks.together():
             setattr(self._own, name, value)
 
@@ -289,8 +291,8 @@ class Sharded:
 
 
 def _kind(group: Group, weights: Array) -> object:
-    settings = group.tuning.settings
-    return weights.dtype, settings.needs, settings.options.rounding, settings.options.state_dtype
+    settings = group.values.settings
+    return weights.dtype, settings.switches.states, settings.options.rounding, settings.options.state_dtype
 
 
 def _options(optimizer: Optimizer) -> list[tuple[str, Any]]:
@@ -299,11 +301,14 @@ def _options(optimizer: Optimizer) -> list[tuple[str, Any]]:
     def plain(number: Any) -> object:
         return "a GPU array" if is_array(number) and not isinstance(number, np.ndarray) else float(np.ravel(number)[0])
 
-    params = optimizer._engine.params
-    facts = [("skip_nonfinite", params.whole.skip_nonfinite), ("grad_scale", plain(optimizer._state.grad_scale))]
+    params = engine_of(optimizer).params
+    facts = [
+        ("skip_nonfinite", params.common.switches.skip_nonfinite),
+        ("grad_scale", plain(engine_of(optimizer).state.grad_scale)),
+    ]
     for number, group in enumerate(params.groups):
-        options = {**vars(group.tuning.settings.options), "lr": plain(group.tuning.lr)}
+        options = {**vars(group.values.settings.options), "lr": plain(group.values.lr)}
         if isinstance(group.view.get("lr_mult"), Mapping):
-            options["lr_mult"] = [member.lr_mult for member in group.members]
+            options["lr_mult"] = [group.factors.get(key, 1.0) for key in group.keys]
         facts += [(f"{name} of param_groups[{number}]", value) for name, value in options.items()]
     return facts

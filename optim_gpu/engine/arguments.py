@@ -12,17 +12,20 @@ import numpy as np
 
 from ..arrays.descriptors import Array, Label, Layout
 from ..arrays.dtypes import computed, named
+from ..formats.plain import PLAIN
+from ..formats.table import WEIGHT_FORMATS, state_format, stored_as
+from ..options.table import Switches
 from ..plan.checks import check_state_dtype
+from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of
 from ..plan.planner import lead_of
-from ..plan.settings import Switches
-from ..rule import GRAD, PARAM, STATE, UPDATE, Options, Rule
+from ..rule import Options, Rule
 
 #: One array, or a list with one for each parameter.
 Arrays: TypeAlias = Array | Sequence[Array]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Form:
+class Arguments:
     """What follows from the kinds of a call's arguments."""
 
     rule: Rule
@@ -37,11 +40,12 @@ class Form:
 
 
 @lru_cache(maxsize=256)
-def form_of(
-    rule: Rule, needs: tuple[bool, ...], switches: Switches, scaled: bool, backend: str | None, *kinds: type
-) -> Form:
-    for name, value in (("rounding", "compensated"), ("state_dtype", "int8")):
-        if getattr(switches, name) == value:
+def arguments_of(rule: Rule, switches: Switches, scaled: bool, backend: str | None, *kinds: type) -> Arguments:
+    """`kinds` has the type of the argument for each operand up to the average."""
+    formats = {"rounding": WEIGHT_FORMATS[switches.rounding](PLAIN), "state_dtype": state_format(switches.state_dtype)}
+    for name, format in formats.items():
+        if format.companion:
+            value = getattr(switches, name)
             raise ValueError(f"{name}: expected {value!r} in a class, which keeps its arrays; found it in a function")
     passed = [kind is not NoneType for kind in kinds]
     if not passed[GRAD]:
@@ -51,16 +55,16 @@ def form_of(
     if not passed[PARAM] and (rule.reads_weights or rule.trial):
         raise ValueError(f"param: expected the weights, which {rule.name} reads; found None")
     unused = []
-    for k, (state, needed) in enumerate(zip(rule.all_states, needs, strict=True), STATE):
+    for k, (state, needed) in enumerate(zip(rule.all_states, switches.states, strict=True), KEPT):
         if needed and not passed[k]:
             raise TypeError(f"{state.name}: expected an array, which {state.needed_by or rule.name} needs; found None")
         if passed[k] and not needed and not state.kept_if_passed:
             unused.append(k)
     if len(kinds) - 1 in unused:
         raise TypeError("ema_decay: expected a number, since ema= was passed; found None")
-    names = ("grad", "param", "update_out", *(state.name for state in rule.all_states))
-    switches = switches._replace(conditioned=switches.conditioned or scaled)
-    return Form(rule, names, tuple(unused), issubclass(kinds[GRAD], list | tuple), switches, backend)
+    names = tuple(each.name for each in operands_of(rule)[: len(kinds)])
+    switches = switches.joined(Switches.of({"grad_scale": scaled}))
+    return Arguments(rule, names, tuple(unused), issubclass(kinds[GRAD], list | tuple), switches, backend)
 
 
 def without(operands: Sequence[Arrays], unused: tuple[int, ...]) -> list[Arrays]:
@@ -97,17 +101,16 @@ def check_weightless(options: Options) -> None:
             raise ValueError(f"param: expected the weights, which {name} needs; found None")
 
 
-def check_formats(form: Form, operands: Sequence[Layout | None], label: Label, places: range) -> bool:
-    """Check the dtypes of one parameter's state, and return whether anything is rounded stochastically."""
-    rule, asked = form.rule, form.switches.state_dtype
-    lead = lead_of(rule.without_scalars(operands))
+def check_formats(arguments: Arguments, arrays: Sequence[Layout | None], label: Label, places: range) -> None:
+    """Check the dtypes of one parameter's state. Without `state_dtype`, compact arrays tell their format."""
+    table, asked = operands_of(arguments.rule), arguments.switches.state_dtype
+    lead = lead_of(table.elementwise(arrays))
     usual = computed(lead[2])
-    arrays = {k: each[2] for k, each in enumerate(operands) if each and k >= STATE and k not in rule.scalars}
-    compact = usual == np.float32 and any(arrays[k].name == "bfloat16" for k in arrays if k != rule.average)
+    dtypes = {k: layout[2] for k in (*table.states, table.average) if (layout := arrays[k])}
     if asked:
         check_state_dtype(asked, [lead], label, places[PARAM])
-    state = named(asked or "bfloat16") if asked or compact else usual
-    for k, dtype in arrays.items():
-        if dtype != (expected := usual if k == rule.average else state):
+    told = (stored_as(dtype.name).dtype for k, dtype in dtypes.items() if k != table.average and usual == np.float32)
+    compact = state_format(asked).dtype if asked else next(filter(None, told), None)
+    for k, dtype in dtypes.items():
+        if dtype != (expected := named(compact) if compact and k != table.average else usual):
             raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")
-    return compact or (form.switches.rounding == "stochastic" and operands[PARAM] is not None and lead[2].itemsize == 2)

@@ -9,15 +9,17 @@ from typing import Any
 from ..arrays.descriptors import is_array
 from ..errors import FixedOptionError
 from ..options.checks import check_scale
+from ..options.table import FIXED, OUTSIDE_GROUPS
+from ..plan.settings import common_settings
 from ..scaler import LossScaler
 from .engine import Engine
-from .groups import FIXED, OUTSIDE_GROUPS, Whole, check_factors, scheduled_value
+from .groups import check_factors, scheduled_value
 
 
 def option(engine: Engine, name: str) -> Any:
     """The first group's value, which for a schedule is the next step's."""
     if name in OUTSIDE_GROUPS:
-        return engine.grad_scale if name == "grad_scale" else engine.params.whole.skip_nonfinite
+        return engine.grad_scale if name == "grad_scale" else engine.skip_nonfinite
     view = engine.params.groups[0].view
     if name not in view:  # It was deleted, which restores its default.
         engine.refresh()
@@ -27,7 +29,7 @@ def option(engine: Engine, name: str) -> Any:
 def assign(engine: Engine, name: str, value: Any) -> None:
     """Set every group's value. Groups that are added later take it only if it must be the same in all."""
     params, store = engine.params, engine.state
-    if name in (*FIXED, "seed"):
+    if name in FIXED:
         raise FixedOptionError.of(name)
     if name == "grad_scale" and value is engine.grad_scale and (store.scaler or is_array(value)):
         return  # as after `opt.grad_scale *= 2`
@@ -37,7 +39,7 @@ def assign(engine: Engine, name: str, value: Any) -> None:
         raise ValueError(f"skip_nonfinite: expected True beside a LossScaler, found {value!r}")
     params.edits.check()
 
-    scale, skips, defaults = engine.grad_scale, params.whole.skip_nonfinite, params.defaults
+    scale, skips, defaults = engine.grad_scale, engine.skip_nonfinite, params.defaults
     if name == "grad_scale":
         scale = None if value is None else check_scale(value, params.device)
     elif name == "skip_nonfinite":
@@ -45,17 +47,17 @@ def assign(engine: Engine, name: str, value: Any) -> None:
     elif name in ("clip_norm", "clip_scope"):
         clipping = {each: option(engine, each) for each in ("clip_norm", "clip_scope")} | {name: value}
         defaults = defaults | (clipping if name == "clip_scope" else {name: value})
-    whole = Whole.of(params.whole.rule, defaults, scale, skips)
+    common = common_settings(engine.rule, defaults, scale, skips)
     edits = _edits(engine, name, value)
     for group, edit in zip(params.groups, edits, strict=True):
         with group.named_in_errors():
-            group.check(whole, {**group.view, **edit}, params.device)
+            group.check(common, {**group.view, **edit}, params.device)
 
     if name == "grad_scale":
         store.grad_scale = 1.0 if scale is None else scale
-    engine.params = replace(params, whole=whole, defaults=defaults)
+    engine.params = replace(params, common=common, defaults=defaults)
     for group, edit in zip(params.groups, edits, strict=True):
-        group.whole = whole
+        group.common = common
         group.view.update(edit)
 
 

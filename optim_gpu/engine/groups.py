@@ -4,50 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
+from ..arrays.changes import Change
 from ..arrays.descriptors import Array, Layout, is_array
 from ..errors import CaptureError, errors_naming
-from ..options.checks import Rate, check_rate, flag, non_negative
+from ..options.checks import Rate, check_rate, non_negative
 from ..options.naming import key_hint
-from ..options.table import DEFAULT, Key, Schedule
+from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Schedule, Switches
 from ..plan.checks import check_bounds, check_state_dtype
-from ..plan.planner import Member, Tuning
-from ..plan.settings import Settings, derive, settle
-from ..rule import Options, Rule
-from ..scaler import LossScaler
+from ..plan.settings import Settings, StepValues, derive, settle
+from ..rule import Options
 
 SCHEDULABLE = ("lr", "momentum", "weight_decay")
-#: A convention's defaults have been filled in, and the formats have shaped the state.
-FIXED = ("convention", "rounding", "state_dtype")
-OUTSIDE_GROUPS = ("backend", "grad_scale", "skip_nonfinite")
 GLOBAL_CLIP_IN_GROUP = (
     "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
     "Assign to opt.clip_norm, or give the group its own with clip_scope='array'"
 )
-SEED_IN_GROUP = "seed: expected it as an option of the whole optimizer, found it in a group"
-
-
-class Whole(NamedTuple):
-    """What belongs to the whole optimizer, and so to every group alike."""
-
-    rule: Rule
-    scaled: bool  #: there is a `grad_scale`
-    skip_nonfinite: bool
-    clip_norm: float | None  #: the global one
-    seed: int
-    measured: bool = False  #: the gradients' norms are taken even if no group here asks for them
-
-    @classmethod
-    def of(cls, rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Whole:
-        skips = flag("skip_nonfinite", skip_nonfinite) or isinstance(grad_scale, LossScaler)
-        own = settle(
-            rule, {name: defaults[name] for name in ("clip_norm", "clip_scope", "seed") if name in defaults}
-        ).options
-        return cls(rule, grad_scale is not None, skips, own.clip_norm if own.clip_scope == "global" else None, own.seed)
 
 
 class Edits(set[int]):
@@ -102,32 +78,31 @@ for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault",
 
 
 class Group:
-    """`view` is the caller's to edit. `tuning`, `members` and `schedules` hold what was last accepted."""
+    """`view` is the caller's to edit. `values`, `switches`, `factors` and `schedules` hold what was last accepted."""
 
-    tuning: Tuning
-    members: list[Member]
+    values: StepValues
 
     def __init__(
         self,
-        whole: Whole,
+        common: Settings,
         number: int,
         keys: Sequence[Key],
         layouts: Sequence[Layout | None],
         options: Mapping[str, Any],
         edits: Edits,
     ) -> None:
-        self.whole, self._number, self.keys, self._layouts = whole, number, keys, layouts
+        self.common, self._number, self.keys, self._layouts = common, number, keys, layouts
         self._stated, self._unedited = set(options), dict[str, Any]()
         self._params = options["params"]
-        self._fixed: dict[str, Any] = {}
         self.view = WatchedDict(options, partial(edits.note, number))
+        self.switches = Switches()  #: those of the whole optimizer included
+        self.factors: dict[Key, float] = {}  #: from an `lr_mult` by key
         self.schedules: dict[str, Schedule] = {}
         self._scheduled_values: dict[str, float] = {}
         self._by_name: WatchedDict | None = None
-        self._planned_for: tuple[Any, ...] = ()
 
     def check(
-        self, whole: Whole, view: Mapping[str, Any], device: int
+        self, common: Settings, view: Mapping[str, Any], device: int
     ) -> tuple[Settings, Rate, dict[str, Schedule], Mapping[Any, Any] | None]:
         """What such a view would give: settings, a learning rate, schedules, and `lr_mult` by key."""
         options = dict(view)
@@ -135,44 +110,44 @@ class Group:
             raise ValueError("params: a group's parameters are fixed; add_param_group adds others")
         for name in OUTSIDE_GROUPS:
             if name in options:
-                raise ValueError(f"{name}: expected it as an option of the whole optimizer, found it in a group")
+                raise ValueError(not_in_a_group(name))
         # A stand-in checks a scheduled option against the others. Nesterov then allows a momentum that passes 0.
         schedules = {name: options[name] for name in SCHEDULABLE if callable(options.get(name))}
         options |= dict.fromkeys(schedules, 1.0)
         lr = options.pop("lr", DEFAULT)
         by_name = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
-        settings = settle(whole.rule, options)
-        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, whole.rule.check_lr)
-        self._check_against_the_rest(whole, settings.options)
+        settings = settle(common.rule, options)
+        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, common.rule.check_lr)
+        self._check_against_the_rest(common, settings)
         return settings, lr, schedules, by_name
 
-    def refresh(self, device: int) -> bool:
-        """Check the view and take its values. Return whether they call for another plan."""
-        settings, lr, schedules, by_name = self.check(self.whole, self.view, device)
-        shown = {**vars(settings.options), "lr": lr, **schedules}
+    def refresh(self, device: int) -> Change:
+        """Check the view and take its values."""
+        settings, lr, schedules, by_name = self.check(self.common, self.view, device)
+        shown, factors = {**vars(settings.options), "lr": lr, **schedules}, self.factors
         if by_name is not self._by_name or (self._by_name is not None and self._by_name.edits):
             self._take_factors(by_name)
         self.schedules = schedules
         # The view shows the defaults too, and holds no list or plain dict that could change unseen.
         dict.update(self.view, shown if self._by_name is None else shown | {"lr_mult": self._by_name})
         self._unedited = self._unedited or shown
-        values = {name: value for name, value in self._scheduled_values.items() if name in schedules}
-        return self._take(Tuning(settings, lr), values)
+        change = self._take(settings, lr, {x: value for x, value in self._scheduled_values.items() if x in schedules})
+        return change if factors is self.factors else Change.LAYOUT
 
-    def follow_schedules(self, step: int, known: dict[int, float]) -> bool:
-        """Take the schedules' values, each asked once for all groups. Return whether they call for another plan."""
+    def follow_schedules(self, step: int, known: dict[int, float]) -> Change:
+        """Take the schedules' values, each asked once for all groups."""
         for name, schedule in self.schedules.items():
             if id(schedule) not in known:
                 known[id(schedule)] = scheduled_value(name, schedule, step)
         self._scheduled_values = {name: known[id(schedule)] for name, schedule in self.schedules.items()}
-        return self._take(self.tuning, self._scheduled_values)
+        return self._take(self.values.settings, self.values.lr, self._scheduled_values)
 
     def arrays(self) -> Any:
         return as_given(self.keys, self._params)
 
     def options(self) -> dict[str, Any]:
         """The view's options, in a form that would make this group again."""
-        options = {name: value for name, value in self.view.items() if name not in ("params", "seed")}
+        options = {name: value for name, value in self.view.items() if name not in ("params", *SAME_IN_ALL_GROUPS)}
         if options["clip_scope"] == "global" and options["clip_norm"] is not None:
             del options["clip_norm"]  # It is the whole optimizer's.
         return options
@@ -194,41 +169,28 @@ class Group:
         return errors_naming(f"param_groups[{self._number}]")
 
     def _take_factors(self, by_name: Mapping[Any, Any] | None) -> None:
-        factors = check_factors(by_name or {}, self.keys, "this group")
+        self.factors = check_factors(by_name or {}, self.keys, "this group")
         if by_name is not self._by_name:
             self._by_name = None if by_name is None else WatchedDict({}, self.view.on_edit)
         if self._by_name is not None:
-            self._by_name.refilled(factors).edits = 0
-        self._planned_for = ()
+            self._by_name.refilled(self.factors).edits = 0
 
-    def _take(self, tuning: Tuning, values: Mapping[str, float]) -> bool:
-        whole, settings = self.whole, tuning.settings
-        if varied := {name: value for name, value in values.items() if name != "lr"}:
-            settings = derive(whole.rule, Options(**vars(settings.options) | varied))
-        self.tuning = Tuning(settings, values.get("lr", tuning.lr))
-        if (demands := (settings.needs, settings.switches, whole.scaled, whole.skip_nonfinite)) == self._planned_for:
-            return False
-        self._list_members(settings)
-        self._planned_for = demands
-        return True
+    def _take(self, settings: Settings, lr: Rate, scheduled: Mapping[str, float]) -> Change:
+        if varied := {name: value for name, value in scheduled.items() if name != "lr"}:
+            settings = derive(settings.rule, Options(**vars(settings.options) | varied))
+        self.values = StepValues(settings, scheduled.get("lr", lr))
+        before, self.switches = self.switches, _joined(settings.switches, self.common.switches)
+        return Change.VALUES if before == self.switches else Change.LAYOUT
 
-    def _list_members(self, settings: Settings) -> None:
-        whole, switches = self.whole, settings.switches
-        factors: Mapping[Key, float] = self._by_name or {}
-        switches = switches._replace(
-            conditioned=switches.conditioned or whole.scaled or whole.skip_nonfinite,
-            measured=switches.measured or whole.measured or whole.skip_nonfinite,
-        )
-        usual = Member(self._number, 1.0, switches)
-        self.members = [usual._replace(lr_mult=factors[key]) if key in factors else usual for key in self.keys]
-
-    def _check_against_the_rest(self, whole: Whole, options: Options) -> None:
-        for name in FIXED:
-            if (value := getattr(options, name)) != self._fixed.setdefault(name, value):
-                raise ValueError(f"{name}: expected it to stay {self._fixed[name]!r}, found {value!r}")
-        if options.seed != whole.seed:
-            raise ValueError(SEED_IN_GROUP)
-        if options.clip_scope == "global" and options.clip_norm != whole.clip_norm:
+    def _check_against_the_rest(self, common: Settings, settings: Settings) -> None:
+        options = settings.options
+        for name in SAME_IN_ALL_GROUPS:
+            if getattr(options, name) != getattr(common.options, name):
+                raise ValueError(not_in_a_group(name))
+        for name in self._unedited.keys() & FIXED:
+            if (value := getattr(options, name)) != self._unedited[name]:
+                raise ValueError(f"{name}: expected it to stay {self._unedited[name]!r}, found {value!r}")
+        if options.clip_scope == "global" and options.clip_norm != common.global_clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
         if options.bounds:
             check_bounds(options.bounds, self._layouts, self._label)
@@ -237,6 +199,13 @@ class Group:
 
     def _label(self, at: int) -> str:
         return f"parameter {self.keys[at]!r}"
+
+
+_joined = lru_cache(maxsize=256)(Switches.joined)
+
+
+def not_in_a_group(name: str) -> str:
+    return f"{name}: expected it as an option of the whole optimizer, found it in a group"
 
 
 def as_given(keys: Sequence[Key], arrays: Iterable[Array]) -> dict[Key, Array] | list[Array]:

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 from ..arrays.descriptors import HOST, Array, Descriptors, Rows, describe, is_array
 from ..options.naming import key_hint
-from ..options.table import Key
+from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.checks import check_array
-from .groups import GLOBAL_CLIP_IN_GROUP, SEED_IN_GROUP, Edits, Group, Whole, check_factors
+from ..plan.settings import Settings
+from .groups import GLOBAL_CLIP_IN_GROUP, Edits, Group, check_factors, not_in_a_group
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
 Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
@@ -28,7 +29,7 @@ class Keyed(dict[Key, Array]):
 class Parameters:
     """It is extended by making another, so that a refused group changes nothing."""
 
-    whole: Whole
+    common: Settings  #: what all groups share
     defaults: dict[str, Any]  #: the options that were given for all groups
     positions: dict[Key, int] = field(default_factory=dict)
     keys: tuple[Key, ...] = ()
@@ -38,9 +39,9 @@ class Parameters:
 
     @classmethod
     def of(
-        cls, whole: Whole, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any], edits: Edits
+        cls, common: Settings, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any], edits: Edits
     ) -> Parameters:
-        made = cls(whole, dict(defaults), edits=edits).extended(groups)
+        made = cls(common, dict(defaults), edits=edits).extended(groups)
         if isinstance(by_name := defaults.get("lr_mult"), Mapping):
             made.defaults["lr_mult"] = check_factors(by_name, made.keys, "this optimizer")
         # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
@@ -50,7 +51,7 @@ class Parameters:
 
     def inherited(self) -> Mapping[str, Any]:
         """Every option of a group that states none."""
-        group = Group(self.whole, 0, self.keys, (), {**self.defaults, "params": ()}, Edits())
+        group = Group(self.common, 0, self.keys, (), {**self.defaults, "params": ()}, Edits())
         group.refresh(self.device)
         return group.view
 
@@ -91,14 +92,14 @@ class Parameters:
             if "lr_mult" not in own and isinstance(inherited := options.get("lr_mult"), Mapping):
                 options["lr_mult"] = {key: inherited[key] for key in arrays if key in inherited}
             layouts = [everything.layouts[positions[key]] for key in arrays]
-            made.append(Group(self.whole, number, list(arrays), layouts, options, self.edits))
+            made.append(Group(self.common, number, list(arrays), layouts, options, self.edits))
             with made[-1].named_in_errors() if len(own) > 1 else nullcontext():
                 if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
                     raise ValueError(GLOBAL_CLIP_IN_GROUP)
-                if "seed" in own:
-                    raise ValueError(SEED_IN_GROUP)
+                for name in own.keys() & SAME_IN_ALL_GROUPS:
+                    raise ValueError(not_in_a_group(name))
                 made[-1].refresh(device)
-        return Parameters(self.whole, self.defaults, positions, keys, everything, (*self.groups, *made), self.edits)
+        return Parameters(self.common, self.defaults, positions, keys, everything, (*self.groups, *made), self.edits)
 
     def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
         """One gradient or None for each parameter from position `first` on."""

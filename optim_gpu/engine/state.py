@@ -10,15 +10,18 @@ from typing import Any
 from ..arrays.descriptors import Array, Descriptors, Layout, describe
 from ..arrays.dtypes import computed, is_float, named
 from ..arrays.layouts import c_order
-from ..backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Combine, Ledger, in_every_part
-from ..formats import convert
+from ..backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Bookkeeping, Combine, in_every_part
+from ..formats.compensated import Compensated
+from ..formats.convert import decoded, encoded
+from ..formats.table import stored_as
 from ..options.checks import check_count, check_scale
 from ..options.table import Key
-from ..plan import operands
 from ..plan.checks import check_array, check_match
+from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER, SCALES, Rule
+from ..rule import AVERAGE, REMAINDER, Rule
 from ..scaler import LossScaler
+from .storage import first_values, kept_layouts, matching_address, needed_names
 
 
 class StateStore(Mapping[Key, "ParamState"]):
@@ -27,10 +30,10 @@ class StateStore(Mapping[Key, "ParamState"]):
     exposed = True  #: whether the caller holds the arrays of weights and state, and so could reshape them
 
     def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
-        self.rule, self.backend, self.lock = rule, backend, threading.RLock()
+        self.rule, self.operands, self.backend, self.lock = rule, operands_of(rule), backend, threading.RLock()
         self.positions: Mapping[Key, int] = {}
         #: For each name of state, the arrays by their parameter's position.
-        self.arrays: dict[str, dict[int, Array]] = {name: {} for name in operands.names(rule)}
+        self.arrays: dict[str, dict[int, Array]] = {name: {} for name in self.operands.kept}
         #: The arrays that a loaded checkpoint lacked. Like new ones, they get their first values at their first use.
         self.reset: set[tuple[str, int]] = set()
         #: The positions of averages that no step is known to have written.
@@ -42,7 +45,7 @@ class StateStore(Mapping[Key, "ParamState"]):
         given = self.scaling.scale if self.scaling else grad_scale
         self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
         # What the layers for torch and MPI may set before the first step.
-        self.veto: Array | None = None
+        self.found_inf: Array | None = None
         self.count_places: Array | None = None
         self.combine: Combine | None = None
         self.first_indices: dict[int, int] = {}  #: by position: where a shard begins in its parameter
@@ -62,11 +65,10 @@ class StateStore(Mapping[Key, "ParamState"]):
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
         rule = self.rule
-        used: list[Array] = []
         users: dict[str, dict[int, Layout]] = {name: {} for name in self.arrays}
         for at, settings in stepped.items():
-            needed = operands.needed(rule, settings.needs)
-            for name, layout in operands.layouts(rule, settings.options, params.layouts[at]).items():
+            needed = needed_names(rule, settings.switches.states)
+            for name, layout in kept_layouts(settings, params.layouts[at]).items():
                 if name in needed:
                     users[name][at] = layout
         # What is made joins only at the end, so a lack of memory cannot part int8 state from its scales.
@@ -74,7 +76,7 @@ class StateStore(Mapping[Key, "ParamState"]):
         for name, arrays in self.arrays.items():
             lacking: dict[float, dict[tuple[str, int], Layout]] = {}
             for at in users[name].keys() - arrays.keys():
-                lacking.setdefault(operands.first_values(rule, stepped[at])[name], {})[name, at] = users[name][at]
+                lacking.setdefault(first_values(stepped[at])[name], {})[name, at] = users[name][at]
             for start, layouts in lacking.items():
                 made |= self.allocate(layouts, start, params)
         for (name, at), array in made.items():
@@ -87,9 +89,10 @@ class StateStore(Mapping[Key, "ParamState"]):
         for name, at in again:
             self.start_again(name, at, stepped[at], params.owners[at])
             self.reset.remove((name, at))
-        for k, (name, arrays) in enumerate(self.arrays.items()):
-            if k < len(rule.all_states) or any(map(users.get, operands.names(rule)[k:])):
-                used += [arrays[at] if at in users[name] else None for at in range(len(self))]
+        names = [*self.arrays]
+        while self.operands.kept[names[-1]].role == "companion" and not users[names[-1]]:
+            names.pop()
+        used = [self.arrays[name][at] if at in users[name] else None for name in names for at in range(len(self))]
         return describe(used, lambda _: "state", lambda _: True)
 
     def allocate(
@@ -98,7 +101,7 @@ class StateStore(Mapping[Key, "ParamState"]):
         """New arrays by name and position, which are not yet among `arrays`."""
         places = sorted(layouts)
         beside = [
-            operands.phase(name, layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places
+            matching_address(name, layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places
         ]
         return dict(zip(places, self.backend.allocate([layouts[each] for each in places], value, beside), strict=True))
 
@@ -107,7 +110,7 @@ class StateStore(Mapping[Key, "ParamState"]):
         if name == AVERAGE.name:
             self.backend.copy(array, weights)
         else:
-            array.fill(in_every_part(operands.first_values(self.rule, settings)[name], array.dtype))
+            array.fill(in_every_part(first_values(settings)[name], array.dtype))
 
     def still_unstarted(self, positions: Iterable[int]) -> list[int]:
         """Those of these parameters whose average no step has written. If one is in doubt, it waits for the device."""
@@ -117,18 +120,23 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.unstarted -= {at for at in doubted if used[at] & AVERAGE_USED}
         return sorted(doubted & self.unstarted)
 
+    def companion(self, name: str | None, at: int) -> Array | None:
+        """The second array of some state, or with None of the weights, if its format has one."""
+        return self.arrays.get(self.operands.companion_of(name) or "", {}).get(at)
+
     def full_precision(self, at: int, weights: Array, name: str | None) -> Array:
         """A copy of the weights, or of some state, as a step would read it."""
-        backend, stored = self.backend, weights if name is None else self.arrays[name][at]
-        beside = self.arrays.get(REMAINDER if name is None else name + SCALES, {}).get(at)
-        dtype = named("float32") if beside is not None else computed(stored.dtype)
+        backend, stored, beside = self.backend, self.arrays[name][at] if name else weights, self.companion(name, at)
+        coded = beside is not None or not is_float(stored.dtype)
         with backend.active():
             backend.wait()  # on both sides, since steps may run on other streams
+            dtype = named("float32") if coded else computed(stored.dtype)
             (result,) = backend.allocate([c_order(stored.shape, dtype, backend.device)], 0)
             backend.copy(result, stored)
-            if beside is not None:
-                widen = convert.joined if name is None else convert.decoded
-                backend.upload(result, widen(backend.download(result).astype(stored.dtype), backend.download(beside)))
+            if coded:
+                format = stored_as(stored.dtype.name) if name else Compensated()
+                narrow = backend.download(result).astype(stored.dtype)
+                backend.upload(result, decoded(format, narrow, None if beside is None else backend.download(beside)))
             backend.wait()
         return result
 
@@ -151,15 +159,15 @@ class StateStore(Mapping[Key, "ParamState"]):
         for array in vars(self).get("outcome", ()):  # which starts as zeros
             array.fill(0)
 
-    def ledger(self, measured: bool, skip_nonfinite: bool) -> Ledger:
+    def bookkeeping(self, measured: bool, skip_nonfinite: bool) -> Bookkeeping:
         grad_norm, skipped = self.outcome if measured else (None, None)
-        return Ledger(
+        return Bookkeeping(
             self.grow_counts(),
             skip_nonfinite,
             grad_norm,
             skipped,
             self.scaling,
-            self.veto,
+            self.found_inf,
             self.combine,
             self.count_places,
         )
@@ -212,20 +220,22 @@ class ParamState(Mapping[str, Any]):
         (_, given), (lead, layout), *_ = describe([live, value], lambda _: label, lambda _: False)
         if lead is None or layout is None:
             raise TypeError(f"{label}: expected an array, found None")
-        scales = self._store.arrays.get(name + SCALES, {}).get(self._at)
-        if layout[2] != lead[2] and not is_float(lead[2]) and scales is None:
+        coded = layout[2] != lead[2] and not is_float(lead[2])
+        if coded and self._store.operands.kept[name].role == "companion":
             raise TypeError(f"{label}: expected dtype {lead[2]}, found {layout[2]}")
         as_stored = (*layout[:2], named("float32"), layout[3]) if layout[2] == lead[2] else layout
         check_array(as_stored, backend.device, False, lambda _: label, 0)
         check_match(layout, lead, lambda _: label, 0)
         with backend.active():
-            if scales is None or layout[2] == lead[2]:
+            if not coded:
                 backend.copy(live, given)
             else:
                 (wide,) = backend.allocate([c_order(live.shape, named("float32"), backend.device)], 0)
                 backend.copy(wide, given)
-                for array, values in zip((live, scales), convert.encoded(backend.download(wide)), strict=True):
-                    backend.upload(array, values)
+                codes, scales = encoded(stored_as(lead[2].name), backend.download(wide), lead[2])
+                backend.upload(live, codes)
+                if scales is not None:
+                    backend.upload(self._store.companion(name, self._at), scales)
             # Otherwise a first step, after skipped ones, would overwrite it.
             self._store.grow_counts()[self._at, USED] |= used_bit(name)
         self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}

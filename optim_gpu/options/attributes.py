@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from .naming import hint
@@ -20,10 +20,10 @@ def ordinary_attribute(inherited: super, name: str) -> Any:
     return getattr(inherited, "__getattr__", inherited.__getattribute__)(name)
 
 
-def sets_option(owner: HasOptions, name: str, value: Any) -> bool:
-    """Whether an assignment is to an option.
+def assigned(owner: HasOptions, name: str, value: Any, set_option: Callable[[str, Any], None]) -> bool:
+    """Set an option, or return False if the name is an ordinary attribute's.
 
-    A name stays an ordinary attribute if the class has it, or if a subclass's constructor assigns it.
+    It is one if the class has it, or if a subclass's constructor assigns it.
     """
     if name in owner.__dict__ or name.startswith("_") or not (options := owner._option_names()):
         return False
@@ -31,18 +31,32 @@ def sets_option(owner: HasOptions, name: str, value: Any) -> bool:
         if name in options and isinstance(value, bool) and callable(getattr(type(owner), name)):
             raise AttributeError(f"{name}: that is a method; set the option {name!r} in each of param_groups")
         return False
-    if _is_being_constructed(owner):
+    if "__init__" in (methods := _running_methods(owner)):
         return False
-    if name not in options and (advice := hint(name, options)).startswith("; did you mean"):
-        warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=3)
-    return name in options
+    if name not in options:
+        if not methods and (advice := hint(name, options)).startswith("; did you mean"):
+            warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=3)
+        return False
+    # A subclass's other methods may only take note of the first group's value, or mean something else by the name.
+    if methods and value is getattr(owner, name):
+        return True
+    try:
+        set_option(name, value)
+    except (TypeError, ValueError) as error:
+        if not methods:
+            raise
+        warnings.warn(f"{type(owner).__name__} keeps {name!r} as its own attribute, since {error}", stacklevel=3)
+        return False
+    return True
 
 
-def _is_being_constructed(owner: object) -> bool:
-    """Nothing tells a base class when a subclass's constructor ends, so it is looked for among the callers."""
+def _running_methods(owner: object) -> set[str]:
+    """The methods of subclasses that are among the callers. Nothing else tells when their constructor ends."""
     frame: Any = sys._getframe()
+    found = set()
     while frame := frame.f_back:
         code = frame.f_code
-        if code.co_name == "__init__" and code.co_argcount and frame.f_locals.get(code.co_varnames[0]) is owner:
-            return True
-    return False
+        is_method = code.co_argcount and (code.co_name == "__init__" or hasattr(type(owner), code.co_name))
+        if is_method and code.co_name != "__setattr__" and frame.f_locals.get(code.co_varnames[0]) is owner:
+            found.add(code.co_name)
+    return found

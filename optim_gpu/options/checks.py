@@ -44,7 +44,9 @@ def items_of(value: Any) -> list[Any] | None:
     """The items of any sequence or 1-d array, and None for anything else. Text is no sequence here."""
     if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):
         return list(value.tolist())
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else None
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray):
+        return None
+    return [each.item() if is_array(each) and each.ndim == 0 else each for each in value]
 
 
 def or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:

@@ -1,16 +1,17 @@
-"""Declares options, the shared ones among them, and checks their values."""
+"""The table of the options that every rule has. A new one is a row of SHARED, and a line of its type below."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
 from ..arrays.dtypes import REALS
+from ..formats.table import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
 from .checks import (
     below_one,
     check_pair_of_bounds,
@@ -34,10 +35,6 @@ Key: TypeAlias = str | int
 #: A framework whose defaults and switches a rule can take.
 Convention: TypeAlias = Literal["torch", "caffe2", "singa", "nntrainer", "tensorflow", "keras", "optax"]
 CONVENTIONS = get_args(Convention)
-#: How 16-bit weights are stored.
-Rounding: TypeAlias = Literal["compensated", "stochastic", "nearest"]
-StateDtype: TypeAlias = Literal["float32", "bfloat16", "int8"]
-ROUNDINGS, STATE_DTYPES = get_args(Rounding), get_args(StateDtype)
 
 
 class _Default:
@@ -50,16 +47,60 @@ DEFAULT: Any = _Default()
 
 
 class Option(NamedTuple):
+    """A row of the table below, or an option of one rule."""
+
     default: Any
     #: Takes the option's name and a value. Returns the value in its plain form, or raises.
     check: Callable[[str, Any], Any]
     #: A checked value as the numbers that kernels read, always equally many.
     encode: Callable[[Any], tuple[float, ...]] = lambda value: value if isinstance(value, tuple) else (value or 0,)
+    #: Each group has its own; or all show the optimizer's; or it is the optimizer's, and not among `param_groups`.
+    scope: Literal["group", "optimizer", "outside"] = "group"
+    fixed: bool = False  #: at construction
+    #: The `Switches` that are on while it is set. Without any, and unless it is itself one, it is only a value.
+    turns_on: tuple[str, ...] = ()
+    shapes_state: bool = False  #: state that was made under one value means something else under another
+    words: tuple[str, ...] = ()  #: its values, if they are text
+    doc: str = ""
 
 
-def _state_dtype(name: str, value: Any) -> Any:
-    is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-    return one_of(*STATE_DTYPES, None)(name, np.dtype(value).name if is_dtype else value)
+class Switches(NamedTuple):
+    """What options ask of the kernels. A change here calls for another plan, and that of any other value does not."""
+
+    states: tuple[bool, ...] = ()  #: whether each of the rule's states is needed, and then the average
+    zero_grad: bool = False
+    conditioned: bool = False  #: the step may scale, clip, bound or skip
+    measured: bool = False  #: it needs the gradients' norms
+    scaled: bool = False
+    skip_nonfinite: bool = False
+    rounding: str = "nearest"
+    state_dtype: str | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], states: tuple[bool, ...] = ()) -> Switches:
+        """From the checked values of shared options."""
+        on = [
+            switch for name, x in values.items() if x is not None and x is not False for switch in SHARED[name].turns_on
+        ]
+        own: dict[str, Any] = {name: values[name] for name in cls._fields if name in values}
+        own.update(dict.fromkeys(on, True))
+        return cls(states, **own)
+
+    def joined(self, other: Switches) -> Switches:
+        """With all that is on in the other."""
+        on: dict[str, Any] = {name: True for name, value in zip(self._fields, other, strict=True) if value is True}
+        return self._replace(**on) if on else self
+
+
+def _word(default: str | None, *words: str, **more: Any) -> Option:
+    """An option that takes one of some words, or None if that is its default."""
+    choose = one_of(*words, *[None] * (default is None))
+
+    def check(name: str, value: Any) -> Any:
+        is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
+        return choose(name, np.dtype(value).name if is_dtype else value)
+
+    return Option(default, check, lambda _: (), words=words)._replace(**more)
 
 
 def _convention(name: str, value: Any) -> str | None:
@@ -70,23 +111,71 @@ def _convention(name: str, value: Any) -> str | None:
     return value
 
 
-#: The options of every rule, apart from `lr`, `grad_scale` and `backend`, which depend on the arrays.
+#: The options of every rule. A kernel reads each as `options.<name>`, unless its scope is "outside".
 SHARED = {
-    "convention": Option(None, _convention, lambda _: ()),
-    "clip_norm": Option(None, or_none(limit)),
-    "clip_scope": Option("global", one_of("global", "array"), lambda scope: (scope == "array",)),
-    "clip_value": Option(None, or_none(limit), lambda value: (value or math.inf,)),
-    "bounds": Option(None, check_pair_of_bounds, lambda bounds: sum((inward(bounds, real) for real in REALS), ())),
-    "ema_decay": Option(None, or_none(fraction)),
-    "lr_mult": Option(1.0, non_negative),
-    "weight_decay": Option(0.0, non_negative),
-    "decoupled_weight_decay": Option(False, flag),
-    "maximize": Option(False, flag),
-    "zero_grad": Option(False, flag),
-    "rounding": Option("compensated", one_of(*ROUNDINGS), lambda _: ()),
-    "state_dtype": Option(None, _state_dtype, lambda _: ()),
-    "seed": Option(0, check_seed, lambda seed: divmod(seed, 2**32)),
+    "convention": _word(
+        None,
+        *CONVENTIONS,
+        check=_convention,
+        fixed=True,
+        doc='A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.',
+    ),
+    "clip_norm": Option(
+        None, or_none(limit), turns_on=("conditioned", "measured"), doc="The limit for the gradients' norm."
+    ),
+    "clip_scope": _word(
+        "global",
+        "global",
+        "array",
+        encode=lambda scope: (scope == "array",),
+        doc='Whether that is the norm of all gradients together (``"global"``), or of each (``"array"``).',
+    ),
+    "clip_value": Option(
+        None,
+        or_none(limit),
+        lambda value: (value or math.inf,),
+        turns_on=("conditioned",),
+        doc="Clamp each element of the gradients to ±clip_value.",
+    ),
+    "bounds": Option(
+        None,
+        check_pair_of_bounds,
+        lambda bounds: sum((inward(bounds, real) for real in REALS), ()),
+        turns_on=("conditioned",),
+        doc="Clamp the weights to ``(low, high)``. Either may be None.",
+    ),
+    "ema_decay": Option(None, or_none(fraction), doc='Keep a moving average of the weights, as the state ``"ema"``.'),
+    "lr_mult": Option(1.0, non_negative, doc="Multiplies the learning rate: a number, or a dict by key."),
+    "weight_decay": Option(0.0, non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
+    "decoupled_weight_decay": Option(False, flag, doc="Subtract lr·λ·p from the weight instead."),
+    "maximize": Option(False, flag, doc="Negate the gradients."),
+    "zero_grad": Option(False, flag, doc="Zero the gradients in the same pass."),
+    "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),
+    "state_dtype": _word(None, *STATE_FORMATS, fixed=True, doc="Compact state, which is rounded stochastically."),
+    "seed": Option(
+        0, check_seed, lambda seed: divmod(seed, 2**32), "optimizer", True, doc="Sets the noise of stochastic rounding."
+    ),
+    "grad_scale": Option(
+        None,
+        lambda _, scale: scale,  # Its check needs the arrays' device.
+        scope="outside",
+        turns_on=("conditioned", "scaled"),
+        doc="Divides the gradients: a number, a one-element array on the device, or a `LossScaler`.",
+    ),
+    "skip_nonfinite": Option(
+        False,
+        flag,
+        scope="outside",
+        turns_on=("conditioned", "measured"),
+        doc="Change nothing in a step whose gradients hold inf or NaN.",
+    ),
+    "backend": _word(
+        None, "cuda", "native", "numpy", scope="outside", fixed=True, doc="By default it follows the arrays."
+    ),
 }
+FIXED = tuple(name for name, each in SHARED.items() if each.fixed)
+OUTSIDE_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "outside")
+SAME_IN_ALL_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "optimizer")
 #: A rule that declares one of these only changes its default. The set never grows: a user's rule may already have an
 #: option or state by the name of a later shared option, and then keeps it and goes without the shared one.
 _RESERVED = frozenset(
@@ -96,9 +185,16 @@ _RESERVED = frozenset(
 
 
 def shared_beside(own: Iterable[str]) -> dict[str, Option]:
-    """The shared options of a rule that has these names for itself."""
-    taken = set(map(squeezed, own))
-    return {name: each for name, each in SHARED.items() if name in _RESERVED or squeezed(name) not in taken}
+    """The shared options in the groups of a rule that has these names for itself."""
+    taken = set(map(squeezed, own)) - set(map(squeezed, _RESERVED))
+    return {name: each for name, each in SHARED.items() if each.scope != "outside" and squeezed(name) not in taken}
+
+
+def documentation() -> str:
+    """The table as a section of a docstring."""
+    kinds = {name: f"{{{', '.join(map(repr, x.words))}}}, " if x.words else "" for name, x in SHARED.items()}
+    rows = [f"{name} : {kinds[name]}default {each.default!r}\n    {each.doc}" for name, each in SHARED.items()]
+    return "\n".join(["Other Parameters", "----------------", *rows])
 
 
 def declared_option(name: str, default: Any) -> Option:
@@ -118,6 +214,8 @@ def declared_option(name: str, default: Any) -> Option:
 
 
 class SharedOptions(TypedDict, total=False):
+    """The types of those options that classes and functions take alike, for editors to complete."""
+
     convention: Convention | None
     clip_norm: float | None
     clip_scope: Literal["global", "array"]

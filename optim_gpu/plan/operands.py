@@ -1,76 +1,85 @@
-"""Which arrays an optimizer keeps for a parameter, in which formats, and what they start as."""
+"""The table of a step's arrays. Python and C++ find an operand only through it.
+
+A rule has one table, and each kernel variant a copy that also says which operands exist, and how they are stored.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Literal, NamedTuple, TypeVar
 
-import numpy as np
+from ..arrays.dtypes import DType
+from ..formats.plain import PLAIN, Format
+from ..formats.table import state_format, weight_format
+from ..options.table import Switches
+from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 
-from ..arrays.descriptors import Layout
-from ..arrays.dtypes import PER_SCALE, computed, named
-from ..arrays.layouts import c_order, packed_like
-from ..formats.arithmetic import MIDDLE, encode
-from ..rule import AVERAGE, REMAINDER, SCALES, Options, Rule
-from .settings import Settings
-
-
-@lru_cache(maxsize=64)
-def names(rule: Rule) -> tuple[str, ...]:
-    """All that it may keep, in the order of a step's operands."""
-    scales = [state.name + SCALES for state in rule.states if not state.scalar]
-    return (*(state.name for state in rule.all_states), REMAINDER, *scales)
+T = TypeVar("T")
+#: The first rows of every table, as in kernels/operands.cuh. What an optimizer keeps follows from KEPT on.
+GRAD, PARAM, UPDATE, KEPT = range(4)
 
 
-def layouts(rule: Rule, options: Options, param: Layout | None) -> Mapping[str, Layout]:
-    """Those that these options allow."""
-    return _layouts(rule, options.rounding, options.state_dtype, param)
+class Operand(NamedTuple):
+    name: str
+    role: Literal["grad", "param", "update", "state", "average", "companion"]
+    #: It has a number for each weight, for every PER_SCALE of them, or for the whole array.
+    extent: Literal["element", "scale", "array"] = "element"
+    companion: int | None = None  #: the row of the second array that its format may keep
+    # The rest is a variant's.
+    dtype: str | None = None  #: its real type, or None if it is absent
+    format: Format = PLAIN
+    written: bool = True
 
 
-@lru_cache(maxsize=4096)
-def _layouts(rule: Rule, rounding: str, state_dtype: str | None, param: Layout) -> Mapping[str, Layout]:
-    shape, _, dtype, device = param
-    found = {AVERAGE.name: packed_like(param, computed(dtype))}
-    if dtype.itemsize == 2 and rounding == "compensated":
-        found[REMAINDER] = packed_like(param, named("int8" if state_dtype == "int8" else "int16"))
-    for state in rule.states:
-        if state.scalar:
-            found[state.name] = c_order((), named("float64"), device)
-        elif state_dtype == "int8":
-            found[state.name] = c_order(shape, named("int8"), device)
-            found[state.name + SCALES] = c_order((blocks(shape),), named("uint16"), device)
-        else:
-            found[state.name] = packed_like(param, named(state_dtype) if state_dtype else computed(dtype))
-    return found
+class Operands(tuple[Operand, ...]):
+    """A row's position also seeds its noise, so rows are only ever added at the end."""
+
+    def rows(self, role: str | None = None, extent: str | None = None) -> list[int]:
+        return [k for k, each in enumerate(self) if role in (None, each.role) and extent in (None, each.extent)]
+
+    @cached_property
+    def states(self) -> list[int]:
+        """The rule's arrays, without its scalars."""
+        return self.rows("state", "element")
+
+    @cached_property
+    def scalars(self) -> list[int]:
+        return self.rows("state", "array")
+
+    @cached_property
+    def average(self) -> int:
+        return self.rows("average")[0]
+
+    @cached_property
+    def kept(self) -> dict[str, Operand]:
+        """By name: all that an optimizer may keep for a parameter."""
+        return {each.name: each for each in self[KEPT:]}
+
+    def companion_of(self, name: str | None) -> str | None:
+        """For some state, or with None for the weights."""
+        row = (self.kept[name] if name else self[PARAM]).companion
+        return None if row is None else self[row].name
+
+    def elementwise(self, arrays: Sequence[T | None]) -> list[T | None]:
+        """One parameter's arrays, as a pass over its elements sees them."""
+        return [each if row.extent == "element" else None for row, each in zip(self, arrays, strict=False)]
 
 
-def blocks(shape: tuple[int, ...]) -> int:
-    """How many scales int8 state has."""
-    return -(-math.prod(shape) // PER_SCALE)
+@cache
+def operands_of(rule: Rule) -> Operands:
+    rows = [Operand("grad", "grad"), Operand("param", "param"), Operand("update_out", "update")]
+    rows += [Operand(each.name, "state", "array" if each.scalar else "element") for each in rule.states]
+    rows += [Operand(AVERAGE.name, "average")]
+    companions = {PARAM: Operand(REMAINDER, "companion")}
+    companions |= {k: Operand(rows[k].name + SCALES, "companion", "scale") for k in Operands(rows).states}
+    for k, companion in companions.items():
+        rows[k] = rows[k]._replace(companion=len(rows))
+        rows.append(companion)
+    return Operands(rows)
 
 
-@lru_cache(maxsize=64)
-def first_values(rule: Rule, settings: Settings) -> Mapping[str, float]:
-    """What each array is filled with. The average then takes the weights."""
-    found = dict.fromkeys(names(rule), 0.0)
-    for state in rule.states:
-        found[state.name] = value = state.first_value(settings.options)
-        if settings.options.state_dtype == "int8" and not state.scalar:
-            found[state.name], found[state.name + SCALES] = (
-                x.item() for x in encode(np.array([value], np.float32), MIDDLE)
-            )
-    return found
-
-
-@lru_cache(maxsize=64)
-def needed(rule: Rule, needs: tuple[bool, ...]) -> frozenset[str]:
-    """What a step uses, as far as it exists."""
-    states = [state.name for state, on in zip(rule.all_states, needs, strict=True) if on]
-    return frozenset([*states, REMAINDER, *(name + SCALES for name in states)])
-
-
-def phase(name: str, layout: Layout, address: int, param: Layout | None) -> int:
-    """An address at which an array would reach a 16-byte boundary at the same element as its weights at `address`."""
-    coded = layout[2].kind in "iu" and name != REMAINDER  # Its blocks can only begin at a boundary.
-    return 0 if coded or param is None else address // param[2].itemsize * layout[2].itemsize
+def formats_of(operands: Operands, switches: Switches, weights: DType) -> dict[int, Format]:
+    """By row, for those operands that may have another than the plain one."""
+    state = state_format(switches.state_dtype)
+    return {PARAM: weight_format(switches.rounding, state, weights)} | dict.fromkeys(operands.states, state)

@@ -10,13 +10,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays.descriptors import ABSENT, Descriptors, Label, Layout, packed
+from ..arrays.descriptors import ABSENT, Descriptors, Label, Layout, host_view, packed
 from ..arrays.layouts import reach
 
 #: The first byte, one past the last, and the array's position.
@@ -67,7 +66,7 @@ def _with_indices(
 
 @lru_cache(maxsize=4096)
 def overlaps_itself(layout: Layout) -> bool:
-    view = _stand_in(layout, 1 << 60)
+    view = host_view(1 << 60, *layout[:3])
     if view.size == 0 or view.flags.c_contiguous or view.flags.f_contiguous:
         return False
     # If two elements collide, so do two whose indices are 0 up to the first axis where they differ.
@@ -78,7 +77,7 @@ def overlaps_itself(layout: Layout) -> bool:
     return False
 
 
-class Fence:
+class OverlapIndex:
     """Clears new gradients of overlap in a few NumPy calls, while their layouts stay the same."""
 
     def __init__(self, targets: Descriptors, grads: Sequence[Layout | None], written: bool) -> None:
@@ -89,15 +88,10 @@ class Fence:
         self._furthest = np.maximum.accumulate(np.append(0, fixed[:, 1]))  # of the first i targets
         self._low, self._high = np.array([reach(each) if each else (0, 0) for each in grads], np.int64).T.copy()
         self._written = written
-        self._cleared: list[int] | None = None
 
     def clears(self, grads: Descriptors) -> bool:
         """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
-        test = self._clears_few if len(grads.layouts) <= 4 else self._clears_many
-        if grads.addresses is not self._cleared and not test(grads):
-            return False
-        self._cleared = grads.addresses
-        return True
+        return self._clears_few(grads) if len(grads.layouts) <= 4 else self._clears_many(grads)
 
     def _clears_few(self, grads: Descriptors) -> bool:
         """Each NumPy call would cost more than an array does here."""
@@ -160,7 +154,7 @@ def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
 
 
 def _check_pairs(positions: list[int], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
-    views = {at: _stand_in(layout, arrays.addresses[at]) for at in sorted(positions) if (layout := arrays.layouts[at])}
+    views = {at: host_view(arrays.addresses[at], *x[:3]) for at in sorted(positions) if (x := arrays.layouts[at])}
     for target in [at for at in views if written[at]]:
         view = views.pop(target)
         for other, other_view in views.items():
@@ -168,12 +162,6 @@ def _check_pairs(positions: list[int], arrays: Descriptors, written: Sequence[bo
                 raise ValueError(
                     f"{label(target)}: expected memory of its own, since it is written, but it overlaps {label(other)}"
                 )
-
-
-def _stand_in(layout: Layout, address: int) -> NDArray[Any]:
-    shape, strides, dtype, _ = layout
-    interface = {"version": 3, "shape": shape, "strides": strides, "typestr": dtype.str, "data": (address, True)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _share(a: NDArray[Any], b: NDArray[Any]) -> bool:

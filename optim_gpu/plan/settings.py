@@ -4,40 +4,55 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, cast
 
+from ..arrays.descriptors import Array
+from ..options.checks import Rate, flag
 from ..options.naming import no_option
-from ..options.table import DEFAULT
+from ..options.table import DEFAULT, SAME_IN_ALL_GROUPS, Switches
 from ..rule import Options, Rule
 
-
-class Switches(NamedTuple):
-    """What options ask of a plan, whatever their values."""
-
-    zero_grad: bool = False
-    conditioned: bool = False  #: the step may scale, clip, bound or skip
-    measured: bool = False  #: it needs the gradients' norms
-    rounding: str = "nearest"
-    state_dtype: str | None = None
+#: Stands in where the caller gave no step, which is allowed if only being the first could matter.
+LATER_STEP = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """A rule's checked options, apart from the rate."""
+    """A group's checked options, apart from the learning rate, and what follows from them."""
 
-    options: Options
+    rule: Rule
+    options: Options  #: as a rule's formula sees them
     default_lr: float
-    needs: tuple[bool, ...]  #: for each of the rule's states, then the average
     switches: Switches
     needs_step: bool
     numbers: bytes  #: the options as doubles, in their declared order
+
+    @property
+    def global_clip_norm(self) -> float | None:
+        return self.options.clip_norm if self.options.clip_scope == "global" else None
 
     @cached_property
     def needs_subnormals(self) -> bool:
         """So small an eps would not make up for a second moment that was flushed to zero."""
         return isinstance(eps := getattr(self.options, "eps", None), float) and eps < 1e-12
+
+
+class StepValues(NamedTuple):
+    """All that a group is stepped with. It may change while a plan stays."""
+
+    settings: Settings
+    lr: Rate
+    grad_scale: float | Array = 1.0  #: the same in every group
+    step: int | Array = LATER_STEP  #: read only where there are no counts
+
+
+def common_settings(rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Settings:
+    """What all groups of an optimizer must agree with. Its switches are on in each of them."""
+    settings = settle(rule, {x: defaults[x] for x in ("clip_norm", "clip_scope", *SAME_IN_ALL_GROUPS) if x in defaults})
+    outside = {"grad_scale": grad_scale, "skip_nonfinite": flag("skip_nonfinite", skip_nonfinite)}
+    return replace(settings, switches=Switches.of(outside))
 
 
 def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
@@ -82,8 +97,6 @@ def derive(rule: Rule, options: Options) -> Settings:
     encoded = [x for name, each in rule.all_options.items() for x in each.encode(getattr(options, name))]
     numbers = struct.pack(f"{len(encoded)}d", *encoded)
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
-    measured = options.clip_norm is not None
-    conditioned = measured or bool(options.clip_value or options.bounds)
-    switches = Switches(options.zero_grad, conditioned, measured, options.rounding, options.state_dtype)
+    switches = Switches.of({x: getattr(options, x) for x in rule.switched_by}, (*needs, options.ema_decay is not None))
     lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
-    return Settings(options, lr, (*needs, options.ema_decay is not None), switches, rule.needs_step(options), numbers)
+    return Settings(rule, options, lr, switches, rule.needs_step(options), numbers)

@@ -51,8 +51,8 @@ def check_rows(
                 raise ValueError(f"{name}: expected Rows that are aligned to their dtypes, found misaligned ones")
 
 
-def check_blocks(param: Layout, name: str) -> None:
-    """For a parameter with int8 state."""
+def check_scaled(param: Layout, name: str) -> None:
+    """For a parameter whose state shares scales."""
     if (width := math.prod(param[0][1:])) % PER_SCALE:
         raise ValueError(f"{name}: expected Rows of a multiple of {PER_SCALE} elements with int8 state, found {width}")
 

@@ -11,7 +11,7 @@ from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, fraction
+from ..options.checks import Rate, flag, fraction
 from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
@@ -59,7 +59,7 @@ RULE = Rule(
         "momentum": 0.0,
         "dampening": Option(0.0, fraction),
         "nesterov": False,
-        "lr_in_momentum": False,
+        "lr_in_momentum": Option(False, flag, shapes_state=True),
     },
     states=(State("momentum_buffer", needed_by="momentum"),),
     cuda=KERNELS / "rules/sgd.cuh",

@@ -23,7 +23,7 @@ def configuration(engine: Engine) -> dict[str, Any]:
     with state.backend.active():
         state.backend.wait()
         shared = plain_options(top)
-        config = {"type": state.rule.type, **shared, "skip_nonfinite": params.whole.skip_nonfinite}
+        config = {"type": state.rule.type, **shared, "skip_nonfinite": engine.skip_nonfinite}
         config["grad_scale"] = plain("grad_scale", engine.grad_scale)
         if len(params.groups) > 1:
             config["param_groups"] = [

@@ -22,6 +22,7 @@ from .snapshot import Unread, check_version, field
 
 #: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
 _REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}
+_REAL |= {"F16": "float16", "U8": "uint8"}
 _COMPLEX = {"F32": "complex64", "F64": "complex128"}
 
 

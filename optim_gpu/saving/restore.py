@@ -14,12 +14,15 @@ from ..backends.base import AVERAGE_USED, STEPS, USED
 from ..engine.engine import Engine
 from ..engine.parameters import Parameters
 from ..engine.state import StateStore, used_bit
-from ..formats import convert
+from ..engine.storage import kept_layouts
+from ..formats.compensated import in_other_width
+from ..formats.convert import decoded, encoded
+from ..formats.table import stored_as
 from ..options.checks import check_count, flag
-from ..plan import operands
 from ..plan.checks import check_state_dtype
-from ..plan.settings import settle
-from ..rule import AVERAGE, REMAINDER, SCALES, Options
+from ..plan.operands import operands_of
+from ..plan.settings import Settings, settle
+from ..rule import AVERAGE, REMAINDER, SCALES
 from ..threads import in_threads
 from .restore_options import LiveOptions, SavedOptions
 from .snapshot import Unread, check_version, dtype_name, field
@@ -55,18 +58,18 @@ def restore(
         backend.wait()
 
 
-def _saved_formats(params: Parameters, saved: Mapping[str, Any]) -> list[Options]:
-    """For each parameter, options with the `rounding` and `state_dtype` that shaped its saved state."""
-    by_key: dict[Any, Options] = {}
+def _saved_formats(params: Parameters, saved: Mapping[str, Any]) -> list[Settings]:
+    """For each parameter, settings with the `rounding` and `state_dtype` that shaped its saved state."""
+    by_key: dict[Any, Settings] = {}
     for group in field(saved, "param_groups", list):
         keys = field(group, "params", list)
         formats = {name: group[name] for name in ("rounding", "state_dtype") if name in group}
-        by_key |= dict.fromkeys(keys, settle(params.whole.rule, formats).options)
+        by_key |= dict.fromkeys(keys, settle(params.common.rule, formats))
     for key, layout in zip(params.keys, params.arrays.layouts, strict=True):
         if key not in by_key:
             raise ValueError(f"param_groups: expected parameter {key!r} in one of them, found it in none")
-        if by_key[key].state_dtype:
-            check_state_dtype(by_key[key].state_dtype, [layout], lambda _: "one of the parameters")
+        if state_dtype := by_key[key].switches.state_dtype:
+            check_state_dtype(state_dtype, [layout], lambda _: "one of the parameters")
     return [by_key[key] for key in params.keys]
 
 
@@ -94,11 +97,10 @@ class _State:
 
     def check_arrays(self, params: Parameters, saved: Mapping[str, Any]) -> None:
         """Their formats follow from the saved options. A file's are read once here, for their checksums."""
-        rule = params.whole.rule
-        always = {each.name for each in rule.states if not each.needed_by}
+        always = {each.name for each in params.common.rule.states if not each.needed_by}
         for at, formats in enumerate(_saved_formats(params, saved)):
             key, found = params.keys[at], self._names[at]
-            allowed = operands.layouts(rule, formats, params.arrays.layouts[at])
+            allowed = kept_layouts(formats, params.arrays.layouts[at])
             parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
             if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):
                 raise ValueError(f"parameter {key!r}: expected a whole state out of {[*allowed]}, found {[*found]}")
@@ -109,26 +111,22 @@ class _State:
 
     def convert(self, params: Parameters) -> None:
         """Bring the arrays into the formats of these options, where the saved ones differ."""
-        rule, arrays = params.whole.rule, self._arrays
-        self._settings = [group.tuning.settings for group in params.groups for _ in group.keys]
-        self._layouts = [
-            operands.layouts(rule, settings.options, param)
-            for settings, param in zip(self._settings, params.arrays.layouts, strict=True)
-        ]
+        table, arrays = operands_of(params.common.rule), self._arrays
+        self._settings = [group.values.settings for group in params.groups for _ in group.keys]
+        self._layouts = list(map(kept_layouts, self._settings, params.arrays.layouts))
         for at, layouts in enumerate(self._layouts):
             if REMAINDER not in layouts:
                 arrays.pop((REMAINDER, at), None)
-            for name in [*(each.name for each in rule.states), REMAINDER]:
+            for name in [*(table[k].name for k in table.states), REMAINDER]:
                 if (name, at) not in arrays or dtype_name(arrays[name, at].dtype) == dtype_name(layouts[name][2]):
                     continue
-                values = _values(arrays[name, at])
+                values, dtype = _values(arrays[name, at]), layouts[name][2]
                 if name == REMAINDER:
-                    values = convert.in_other_width(values, params.arrays.owners[at].dtype)
-                elif (name + SCALES, at) in arrays:
-                    values = convert.decoded(values, _values(arrays.pop((name + SCALES, at))))
-                elif name + SCALES in layouts:
-                    values, arrays[name + SCALES, at] = convert.encoded(values)
-                arrays[name, at] = values.astype(layouts[name][2], copy=False)
+                    arrays[name, at] = in_other_width(values, params.arrays.owners[at].dtype)
+                    continue
+                values = decoded(stored_as(values.dtype.name), values, _values(arrays.pop((name + SCALES, at), None)))
+                arrays[name, at], scales = encoded(stored_as(dtype.name), values, dtype)
+                arrays |= {} if scales is None else {(name + SCALES, at): scales}
 
     def write(self, store: StateStore, params: Parameters) -> None:
         backend = store.backend

@@ -9,9 +9,10 @@ import numpy as np
 
 from ..arrays.descriptors import Array, is_array
 from ..engine.engine import Engine
-from ..engine.groups import SCHEDULABLE, Whole
+from ..engine.groups import SCHEDULABLE
 from ..engine.parameters import Parameters
-from ..options.checks import check_count, check_rate, check_scale
+from ..options.checks import check_count, check_rate, check_scale, flag
+from ..plan.settings import common_settings
 from ..scaler import LossScaler
 from .snapshot import SCHEDULE, field
 from .spelling import read_option
@@ -23,9 +24,14 @@ class LiveOptions:
     def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         self.params, self._streak = engine.params, check_count("streak", saved.get("streak"), 0)
         self._scaler = read_option(engine.state.rule, "grad_scale", saved.get("grad_scale"))
+        groups = {key: group for group in field(saved, "param_groups", list) for key in field(group, "params", list)}
+        pairs = [(group.view, groups.get(key, {})) for group in self.params.groups for key in group.keys]
+        names = [name for name, each in engine.rule.all_options.items() if each.shapes_state]
+        self._unlike = [name for name in names if any(old.get(name, new[name]) != new[name] for new, old in pairs)]
 
     def warnings(self, engine: Engine) -> Iterator[str]:
-        return iter(())
+        for name in self._unlike:
+            yield f"{name} differs from the saved run's, whose state has another meaning under it"
 
     def write(self, engine: Engine) -> None:
         if (scaling := engine.state.scaling) and isinstance(self._scaler, LossScaler):
@@ -39,7 +45,7 @@ class SavedOptions:
 
     def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         live, listed = engine.params, field(saved, "param_groups", list)
-        self._rule, self._device = live.whole.rule, live.device
+        self._rule, self._device = engine.rule, live.device
         self._streak = check_count("streak", saved.get("streak"), 0)
         self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
         self._unlike: set[str] = set()  #: the options in which this run will part from the saved one
@@ -61,8 +67,10 @@ class SavedOptions:
         lr, saved_lr = defaults.get("lr"), saved["defaults"].get("lr", SCHEDULE)
         if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
             self._write_later("lr", lr, check_rate(saved_lr, self._device))
-        whole = Whole.of(self._rule, defaults, self.scale, saved.get("skip_nonfinite"))
-        self.params = Parameters.of(whole, groups, defaults, live.edits)
+        skips = flag("skip_nonfinite", saved.get("skip_nonfinite")) or isinstance(self.scale, LossScaler)
+        self.params = Parameters.of(
+            common_settings(self._rule, defaults, self.scale, skips), groups, defaults, live.edits
+        )
 
     def warnings(self, engine: Engine) -> Iterator[str]:
         """It raises if a captured graph would ignore these options."""
@@ -72,7 +80,7 @@ class SavedOptions:
             yield f"only one of the two runs has a schedule or scaler for {unlike}, which stays as it is"
         if replaced := {name: f"{name}={old!r} by {new!r}" for name, old, new in self._replaced(engine) if old != new}:
             listed = ", ".join(replaced.values())
-            yield f"the saved options replace {listed}. To keep this optimizer's, use load(..., options=False)"
+            yield f"the saved options replace {listed}. If you meant to change them, use load(..., options=False)"
 
     def _replaced(self, engine: Engine) -> Iterator[tuple[str, Any, Any]]:
         """Each option that the caller chose, with its value now and after the load."""
@@ -85,8 +93,8 @@ class SavedOptions:
                     yield name, value, new.view[name]
         if isinstance(engine.grad_scale, float):
             yield "grad_scale", engine.grad_scale, self.scale
-        if live.whole.skip_nonfinite:
-            yield "skip_nonfinite", True, saved.whole.skip_nonfinite
+        if engine.skip_nonfinite:
+            yield "skip_nonfinite", True, saved.common.switches.skip_nonfinite
 
     def _check_scale(self, saved: Any, live: Any) -> Any:
         if isinstance(saved, LossScaler):
@@ -136,5 +144,5 @@ def _replayed(params: Parameters, scale: object) -> object:
     def fixed(number: object) -> object:
         return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
 
-    groups = [(group.tuning.settings.numbers, group.members, fixed(group.tuning.lr)) for group in params.groups]
-    return params.whole, groups, fixed(scale)
+    groups = [(x.values.settings.numbers, x.switches, x.factors, fixed(x.values.lr)) for x in params.groups]
+    return groups, fixed(scale)

@@ -53,7 +53,7 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
 def _options(engine: Engine) -> dict[str, Any]:
     params, store = engine.params, engine.state
     return {
-        "skip_nonfinite": params.whole.skip_nonfinite,
+        "skip_nonfinite": engine.skip_nonfinite,
         "grad_scale": plain("grad_scale", engine.grad_scale),
         "streak": int(store.scaling.streak) if store.scaling else 0,
         "defaults": _carried(params.defaults),

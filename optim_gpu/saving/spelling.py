@@ -8,11 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
-from .. import backends
 from ..errors import errors_naming
 from ..options.checks import items_of
 from ..options.naming import OTHER_NAMES, folded, hint, spellings, squeezed
-from ..options.table import CONVENTIONS, ROUNDINGS, STATE_DTYPES
+from ..options.table import OUTSIDE_GROUPS, SHARED
 from ..rule import Rule
 from ..scaler import LossScaler
 from .config import SCHEDULES
@@ -21,8 +20,6 @@ Pairs: TypeAlias = Iterable[tuple[Any, Any]]
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("none", "null", "~")
-_WORDS = {"convention": CONVENTIONS, "clip_scope": ("global", "array"), "backend": backends.NAMES}
-_WORDS |= {"rounding": ROUNDINGS, "state_dtype": STATE_DTYPES}
 _MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
 #: Names that a configuration may not use for ours, however alike they look.
 _TRAPS = ("clipnorm", "decay")
@@ -88,8 +85,9 @@ def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> t
 
 def read_option(rule: Rule, name: str, value: Any) -> Any:
     """A value in the form that a constructor takes. The constructor checks it."""
-    default = rule.all_options[name].default if name in rule.all_options else None
-    if name == "skip_nonfinite" or isinstance(default, bool):
+    option = SHARED[name] if name in OUTSIDE_GROUPS else rule.all_options.get(name)
+    default = option and option.default
+    if isinstance(default, bool):
         return read_flag(name, value)
     if isinstance(value, str) and folded(value) in _NOTHING:
         return None
@@ -99,8 +97,8 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
             if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
             else read_count(name, value)
         )
-    if name in _WORDS and (name != "state_dtype" or isinstance(value, str)):
-        return None if value is None else choice(name, value, _WORDS[name])
+    if option and option.words:
+        return choice(name, value, option.words) if isinstance(value, str) else value
     if name == "bounds" or isinstance(default, tuple):
         return _read_list(name, value, read_number, pair=default is None or len(default) == 2)
     if name == "lr_mult" and (isinstance(value, Mapping) or items_of(value) is not None):

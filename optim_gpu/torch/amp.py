@@ -5,17 +5,29 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
+
 
 class FusedUnscaling:
     """The attribute `_step_supports_amp_scaling`. As in torch, it takes ``fused=True``.
 
-    It is also true where a step must run even when it is skipped: to zero the gradients, or to meet other ranks.
+    It is also true where only the step can do the job: GradScaler refuses to unscale float16, and a step that it
+    leaves out would neither zero the gradients nor meet the other ranks.
     """
 
     def __get__(self, optimizer: Any, owner: type) -> bool:
-        # GradScaler gives its scale to the object that it asks. A wrapper that passes on only reads would keep it.
-        forwarded = sys._getframe(1).f_code.co_name in ("__getattr__", "__getattribute__")
-        if optimizer is None or "defaults" not in vars(optimizer) or forwarded:
+        if optimizer is None or _is_asked_through_a_wrapper(optimizer):
             return False
-        zeroes = any(group.get("zero_grad") for group in optimizer.param_groups)
-        return bool(optimizer.defaults.get("fused") or zeroes or optimizer._process_group is not None)
+        groups = optimizer.param_groups
+        if optimizer.defaults.get("fused") or vars(optimizer).get("_process_group") is not None:
+            return True
+        return any(x.get("zero_grad") or any(param.dtype is torch.float16 for param in x["params"]) for x in groups)
+
+
+def _is_asked_through_a_wrapper(optimizer: object) -> bool:
+    """GradScaler gives its scale to the object that it was given. A wrapper that passes on only reads would keep it."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "step" and "_step_supports_amp_scaling" in frame.f_code.co_consts:
+            return frame.f_locals.get("optimizer", optimizer) is not optimizer or "defaults" not in vars(optimizer)
+    return False

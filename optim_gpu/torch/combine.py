@@ -1,4 +1,4 @@
-"""The combine phase: it adds up sums over the devices of this process, a DTensor's ranks, and a process group."""
+"""The combine pass: it adds up sums over the devices of this process, a DTensor's ranks, and a process group."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import Array
+from ..rule import Sums
 from . import shards, tensors
 
 
-class Meeting:
-    """Where the parts' steps share their totals."""
+class DeviceSums:
+    """Where the devices' steps share their totals."""
 
     def __init__(self, process_group: Any) -> None:
         self._groups = [] if process_group is None else [process_group]
@@ -44,26 +45,23 @@ class Meeting:
         return shards.add_up(own.clone(), self._groups) if self._groups else own
 
 
-class Seat:
-    """One part's `Combine`."""
+class ShardSums:
+    """One device's `Combine`."""
 
-    def __init__(self, meeting: Meeting, sharded_over: Sequence[tuple[Any, ...]]) -> None:
+    def __init__(self, device_sums: DeviceSums, sharded_over: Sequence[tuple[Any, ...]]) -> None:
         """For each parameter: the process groups that hold its shards."""
-        self._meeting = meeting
+        self._sums = device_sums
         self._rows: dict[tuple[Any, ...], Any] = {}
         for row, groups in enumerate(sharded_over):
             if groups:
                 self._rows.setdefault(groups, []).append(row)
 
-    def gradients(self, sums: Array) -> None:
-        table = tensors.tensor_over(sums)
-        if self._rows:
-            self._join_shards(table)
+    def __call__(self, kind: Sums, sums: Array) -> None:
+        self._join_shards(table := tensors.tensor_over(sums))
+        if kind.total and self._rows:
             table[-1] = table[:-1].sum(0)
-        table[-1].copy_(self._meeting.add(table[-1]))
-
-    def trials(self, sums: Array) -> None:
-        self._join_shards(tensors.tensor_over(sums))
+        if kind.total:
+            table[-1].copy_(self._sums.add(table[-1]))
 
     def _join_shards(self, table: Tensor) -> None:
         for groups, rows in self._rows.items():

@@ -12,21 +12,28 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..arrays.descriptors import Layout
-from ..arrays.dtypes import named
+from ..arrays.dtypes import PER_SCALE, is_float, named
 from ..arrays.layouts import c_order
 from ..engine.state import when_made
-from ..formats import convert
+from ..engine.storage import kept_layouts
+from ..formats.compensated import in_other_width
+from ..formats.convert import companion_length, decoded, encoded
+from ..formats.plain import Format
+from ..formats.table import state_format, stored_as
 from ..options.checks import NUMBER_TYPES, check_count
 from ..options.table import Key
-from ..plan import operands
-from ..rule import AVERAGE, REMAINDER, SCALES, Options, Rule, State
+from ..plan.operands import operands_of
+from ..plan.settings import Settings
+from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
+#: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
+CODES = "int8_codes"
 _COUNT_TYPES = tuple(each.name for each in NUMBER_TYPES)
 
 
-class Held(NamedTuple):
+class ParamInfo(NamedTuple):
     """A parameter of the optimizer."""
 
     key: Key
@@ -66,19 +73,40 @@ class Records:
             self._warned.add(topic)
 
 
-def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any], records: Records) -> dict[str, Any]:
-    """The entry in the formats that the options call for. Other keys stay.
+def drop_outgrown(rule: Rule, info: ParamInfo, records: Records) -> None:
+    """The caller may have resized a parameter with the state that torch's optimizer has, but not with the rest."""
+    entry, shape, operands = info.entry, info.param.shape, operands_of(rule)
+    tensors = {name: each for name, each in entry.items() if isinstance(each, Tensor) and name in operands.kept}
+    own = [operands[k].name for k in operands.states if operands[k].name in tensors]
+    if not info.param.numel() or any(tensors[name].shape != shape for name in own):
+        return  # It is offloaded, or the step will refuse it.
+    outgrown = [x for x in (AVERAGE.name, REMAINDER) if x in tensors and tensors[x].shape not in (shape, (*shape, 2))]
+    for name in [name for name in own if name + SCALES in tensors]:
+        scales = tensors[name + SCALES]
+        if records.coded_shapes.get(scales, shape) != shape or scales.numel() != 2 * -(-shape.numel() // PER_SCALE):
+            outgrown = [name, "step", *operands.kept]  # Moments that start again need their bias correction.
+    if outgrown:
+        records.warn_once(
+            "outgrown",
+            f"{outgrown[0]} of {info.label} no longer fits the parameter's shape, and is made afresh. So is any "
+            "remainder, average or int8 state of a parameter that is resized, from now on without a warning",
+        )
+    for name in outgrown:
+        entry.pop(name, None)
 
-    It shares no memory but with the parameter's `own` entry. If that is the given one, the caller may have resized
-    the parameter with the state that torch's optimizer has, and our other state is then made afresh.
+
+def conformed(settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> dict[str, Any]:
+    """The entry in the formats that the options call for. It shares no memory but with the parameter's `own` entry.
+
+    Other keys stay.
     """
-    entry = {name: value for name, value in held.entry.items() if value is not None}
+    rule, entry = settings.rule, {name: value for name, value in info.entry.items() if value is not None}
     always = [each.name for each in rule.states if not each.needed_by]
-    lacking = [name for name in [*always, *["step"] * rule.needs_step(options)] if always and name not in entry]
+    lacking = [name for name in [*always, *["step"] * settings.needs_step] if always and name not in entry]
     if entry and lacking:
-        raise ValueError(f"state of {held.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
-    given = {name: entry.pop(name) for name in operands.names(rule) if name in entry}
-    converter = _Converter(rule, options, held, own, records)
+        raise ValueError(f"state of {info.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
+    given = {name: entry.pop(name) for name in operands_of(rule).kept if name in entry}
+    converter = _Converter(settings, info, own, records)
     for state in rule.states:
         if state.name in given:
             entry |= converter.rule_state(state, given[state.name], given.get(state.name + SCALES))
@@ -92,10 +120,8 @@ def conformed(rule: Rule, options: Options, held: Held, own: Mapping[str, Any], 
     return entry
 
 
-def entered_layouts(rule: Rule, options: Options, param: Tensor) -> dict[str, Layout]:
-    return {
-        name: paired(each) for name, each in operands.layouts(rule, options, layout_of(shards.local(param))).items()
-    }
+def entered_layouts(settings: Settings, param: Tensor) -> dict[str, Layout]:
+    return {name: paired(each) for name, each in kept_layouts(settings, layout_of(shards.local(param))).items()}
 
 
 def paired(layout: Layout) -> Layout:
@@ -106,106 +132,88 @@ def paired(layout: Layout) -> Layout:
 
 def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
     """State with an element for each weight is sharded as its parameter is."""
-    per_array = any(name == each.name + SCALES or (name == each.name and each.scalar) for each in rule.states)
-    return tensor if per_array else shards.shard_of(tensor, param)
+    return shards.shard_of(tensor, param) if operands_of(rule).kept[name].extent == "element" else tensor
 
 
 class _Converter:
     """Converts one parameter's state, a tensor at a time. Changes of format pass through the host."""
 
-    def __init__(self, rule: Rule, options: Options, held: Held, own: Mapping[str, Any], records: Records) -> None:
-        self._rule, self._options, self._held, self._own, self._records = rule, options, held, own, records
-        self._layouts, self._is_live = entered_layouts(rule, options, held.param), own is held.entry
+    def __init__(self, settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
+        self._rule, self._info, self._own, self._records = settings.rule, info, own, records
+        self._format, self._layouts = state_format(settings.switches.state_dtype), entered_layouts(settings, info.param)
 
     def rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
-        name, scales_name = state.name, state.name + SCALES
+        name, scales_name, dtype = state.name, state.name + SCALES, self._layouts[state.name][2]
         if state.scalar:
             if (tensor := self._tensor(name, value)).numel() != 1:
                 raise ValueError(f"{self._label(name)}: expected one element, found shape {tuple(tensor.shape)}")
             return self._entered(name, tensor)
-        values = self._elementwise(name, value)
-        if scales is not None or values.dtype == torch.int8:
-            values, scales = self._checked_codes(state, values, scales)
-        if scales_name not in self._layouts:
-            if scales is not None:
-                values = torch.from_numpy(convert.decoded(on_host(name, values), on_host(scales_name, scales)))
-            return self._entered(name, values)
-        if scales is None:
-            codes, found = convert.encoded(on_host(name, values))
-            values, scales = torch.from_numpy(codes), torch.from_numpy(found.view(np.uint8))
-        entered = self._entered(name, values) | self._entered(scales_name, scales)
-        self._records.coded_shapes[entered[scales_name]] = values.shape
+        values = self._elementwise(name, value[CODES] if isinstance(value, Mapping) and CODES in value else value)
+        found = stored_as(name_of(values.dtype))
+        scales = self._checked_scales(name, found, values, scales)
+        if found != self._format and found.dtype and not values.is_floating_point():
+            beside = None if scales is None else on_host(scales_name, scales)
+            values, scales = torch.from_numpy(decoded(found, on_host(name, values), beside)), None
+        if found != self._format and not is_float(dtype):
+            codes, beside = encoded(self._format, on_host(name, values), dtype)
+            values, scales = (
+                torch.from_numpy(codes),
+                None if beside is None else torch.from_numpy(beside.view(np.uint8)),
+            )
+        entered = self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
+        if scales is not None:
+            self._records.coded_shapes[entered[scales_name]] = values.shape
         return entered
 
-    def _checked_codes(self, state: State, values: Tensor, scales: Any) -> tuple[Tensor, Tensor | None]:
-        """Codes and their scales, or else moments and None."""
-        name, refusal = state.name, "expected floats, or int8 codes with their " + state.name + SCALES
-        if getattr(scales, "dtype", None) != torch.uint8:
-            raise ValueError(f"{self._label(name)}: {refusal}")
-        # Floats may be new moments, or else codes that were cast, as `torch.cat` does to them.
-        if values.is_floating_point() and (not values.any() or (values != values.round()).any()):
-            return values, None
-        resized = self._records.coded_shapes.get(scales, values.shape) != values.shape
-        resized |= scales.numel() != 2 * operands.blocks(values.shape)
-        if resized and self._is_live:
-            self._warn_of_reset(name)
-            return torch.full(values.shape, state.first_value(self._options), device="cpu"), None
-        if resized or values.dtype != torch.int8:
-            raise ValueError(f"{self._label(name)}: {refusal}")
-        return values, self._tensor(name + SCALES, scales).reshape(-1, 2)
+    def _checked_scales(self, name: str, found: Format, values: Tensor, scales: Any) -> Tensor | None:
+        """Floats beside scales may be codes that were cast, unless they are zeros, which reset the state."""
+        if not found.scaled and (scales is None or not values.any()):
+            return None
+        length = 2 * companion_length(found, values.numel())
+        if not found.scaled or getattr(scales, "dtype", None) != torch.uint8 or scales.numel() != length:
+            raise ValueError(f"{self._label(name)}: expected floats, or int8 codes with their {name + SCALES}")
+        return self._tensor(name + SCALES, scales).reshape(-1, 2)
 
     def average(self, value: Any) -> dict[str, Tensor]:
-        name = AVERAGE.name
-        return {} if self._is_outgrown(name, value) else self._entered(name, self._elementwise(name, value))
+        return self._entered(AVERAGE.name, self._elementwise(AVERAGE.name, value))
 
     def remainder(self, value: Any) -> dict[str, Tensor]:
         """Pairs of bytes, int8, or the float32 that `state_dict` gives for FSDP1."""
-        dtype, param = getattr(value, "dtype", None), self._held.param
+        dtype, param = getattr(value, "dtype", None), self._info.param
         as_floats = dtype == torch.float32 and value.shape == param.shape
         if REMAINDER not in self._layouts or not (as_floats or dtype in (torch.int8, torch.uint8)):
             return {}  # It means nothing beside other weights, nor after a torch optimizer has cast it.
-        pair = (2,) if dtype == torch.uint8 else ()
-        if self._is_outgrown(REMAINDER, value, pair):
-            return {}
-        tensor = self._elementwise(REMAINDER, value, pair)
+        tensor = self._elementwise(REMAINDER, value, (2,) if dtype == torch.uint8 else ())
         if name_of(tensor.dtype) != self._layouts[REMAINDER][2].name:
             lost = on_host(REMAINDER, tensor.short() if as_floats else tensor).reshape(-1)
             if (lost.dtype == np.int8) != (self._layouts[REMAINDER][2] == np.int8):
-                lost = convert.in_other_width(lost, numpy_dtype(param.dtype))
+                lost = in_other_width(lost, numpy_dtype(param.dtype))
             tensor = torch.from_numpy(lost.view(self._layouts[REMAINDER][2]))
         return self._entered(REMAINDER, tensor)
 
     def count(self, value: Any) -> Tensor:
         """The caller's own tensor if a step can advance it in place, as it must in shared memory. Else an int64."""
-        label, device = self._label("step"), device_number(shards.local(self._held.param))
+        label, device = self._label("step"), device_number(shards.local(self._info.param))
         number = self._tensor("step", value) if isinstance(value, Tensor) else value
         number = number.item() if isinstance(number, Tensor) and number.numel() == 1 else number
         count = check_count(label, int(number) if isinstance(number, float) and number.is_integer() else number, 0)
         own = self._own.get("step")
-        if value is own and isinstance(own, Tensor) and is_plain(own) and device_number(own) == device:
+        is_copy = isinstance(own, Tensor) and self._records.count_copies.get(own) is value  # in our own state_dict
+        if (value is own or is_copy) and isinstance(own, Tensor) and is_plain(own) and device_number(own) == device:
             alone = own.untyped_storage().nbytes() == own.element_size() and (count < 2**24 or own.element_size() == 8)
-            if name_of(own.dtype) in _COUNT_TYPES and (alone or (own.is_cpu and own.is_shared())):
+            if (
+                name_of(own.dtype) in _COUNT_TYPES
+                and (value is own or own == count)
+                and (alone or (own.is_cpu and own.is_shared()))
+            ):
                 return own
         made = empty(c_order((), named("int64"), device)).fill_(count)
-        if isinstance(own, Tensor) and self._records.count_copies.get(own) is value:  # a load of our own state_dict
+        if is_copy:
             self._records.count_copies[made] = value
         return made
 
     def _label(self, name: str) -> str:
-        return f"{name} of {self._held.label}"
-
-    def _is_outgrown(self, name: str, value: Any, pair: tuple[int, ...] = ()) -> bool:
-        outgrown = self._is_live and isinstance(value, Tensor) and value.shape != (*self._held.param.shape, *pair)
-        if outgrown:
-            self._warn_of_reset(name)
-        return outgrown
-
-    def _warn_of_reset(self, name: str) -> None:
-        self._records.warn_once(
-            "reset",
-            f"{self._label(name)} no longer fits the parameter's shape, and is made afresh. So is any remainder, "
-            "average or int8 moment of a parameter that is resized, from now on without a warning",
-        )
+        return f"{name} of {self._info.label}"
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         tensor = torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else value
@@ -218,7 +226,7 @@ class _Converter:
         return tensor.detach()
 
     def _elementwise(self, name: str, value: Any, pair: tuple[int, ...] = ()) -> Tensor:
-        label, param = self._label(name), self._held.param
+        label, param = self._label(name), self._info.param
         if isinstance(value, Tensor):
             if value.shape != (*param.shape, *pair) or value.is_complex() != param.is_complex():
                 expected = f"{param.dtype} of shape {tuple(param.shape)}"
@@ -234,7 +242,7 @@ class _Converter:
         if _lies_as(tensor, layout) and _lies_as(own, layout) and own.data_ptr() == tensor.data_ptr():
             return {name: self._own[name]}
         copy = empty(layout).copy_(tensor.reshape(layout[0]))
-        return {name: as_entered(name, copy, self._held.param, self._rule)}
+        return {name: as_entered(name, copy, self._info.param, self._rule)}
 
 
 def _lies_as(tensor: object, layout: Layout) -> bool:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import ABSENT, Array, Descriptors, Layout, Rows
+from ..arrays.descriptors import Array, Descriptors, Rows
 from ..rule import Options, Rule
 from . import shards
-from .entries import Held
-from .tensors import check_readable, check_steppable, layout_of, view
-from .watch import Watch
+from .changes import TensorTracker
+from .entries import ParamInfo
+from .tensors import check_readable, check_steppable, view
 
 
-class Taken(NamedTuple):
+class StepGradients(NamedTuple):
     """One step's gradients. It keeps their temporary forms alive."""
 
     arrays: Sequence[Array] | Descriptors
@@ -30,41 +30,26 @@ class Taken(NamedTuple):
         torch.autograd.graph.increment_version([*self.stepped, *self.zeroed])
 
 
-class _Views(Sequence[Array]):
-    """Most steps need only the addresses."""
-
-    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
-        self._tensors = tensors
-
-    def __len__(self) -> int:
-        return len(self._tensors)
-
-    def __getitem__(self, at: Any) -> Array:
-        return None if (tensor := self._tensors[at]) is None else view(tensor)
-
-
 class Gradients:
-    def __init__(self, rule: Rule, held: Sequence[Held]) -> None:
-        self._rule, self._held, self._params = rule, held, [each.param for each in held]
+    def __init__(self, rule: Rule, infos: Sequence[ParamInfo]) -> None:
+        self._rule, self._infos, self._params = rule, infos, [each.param for each in infos]
         self._distributed = any(map(shards.is_distributed, self._params))
-        self._watch: Watch | None = None
-        self._layouts: list[Layout | None] = []
+        self._tracker: TensorTracker | None = None
         self._present: list[int] = []
-        self._empty = 0
 
-    def take(self, given: list[Any], groups: Sequence[Options]) -> Taken:
+    def take(self, given: list[Any], groups: Sequence[Options]) -> StepGradients:
         grads, stepped, zeroed = given, self._params, []
         if any(options.zero_grad for options in groups):
             zeroed = [
-                at for at, each in enumerate(self._held) if given[at] is not None and groups[each.group].zero_grad
+                at for at, each in enumerate(self._infos) if given[at] is not None and groups[each.group].zero_grad
             ]
         if self._distributed:
             placed = [
                 g if g is None else shards.placed_like(g, h.param, h.label)
-                for g, h in zip(given, self._held, strict=True)
+                for g, h in zip(given, self._infos, strict=True)
             ]
             grads = list(map(shards.local, placed))
-        arrays: Sequence[Array] | Descriptors | None = self._recognise(grads)
+        arrays: Sequence[Array] | Descriptors | None = self._tracker.recognise(grads) if self._tracker else None
         if arrays is None:
             grads, arrays = self._read(grads, groups)
         if len(self._present) < len(stepped):
@@ -72,33 +57,17 @@ class Gradients:
         if self._distributed:
             stepped = [*stepped, *map(shards.local, stepped)]
         unreached = [given[at] for at in zeroed if given[at].is_sparse or grads[at] is not shards.local(given[at])]
-        return Taken(arrays, grads, stepped, [given[at] for at in zeroed], unreached)
-
-    def _recognise(self, grads: list[Any]) -> Descriptors | None:
-        if self._watch is None:
-            return None
-        if len(self._present) == len(grads):
-            addresses = self._watch.addresses(grads)
-        elif [at for at, grad in enumerate(grads) if grad is not None] != self._present:
-            return None
-        elif addresses := self._watch.addresses([grads[at] for at in self._present]):
-            by_position = dict(zip(self._present, addresses, strict=True))
-            addresses = [by_position.get(at, ABSENT) for at in range(len(grads))]
-        if not addresses or addresses.count(0) != self._empty:  # A tensor's memory may have been freed.
-            return None
-        return Descriptors(_Views(grads), self._layouts, addresses)
+        return StepGradients(arrays, grads, stepped, [given[at] for at in zeroed], unreached)
 
     def _read(self, given: list[Any], groups: Sequence[Options]) -> tuple[list[Any], list[Array] | Descriptors]:
-        self._watch, self._present = None, [at for at, grad in enumerate(given) if grad is not None]
+        self._tracker, self._present = None, [at for at, grad in enumerate(given) if grad is not None]
         grads, arrays = list(given), [None] * len(given)
         for at in self._present:
-            held = self._held[at]
-            grads[at], arrays[at] = self._as_array(given[at], groups[held.group], f"gradient of {held.label}")
+            info = self._infos[at]
+            grads[at], arrays[at] = self._as_array(given[at], groups[info.group], f"gradient of {info.label}")
         if all(grads[at] is given[at] and not given[at].is_sparse for at in self._present):
-            self._watch = Watch([grads[at] for at in self._present])
-            self._layouts = [None if grad is None else layout_of(grad) for grad in grads]
-            self._empty = sum(not grads[at].data_ptr() for at in self._present)
-        return grads, self._recognise(grads) or arrays
+            self._tracker = TensorTracker(grads)
+        return grads, (self._tracker and self._tracker.recognise(grads)) or arrays
 
     def _as_array(self, grad: Tensor, options: Options, label: str) -> tuple[Tensor, Array]:
         grad = shards.waited_for(grad)

@@ -10,22 +10,32 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .. import backends
 from ..arrays.dtypes import computed
 from ..errors import FixedOptionError
-from ..formats import convert
-from ..options.attributes import ordinary_attribute, sets_option
+from ..formats.compensated import Compensated
+from ..formats.convert import decoded
+from ..options.attributes import assigned, ordinary_attribute
 from ..options.checks import non_negative
 from ..options.naming import no_option
-from ..options.table import DEFAULT, Key
-from ..plan.settings import settle
+from ..options.table import DEFAULT, SHARED, Key
+from ..plan.settings import Settings, StepValues, settle
 from ..rule import REMAINDER, Rule, check_rule
 from . import saving, shards
 from .amp import FusedUnscaling
-from .choices import SWITCHES, WHOLE, Choices, check_factors_are_named, read, spellings, storable, twice_multiplied
-from .entries import Held, Records, UnsteppedEntry, conformed
+from .engines import Engines
+from .entries import ParamInfo, Records, UnsteppedEntry, conformed, drop_outgrown
 from .libraries import in_torchs_form
-from .run import Run
+from .options import (
+    IMPLEMENTATIONS,
+    WHOLE,
+    check_factors_are_named,
+    checked,
+    frame,
+    read,
+    spellings,
+    storable,
+    twice_multiplied,
+)
 from .saving import keys_of
 from .tensors import check_readable, numpy_dtype, on_host, torch_dtype
 
@@ -68,8 +78,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _attribute_names: ClassVar[tuple[str, ...]]
     _step_supports_amp_scaling = FusedUnscaling()
     state: defaultdict[Tensor, Any]
-    _run: Run | None
-    _given: object  #: the options that `_run` has taken
+    _engines: Engines | None
+    _given: object  #: the options that `_engines` has taken
     _sizes: list[int]  #: and its groups' lengths
 
     def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
@@ -91,11 +101,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     ) -> None:
         if not hasattr(self, "_rule"):
             raise TypeError(f"{type(self).__name__} has no rule; use a class such as AdamW, or derive one with rule=")
-        backends.check_name(backend)
+        SHARED["backend"].check("backend", backend)
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
         self._backend, self._process_group, self._built = backend, process_group, False
-        self._run, self._lock, self._records = None, threading.RLock(), Records()
+        self._engines, self._lock, self._records = None, threading.RLock(), Records()
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
         self.state.default_factory = UnsteppedEntry
         self._check(self.param_groups)
@@ -107,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Options that torch lacks stand in a group only if they were given, so that its keys are torch's."""
         rule, names = self._rule, self._names
-        for key in given.keys() - names.keys() - {*SWITCHES}:
+        for key in given.keys() - names.keys() - {*IMPLEMENTATIONS}:
             raise TypeError(no_option(type(self).__name__, key, names, {ours: key for key, ours in names.items()}))
         settings = settle(rule, {"convention": given.get("convention")})
         usual = {"lr": settings.default_lr, **vars(settings.options)}
@@ -132,25 +142,25 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         params = [param for group in groups for param in group["params"]]
         grads = [param.grad for param in params]
         # GradScaler sets these two attributes for the length of a step.
-        outer_scale, veto = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        given = [read(self._rule, group, self._names) for group in groups], outer_scale is not None or veto is not None
-        sizes = [len(group["params"]) for group in groups]
-        run = self._run if self._run and sizes == self._sizes and self._run.fits(params, grads, self.state) else None
-        self._run = None  # An error or Ctrl-C may leave it with views of tensors that are gone.
-        if run is None or given != self._given:
-            keys = run.keys if run else keys_of(groups)
-            choices = self._choices(given[0], keys)
+        outer_scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        scaled = outer_scale is not None or found_inf is not None
+        given = [read(self._rule, group, self._names) for group in groups], scaled
+        sizes, engines, self._engines = [len(group["params"]) for group in groups], self._engines, None
+        # Until the step has ended, an error or Ctrl-C may leave the engines with views of tensors that are gone.
+        if engines and (sizes != self._sizes or engines.change(params, grads, self.state)):
+            engines = None
+        if engines is None or given != self._given:
+            common, values = self._checked_options(given[0], engines.keys if engines else keys_of(groups), given[1])
             self._warn_of_doubled_factor(groups)
-            choices = choices._replace(whole=choices.whole._replace(scaled=choices.whole.scaled or given[1]))
-            if run and choices.frame == run.choices.frame:
-                run.edit(choices)
+            if engines and frame(common, values) == frame(engines.common, engines.values):
+                engines.edit(values)
             else:
-                held = self._held(groups, self.state)
-                run = Run(held, self.state, choices, self._backend, self._process_group, self._records)
+                infos, more = self._infos(groups, self.state), (self._backend, self._process_group, self._records)
+                engines = Engines(infos, self.state, common, values, *more)
             self._given, self._sizes = given, sizes
-        scale = 1 if run.choices.grad_scale is None else groups[0]["grad_scale"]
-        run.step(grads, groups, scale if outer_scale is None else outer_scale * scale, veto)
-        self._run = run
+        scale = 1 if (own := groups[0].get("grad_scale")) is None else own
+        engines.step(grads, groups, scale if outer_scale is None else outer_scale * scale, found_inf)
+        self._engines = engines
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -163,14 +173,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self.param_groups.pop()
             raise
 
-    def _check(self, groups: list[dict[str, Any]]) -> Choices:
+    def _check(self, groups: list[dict[str, Any]]) -> list[StepValues]:
         keys, seen = keys_of(groups), dict[int, Key]()
         for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=True):
             if (first := seen.setdefault(id(param), key)) != key:
                 raise ValueError(f"parameter {key!r}: expected each tensor once, found parameter {first!r} again")
-        choices = self._choices([read(self._rule, group, self._names) for group in groups], keys)
+        _, values = self._checked_options([read(self._rule, group, self._names) for group in groups], keys)
         self._warn_of_doubled_factor(groups)
-        return choices
+        return values
 
     def _warn_of_doubled_factor(self, groups: list[dict[str, Any]]) -> None:
         if (number := twice_multiplied(groups, self.defaults)) is not None:
@@ -181,10 +191,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             )
 
     def _option_names(self) -> Collection[str]:
-        return self._attribute_names if vars(self).get("_built") else ()
+        return self._attribute_names if getattr(self, "_built", False) else ()
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._option_names():
+        if name.startswith("_") or name not in self._option_names():
             return ordinary_attribute(super(), name)
         if name in ("backend", "process_group"):
             return getattr(self, f"_{name}")
@@ -194,9 +204,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not sets_option(self, name, value):
+        if not assigned(self, name, value, self._set_option):
             super().__setattr__(name, value)
-            return
+
+    def _set_option(self, name: str, value: Any) -> None:
         if name in _FIXED:
             raise FixedOptionError.of(name)
         edit = {name: storable(self._rule, name, value)}
@@ -206,20 +217,28 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if name in (*WHOLE, "clip_norm", "clip_scope"):  # Later groups must agree.
             self.defaults.update(edit)
 
-    def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
+    def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
+        """For a group's values that torch's class would step with, though its constructor refuses them."""
+        return options
+
+    def _checked_options(
+        self, given: list[dict[str, Any]], keys: list[Key], scaled: bool = False
+    ) -> tuple[Settings, list[StepValues]]:
         if self._process_group is not None:
             check_factors_are_named(given)
         try:
-            return Choices.of(self._rule, given, keys)
+            return checked(self._rule, list(map(self._as_torch_takes, given)) if self._built else given, keys, scaled)
         except (TypeError, ValueError) as error:
             for theirs, ours in self._names.items():  # The caller knows an option by torch's name.
                 error.args = (str(error).replace(f" {ours}: ", f" {theirs}: "),)
             raise
 
     @staticmethod
-    def _held(groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> list[Held]:
+    def _infos(groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> list[ParamInfo]:
         places = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
-        return [Held(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)]
+        return [
+            ParamInfo(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)
+        ]
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -227,14 +246,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         The next step overwrites it. It is None unless that step had gradients, and `clip_norm` or `skip_nonfinite`.
         """
-        part = self._run and self._run.reporting
-        return part.store.grad_norm if part else None
+        engine = self._engines and self._engines.reporting
+        return engine.store.grad_norm if engine else None
 
     @property
     def skipped(self) -> Tensor | None:
         """Whether the last step was skipped: a 0-d bool tensor, and otherwise like `grad_norm`."""
-        part = self._run and self._run.reporting
-        return part.store.skipped if part else None
+        engine = self._engines and self._engines.reporting
+        return engine.store.skipped if engine else None
 
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of a parameter in the precision of its steps, with what compensated rounding has kept."""
@@ -245,7 +264,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if remainder is None or weights.element_size() != 2 or remainder.shape[: weights.ndim] != weights.shape:
             return param.detach().to(torch_dtype(computed(numpy_dtype(param.dtype))), copy=True)
         check_readable(remainder, "the parameter's remainder")
-        joined = torch.from_numpy(convert.joined(on_host("weights", weights), on_host(REMAINDER, remainder)))
+        joined = torch.from_numpy(decoded(Compensated(), on_host("weights", weights), on_host(REMAINDER, remainder)))
         return shards.shard_of(joined.to(weights.device), param)
 
     def state_dict(self) -> dict[str, Any]:
@@ -256,9 +275,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _export(self, saved: dict[str, Any]) -> None:
         state = saved["state"] = dict(saved["state"])
-        for number, param in enumerate(param for group in self.param_groups for param in group["params"]):
-            if isinstance(entry := state.get(number), dict) and "step" in entry:
-                state[number] = saving.exported(self._rule, param, entry, self._records, self._begun_by_a_step)
+        for number, info in enumerate(self._infos(self.param_groups, self.state)):
+            if isinstance(entry := state.get(number), dict):
+                drop_outgrown(self._rule, info, self._records)
+            if isinstance(entry, dict) and "step" in entry:
+                state[number] = saving.exported(self._rule, info.param, entry, self._records, self._begun_by_a_step)
             elif isinstance(entry, UnsteppedEntry):
                 state[number] = dict(entry)
 
@@ -274,19 +295,19 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             return saved  # which torch refuses
         groups = saving.with_fitting_names([self._merged(*x) for x in zip(listed, live, strict=True)], listed, live)
         as_live = [group | {"params": own["params"]} for group, own in zip(groups, live, strict=True)]
-        settled, state = self._check(as_live).settled, dict(saved["state"])
+        values, state = self._check(as_live), dict(saved["state"])
         numbers = (number for group in listed for number in group["params"])
-        for number, held in zip(numbers, self._held(as_live, {}), strict=True):
+        for number, info in zip(numbers, self._infos(as_live, {}), strict=True):
             if entry := state.get(number):
-                options, own = settled[held.group], self.state.get(held.param, {})
-                entry = saving.imported(self._rule, options, held._replace(entry=entry))
-                if not (held.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
-                    entry = conformed(self._rule, options, held._replace(entry=entry), own, self._records)
+                settings, own = values[info.group].settings, self.state.get(info.param, {})
+                saving.check_is_ours(settings, info := info._replace(entry=entry))
+                if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
+                    entry = conformed(settings, info, own, self._records)
                 state[number] = _Loaded(entry)
         return {**saved, "state": state, "param_groups": groups}
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-        known = {*self._names, *SWITCHES, "param_names"}
+        known = {*self._names, *IMPLEMENTATIONS, "param_names"}
         return {key: value for key, value in live.items() if key in known} | dict(saved)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -296,7 +317,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
-        self._built, self._run, self._lock = True, None, threading.RLock()
+        self._built, self._engines, self._lock = True, None, threading.RLock()
         self._records = vars(self).get("_records") or Records()
         self.state = defaultdict(UnsteppedEntry, self.state)
         for param, entry in self.state.items():

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 
-from ..options.table import DEFAULT, Key
+from ..options.table import DEFAULT
 from ..rules import adadelta, adagrad, adam, adamax, lamb, lion, nadam, radam, rmsprop, sgd
-from .choices import SWITCHES, Choices
 from .optimizer import Optimizer
+from .options import IMPLEMENTATIONS
 
 __all__ = [
     "LAMB",
@@ -38,7 +38,7 @@ def _passed_on(declared: F) -> F:
     """Makes a constructor of a signature. It tells what was given from what was left out, which a convention sets."""
     signature = inspect.signature(declared)
     named = [each for each in signature.parameters.values() if each.default is not each.empty]
-    left_out = {each.name: each.default if each.name in SWITCHES else DEFAULT for each in named}
+    left_out = {each.name: each.default if each.name in IMPLEMENTATIONS else DEFAULT for each in named}
 
     @wraps(declared)
     def construct(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
@@ -72,13 +72,9 @@ class SGD(Optimizer, rule=sgd.RULE):
         **shared: Any,
     ) -> None: ...
 
-    def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
-        if self._built:  # torch asks for momentum beside nesterov only at first, and a scheduler may bring it to 0.
-            given = [
-                each | {"nesterov": False} if each.get("nesterov") and each.get("momentum") == 0 else each
-                for each in given
-            ]
-        return super()._choices(given, keys)
+    def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A scheduler may bring Nesterov's momentum to 0."""
+        return options | {"nesterov": False} if options.get("nesterov") and options.get("momentum") == 0 else options
 
 
 class RMSprop(Optimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
@@ -101,12 +97,9 @@ class RMSprop(Optimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
         **shared: Any,
     ) -> None: ...
 
-    def _choices(self, given: list[dict[str, Any]], keys: list[Key]) -> Choices:
-        if self._built:  # A scheduler may take the momentum below 0, which torch then takes for none.
-            given = [
-                x | {"momentum": 0} if type(x.get("momentum")) is float and x["momentum"] < 0 else x for x in given
-            ]
-        return super()._choices(given, keys)
+    def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A momentum below 0 counts as none."""
+        return options | {"momentum": 0} if type(x := options.get("momentum")) is float and x < 0 else options
 
 
 class Adam(Optimizer, rule=adam.ADAM):

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import convert
+from ..formats.compensated import in_other_width
+from ..formats.convert import decoded
+from ..formats.table import stored_as
 from ..options.table import Key
-from ..plan import operands
-from ..rule import REMAINDER, SCALES, Options, Rule
+from ..plan.operands import operands_of
+from ..plan.settings import Settings
+from ..rule import REMAINDER, SCALES, Rule
 from . import shards
-from .entries import Held, Records
+from .entries import CODES, ParamInfo, Records
 from .tensors import is_plain, numpy_dtype, on_host
-
-#: int8 codes stand in a dict under this key. Given a tensor, torch's optimizers would take them for moments.
-CODES = "int8_codes"
 
 
 def exported(
@@ -27,7 +27,7 @@ def exported(
     saved, step = dict(entry), entry["step"]
     if isinstance(step, Tensor) and not is_plain(step):  # It is offloaded.
         return saved
-    count, elementwise = int(step), [name for name in operands.names(rule) if getattr(saved.get(name), "ndim", 0)]
+    count, elementwise = int(step), [name for name in operands_of(rule).kept if getattr(saved.get(name), "ndim", 0)]
     dtypes = {saved[name].dtype for name in elementwise}
     unbegun = () if count else saved.keys() & begun_by_a_step
     flattened = shards.is_flattened(param) and (len(dtypes) > 1 or not dtypes.isdisjoint((torch.uint8, torch.int8)))
@@ -43,7 +43,9 @@ def exported(
     elif not step.is_floating_point():  # torch's optimizers need a float.
         saved["step"] = _live_copy(step, dtype, records)
     for each in rule.states:
-        if each.name in saved and getattr(saved[each.name], "dtype", None) == torch.int8:
+        if isinstance(values := saved.get(each.name), Tensor) and not (
+            values.is_floating_point() or values.is_complex()
+        ):
             saved[each.name] = {CODES: saved[each.name]}
     return saved
 
@@ -63,25 +65,23 @@ def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Ten
     for name in [name for name in elementwise if not (name.endswith(SCALES) and entry[name].dtype == torch.uint8)]:
         values = on_host(name, entry[name])
         if name == REMAINDER and entry[name].dtype == torch.int8:
-            values = convert.in_other_width(values, numpy_dtype(param.dtype))
-        elif name + SCALES in saved:
-            values = convert.decoded(values, on_host(name + SCALES, saved.pop(name + SCALES)))
+            values = in_other_width(values, numpy_dtype(param.dtype))
+        elif name != REMAINDER:
+            scales = on_host(name + SCALES, saved.pop(name + SCALES)) if name + SCALES in saved else None
+            values = decoded(stored_as(values.dtype.name), values, scales)
         saved[name] = torch.from_numpy(values.astype("float32")).to(param.device)
     return saved
 
 
-def imported(rule: Rule, options: Options, held: Held) -> dict[str, Any]:
-    """A saved entry with our keys. Another rule's is refused, since ours would silently start again."""
-    entry = {name: x[CODES] if isinstance(x, Mapping) and CODES in x else x for name, x in held.entry.items()}
-    needed = [each.name for each in rule.states if not each.needed_by or getattr(options, each.needed_by)]
-    unknown = [
-        name for name, value in entry.items() if name not in ("step", *operands.names(rule)) and value is not None
-    ]
-    if unknown and (lacking := [name for name in needed if name not in entry]):
+def check_is_ours(settings: Settings, info: ParamInfo) -> None:
+    """A saved entry of another rule is refused, since ours would silently start again."""
+    rule, entry = settings.rule, info.entry
+    needed = [state.name for state, on in zip(rule.states, settings.switches.states, strict=False) if on]
+    unknown = [name for name, x in entry.items() if name not in ("step", *operands_of(rule).kept) and x is not None]
+    if unknown and (lacking := [name for name in needed if name not in entry]) and entry.get("step", 1) != 0:
         raise ValueError(
-            f"state of {held.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"
+            f"state of {info.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"
         )
-    return entry
 
 
 def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats.table import state_format
+
 
 def is_distributed(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # It takes long to import.
@@ -75,8 +77,8 @@ def check_distributed(param: Any, process_group: Any, state_dtype: str | None, l
     mesh = param.device_mesh
     if mesh.get_coordinate() is None or any(each.is_partial() for each in param.placements):
         raise ValueError(f"{label}: expected shards or replicas on a mesh with this rank, found {param.placements}")
-    if state_dtype == "int8" and sharded_over(param):
-        raise ValueError(f"state_dtype: expected no 'int8' for {label}, since its blocks would span a DTensor's shards")
+    if state_format(state_dtype).scaled and sharded_over(param):
+        raise ValueError(f"state_dtype: expected no {state_dtype!r} for {label}, whose scales would span its shards")
     if process_group is not None:
         both = {*torch.distributed.get_process_group_ranks(process_group)} & {*mesh.mesh.flatten().tolist()}
         if len(both) > 1:

@@ -14,12 +14,12 @@ from ..arrays.dtypes import named
 from ..arrays.layouts import c_order
 from ..backends.base import USED, Backend, in_every_part
 from ..engine.state import StateStore, used_bit
+from ..engine.storage import needed_names
 from ..options.checks import NUMBER_TYPES
-from ..plan import operands
-from ..plan.settings import Settings, derive
-from ..rule import AVERAGE, SCALES, Options, Rule
+from ..plan.settings import Settings, StepValues
+from ..rule import AVERAGE
 from . import shards
-from .entries import Held, Records, as_entered, conformed, entered_layouts, paired
+from .entries import ParamInfo, Records, as_entered, conformed, drop_outgrown, entered_layouts, paired
 from .tensors import device_number, empty, is_plain, numpy_dtype, state_view, torch_dtype, view
 
 
@@ -29,15 +29,16 @@ class TensorStore(StateStore):
     exposed = False
 
     def __init__(
-        self, rule: Rule, backend: Backend, held: Sequence[Held], options: Sequence[Options], records: Records
+        self, backend: Backend, infos: Sequence[ParamInfo], values: Sequence[StepValues], records: Records
     ) -> None:
-        super().__init__(rule, backend, None)
-        self._held, self._records, self._made = held, records, dict[tuple[str, int], Tensor]()
+        super().__init__(rule := values[0].settings.rule, backend, None)
+        self._infos, self._records, self._made = infos, records, dict[tuple[str, int], Tensor]()
         self.entered = True  #: since its owner last looked
         self.own: list[Tensor] = []  #: what `new` has made
-        counts, steps = np.zeros((len(held), 2), np.int64), set[int]()
-        for at, each in enumerate(held):
-            entry = conformed(rule, options[each.group], each, each.entry, records)
+        counts, steps = np.zeros((len(infos), 2), np.int64), set[int]()
+        for at, each in enumerate(infos):
+            drop_outgrown(rule, each, records)
+            entry = conformed(values[each.group].settings, each, each.entry, records)
             if "step" in entry:
                 if entry["step"].data_ptr() in steps:  # Each parameter advances its own.
                     entry["step"] = entry["step"].clone()
@@ -52,12 +53,12 @@ class TensorStore(StateStore):
             if AVERAGE.name in entry and not begun:
                 self.unstarted.add(at)
         self.counts = view(self.new(counts.shape, "int64").copy_(torch.from_numpy(counts), non_blocking=True))
-        self._places = self.new((len(held), 2, 2), "int64")
+        self._places = self.new((len(infos), 2, 2), "int64")
         self.count_places = view(self._places)
         self.place_counts()
         self.grad_norm, self.skipped = self.new((), "float64").zero_(), self.new((), "bool").zero_()
         self.outcome = view(self.grad_norm), view(self.skipped)
-        self.first_indices = {at: shards.first_index(each.param) for at, each in enumerate(held)}
+        self.first_indices = {at: shards.first_index(each.param) for at, each in enumerate(infos)}
 
     def new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         self.own.append(empty(c_order(shape, named(dtype), self.backend.device)))
@@ -66,7 +67,7 @@ class TensorStore(StateStore):
     def place_counts(self) -> None:
         """Tell the steps where each count lies, and the copy of it that a `state_dict` holds."""
         places, self.count_copies = np.zeros(self._places.shape, np.int64), []
-        for at, each in enumerate(self._held):
+        for at, each in enumerate(self._infos):
             tensors = [each.entry["step"]] if "step" in each.entry else []
             copy = self._records.count_copies.get(tensors[0]) if tensors else None
             if copy is not None and is_plain(copy) and device_number(copy) == self.backend.device:
@@ -88,13 +89,13 @@ class TensorStore(StateStore):
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
         used = super().provide(params, stepped, may_skip)
-        uncounted = {at for at in stepped if "step" not in self._held[at].entry}
+        uncounted = {at for at in stepped if "step" not in self._infos[at].entry}
         for at in stepped:
-            *_, param, entry = self._held[at]
+            *_, param, entry = self._infos[at]
             new = {"step": empty(c_order((), named("int64"), self.backend.device)).zero_()} if at in uncounted else {}
             for name in [name for name in self.arrays if (name, at) in self._made]:
                 new[name] = as_entered(name, self._made.pop((name, at)), param, self.rule)
-                if name.endswith(SCALES):
+                if self.operands.kept[name].extent == "scale":
                     self._records.coded_shapes[new[name]] = shards.local(param).shape
             entry.update(new)  # at once, so that Ctrl-C leaves no half of a state
         if uncounted:
@@ -111,11 +112,11 @@ def cupy_memory(device: int, size: int) -> Any:
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(tensor.data_ptr(), size, tensor, device), 0)
 
 
-def step_on_meta(rule: Rule, options: Options, held: Held) -> None:
+def step_on_meta(settings: Settings, info: ParamInfo) -> None:
     """A meta tensor has no values, so a step only makes its state and counts, as torch's does."""
-    needed = operands.needed(rule, derive(rule, options).needs)
-    for name, (shape, _, dtype, _) in entered_layouts(rule, options, held.param).items():
-        if name in needed and name not in held.entry:
+    rule, needed = settings.rule, needed_names(settings.rule, settings.switches.states)
+    for name, (shape, _, dtype, _) in entered_layouts(settings, info.param).items():
+        if name in needed and name not in info.entry:
             tensor = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
-            held.entry[name] = as_entered(name, tensor, held.param, rule)
-    held.entry["step"] = held.entry.get("step", torch.tensor(0, device="cpu")) + 1
+            info.entry[name] = as_entered(name, tensor, info.param, rule)
+    info.entry["step"] = info.entry.get("step", torch.tensor(0, device="cpu")) + 1

@@ -17,7 +17,8 @@ import pytest
 import optim_gpu as og
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
-from optim_gpu.plan.planner import Variant
+from optim_gpu.options.table import Switches
+from optim_gpu.plan.planner import make_plan
 
 from ..support import everything, normal
 from ..table import AROUND, CASES
@@ -187,9 +188,11 @@ def test_each_installed_compiler_takes_the_source_without_a_warning(cxx):
     if not shutil.which(cxx):
         pytest.skip(f"needs {cxx}")
     flags = [flag for flag in native_compiler.flags() if not flag.startswith("-m")]
-    variant = Variant(og.LAMB._rule, "float32", ("float64", *["float32"] * 5), True, True, "strided")
+    grad, array = (((3,), (16,), np.dtype(dtype), -1) for dtype in ("float64", "float32"))
+    switches = Switches(zero_grad=True, conditioned=True)
+    (variant,) = make_plan(og.LAMB._rule, [grad], [array] * 5, [switches]).batches
     source = f"#define OG_OBJECT_SIZE 16\n{assemble(variant, 'host/loops.cuh')}og::Loops loops = og::loops<V>();"
-    for each in (source, "#define OG_OBJECT_SIZE 16\n" + inlined("host/phases.cuh", "host/scan.cuh")):
+    for each in (source, "#define OG_OBJECT_SIZE 16\n" + inlined("host/passes.cuh", "host/scan.cuh")):
         command = [cxx, *flags, "-Werror", "-fsyntax-only", "-xc++", "-"]
         done = subprocess.run(command, input=each, text=True, capture_output=True)
         assert (done.returncode, done.stderr) == (0, "")

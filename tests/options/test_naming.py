@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
+from optim_gpu.formats.table import STATE_FORMATS
 from optim_gpu.options.naming import OTHER_NAMES
-from optim_gpu.options.table import CONVENTIONS, STATE_DTYPES
+from optim_gpu.options.table import CONVENTIONS
 
 
 def messages(rule, name):
@@ -63,7 +64,7 @@ def test_every_name_in_the_table_leads_to_one_of_ours():
         "beta2",
         *options,
         *CONVENTIONS,
-        *STATE_DTYPES,
+        *STATE_FORMATS,
     }
 
 

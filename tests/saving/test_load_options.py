@@ -37,7 +37,7 @@ def test_the_chosen_options_that_a_load_replaces_are_listed(xp):
     ],
 )
 def test_an_option_is_chosen_wherever_it_was_stated(choose, name):
-    with pytest.warns(UserWarning, match=f"replace {name}=[^,]*To keep"):
+    with pytest.warns(UserWarning, match=f"replace {name}=[^,]*If you meant"):
         choose(ones(np, 1)).load_state_dict(saved_run(momentum=0.5))
 
 
@@ -102,3 +102,8 @@ def test_what_does_not_fit_still_changes_nothing():
     with pytest.raises(TypeError, match="options: expected True or False"):
         opt.load_state_dict(opt.state_dict(), options="no")
     assert everything(opt) == before
+
+
+def test_options_false_warns_where_the_state_would_change_its_meaning():
+    with pytest.warns(UserWarning, match="lr_in_momentum differs"):
+        og.SGD(ones(np, 1), momentum=0.5, convention="keras").load_state_dict(saved_run(momentum=0.5), options=False)

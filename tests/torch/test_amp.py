@@ -16,6 +16,9 @@ class Forwarding:
         self.inner = inner
 
     def __getattr__(self, name):
+        return self.forwarded(name)
+
+    def forwarded(self, name):
         return getattr(self.inner, name)
 
 
@@ -75,3 +78,10 @@ def test_a_scale_that_has_fallen_to_zero_goes_on_skipping():
     (scaler := torch.amp.GradScaler("cpu", init_scale=0)).scale(w * np.inf).backward()
     scaler.step(opt)
     assert w.item() == 1
+
+
+def test_float16_weights_are_unscaled_in_the_step(device):
+    w = torch.ones(1, dtype=torch.float16, device=device, requires_grad=True)
+    (scaler := torch.amp.GradScaler(device, init_scale=1024)).scale(w.float().sum()).backward()
+    scaler.step(ours.SGD([w], 0.25))
+    assert w.item() == 0.75

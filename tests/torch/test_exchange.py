@@ -144,3 +144,11 @@ def test_a_load_into_int8_takes_little_memory(dtype):
     run(theirs := torch.optim.Adam(parameters("cpu", dtype, [(size,)])), steps=1)
     opt = twin(theirs, ours.Adam, state_dtype="int8")
     assert peak_bytes(lambda: opt.load_state_dict(theirs.state_dict())) < 4 * size
+
+
+def test_saved_int8_entries_may_be_put_straight_into_the_state_as_zero_does():
+    run(opt := ours.Adam(parameters("cpu"), state_dtype="int8"), steps=2)
+    other = twin(opt, ours.Adam, state_dtype="int8")
+    other.state.update(zip(weights(other), copy.deepcopy(opt.state_dict())["state"].values(), strict=True))
+    run(opt, other, steps=1)
+    assert flat(weights(other)).tolist() == flat(weights(opt)).tolist()

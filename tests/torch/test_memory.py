@@ -92,7 +92,8 @@ RESIZES = {
 
 @pytest.mark.parametrize("resize", RESIZES.values(), ids=RESIZES.keys())
 @pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5}, {"state_dtype": "int8"}])
-def test_our_other_state_starts_afresh_when_splatting_code_resizes_torchs(resize, options, device):
+@pytest.mark.parametrize("saved_at_once", [False, True])
+def test_our_other_state_starts_afresh_when_splatting_code_resizes_torchs(resize, options, saved_at_once, device):
     run(opt := ours.Adam(parameters(device, torch.bfloat16, [(10, 3)] * 2), 0.01, **options), steps=2)
     for at, old in enumerate(listed := opt.param_groups[0]["params"]):
         entry, listed[at] = opt.state.pop(old), torch.nn.Parameter(resize(old.detach()))
@@ -101,23 +102,24 @@ def test_our_other_state_starts_afresh_when_splatting_code_resizes_torchs(resize
 
     expected = ours.Adam([torch.nn.Parameter(param.detach().clone()) for param in listed], 0.01, **options)
     for param, twin in zip(listed, weights(expected), strict=True):
-        expected.state[twin] = {"step": 2}
-        for name in ("exp_avg", "exp_avg_sq"):
-            expected.state[twin][name] = opt.state[param][name].float() * ("state_dtype" not in options)
-    with pytest.warns(UserWarning, match="made afresh") as caught:
+        if "state_dtype" not in options:
+            expected.state[twin] = {name: opt.state[param][name].clone() for name in ("step", "exp_avg", "exp_avg_sq")}
+    with pytest.warns(UserWarning, match="made afresh") as caught:  # noqa: PT031
+        if saved_at_once:
+            opt.load_state_dict(opt.state_dict())
         run(opt, expected, steps=2)
     assert len(caught) == 1
     assert bits(opt) == bits(expected)
 
 
-def test_floats_that_replace_int8_codes_are_moments_unless_they_are_the_codes():
+def test_floats_that_replace_int8_codes_are_refused_unless_they_are_zeros():
     run(opt := ours.SGD(params := parameters("cpu"), 0, 1.0, state_dtype="int8"), steps=1)
     entry = opt.state[params[0]]
-    entry["momentum_buffer"] = entry["momentum_buffer"].float()
+    entry["momentum_buffer"] = entry["momentum_buffer"] * 0.5
     with pytest.raises(ValueError, match="expected floats, or int8 codes"):
         opt.step()
-    entry["momentum_buffer"], opt.lr = torch.full_like(params[0], 0.5), 1
-    params[0].data.zero_(), params[0].grad.zero_()
+    entry["momentum_buffer"], opt.lr = torch.zeros_like(params[0]), 1
+    params[0].data.zero_(), params[0].grad.fill_(0.5)
     opt.step()
     assert (params[0] == -0.5).all()
 

@@ -98,3 +98,17 @@ def test_a_factor_that_a_scheduler_multiplies_in_gets_it_too():
 def test_factors_by_name_need_named_parameters():
     with pytest.raises(ValueError, match=r"no names: .*named_parameters\(\)"):
         ours.SGD(parameters("cpu"), lr_mult={"bias": 2})
+
+
+def test_a_subclasss_method_may_note_an_option_set_one_or_mean_something_else():
+    class Logged(ours.SGD):
+        def step(self):
+            self.lr, self.maximize = self.param_groups[0]["lr"], True
+            self.momentum = "cyclic"
+            super().step()
+
+    opt = Logged([{"params": [torch.ones(1)]}, {"params": [w := torch.ones(1)], "lr": 0.25}], 0.5)
+    w.grad = torch.ones(1)
+    with pytest.warns(UserWarning, match="Logged keeps 'momentum' as its own"):
+        opt.step()
+    assert (w.item(), opt.momentum) == (1.25, "cyclic")

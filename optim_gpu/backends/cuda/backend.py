@@ -17,10 +17,12 @@ from ...arrays.descriptors import Array, Descriptors, Layout
 from ...arrays.dtypes import computed, real_type
 from ...arrays.layouts import is_aligned
 from ...errors import CaptureError
-from ...plan.planner import Plan, Tuning
-from ..base import Backend, Call, Ledger, in_every_part
+from ...plan.passes import APPLY, PREPARE
+from ...plan.planner import Plan
+from ...plan.settings import StepValues
+from ..base import Backend, Bookkeeping, Call, in_every_part
 from . import kernels
-from .program import Blueprint, CudaProgram
+from .program import CudaProgram, Launches
 
 _STATE_ALIGNMENT = 256
 _PIECE = 1 << 18  #: elements
@@ -85,19 +87,19 @@ class CudaBackend(Backend):
         extremes = ordered[:: max(len(ordered) - 1, 1)].get()
         return distinct, sums, (int(extremes[0]), int(extremes[-1]))
 
-    def load(self, plan: Plan, targets: Descriptors, ledger: Ledger) -> CudaProgram:
-        return CudaProgram(Blueprint(plan, ledger.combine is not None), targets, ledger)
+    def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> CudaProgram:
+        return CudaProgram(Launches(plan), targets, bookkeeping)
 
     def stateless(self, plan: Plan) -> Call:
-        blueprint = cache(lambda: Blueprint(plan))
+        launches = cache(lambda: Launches(plan))
 
-        def through_tables(arrays: Descriptors, tuning: Tuning) -> None:
+        def through_tables(arrays: Descriptors, values: StepValues) -> None:
             grads, targets = arrays.split(plan.params)
             with self.active():
-                CudaProgram(blueprint(), targets, Ledger()).run(grads, [tuning])
+                CudaProgram(launches(), targets, Bookkeeping()).run(grads, [values])
 
-        for variant in plan.batches if plan.params == 1 and not plan.measured else ():
-            if variant.addressing == "dense" and variant.rule.has_twin and not (variant.trial or variant.rule.scalars):
+        for variant in plan.batches if plan.params == 1 and plan.passes == (PREPARE, APPLY) else ():
+            if variant.addressing == "dense" and variant.rule.prepares_on_host and not variant.operands.scalars:
                 return self._direct(plan, through_tables)
         return through_tables
 
@@ -108,17 +110,17 @@ class CudaBackend(Backend):
             kernel, place, scalars = kernels.direct_kernel(variant)
         size, block = slot.walk.size, kernels.BLOCK
         threads = -(-size // kernels.CHUNK) * block
-        present = itemgetter(*(k for k, kind in enumerate(variant.stored) if kind))
+        present = itemgetter(*variant.present)
         device, current_device, current_stream = self.device, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
-        def call(arrays: Descriptors, tuning: Tuning) -> None:
-            _, lr, scale, step = tuning
+        def call(arrays: Descriptors, values: StepValues) -> None:
+            _, lr, scale, step = values
             if type(lr) is not float or type(scale) is not float or type(step) is not int:
-                return otherwise(arrays, tuning)
+                return otherwise(arrays, values)
             if current_device() != device or (current_stream(device).ptr and self.capturing()):
                 with self.active():
-                    return call(arrays, tuning)
-            words = np.frombuffer(place.pack(size, *present(arrays.addresses)) + scalars(tuning), _WORD)
+                    return call(arrays, values)
+            words = np.frombuffer(place.pack(size, *present(arrays.addresses)) + scalars(values), _WORD)
             kernel(*words.tolist(), size=threads, block_size=block)
 
         return call

@@ -12,8 +12,9 @@ import cupy
 
 from ...arrays.dtypes import named
 from ...errors import BuildError
-from ...formats.arithmetic import noise_key
-from ...plan.planner import Tuning, Variant
+from ...formats.noise import noise_key
+from ...plan.planner import Variant
+from ...plan.settings import StepValues
 from ...rule import Tick
 from ..assembly import C_TYPES, assemble, inlined
 from ..numpy.step import Step
@@ -21,7 +22,7 @@ from ..numpy.step import Step
 Kernel: TypeAlias = Any
 
 BLOCK = 128  #: threads in a block
-#: Real numbers for each block of the apply and of the measure phase. docs/performance.md says why.
+#: Real numbers for each block of the apply and of the measure pass. docs/performance.md says why.
 CHUNK, PART = 2048, 16384
 #: Cache hints: 1 marks wide loads as streaming, and 2 wide stores. bench/scenarios/sweep.py tries others.
 STREAMING = 0
@@ -37,7 +38,7 @@ _TASK_WORDS = 54
 
 def task_words(variant: Variant) -> int:
     """Room for a Task. The prepare kernel asserts it."""
-    return _TASK_WORDS + len(variant.stored) // 2 * 2
+    return _TASK_WORDS + len(variant.operands) // 2 * 2
 
 
 @cache
@@ -119,16 +120,13 @@ class Direct(NamedTuple):
 
     kernel: Kernel
     place: struct.Struct  #: the size, and the address of each operand that exists
-    scalars: Callable[[Tuning], bytes]  #: the prepare phase, done on the host
+    scalars: Callable[[StepValues], bytes]  #: the prepare pass, done on the host
 
 
 @cache
 def direct_kernel(variant: Variant) -> Direct:
-    shared = ["l2", "decay"]
-    shared += ["factor", "second_factor", "clip_value", "low", "high"] if variant.conditioned else ["sign"]
-    shared += ["ema_take"] * bool(variant.stored[variant.rule.average])
+    shared, present = Step.read_by(variant), variant.present
     fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
-    present = [k for k, kind in enumerate(variant.stored) if kind]
     real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
     place, numbers = (
         struct.Struct(f"{1 + len(present)}q"),
@@ -151,8 +149,8 @@ def direct_kernel(variant: Variant) -> Direct:
     read_shared = attrgetter(*shared)
 
     @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few tunings.
-    def scalars(tuning: Tuning) -> bytes:
-        settings, lr, scale, count = tuning
+    def scalars(values: StepValues) -> bytes:
+        settings, lr, scale, count = values
         options = settings.options
         step = Step.prepare(variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale))
         key = [noise_key(options.seed, 0, count)] if variant.noisy else []
@@ -188,7 +186,7 @@ def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) 
         _check_source(variant)
     # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
     # would the 8 or 16 elements that fill 16 bytes of a narrow one.
-    sizes = [named(kind).itemsize for kind in variant.walked if kind]
+    sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
     blocks = max({1: 256, 2: 512}.get(min(sizes), 1024 if len(sizes) < 6 else 768) // BLOCK, 1)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.

@@ -1,4 +1,4 @@
-"""Lays a plan out as the tables of kernels/tables.cuh, and launches its phases on them."""
+"""Lays a plan out as the tables of kernels/tables.cuh, and launches its passes on them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import cupy
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, packed
-from ...plan.planner import Plan, Slot, Tuning, Variant
-from ..base import Ledger
+from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL, Pass
+from ...plan.planner import Plan, Slot, Variant
+from ...plan.settings import StepValues
+from ...rule import GRADIENTS, TRIAL
+from ..base import Bookkeeping
 from ..tables import HEADER, batch, group_row, header, selection_rows, sparse_params
 from . import kernels
 from .device_tables import Tables
-
-_PHASES = ("measure", "conclude", "prepare", "trial", "adapt", "apply")
 
 
 class _Launch(NamedTuple):
@@ -26,22 +27,20 @@ class _Launch(NamedTuple):
     numbers: tuple[int, ...] = ()  #: the arguments after them
 
 
-class Blueprint:
+class Launches:
     """The tables and launches that follow from a plan alone, on the host."""
 
-    def __init__(self, plan: Plan, combined: bool = False) -> None:
-        self.plan, self._combined = plan, combined
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.sparse = plan, sparse_params(plan)
         self.constants: dict[Hashable, Array] = {}
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
-        self.sparse = sparse_params(plan)
-        if plan.measured:
-            self.constants["squares"] = np.zeros(3 * (plan.params + 1), np.int64)
-        if plan.measured or plan.tried:
-            self.constants["arrived"] = np.zeros(plan.params, np.int64)
-        if plan.tried and combined:
-            self.constants["tried"] = np.zeros(6 * plan.params, np.int64)
-        # Phase by phase: prepare needs every norm, and a rate may lie inside an array that apply writes.
-        self.launches: dict[str, list[_Launch]] = {phase: [] for phase in _PHASES}
+        for action, sums in plan.passes:
+            # Uncombined, a trial's sums go straight to the rule.
+            if sums and (sums.total or action == "combine"):
+                self.constants[sums] = np.zeros(sums.shape(plan.params), np.int64)
+            if sums:
+                self.constants["arrived"] = np.zeros(plan.params, np.int64)
+        self.by_pass: dict[Pass, list[_Launch]] = {each: [] for each in plan.passes}
         for number, (variant, slots) in enumerate(plan.batches.items(), 1):
             self._lay_out(variant, slots, last=number == len(plan.batches))
 
@@ -66,39 +65,39 @@ class Blueprint:
             *[axes] * (variant.addressing != "dense"),
         )
         launches = {
-            "prepare": _Launch(kernels.prepare_kernel(variant), (*shared, tasks), len(slots)),
-            "apply": _Launch(kernels.apply_kernel(variant), applied, int(chunks.sum()) * kernels.BLOCK),
+            PREPARE: _Launch(kernels.prepare_kernel(variant), (*shared, tasks), len(slots)),
+            APPLY: _Launch(kernels.apply_kernel(variant), applied, int(chunks.sum()) * kernels.BLOCK),
         }
-        if self.plan.measured or variant.trial:
-            blocks = int(parts.sum())
-            summed = (constant("part owners", np.repeat(numbers, parts)), axes, scratch("parts", 6 * blocks))
-        if self.plan.measured:
+        # A sum's last block also finishes it, unless it is combined in between.
+        passes, threads = self.plan.passes, int(parts.sum()) * kernels.BLOCK
+        if SUM_GRADIENTS in passes or SUM_TRIAL in passes:
+            summed = (constant("part owners", np.repeat(numbers, parts)), axes, scratch("parts", 6 * int(parts.sum())))
+        if SUM_GRADIENTS in passes:
             kernel = kernels.measure_kernel(variant)
-            launches["measure"] = _Launch(kernel, (*shared, *summed), blocks * kernels.BLOCK, (len(slots) * last,))
-            if self._combined and last:
-                launches["conclude"] = _Launch(kernels.conclude_kernel(variant), shared, 1)
-        if variant.trial:
-            tried = (shared[0], tasks, *summed, "header")
-            launches["trial"] = _Launch(kernels.trial_kernel(variant), tried, blocks * kernels.BLOCK)
-            if self._combined:
-                launches["adapt"] = _Launch(kernels.adapt_kernel(variant), (shared[0], tasks, "tried"), len(slots))
-        for phase, launch in launches.items():
-            self.launches[phase].append(launch)
+            launches[SUM_GRADIENTS] = _Launch(kernel, (*shared, *summed), threads, (len(slots) * last,))
+        if Pass("combine", GRADIENTS) in passes and last:
+            launches[FINISH_GRADIENTS] = _Launch(kernels.conclude_kernel(variant), shared, 1)
+        if SUM_TRIAL in passes:
+            launches[SUM_TRIAL] = _Launch(kernels.trial_kernel(variant), (shared[0], tasks, *summed, "header"), threads)
+        if Pass("combine", TRIAL) in passes:
+            launches[FINISH_TRIAL] = _Launch(kernels.adapt_kernel(variant), (shared[0], tasks, TRIAL), len(slots))
+        for each, launch in launches.items():
+            self.by_pass[each].append(launch)
 
 
 class CudaProgram:
-    """A blueprint's tables on the device. A step uploads only the groups or gradients that changed."""
+    """A launches's tables on the device. A step uploads only the groups or gradients that changed."""
 
-    def __init__(self, blueprint: Blueprint, targets: Descriptors, ledger: Ledger) -> None:
-        self._blueprint, self._targets, self._ledger = blueprint, targets, ledger
+    def __init__(self, launches: Launches, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
+        self._launches, self._targets, self._bookkeeping = launches, targets, bookkeeping
         self._tables: Tables | None = None
         self._calls: list[Callable[[], object]] = []
-        self._groups: Sequence[Tuning] | None = None
+        self._groups: Sequence[StepValues] | None = None
         self._addresses: list[int] | None = None
         self._selections: object = None
 
-    def run(self, grads: Descriptors, groups: Sequence[Tuning]) -> None:
-        if not self._blueprint.plan.batches:
+    def run(self, grads: Descriptors, groups: Sequence[StepValues]) -> None:
+        if not self._launches.plan.batches:
             return
         if groups is not self._groups:
             rows = b"".join(map(group_row, groups))
@@ -111,7 +110,7 @@ class CudaProgram:
             tables.write("addresses", packed(grads.addresses))
         self._addresses = grads.addresses
         if grads.selections and grads.selections is not self._selections:
-            tables.write("selections", selection_rows(grads, self._blueprint.sparse))
+            tables.write("selections", selection_rows(grads, self._launches.sparse))
             self._selections = grads.selections
         stream = cupy.cuda.get_current_stream()
         tables.upload(stream)
@@ -119,35 +118,33 @@ class CudaProgram:
             for call in self._calls:
                 call()
         finally:
-            tables.used_on(stream, (self._ledger, groups))
+            tables.used_on(stream, (self._bookkeeping, groups))
 
     def _build(self, group_words: int) -> Tables:
-        blueprint, params = self._blueprint, self._blueprint.plan.params
+        launches, params = self._launches, self._launches.plan.params
         # What changes comes first and side by side, so that no upload covers what kernels have written.
         lengths: dict[Hashable, int] = {
             "groups": group_words,
-            "selections": 4 * len(blueprint.sparse),
+            "selections": 4 * len(launches.sparse),
             "addresses": params + len(self._targets.addresses),
             "header": HEADER.size // 8,
         }
-        tables = Tables(lengths | {key: words.size for key, words in blueprint.constants.items()} | blueprint.scratch)
+        tables = Tables(lengths | {key: words.size for key, words in launches.constants.items()} | launches.scratch)
         tables.write("addresses", packed(self._targets.addresses), offset=params)
-        for key, words in blueprint.constants.items():
+        for key, words in launches.constants.items():
             tables.write(key, words)
 
-        sums = [tables.address(key) if key in blueprint.constants else 0 for key in ("squares", "arrived", "tried")]
-        tables.write("header", header(params, self._ledger, (tables.address("selections"), *sums)))
+        sums = [tables.address(key) if key in launches.constants else 0 for key in (GRADIENTS, "arrived", TRIAL)]
+        tables.write("header", header(params, self._bookkeeping, (tables.address("selections"), *sums)))
         self._calls = [*self._list_calls(tables)]
         return tables
 
     def _list_calls(self, tables: Tables) -> Iterator[Callable[[], object]]:
-        combine = self._ledger.combine
-        for phase, launches in self._blueprint.launches.items():
-            if combine and launches and phase == "conclude":
-                yield partial(combine.gradients, tables.view("squares").view(np.float64).reshape(-1, 3))
-            if combine and launches and phase == "trial":  # An empty shard writes no sums.
-                yield partial(tables.view("tried").fill, 0)
-            if combine and launches and phase == "adapt":
-                yield partial(combine.trials, tables.view("tried").view(np.float64).reshape(-1, 2, 3))
+        combine, plan = self._bookkeeping.combine, self._launches.plan
+        for (action, sums), launches in self._launches.by_pass.items():
+            if combine and sums and action == "sum" and not sums.total:  # An empty shard writes no sums.
+                yield partial(tables.view(sums).fill, 0)
+            if combine and sums and action == "combine":
+                yield partial(combine, sums, tables.view(sums).view(np.float64).reshape(sums.shape(plan.params)))
             for kernel, keys, threads, numbers in launches:
                 yield partial(kernel, *map(tables.view, keys), *numbers, size=threads, block_size=kernels.BLOCK)

@@ -1,4 +1,4 @@
-"""The trial and the apply phase in NumPy, an array and a chunk at a time."""
+"""The trial and the apply pass in NumPy, an array and a chunk at a time."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors
 from ...arrays.dtypes import PER_SCALE
+from ...formats.plain import PLAIN
+from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.planner import Slot, Variant
-from ...rule import GRAD, PARAM, UPDATE
-from ..base import Ledger
+from ..base import Bookkeeping
 from .chunks import CHUNK_BYTES, Chunks, buffered, converted, selected, sliced
 from .norm import Norm, squares_of
 from .step import Step
 
 _COPIED = 1 << 15  #: elements at a time, where they are copied
-#: Each slot, after its operands.
+#: Each slot, after its operands without the scalars.
 Stepped: TypeAlias = Sequence[tuple[list[Array], Slot]]
 
 
@@ -28,12 +29,11 @@ def trial(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Ar
     split = _Splitter(variant, arrays)
     for given, slot in arrays:
         if slot.param in steps and slot.walk.size:
-            operands = variant.rule.without_scalars(given)
-            read = [None if k in (UPDATE, variant.rule.average) else each for k, each in enumerate(operands)]
+            read = [None if k in (UPDATE, variant.operands.average) else each for k, each in enumerate(given)]
             for grad, *targets in split(None, read):
                 copies: list[Any] = [grad, *(None if chunk is None else chunk.copy() for chunk in targets)]
                 update = steps[slot.param].take(variant, copies, [*split.scratch[:, : len(grad)]])
-                sums[slot.param] += [squares_of(chunk, 1, Ledger()) for chunk in (copies[PARAM], update)]
+                sums[slot.param] += [squares_of(chunk, 1, Bookkeeping()) for chunk in (copies[PARAM], update)]
 
 
 def adapted(step: Step, sums: Array) -> Step:
@@ -43,9 +43,8 @@ def adapted(step: Step, sums: Array) -> Step:
 
 def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: Descriptors) -> None:
     """Step each slot's operands. One without a step may only have its gradient zeroed."""
-    split, average = _Splitter(variant, arrays), variant.rule.average
-    for given, slot in arrays:
-        operands: list[Array] = variant.rule.without_scalars(given)
+    split = _Splitter(variant, arrays)
+    for operands, slot in arrays:
         if slot.param not in steps:
             if variant.zero_grad:
                 operands[GRAD].fill(0)
@@ -53,8 +52,8 @@ def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: D
             step = steps[slot.param]
             if rows := grads.selections.get(slot.param):
                 height, *row = operands[PARAM].shape
-                by_row = (height, math.prod(row) // PER_SCALE)  # for the scales of int8 state
-                operands[average + 2 :] = [None if x is None else x.reshape(by_row) for x in operands[average + 2 :]]
+                for k in {*variant.operands.rows(extent="scale")} & {*variant.present}:
+                    operands[k] = operands[k].reshape(height, math.prod(row) // PER_SCALE)
                 parts = selected(rows.indices, operands, split.length, variant.zero_grad, partial(split, step.key))
             else:
                 parts = split(step.key, operands)
@@ -69,8 +68,8 @@ class _Splitter:
         self._variant, self._real = variant, np.dtype(variant.real)
         self.length = min(CHUNK_BYTES // self._real.itemsize, max([PER_SCALE, *(slot.walk.size for _, slot in arrays)]))
         self.scratch = np.empty((3, self.length), self._real)
-        self._converts = variant.noisy or variant.remainder
-        alike = variant.addressing == "dense" and {*variant.walked} - {None} == {variant.real}
+        self._converts = any(each.format != PLAIN for each in variant.operands)
+        alike = variant.addressing == "dense" and {variant.operands[k].dtype for k in variant.walked} == {variant.real}
         self._plain = sliced if alike else buffered
 
     def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...arrays.descriptors import Array
-from ...arrays.dtypes import PER_SCALE, Chunk, real_type
-from ...formats import arithmetic as formats
+from ...arrays.dtypes import PER_SCALE, real_type
+from ...formats.noise import noise
+from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.planner import Variant
-from ...rule import GRAD, PARAM, STATE, UPDATE
 
 CHUNK_BYTES = 1 << 19
 
@@ -49,54 +48,37 @@ def buffered(operands: list[Array], real: np.dtype[Any], length: int, zero_grad:
 
 
 def converted(variant: Variant, operands: list[Array], length: int, key: int | None, rows: Array = None) -> Chunks:
-    """Arrays with 16-bit or int8 formats, in C order. Nothing is written back without the noise's `key`.
+    """Arrays in other formats than the plain one, in C order. Nothing is written back without the noise's `key`.
 
     If they are some rows of larger ones, `rows` has their indices.
     """
-    size, scales, length = operands[GRAD].size, variant.rule.average + 2, length // PER_SCALE * PER_SCALE or PER_SCALE
+    table, size, length = variant.operands, operands[GRAD].size, length // PER_SCALE * PER_SCALE or PER_SCALE
+    own = [k for k in variant.walked if table[k].role != "companion" and operands[k] is not None]
     for start in range(0, size, length):
         stop = min(start + length, size)
-        cuts = [slice(start, stop)] * scales + [slice(start // PER_SCALE, -(-stop // PER_SCALE))] * len(operands)
-        stored = [None if array is None else _flat(array)[cut] for array, cut in zip(operands, cuts, strict=False)]
-        yield (chunks := _loaded(variant, stored))
-        if key is not None:
-            index = np.arange(start, stop)
-            if rows is not None:
-                width = size // len(rows)
-                index = rows[index // width].astype(np.int64) * width + index % width
-            for k, values in _stored(variant, chunks, stored, partial(formats.noise, key, index)).items():
-                _flat(operands[k])[cuts[k]] = values
+        cuts = {"element": slice(start, stop), "scale": slice(start // PER_SCALE, -(-stop // PER_SCALE))}
+        chunks: list[Any] = [None] * len(table)
+        for k in own:
+            format, second = table[k].format, table[k].companion
+            beside = _flat(operands[second])[cuts[table[second].extent]] if format.companion and second else None
+            chunks[k] = format.decode(_flat(operands[k])[cuts["element"]], beside)
+        yield chunks
+        if key is None:
+            continue
+        index = np.arange(start, stop)
+        if rows is not None:
+            width = size // len(rows)
+            index = rows[index // width].astype(np.int64) * width + index % width
+        for k in [k for k in own if table[k].written]:
+            format, second = table[k].format, table[k].companion
+            stored, beside = format.encode(chunks[k], noise(key, index, k) if format.noisy else None, operands[k].dtype)
+            _flat(operands[k])[cuts["element"]] = stored
+            if format.companion and second:
+                _flat(operands[second])[cuts[table[second].extent]] = beside
 
 
 def _flat(array: Array) -> Array:
     return array.reshape(-1) if array.flags.c_contiguous else array.flat
-
-
-def _loaded(variant: Variant, stored: list[Any]) -> list[Any]:
-    average = variant.rule.average
-    chunks = [None if each is None else each.astype(np.float32) for each in stored[: average + 1]]
-    if variant.remainder:
-        chunks[PARAM] = formats.join(stored[PARAM], stored[average + 1])
-    for k in range(STATE, average):
-        if variant.state == "int8" and stored[k] is not None:
-            chunks[k] = formats.decode(stored[k], stored[average + 2 + k - STATE])
-    return chunks
-
-
-def _stored(variant: Variant, chunks: list[Any], like: list[Any], noise: Callable[[int], Chunk]) -> dict[int, Chunk]:
-    average = variant.rule.average
-    values = {k: chunk for k, chunk in enumerate(chunks) if chunk is not None and (k != GRAD or variant.zero_grad)}
-    if variant.remainder:
-        dtypes = like[PARAM].dtype, like[average + 1].dtype
-        values[PARAM], values[average + 1] = formats.split(chunks[PARAM], noise(PARAM), *dtypes)
-    elif variant.stochastic:
-        values[PARAM] = formats.stochastic(chunks[PARAM], noise(PARAM), like[PARAM].dtype)
-    for k in values.keys() & range(STATE, average):
-        if variant.state == "int8":
-            values[k], values[average + 2 + k - STATE] = formats.encode(chunks[k], noise(k))
-        elif variant.state == "bfloat16":
-            values[k] = formats.stochastic(chunks[k], noise(k), like[k].dtype)
-    return values
 
 
 def selected(

@@ -1,4 +1,4 @@
-"""The gradients' norm and what follows from it: the NumPy twin of kernels/norm.cuh and verdict.cuh."""
+"""The gradients' norm and what follows from it: the NumPy counterpart of kernels/norm.cuh and verdict.cuh."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arrays.dtypes import Chunk
-from ..base import LEAST_SCALE, MOST_SCALE, Ledger, Scaling
+from ..base import LEAST_SCALE, MOST_SCALE, Bookkeeping, Scaling
 
 #: Sums of squares in three ranges: tiny, usual and huge.
 Squares: TypeAlias = NDArray[np.float64]
@@ -16,8 +16,8 @@ Squares: TypeAlias = NDArray[np.float64]
 _UP, _DOWN = 2.0**600, 2.0**-600
 
 
-def squares_of(chunk: Chunk, scale: float, ledger: Ledger) -> Squares:
-    if ledger.skip_nonfinite and scale < 1 and abs(chunk).max() > float(np.finfo(chunk.dtype).max) * scale:
+def squares_of(chunk: Chunk, scale: float, bookkeeping: Bookkeeping) -> Squares:
+    if bookkeeping.skip_nonfinite and scale < 1 and abs(chunk).max() > float(np.finfo(chunk.dtype).max) * scale:
         return np.array([0, np.inf, 0])  # as it would be once it is unscaled
     usual = np.square(chunk, dtype=np.float64).sum()
     # In this range nothing overflowed, and what underflowed is too small to count.
@@ -48,13 +48,13 @@ class Norm(NamedTuple):
         return float((1 if ratio > 1 else ratio) / scale)
 
 
-def conclude(norm: Norm, scale: float, ledger: Ledger) -> bool:
+def conclude(norm: Norm, scale: float, bookkeeping: Bookkeeping) -> bool:
     """Record the norm, adapt the loss scale, and return whether the step is skipped."""
-    skipped = bool(ledger.veto) or (ledger.skip_nonfinite and not np.isfinite(norm.root))
-    if ledger.grad_norm is not None and ledger.skipped is not None:
-        ledger.grad_norm[...], ledger.skipped[...] = norm.root / scale * norm.unit, skipped
-    if ledger.scaling:
-        _adapt(ledger.scaling, skipped)
+    skipped = bool(bookkeeping.found_inf) or (bookkeeping.skip_nonfinite and not np.isfinite(norm.root))
+    if bookkeeping.grad_norm is not None and bookkeeping.skipped is not None:
+        bookkeeping.grad_norm[...], bookkeeping.skipped[...] = norm.root / scale * norm.unit, skipped
+    if bookkeeping.scaling:
+        _adapt(bookkeeping.scaling, skipped)
     return skipped
 
 

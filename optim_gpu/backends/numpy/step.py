@@ -1,4 +1,4 @@
-"""One step on a chunk of elements: the NumPy twin of kernels/step.cuh."""
+"""One step on a chunk of elements: the NumPy counterpart of kernels/step.cuh."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import numpy as np
 
 from ...arrays.dtypes import Chunk
 from ...options.checks import inward
+from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.planner import Variant
-from ...rule import GRAD, PARAM, STATE, UPDATE, Options, Tick
+from ...rule import Options, Tick
 
 
 class _Plain(NamedTuple):
-    """Gives a formula that returns its step the methods of a twin."""
+    """Gives a formula that returns its step the methods of one that prepares on the host."""
 
     step: Any
     inputs: int  #: the gradient, and maybe the weights, which it must not write
@@ -49,24 +50,32 @@ class Step(NamedTuple):
     def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Chunk) -> Step:
         """The rule advances `scalars`, which are 0-d float64 arrays, in place."""
         declared, sign = variant.rule, -1 if options.maximize else 1
-        if declared.has_twin:
+        if declared.prepares_on_host:
             rule = declared.formula.prepare(options, tick, *scalars)
         else:
             rule = _Plain(declared.formula(options, tick, *scalars), 1 + declared.reads_weights)
         rate = 0 if declared.owns_weight_decay else options.weight_decay
         l2, decay = (0, tick.lr * rate) if options.decoupled_weight_decay else (rate, 0)
-        if not variant.conditioned and not variant.stored[declared.average]:
+        if not variant.conditioned and not variant.has(variant.operands.average):
             return cls(sign, l2, decay, rule, sign)
         # Clipping a huge gradient can take a factor that float32 cannot hold.
         extreme = tick.factor < 1e-30 or tick.factor > 1e30
         second_factor = math.sqrt(tick.factor) if extreme else 1
         factor = sign * (second_factor if extreme else tick.factor)
         (low, high), limit = (
-            inward(options.bounds, variant.stored[PARAM] or variant.real),
+            inward(options.bounds, variant.operands[PARAM].dtype or variant.real),
             options.clip_value or math.inf,
         )
         ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
         return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
+
+    @classmethod
+    def read_by(cls, variant: Variant) -> list[str]:
+        """The numbers that a kernel needs, where the host prepares for it."""
+        conditioning = ["factor", "second_factor", "clip_value", "low", "high"]
+        unread = ["rule", "key", *(["sign"] if variant.conditioned else conditioning)]
+        unread += ["ema_take"] * (not variant.has(variant.operands.average))
+        return [name for name in cls._fields if name not in unread]
 
     def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
         """Decay the weights, advance the state, and return the rule's step."""
@@ -82,11 +91,11 @@ class Step(NamedTuple):
         if self.decay and param is not None:
             param -= np.multiply(param, self.decay, out=spare)
         inputs = (grad, param) if variant.rule.reads_weights else (grad,)
-        self.rule.apply(*inputs, *chunks[STATE : variant.rule.scalars.start], out=update, spare=spare)
+        self.rule.apply(*inputs, *map(chunks.__getitem__, variant.operands.states), out=update, spare=spare)
         return update
 
     def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> None:
-        param, update_out, ema = chunks[PARAM], chunks[UPDATE], chunks[variant.rule.average]
+        param, update_out, ema = chunks[PARAM], chunks[UPDATE], chunks[variant.operands.average]
         update, spare = self.take(variant, chunks, scratch), scratch[-1]
         if param is not None:
             param -= update

@@ -1,4 +1,4 @@
-// A step on a CPU: measure, prepare, trial and apply, over the loops of any variants.
+// A step on a CPU: a plan's passes, over the loops of any variants.
 #pragma once
 #include "job.cuh"
 #include "threads.cuh"
@@ -60,10 +60,13 @@ inline void trial(const Job& job, const Batch& batch, int64 threads, bool flush,
   }
 }
 
+inline void adapt(const Job& job, const Batch& batch, char* tasks) {
+  for (int64 i = 0; i < batch.count; ++i)
+    batch.loops->adapt(tasks + i * batch.loops->task_size, job.header.tried + 2 * batch.slots[i].index);
+}
+
 inline void apply(const Job& job, const Batch& batch, int64 threads, bool flush, char* tasks) {
   const Loops& loops = *batch.loops;
-  for (int64 i = 0; loops.adapt && i < batch.count; ++i)
-    loops.adapt(tasks + i * loops.task_size, job.header.tried + 2 * batch.slots[i].index);
   for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
     loops.apply(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart);
   });
@@ -76,8 +79,8 @@ inline int64 bytes_before_tasks(const Program& program) {
   return ((3 * program.header.params + 1 + parts) * sizeof(Squares) + 15) / 16 * 16;
 }
 
-// As in optim_gpu/backends/native/backend.py. The caller combines sums between them.
-enum Stage { kMeasure = 1, kPrepare = 2, kApply = 4 };
+// As in optim_gpu/backends/native/backend.py. The caller runs those that combine sums.
+enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kSumTrial, kFinishTrial, kApply };
 
 }  // namespace og
 
@@ -91,7 +94,7 @@ extern "C" og::int64 og_scratch_bytes(const og::Program& program) {
 
 // `kept` is the scratch memory, if one step takes several calls. Returns 0, with nothing written, if there is none.
 extern "C" int og_step(const og::Program& program, const og::int64* addresses, const void* groups,
-                       const og::Selection* selections, int threads, int flush, int stages, char* kept) {
+                       const og::Selection* selections, int threads, int flush, const og::Pass* passes, char* kept) {
   using namespace og;
   char* scratch = kept ? kept : static_cast<char*>(__builtin_malloc(og_scratch_bytes(program)));
   if (!scratch) return 0;
@@ -103,17 +106,18 @@ extern "C" int og_step(const og::Program& program, const og::int64* addresses, c
   header.squares = program.measured ? reinterpret_cast<Squares*>(scratch) : nullptr;
   header.tried = reinterpret_cast<Squares*>(scratch) + header.params + 1;
   Squares* parts = header.tried + 2 * header.params;
-  if (program.measured && stages & kMeasure) measure(job, program, threads, parts);
-  if (program.measured && stages & kPrepare)
-    header.verdict = header.guard.conclude(header.squares[header.params], job.grad_scale());
-
-  // The host has read every rate already, so one batch may be applied before the next is prepared.
-  char* tasks = scratch + bytes_before_tasks(program);
-  for (const Batch& batch : program) {
-    if (stages & kPrepare) batch.loops->prepare(job, batch, tasks);
-    if (stages & kPrepare && batch.loops->trial) trial(job, batch, threads, flush, tasks, parts);
-    if (stages & kApply) apply(job, batch, threads, flush, tasks);
-    tasks += batch.count * batch.loops->task_size;
+  for (; *passes != kEnd; ++passes) {
+    if (*passes == kSumGradients) measure(job, program, threads, parts);
+    if (*passes == kFinishGradients)
+      header.verdict = header.guard.conclude(header.squares[header.params], job.grad_scale());
+    char* tasks = scratch + bytes_before_tasks(program);
+    for (const Batch& batch : program) {
+      if (*passes == kPrepare) batch.loops->prepare(job, batch, tasks);
+      if (*passes == kSumTrial && batch.loops->trial) trial(job, batch, threads, flush, tasks, parts);
+      if (*passes == kFinishTrial && batch.loops->trial) adapt(job, batch, tasks);
+      if (*passes == kApply) apply(job, batch, threads, flush, tasks);
+      tasks += batch.count * batch.loops->task_size;
+    }
   }
   if (!kept) __builtin_free(scratch);
   return 1;

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..arrays.descriptors import HOST
-from ..engine.groups import Whole, check_factors
+from ..engine.groups import check_factors
 from ..errors import errors_naming
 from ..options.checks import check_rate, check_scale, items_of
-from ..options.table import SHARED, Key
-from ..plan.settings import settle
+from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
+from ..plan.settings import Settings, StepValues, common_settings, settle
 from ..rule import Options, Rule
 from ..scaler import LossScaler
 from .tensors import name_of
 
 #: torch's choices of implementation. `fused` only tells GradScaler, and `differentiable` is refused.
-SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
 #: Stands for a one-element GPU tensor, which is read there when the step runs.
 ON_GPU: Any = object()
 #: torch takes 0 and 1 for these too.
 _FLAGS = {"maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay"}
-WHOLE = ("grad_scale", "skip_nonfinite", "seed", "convention")
+WHOLE = ("grad_scale", "skip_nonfinite", "convention", *SAME_IN_ALL_GROUPS)
 
 
 def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
@@ -66,58 +68,53 @@ def _frozen(rule: Rule, key: str, value: Any) -> Any:
     return name_of(value) if isinstance(value, torch.dtype) else dict(value) if isinstance(value, Mapping) else value
 
 
-class Choices(NamedTuple):
-    """Checked options, in the form that the engine takes."""
-
-    whole: Whole
-    grad_scale: float | None
-    defaults: dict[str, Any]
-    groups: list[dict[str, Any]]
-    settled: list[Options]  #: each group's, with the defaults filled in
-
-    @classmethod
-    def of(cls, rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key]) -> Choices:
-        """In torch, what belongs to the whole optimizer stands in every group, and so they must agree."""
-        groups, settled, shared = [], [], dict[str, Any]()
-        for number, options in enumerate(map(dict, given)):
-            with errors_naming(f"param_groups[{number}]"):
-                own = {name: options.pop(name, None) for name in WHOLE}
-                settled.append(_check(rule, options, own, keys))
-                options.setdefault("clip_norm", None)
-                if settled[-1].clip_scope == "global":
-                    own["clip_norm"] = options.pop("clip_norm")
-                for name, value in own.items():
-                    if shared.setdefault(name, value) != value and (shared[name] or value):
-                        raise ValueError(
-                            f"{name}: expected {shared[name]!r} as in the other groups, since it belongs to the whole "
-                            f"optimizer; found {value!r}"
-                        )
-            groups.append(options)
-        defaults = {name: value for name, value in shared.items() if value is not None}
-        scale, skips = defaults.pop("grad_scale", None), defaults.pop("skip_nonfinite", False)
-        whole = Whole.of(rule, defaults, scale, skips)
-        # Every device and rank takes part in the combine phase, whichever groups it holds.
-        measured = whole.skip_nonfinite or any(each.clip_norm for each in settled)
-        return cls(whole._replace(measured=measured), scale, defaults, groups, settled)
-
-    @property
-    def frame(self) -> object:
-        """What an engine cannot take up as an edit."""
-        fixed = [(each.rounding, each.state_dtype, each.clip_scope) for each in self.settled]
-        return self.whole, self.defaults, fixed, [(*group, group.get("lr") is ON_GPU) for group in self.groups]
+def checked(
+    rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key], scaled: bool = False
+) -> tuple[Settings, list[StepValues]]:
+    """What all groups share, and each one's values. In torch, the first stands in every group, so they must agree."""
+    groups, shared = [], dict[str, Any]()
+    for number, options in enumerate(given):
+        with errors_naming(f"param_groups[{number}]"):
+            groups.append(values := _values(rule, dict(options), keys))
+            own = {name: options.get(name) for name in WHOLE}
+            own |= {"clip_norm": options.get("clip_norm")} if values.settings.options.clip_scope == "global" else {}
+            for name, value in own.items():
+                if shared.setdefault(name, value) != value and (shared[name] or value):
+                    raise ValueError(
+                        f"{name}: expected {shared[name]!r} as in the other groups, since it belongs to the whole "
+                        f"optimizer; found {value!r}"
+                    )
+    shared = {name: value for name, value in shared.items() if value is not None}
+    common = common_settings(rule, shared, shared.get("grad_scale", scaled), shared.get("skip_nonfinite", False))
+    # Every device and rank takes part in the sum of the norms, whichever groups it holds.
+    measured = Switches(measured=any(each.settings.switches.measured for each in groups))
+    return replace(common, switches=common.switches.joined(measured)), groups
 
 
-def _check(rule: Rule, options: dict[str, Any], whole: Mapping[str, Any], keys: Sequence[Key]) -> Options:
+def _values(rule: Rule, options: dict[str, Any], keys: Sequence[Key]) -> StepValues:
+    """An `lr_mult` by key stays among the settings' options."""
     if options.pop("differentiable", False):
         raise ValueError("differentiable: expected False, since autograd cannot see into a fused step; found True")
-    rest = options | {name: whole[name] for name in ("seed", "convention") if whole[name] is not None}
-    if (lr := rest.pop("lr", ON_GPU)) is not ON_GPU:
+    lr, scale = options.pop("lr", DEFAULT), options.get("grad_scale")
+    if lr not in (DEFAULT, ON_GPU):
         check_rate(lr, HOST, rule.check_lr)
-    if whole["grad_scale"] not in (None, ON_GPU):
-        check_scale(whole["grad_scale"], HOST)
-    if isinstance(rest.get("lr_mult"), Mapping):
-        check_factors(rest.pop("lr_mult"), keys, "this optimizer")
-    return settle(rule, rest).options
+    if scale not in (None, ON_GPU):
+        check_scale(scale, HOST)
+    factors = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
+    for name in options.keys() & WHOLE:
+        if name in OUTSIDE_GROUPS or options[name] is None:
+            del options[name]
+    settings = settle(rule, options)
+    if factors is not None:
+        by_key = {"lr_mult": check_factors(factors, keys, "this optimizer")}
+        settings = replace(settings, options=Options(**vars(settings.options) | by_key))
+    return StepValues(settings, settings.default_lr if lr is DEFAULT else lr)
+
+
+def frame(common: Settings, groups: Sequence[StepValues]) -> object:
+    """What an engine cannot take up as an edit."""
+    fixed = attrgetter("clip_scope", *(name for name in FIXED if name in common.rule.all_options))
+    return common.switches, common.numbers, [(fixed(each.settings.options), each.lr is ON_GPU) for each in groups]
 
 
 def check_factors_are_named(given: Sequence[Mapping[str, Any]]) -> None:
@@ -135,7 +132,7 @@ def twice_multiplied(groups: Sequence[Mapping[str, Any]], defaults: Mapping[str,
         factor, lr = group.get("lr_mult", 1), group.get("lr", 0)
         numbers = isinstance(factor, int | float) and isinstance(lr, int | float)
         if numbers and factor not in (0, 1, defaults.get("lr_mult")):
-            scaled = lr and any(math.isclose(lr, rate * factor) for rate in rates[:2])
+            scaled = lr not in (0, defaults.get("lr")) and any(math.isclose(lr, rate * factor) for rate in rates[:2])
             if scaled or not group.keys().isdisjoint(("decay_mult", "wd_mult")):
                 return number
     return None

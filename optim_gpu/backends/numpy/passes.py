@@ -1,0 +1,148 @@
+"""One step's passes in NumPy: the same as on a GPU, an array and a chunk at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...arrays.descriptors import Array, Descriptors, host_view
+from ...formats.noise import noise_key
+from ...options.checks import NUMBER_TYPES
+from ...plan.operands import GRAD, PARAM
+from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL
+from ...plan.planner import Plan, Slot, Variant
+from ...plan.settings import StepValues
+from ...rule import GRADIENTS, TRIAL, Options, Tick
+from ..base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
+from .apply import adapted, apply, trial
+from .chunks import CHUNK_BYTES, buffered, sliced, valid_rows
+from .norm import Norm, Squares, conclude, squares_of
+from .step import Step
+
+
+class Passes:
+    def __init__(
+        self,
+        plan: Plan,
+        targets: Descriptors,
+        bookkeeping: Bookkeeping,
+        grads: Descriptors,
+        groups: Sequence[StepValues],
+    ) -> None:
+        self._plan, self._targets, self._bookkeeping = plan, targets.owners, bookkeeping
+        self._grads, self._groups, self._scale = grads, groups, _read(groups[0].grad_scale)
+        self._batches = {
+            variant: [(self._operands(variant, slot), slot) for slot in slots if grads.owners[slot.param] is not None]
+            for variant, slots in plan.batches.items()
+        }
+        self.sums = {each.sums: np.zeros(each.sums.shape(plan.params)) for each in plan.passes if each.sums}
+        self._skipped = bool(bookkeeping.found_inf)
+        self._steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
+
+    def _operands(self, variant: Variant, slot: Slot) -> list[Array]:
+        operands = [self._grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
+        for k in variant.operands.scalars:
+            operands[k] = None
+        return operands[: len(variant.operands)]
+
+    def sum_gradients(self) -> None:
+        squares = self.sums[GRADIENTS]
+        for variant, arrays in self._batches.items():
+            for operands, slot in arrays:
+                squares[slot.param] = self._squares(variant, operands, slot)
+        squares[-1] = squares.sum(0)
+
+    def _squares(self, variant: Variant, operands: list[Array], slot: Slot) -> Squares:
+        """Of the gradient as the step reads it, in the parameter's precision."""
+        grad, real, squares = operands[GRAD], np.dtype(variant.real), np.zeros(3)
+        if grad.size:
+            length, parts = CHUNK_BYTES // 8, iter([grad])
+            if variant.addressing == "rows":
+                rows = valid_rows(self._grads.selections[slot.param].indices, grad, len(operands[PARAM]), length)
+                parts = (grad[places] for _, places in rows)
+            plain = variant.addressing == "dense" and variant.operands[GRAD].dtype == variant.real
+            for part in parts:
+                for (chunk,) in (sliced if plain else buffered)([part], real, length, False):
+                    squares += squares_of(chunk, self._scale, self._bookkeeping)
+        return squares
+
+    def finish_gradients(self) -> None:
+        self._skipped = conclude(Norm.of(self.sums[GRADIENTS][-1, 0]), self._scale, self._bookkeeping)
+
+    def _factor(self, options: Options, param: int) -> float:
+        """What unscales and clips a gradient."""
+        if not options.clip_norm or GRADIENTS not in self.sums:
+            return 1 / self._scale
+        norm = Norm.of(self.sums[GRADIENTS][param if options.clip_scope == "array" else -1, 0])
+        return norm.clip_factor(options.clip_norm, self._scale)
+
+    def prepare(self) -> None:
+        """Advance the count of each array, and work out its scalars."""
+        counts = None if self._bookkeeping.counts is None else self._bookkeeping.counts.tolist()
+        for variant, arrays in self._batches.items():
+            if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
+                continue
+            in_use, shareable = used_bits(variant), not (variant.operands.scalars or variant.trial)
+            known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
+            for _, slot in arrays:
+                group = self._groups[slot.group]
+                options = group.settings.options
+                if counts is None:
+                    step = _read(group.step)
+                    used = AVERAGE_USED | RULE_STATE_USED * (step != 1)
+                else:
+                    places = self._count_places(slot.param)
+                    step, used = int(places[0] if places else counts[slot.param][STEPS]) + 1, counts[slot.param][USED]
+                    counts[slot.param] = step, used | in_use
+                    for place in places:
+                        place[()] = step
+                factor = self._factor(options, slot.param)
+                if (key := (slot.group, slot.lr_mult, step, used, factor)) not in known or not shareable:
+                    lr = _read(group.lr) * options.lr_mult * slot.lr_mult
+                    tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
+                    known[key] = self._prepared(variant, options, tick, slot.param)
+                self._steps[slot.param] = known[key]
+                if variant.noisy:
+                    noise = noise_key(options.seed, slot.identity, step, slot.first_index)
+                    self._steps[slot.param] = known[key]._replace(key=noise)
+        if self._bookkeeping.counts is not None:
+            self._bookkeeping.counts[...] = counts
+
+    def _prepared(self, variant: Variant, options: Options, tick: Tick, param: int) -> Step:
+        scalars = [self._targets[(k - PARAM) * self._plan.params + param] for k in variant.operands.scalars]
+        values = [np.array(scalar.item()) for scalar in scalars]
+        step = Step.prepare(variant, options, tick, *values)
+        for scalar, value in zip(scalars, values, strict=True):
+            scalar[...] = value
+        return step
+
+    def _count_places(self, param: int) -> list[Array]:
+        """Where the caller keeps this count, and then any copy of it."""
+        row = [] if self._bookkeeping.count_places is None else self._bookkeeping.count_places[param].tolist()
+        return [host_view(address, (), (), NUMBER_TYPES[kind - 1]) for kind, address in row if kind]
+
+    def sum_trial(self) -> None:
+        for variant, arrays in self._batches.items():
+            trial(variant, arrays, self._steps, self.sums[TRIAL])
+
+    def finish_trial(self) -> None:
+        self._steps = {param: adapted(step, self.sums[TRIAL][param]) for param, step in self._steps.items()}
+
+    def apply(self) -> None:
+        for variant, arrays in self._batches.items():
+            apply(variant, arrays, self._steps, self._grads)
+
+
+RUNNERS = {
+    SUM_GRADIENTS: Passes.sum_gradients,
+    FINISH_GRADIENTS: Passes.finish_gradients,
+    PREPARE: Passes.prepare,
+    SUM_TRIAL: Passes.sum_trial,
+    FINISH_TRIAL: Passes.finish_trial,
+    APPLY: Passes.apply,
+}
+
+
+def _read(number: float | Array) -> float:
+    return float(number.item() if isinstance(number, np.ndarray) else number)

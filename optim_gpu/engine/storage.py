@@ -1,0 +1,67 @@
+"""The arrays that an optimizer keeps for a parameter: their formats and layouts, and what they start as."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from ..arrays.descriptors import Layout
+from ..arrays.dtypes import computed, is_float, named
+from ..arrays.layouts import c_order, packed_like
+from ..formats.convert import companion_length, encoded
+from ..formats.plain import PLAIN
+from ..formats.table import state_format
+from ..options.table import Switches
+from ..plan.operands import formats_of, operands_of
+from ..plan.settings import Settings
+from ..rule import REMAINDER, SCALES, Rule
+
+
+def kept_layouts(settings: Settings, param: Layout | None) -> Mapping[str, Layout]:
+    """By name: all that these options allow."""
+    return _layouts(settings.rule, settings.switches, param)
+
+
+@lru_cache(maxsize=4096)
+def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layout]:
+    (shape, _, dtype, device), operands = param, operands_of(rule)
+    formats, found = formats_of(operands, switches, dtype), {}
+    for k, row in enumerate(operands):
+        format = formats.get(k, PLAIN)
+        if row.role in ("state", "average"):
+            stored = named(format.dtype) if format.dtype else computed(dtype)
+            elements = c_order(shape, stored, device) if format.scaled else packed_like(param, stored)
+            found[row.name] = elements if row.extent == "element" else c_order((), named("float64"), device)
+        if format.companion and row.companion:
+            scales = c_order((companion_length(format, math.prod(shape)),), named(format.companion), device)
+            found[operands[row.companion].name] = scales if format.scaled else packed_like(param, scales[2])
+    return found
+
+
+@lru_cache(maxsize=64)
+def first_values(settings: Settings) -> Mapping[str, float]:
+    """What each array is filled with. The average then takes the weights."""
+    operands, format = operands_of(settings.rule), state_format(settings.switches.state_dtype)
+    found = dict.fromkeys(operands.kept, 0.0)
+    for state in settings.rule.states:
+        found[state.name] = value = state.first_value(settings.options)
+        if format.dtype and not state.scalar and not is_float(named(format.dtype)):
+            code, scale = encoded(format, np.array([value], np.float32), named(format.dtype))
+            found |= {state.name: code.item(), state.name + SCALES: 0 if scale is None else scale.item()}
+    return found
+
+
+@lru_cache(maxsize=64)
+def needed_names(rule: Rule, needs: tuple[bool, ...]) -> frozenset[str]:
+    """What a step uses, as far as it exists."""
+    states = [state.name for state, on in zip(rule.all_states, needs, strict=True) if on]
+    return frozenset([*states, *filter(None, map(operands_of(rule).companion_of, [None, *states]))])
+
+
+def matching_address(name: str, layout: Layout, address: int, param: Layout | None) -> int:
+    """An address at which an array would reach a 16-byte boundary at the same element as its weights at `address`."""
+    coded = layout[2].kind in "iu" and name != REMAINDER  # What shares a scale can only begin at a boundary.
+    return 0 if coded or param is None else address // param[2].itemsize * layout[2].itemsize
