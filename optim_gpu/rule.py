@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .options.checks import finite, flag, non_negative, within
 from .options.naming import squeezed
-from .options.table import OUTSIDE_GROUPS, SHARED, Switches, declared_option, shared_beside
+from .options.table import OUTSIDE_GROUPS, SHARED, Switches, declared_option, later_shared, shared_beside
 from .source import Source
 
 #: Checked option values, by attribute.
@@ -134,12 +134,13 @@ class Rule:
         #: Its name in configurations and checkpoints, which no later built-in rule can take.
         self.type = name if self.source.built_in else f"user.{name}"
         self.states = tuple(each if isinstance(each, State) else State(each) for each in states)
-        shared = shared_beside([*options, *aliases, *(each.name for each in self.states)])
-        self.switched_by = [name for name, each in shared.items() if each.turns_on or name in Switches._fields]
-        self.all_options = shared | {
+        self.shared = shared_beside([*options, *aliases, *(each.name for each in self.states)])
+        self.switched_by = [name for name, each in self.shared.items() if each.turns_on or name in Switches._fields]
+        self.all_options = self.shared | {
             _free("options", each): declared_option(each, default) for each, default in options.items()
         }
         self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
+        self.later_shared = later_shared()
         self.all_states = (*self.states, AVERAGE)
         self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
         self._check_states()
@@ -153,6 +154,10 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
+
+    def shared_value(self, options: Options, name: str) -> Any:
+        """A shared option's value, which is its default if this rule has the name for itself."""
+        return getattr(options, name) if name in self.shared else SHARED[name].default
 
     def signed(self, *names: str) -> Rule:
         """This rule, but its learning rate and these options may be negative."""

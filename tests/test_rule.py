@@ -12,6 +12,7 @@ import pytest
 import optim_gpu as og
 import yogi
 from optim_gpu.options import table
+from optim_gpu.options.checks import non_negative
 from optim_gpu.rules import lion
 
 from .support import everything, host, ones
@@ -249,3 +250,11 @@ def test_its_own_option_wins_over_a_later_shared_one_and_other_libraries_names(n
     make(name="Own", options={name: 2.0} | own, formula=formula)
     og.from_config({"type": "Own", name: "3", "backend": "numpy"}, param := np.ones(1)).step(np.ones(1))
     assert param == -2
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, 3), ({"gain": 2.0}, 1)])
+def test_kernels_read_a_later_shared_option_apart_from_a_rules_own(compiled, own, expected, monkeypatch):
+    monkeypatch.setitem(table.SHARED, "gain", table.Option(1.0, non_negative))
+    mine = make((TEMPLATE % "lr * grad").replace("tick.lr", "options.shared_gain"), options=own)
+    mine(param := 0 * ones(compiled), gain=3).step(-ones(compiled))
+    assert (host(param) == expected).all()

@@ -47,8 +47,9 @@ def _declare(variant: Variant) -> str:
     rule, table = variant.rule, variant.operands
     optional = [k for k, state in zip(table.rows("state"), rule.states, strict=True) if state.needed_by]
     switches = "".join(", true" if variant.has(k) else ", false" for k in optional)
-    values = {name: each.encode(each.default) for name, each in rule.all_options.items()}
-    arrays = {name for name, each in rule.all_options.items() if isinstance(each.default, tuple) or values[name][1:]}
+    fields = rule.all_options | {f"shared_{name}": each for name, each in rule.later_shared.items()}
+    values = {name: each.encode(each.default) for name, each in fields.items()}
+    arrays = {name for name, each in fields.items() if isinstance(each.default, tuple) or values[name][1:]}
     options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)
     sizes = {k: named(each.dtype).itemsize for k, each in enumerate(table) if each.dtype}
     companions = {k: each.companion for k, each in enumerate(table) if each.format.companion and each.companion}

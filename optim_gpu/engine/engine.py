@@ -106,17 +106,15 @@ class Engine:
             grads = self._describe(given or self.bound or [], [True] * count)
             known = self._zeroing
             change = known.grads.change(grads) if known else Change.LAYOUT
-            if change and (
-                not known or change > Change.ADDRESSES or grads.selections or not known.overlap.clears(grads)
-            ):
+            known = known if change <= Change.ADDRESSES else None
+            if known is None or grads.selections or (change and not known.overlap.clears(grads)):
                 self._check(grads, [True] * count, may_share=True)
-            if known is None or change > Change.ADDRESSES:
+            if known is None:
                 nothing = _absent(count * operands_of(self.rule).average)
                 plan = make_plan(self.rule, grads.layouts, nothing.layouts, [Switches(zero_grad=True)])
                 overlap = OverlapIndex(self._targets, grads.layouts, written=False)
-                known = self._zeroing = _Loaded(
-                    self.backend.load(plan, nothing, Bookkeeping()), Tracker(grads), overlap
-                )
+                program = self.backend.load(plan, nothing, Bookkeeping())
+                known = self._zeroing = _Loaded(program, Tracker(grads), overlap)
             known.grads.accept(grads, grads.layouts)
             known.program.run(grads._replace(selections={}), self._values)
 

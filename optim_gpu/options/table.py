@@ -111,7 +111,7 @@ def _convention(name: str, value: Any) -> str | None:
     return value
 
 
-#: The options of every rule. A kernel reads each as `options.<name>`, unless its scope is "outside".
+#: The options of every rule.
 SHARED = {
     "convention": _word(
         None,
@@ -188,6 +188,11 @@ def shared_beside(own: Iterable[str]) -> dict[str, Option]:
     """The shared options in the groups of a rule that has these names for itself."""
     taken = set(map(squeezed, own)) - set(map(squeezed, _RESERVED))
     return {name: each for name, each in SHARED.items() if each.scope != "outside" and squeezed(name) not in taken}
+
+
+def later_shared() -> dict[str, Option]:
+    """Those that a rule may lack. A kernel reads each as `options.shared_<name>`, and NumPy by `Rule.shared_value`."""
+    return {name: each for name, each in shared_beside(()).items() if name not in _RESERVED}
 
 
 def documentation() -> str:

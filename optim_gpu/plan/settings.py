@@ -95,6 +95,7 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
 def derive(rule: Rule, options: Options) -> Settings:
     """Work out what follows from checked options."""
     encoded = [x for name, each in rule.all_options.items() for x in each.encode(getattr(options, name))]
+    encoded += [x for name, each in rule.later_shared.items() for x in each.encode(rule.shared_value(options, name))]
     numbers = struct.pack(f"{len(encoded)}d", *encoded)
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
     switches = Switches.of({x: getattr(options, x) for x in rule.switched_by}, (*needs, options.ema_decay is not None))

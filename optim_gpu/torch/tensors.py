@@ -15,7 +15,7 @@ from torch import Tensor
 from ..arrays.descriptors import HOST, Array, Layout, host_view
 from ..arrays.dtypes import FLOATS, DType, named
 from ..arrays.layouts import reach
-from ..rule import REMAINDER
+from ..rule import REMAINDER, SCALES
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -115,7 +115,8 @@ def on_host(name: str, tensor: Tensor) -> Array:
 
 
 def _unpaired(name: str, array: Array) -> Array:
-    return array.view(np.int16 if name == REMAINDER else np.uint16)[..., 0] if array.dtype == np.uint8 else array
+    paired = array.dtype == np.uint8 and name.endswith((REMAINDER, SCALES))
+    return array.view(np.int16 if name == REMAINDER else np.uint16)[..., 0] if paired else array
 
 
 def tensor_over(array: Array) -> Tensor:
