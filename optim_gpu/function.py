@@ -6,7 +6,6 @@ then from their layouts, is cached, and only addresses and numbers are looked at
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
@@ -41,18 +40,16 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
     names = ("param", "grad", *(state.name for state in rule.states))
 
     def decorate(declared: F) -> F:
-        signature = inspect.signature(declared)
-        positional = [x for x in signature.parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
-        required = sum(each.default is each.empty for each in positional)
+        required = declared.__code__.co_argcount - len(declared.__defaults__ or ())
 
         @wraps(declared)
         def function(
             *arrays: Arrays, step: Step = None, lr: Rate = DEFAULT, update_out: Arrays = None, **options: Any
         ) -> None:
-            if len(arrays) > len(names) or not options.keys().isdisjoint(names[: len(arrays)]):
-                raise TypeError(f"{function.__name__}: expected the state {[*names[2:]]} once, found more")
-            if len(arrays) < required and not options.keys() >= {*names[len(arrays) : required]}:
-                signature.bind(*arrays, **options)  # which names the missing argument
+            if len(arrays) < required or len(arrays) > len(names) or not options.keys().isdisjoint(names):
+                declared(*arrays, **options)  # It does nothing, but Python refuses arguments that do not fit it.
+                if len(arrays) > len(names) or not options.keys().isdisjoint(names[: len(arrays)]):
+                    raise TypeError(f"{function.__name__}: expected the state {[*names[2:]]} once, found more")
             for name in names[len(arrays) :]:
                 arrays += (options.pop(name, None),)
             _take_step(rule, (arrays[1], arrays[0], update_out, *arrays[2:]), step, lr, options)

@@ -270,8 +270,9 @@ def engine_of(optimizer: Optimizer) -> Engine:
 def forwards_arguments(cls: C) -> C:
     """Gives a class's constructor its body. It passes on only what a call gives, so that a convention sets the rest."""
 
-    @wraps(cls.__init__)
+    @wraps(declared := cls.__init__)
     def construct(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        declared(self, *args, **kwargs)  # It does nothing, but Python refuses arguments that do not fit it.
         super(cls, self).__init__(*args, **kwargs)  # type: ignore[arg-type]
 
     cls.__init__ = construct  # type: ignore[assignment]

@@ -241,7 +241,7 @@ def test_the_base_class_has_no_rule():
 
 @pytest.mark.parametrize("name", ["complex_mode", "complexMode", "fused", "wd", "state"])
 def test_its_own_option_wins_over_a_later_shared_one_and_other_libraries_names(name, monkeypatch):
-    monkeypatch.setitem(table.SHARED, "complex_mode", table.Option("pairs", lambda *_: pytest.fail("captured")))
+    monkeypatch.setitem(table.SHARED, "complex_mode", table.Option(0.0, lambda *_: pytest.fail("captured")))
     own = {"complex_mode": 1.0} if name in ("fused", "wd", "state") else {}
 
     def formula(options, tick):

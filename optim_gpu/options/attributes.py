@@ -31,32 +31,34 @@ def assigned(owner: HasOptions, name: str, value: Any, set_option: Callable[[str
         if name in options and isinstance(value, bool) and callable(getattr(type(owner), name)):
             raise AttributeError(f"{name}: that is a method; set the option {name!r} in each of param_groups")
         return False
-    if "__init__" in (methods := _running_methods(owner)):
+    caller: Any = sys._getframe(2)  # above `__setattr__`
+    if _is_being_constructed(owner, caller):
         return False
+    subclasses = {each.__name__ for each in type(owner).__mro__}
+    in_method = _has_self(caller, owner) and ["", *caller.f_code.co_qualname.split(".")][-2] in subclasses
     if name not in options:
-        if not methods and (advice := hint(name, options)).startswith("; did you mean"):
+        if not in_method and (advice := hint(name, options)).startswith("; did you mean"):
             warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=3)
         return False
     # A subclass's other methods may only take note of the first group's value, or mean something else by the name.
-    if methods and value is getattr(owner, name):
+    if in_method and type(value) is float and value is getattr(owner, name):
         return True
     try:
         set_option(name, value)
     except (TypeError, ValueError) as error:
-        if not methods:
+        if not in_method:
             raise
         warnings.warn(f"{type(owner).__name__} keeps {name!r} as its own attribute, since {error}", stacklevel=3)
         return False
     return True
 
 
-def _running_methods(owner: object) -> set[str]:
-    """The methods of subclasses that are among the callers. Nothing else tells when their constructor ends."""
-    frame: Any = sys._getframe()
-    found = set()
-    while frame := frame.f_back:
-        code = frame.f_code
-        is_method = code.co_argcount and (code.co_name == "__init__" or hasattr(type(owner), code.co_name))
-        if is_method and code.co_name != "__setattr__" and frame.f_locals.get(code.co_varnames[0]) is owner:
-            found.add(code.co_name)
-    return found
+def _is_being_constructed(owner: object, frame: Any) -> bool:
+    """Nothing tells a base class when a subclass's constructor ends, so it is looked for among the callers."""
+    while frame and not (frame.f_code.co_name == "__init__" and _has_self(frame, owner)):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _has_self(frame: Any, owner: object) -> bool:
+    return bool(frame.f_code.co_argcount) and frame.f_locals.get(frame.f_code.co_varnames[0]) is owner

@@ -94,13 +94,13 @@ class Switches(NamedTuple):
 
 def _word(default: str | None, *words: str, **more: Any) -> Option:
     """An option that takes one of some words, or None if that is its default."""
-    choose = one_of(*words, *[None] * (default is None))
-
-    def check(name: str, value: Any) -> Any:
-        is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-        return choose(name, np.dtype(value).name if is_dtype else value)
-
+    check = one_of(*words, *[None] * (default is None))
     return Option(default, check, lambda _: (), words=words)._replace(**more)
+
+
+def _state_dtype(name: str, value: Any) -> Any:
+    is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
+    return one_of(*STATE_FORMATS, None)(name, np.dtype(value).name if is_dtype else value)
 
 
 def _convention(name: str, value: Any) -> str | None:
@@ -151,7 +151,9 @@ SHARED = {
     "maximize": Option(False, flag, doc="Negate the gradients."),
     "zero_grad": Option(False, flag, doc="Zero the gradients in the same pass."),
     "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),
-    "state_dtype": _word(None, *STATE_FORMATS, fixed=True, doc="Compact state, which is rounded stochastically."),
+    "state_dtype": _word(
+        None, *STATE_FORMATS, check=_state_dtype, fixed=True, doc="Compact state, which is rounded stochastically."
+    ),
     "seed": Option(
         0, check_seed, lambda seed: divmod(seed, 2**32), "optimizer", True, doc="Sets the noise of stochastic rounding."
     ),

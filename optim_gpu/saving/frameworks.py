@@ -1,4 +1,4 @@
-"""Translates the blocks in which Keras, torch and DeepSpeed write an optimizer's options into ours."""
+"""Translates the forms in which Keras, torch and DeepSpeed write an optimizer's options into ours."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .spelling import Pairs, Refusals, read_flag, read_number
 
 #: Keys that choose among a framework's implementations, and do not change its result.
 _WITHOUT_EFFECT = ("foreach", "fused", "capturable", "jit_compile", "is_legacy_optimizer")
-#: Keys that may stand in a block while they are off, and why they cannot be on.
+#: Keys that may stand in a configuration while they are off, and why they cannot be on.
 _ONLY_IF_OFF = {
     "differentiable": "autograd cannot see into a fused step",
     "ema_overwrite_frequency": "the average is never copied into the weights",
@@ -21,7 +21,7 @@ _ONLY_IF_OFF = {
 _KERAS = ("name", "use_ema", "ema_momentum", "global_clipnorm", "ema_overwrite_frequency", "loss_scale_factor")
 
 
-class _Block:
+class _Items:
     """A configuration's items, from which a translation takes what it understands. A rule's own names are safe."""
 
     def __init__(self, rule: Rule, pairs: Pairs) -> None:
@@ -42,56 +42,56 @@ class _Block:
         return default
 
     def suggest(self, **options: Any) -> None:
-        """A framework's defaults, for the options that the block leaves out."""
+        """A framework's defaults, for the options that the configuration leaves out."""
         self.items += [(name, value) for name, value in options.items() if not self.has(name)]
 
 
 def translated(rule: Rule, pairs: Pairs, refusals: Refusals) -> Pairs:
     """The same optimizer, in keys that `from_config` knows. What has no counterpart joins `refusals`."""
-    block = _Block(rule, pairs)
-    if any(squeezed(key) == "params" and isinstance(value, Mapping) for key, value in block.items):
+    given = _Items(rule, pairs)
+    if any(squeezed(key) == "params" and isinstance(value, Mapping) for key, value in given.items):
         with refusals.gathered():
-            _from_deepspeed(rule, block)
-    if sum(map(block.has_foreign, _KERAS)) > 2:
+            _from_deepspeed(rule, given)
+    if sum(map(given.has_foreign, _KERAS)) > 2:
         with refusals.gathered():
-            _from_keras(rule, block)
+            _from_keras(rule, given)
     for name in _WITHOUT_EFFECT:
-        block.take(name)
+        given.take(name)
     for name, reason in _ONLY_IF_OFF.items():
-        if squeezed(value := block.take(name)) not in ("none", "null", "~", "false", "no", "off", "0"):
+        if squeezed(value := given.take(name)) not in ("none", "null", "~", "false", "no", "off", "0"):
             refusals.append(ValueError(f"{name}: expected it to be off, since {reason}; found {value!r}"))
-    return block.items
+    return given.items
 
 
-def _from_keras(rule: Rule, block: _Block) -> None:
-    block.take("name")
-    each, whole, scale = (block.take(name) for name in ("clipnorm", "global_clipnorm", "loss_scale_factor"))
-    averaged, decay = block.take("use_ema", False), block.take("ema_momentum", 0.99)
+def _from_keras(rule: Rule, given: _Items) -> None:
+    given.take("name")
+    each, whole, scale = (given.take(name) for name in ("clipnorm", "global_clipnorm", "loss_scale_factor"))
+    averaged, decay = given.take("use_ema", False), given.take("ema_momentum", 0.99)
     if read_number("clipnorm", each) is not None:
-        block.items += [("clip_norm", each), ("clip_scope", "array")]
+        given.items += [("clip_norm", each), ("clip_scope", "array")]
     for name, theirs, value in (("clip_norm", "global_clipnorm", whole), ("grad_scale", "loss_scale_factor", scale)):
         if read_number(theirs, value) is not None:
-            block.items.append((name, value))
+            given.items.append((name, value))
     if read_flag("use_ema", averaged):
-        block.items.append(("ema_decay", decay))
-    if "keras" not in rule.conventions and not block.has("convention"):
+        given.items.append(("ema_decay", decay))
+    if "keras" not in rule.conventions and not given.has("convention"):
         raise ValueError(
             f"convention: Keras's {rule.name} is not among the conventions, and its formula may differ from ours; "
             "add convention: None to use ours with these options"
         )
-    block.suggest(convention="keras")
+    given.suggest(convention="keras")
 
 
-def _from_deepspeed(rule: Rule, block: _Block) -> None:
+def _from_deepspeed(rule: Rule, given: _Items) -> None:
     """DeepSpeed's Adam decouples the decay unless told otherwise, and its own kernels have no decay by default."""
-    block.items += block.take("params").items()
+    given.items += given.take("params").items()
     if rule.type in ("Adam", "AdamW"):
-        mode, torchs = block.take("adam_w_mode", True), block.take("torch_adam", False)
+        mode, torchs = given.take("adam_w_mode", True), given.take("torch_adam", False)
         decoupled = read_flag("adam_w_mode", mode) or rule.type == "AdamW"
         decay = 0.01 if decoupled and read_flag("torch_adam", torchs) else 0
-        block.suggest(decoupled_weight_decay=decoupled, weight_decay=decay)
+        given.suggest(decoupled_weight_decay=decoupled, weight_decay=decay)
     elif rule.type == "Lion":
-        block.suggest(weight_decay=0)
+        given.suggest(weight_decay=0)
     elif rule.type == "LAMB":
         raise ValueError(
             "params: DeepSpeed's Lamb clamps its trust ratio, unlike ours; to use ours, put the options beside type"

@@ -22,7 +22,7 @@ class DeviceSums:
         self._totals: list[Tensor] = []
         self.total: Tensor | None = None
 
-    def hold(self, steps: list[Callable[[], None]]) -> None:
+    def run(self, steps: list[Callable[[], None]]) -> None:
         self._waiting, self._totals, self.total = steps, [], None
         try:
             self._go_on()

@@ -100,10 +100,10 @@ class DeviceEngine:
                 _put(self._found_inf, 0 if found_inf is None else found_inf)
                 # The host checks a scale, and GradScaler's may have fallen to 0 in steps that it skips.
                 _put(self._scale, 1 if self._device == HOST and self._found_inf else scale)
-            taken = self._gradients.take(grads, [each.settings.options for each in self._values])
-            taken.mark()
-            self._engine.step(taken.arrays)
-            for grad in taken.unreached:
+            gradients = self._gradients.take(grads, [each.settings.options for each in self._values])
+            gradients.mark()
+            self._engine.step(gradients.arrays)
+            for grad in gradients.unreached:
                 grad.zero_()
 
 

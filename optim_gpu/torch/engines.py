@@ -21,7 +21,7 @@ from .tensors import check_steppable, device_number, is_plain
 
 
 class Engines:
-    """It covers the parameters that have state or a gradient. The others may be of any kind."""
+    """The engines for the parameters that have state or a gradient. The others may be of any kind."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Engines:
             sharded = [shards.sharded_over(each.param) for each in engine.infos]
             if any(sharded) or (measured and (process_group is not None or len(self._engines) > 1)):
                 engine.store.combine = ShardSums(self._sums, sharded)
-        #: Takes engine in the others' sum where this rank has no gradient.
+        #: Takes part in the others' sum where this rank has no gradient.
         self._stand_in = None
         if measured and process_group is not None:
             self._stand_in = DeviceEngine(
@@ -116,9 +116,9 @@ class Engines:
 
         self.reporting = None
         shares = [grads if len(places) == len(grads) else [grads[at] for at in places] for places in self._places]
-        self._sums.hold([partial(take, *each) for each in zip(self._engines, shares, strict=True)])
+        self._sums.run([partial(take, *each) for each in zip(self._engines, shares, strict=True)])
         if self._stand_in and self._sums.total is None:
-            self._sums.hold([partial(take, self._stand_in, [self._stand_in.infos[0].param])])
+            self._sums.run([partial(take, self._stand_in, [self._stand_in.infos[0].param])])
         for at, each in self._on_meta.items():
             if grads[at] is not None:
                 step_on_meta(self.values[each.group].settings, each)

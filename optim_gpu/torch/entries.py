@@ -78,9 +78,11 @@ def drop_outgrown(rule: Rule, info: ParamInfo, records: Records) -> None:
     entry, shape, operands = info.entry, info.param.shape, operands_of(rule)
     tensors = {name: each for name, each in entry.items() if isinstance(each, Tensor) and name in operands.kept}
     own = [operands[k].name for k in operands.states if operands[k].name in tensors]
-    if not info.param.numel() or any(tensors[name].shape != shape for name in own):
-        return  # It is offloaded, or the step will refuse it.
-    outgrown = [x for x in (AVERAGE.name, REMAINDER) if x in tensors and tensors[x].shape not in (shape, (*shape, 2))]
+    offloaded = not (own or info.param.numel()) and info.param.grad is None
+    if offloaded or any(tensors[name].shape != shape for name in own):
+        return  # A step leaves it out, or refuses it.
+    shapes = {name: (*shape, 2) if each.dtype == torch.uint8 else shape for name, each in tensors.items()}
+    outgrown = [name for name in (AVERAGE.name, REMAINDER) if name in tensors and tensors[name].shape != shapes[name]]
     for name in [name for name in own if name + SCALES in tensors]:
         scales = tensors[name + SCALES]
         if records.coded_shapes.get(scales, shape) != shape or scales.numel() != 2 * -(-shape.numel() // PER_SCALE):
@@ -171,7 +173,8 @@ class _Converter:
             return None
         length = 2 * companion_length(found, values.numel())
         if not found.scaled or getattr(scales, "dtype", None) != torch.uint8 or scales.numel() != length:
-            raise ValueError(f"{self._label(name)}: expected floats, or int8 codes with their {name + SCALES}")
+            expected = f"floats, or int8 codes with their {name + SCALES}, which must be deleted beside floats"
+            raise ValueError(f"{self._label(name)}: expected {expected}")
         return self._tensor(name + SCALES, scales).reshape(-1, 2)
 
     def average(self, value: Any) -> dict[str, Tensor]:

@@ -277,11 +277,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         state = saved["state"] = dict(saved["state"])
         for number, info in enumerate(self._infos(self.param_groups, self.state)):
             if isinstance(entry := state.get(number), dict):
-                drop_outgrown(self._rule, info, self._records)
+                state[number] = entry = dict(entry)
+                drop_outgrown(self._rule, info._replace(entry=entry), self._records)
             if isinstance(entry, dict) and "step" in entry:
                 state[number] = saving.exported(self._rule, info.param, entry, self._records, self._begun_by_a_step)
-            elif isinstance(entry, UnsteppedEntry):
-                state[number] = dict(entry)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""

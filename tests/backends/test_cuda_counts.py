@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from bench.workloads import elements, resnet50
+from bench.harness.workloads import elements, resnet50
 
 from ..support import ones
 from ..table import AROUND, every_case, every_rule

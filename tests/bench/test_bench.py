@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from bench import catalogue, contenders, machine, measure, workloads
-from bench.by_hand import CASES
+from bench.harness import machine, measure, workloads
+from bench.scenarios import catalogue, contenders
+from bench.scenarios.by_hand import CASES
 
 
 def bench(module, *arguments):

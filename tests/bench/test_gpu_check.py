@@ -5,10 +5,10 @@ import time
 from textwrap import dedent
 
 import pytest
-from bench.machine import ROOT
 
 from bench.gpu_check import supervisor
 from bench.gpu_check.parts import PARTS
+from bench.harness.machine import ROOT
 
 pytestmark = pytest.mark.usefixtures("trace")  # so that the check does not run these itself
 OTHER_TESTS, OTHER_TIMINGS = PARTS[2][-1], PARTS[3][-1]

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from bench.catalogue import measurements
 from bench.gpu_check import __main__ as check
 from bench.gpu_check import summary
 from bench.gpu_check.board import Outcome
 from bench.gpu_check.parts import PARTS, path_of, paths_of
 from bench.gpu_check.record import RESULTS, Record, read_records
-from bench.machine import ROOT, Machine, source_hash
+from bench.harness.machine import ROOT, Machine, source_hash
+from bench.scenarios.catalogue import measurements
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 GRAPHS, FORMATS, SECOND_GPU, START = "CUDA graphs", "speed of each format", "a second GPU", "speed of start-up"

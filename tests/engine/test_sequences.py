@@ -22,6 +22,8 @@ from ..model import Model
 from ..support import assert_follows, host, normal
 from ..table import CASES
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the saved options replace")  # test_load_options.py tests it.
+
 SHAPES = st.sampled_from([(5, 3), (7,), (2, 3, 2)])
 EDITS = [
     ("lr", 0.02),

@@ -10,6 +10,8 @@ import optim_gpu as og
 from ..support import LAYOUTS, Placed, everything, host, normal, peak_bytes
 from ..table import AROUND, CASES, every_rule
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the saved options replace")  # test_load_options.py tests it.
+
 bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
 FORMATS = {
     "compensated": (bfloat16, {}),

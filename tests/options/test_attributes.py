@@ -173,3 +173,11 @@ def test_a_new_value_compiles_and_plans_nothing_and_a_captured_step_refuses_it(c
         with pytest.raises(RuntimeError, match="CUDA graph"):
             setattr(opt, name, 3)
     assert (opt.weight_decay, opt.clip_norm, opt.grad_scale) == (0.5, 2, 4)
+
+
+def test_a_function_that_only_resembles_a_method_is_refused_like_any_caller():
+    def step(opt):
+        opt.weight_decay = -1.0
+
+    with pytest.raises(ValueError, match="weight_decay: expected"):
+        step(og.SGD(np.ones(1)))

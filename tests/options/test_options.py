@@ -127,5 +127,5 @@ def test_a_function_takes_arrays_by_name_and_says_which_is_missing():
     assert arrays["param"] == pytest.approx(0.5)
     with pytest.raises(TypeError, match="'square_avg'"):
         og.rmsprop_step(arrays["param"], arrays["grad"])
-    with pytest.raises(TypeError, match="found more"):
+    with pytest.raises(TypeError, match="multiple values for argument 'grad'"):
         og.rmsprop_step(*arrays.values(), grad=arrays["grad"])

@@ -12,6 +12,8 @@ import optim_gpu as og
 from ..support import DTYPES, LAYOUTS, Placed, everything, host, normal, ones
 from ..table import AROUND, CASES, every_case
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*the saved options replace")  # test_load_options.py tests it.
+
 pytest.importorskip("safetensors")
 
 

@@ -157,3 +157,14 @@ def test_the_average_of_a_parameter_that_was_never_stepped_says_why_it_is_missin
     with pytest.raises(KeyError, match="no 'ema': state is made at a parameter's first gradient"):
         opt.state[w]["ema"]
     assert type(opt.state_dict()["state"][0]) is dict
+
+
+@pytest.mark.parametrize(("before", "after"), [((4, 3), (0, 3)), ((4, 2), (4,)), ((4,), (4, 2))])
+def test_any_other_shape_counts_as_resized(before, after):
+    run(opt := ours.Adam(params := parameters("cpu", torch.bfloat16, [before]), ema_decay=0.5), steps=1)
+    params[0].data, entry = params[0].new_ones(after), opt.state[params[0]]
+    entry.update(exp_avg=torch.ones(after), exp_avg_sq=torch.ones(after))
+    with pytest.warns(UserWarning, match="made afresh"):
+        assert opt.state_dict()["state"][0].keys() == entry.keys() - {"ema", "remainder"} != entry.keys()
+    run(opt, steps=1)
+    assert (entry["ema"].shape, entry["remainder"].shape, entry["step"]) == (after, (*after, 2), 2)

@@ -148,7 +148,7 @@ def direct_kernel(variant: Variant) -> Direct:
         og::apply_dense<V, {BLOCK}, {CHUNK}>(task); return"""
     read_shared = attrgetter(*shared)
 
-    @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few tunings.
+    @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few values.
     def scalars(values: StepValues) -> bytes:
         settings, lr, scale, count = values
         options = settings.options

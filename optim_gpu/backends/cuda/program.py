@@ -86,7 +86,7 @@ class Launches:
 
 
 class CudaProgram:
-    """A launches's tables on the device. A step uploads only the groups or gradients that changed."""
+    """A plan's tables on the device. A step uploads only the groups or gradients that changed."""
 
     def __init__(self, launches: Launches, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._launches, self._targets, self._bookkeeping = launches, targets, bookkeeping
