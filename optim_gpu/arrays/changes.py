@@ -35,6 +35,10 @@ class Tracker:
         addresses = self._addresses_if_alike(owners := tuple(arrays))  # Another thread may edit the caller's list.
         return None if addresses is None else Descriptors(owners, self._first, addresses)
 
+    def finds_unchanged(self, arrays: Sequence[Any]) -> bool:
+        """A shortcut for `change(recognise(arrays))` where only the first arrays were ever accepted."""
+        return (found := self._addresses_if_alike(arrays)) is self._addresses or found == self._addresses
+
     def _addresses_if_alike(self, arrays: Sequence[Any]) -> list[int] | None:
         return None
 

@@ -265,7 +265,7 @@ class Engine:
         if not self.state.exposed:
             return
         (owners, layouts, _, _), known = self._targets, self._checked_targets
-        if known and not known.change(known.recognise(owners)):
+        if known and known.finds_unchanged(owners):
             return
         for at, (array, layout) in enumerate(zip(owners, layouts, strict=True), len(self.params.keys)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):

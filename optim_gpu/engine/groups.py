@@ -177,7 +177,7 @@ class Group:
 
     def _take(self, settings: Settings, lr: Rate, scheduled: Mapping[str, float]) -> Change:
         if varied := {name: value for name, value in scheduled.items() if name != "lr"}:
-            settings = derive(settings.rule, Options(**vars(settings.options) | varied))
+            settings = derive(settings.rule, Options(**vars(settings.options) | varied), settings.switches)
         self.values = StepValues(settings, scheduled.get("lr", lr))
         before, self.switches = self.switches, _joined(settings.switches, self.common.switches)
         return Change.VALUES if before == self.switches else Change.LAYOUT

@@ -77,14 +77,14 @@ class Switches(NamedTuple):
     state_dtype: str | None = None
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], states: tuple[bool, ...] = ()) -> Switches:
+    def of(cls, values: Mapping[str, Any]) -> Switches:
         """From the checked values of shared options."""
         on = [
             switch for name, x in values.items() if x is not None and x is not False for switch in SHARED[name].turns_on
         ]
         own: dict[str, Any] = {name: values[name] for name in cls._fields if name in values}
         own.update(dict.fromkeys(on, True))
-        return cls(states, **own)
+        return cls(**own)
 
     def joined(self, other: Switches) -> Switches:
         """With all that is on in the other."""

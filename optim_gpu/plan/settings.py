@@ -89,15 +89,16 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
         raise ValueError(f"decoupled_weight_decay: expected False, since {rule.name} has its own decay; found True")
     if (verdict := cast(Any, rule.check)(options)) is not None:
         raise TypeError(f"check of {rule.name}: expected it to raise or return None, found {verdict!r}")
-    return derive(rule, options)
+    return derive(rule, options, Switches.of({name: getattr(options, name) for name in rule.switched_by}))
 
 
-def derive(rule: Rule, options: Options) -> Settings:
-    """Work out what follows from checked options."""
+def derive(rule: Rule, options: Options, switches: Switches) -> Settings:
+    """Work out what follows from checked options. Of the switches, a value can change only which states are needed."""
     encoded = [x for name, each in rule.all_options.items() for x in each.encode(getattr(options, name))]
     encoded += [x for name, each in rule.later_shared.items() for x in each.encode(rule.shared_value(options, name))]
     numbers = struct.pack(f"{len(encoded)}d", *encoded)
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
-    switches = Switches.of({x: getattr(options, x) for x in rule.switched_by}, (*needs, options.ema_decay is not None))
+    if (states := (*needs, options.ema_decay is not None)) != switches.states:
+        switches = switches._replace(states=states)
     lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
     return Settings(rule, options, lr, switches, rule.needs_step(options), numbers)

@@ -67,8 +67,11 @@ class DeviceEngine:
 
     def edit(self, values: Sequence[StepValues]) -> None:
         for number, (old, new) in enumerate(zip(self._values, values, strict=True)):
-            if old.settings.options != new.settings.options or old.lr != new.lr:
-                self._engine.params.groups[number].view.update(self._options(number, new))
+            group = self._engine.params.groups[number].view
+            if old.settings is not new.settings and old.settings.options != new.settings.options:
+                group.update(self._options(number, new))
+            elif old.lr != new.lr:
+                group.update(lr=new.lr)
         self._values = values
         self._engine.refresh()
 

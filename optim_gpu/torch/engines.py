@@ -16,6 +16,7 @@ from . import shards
 from .combine import DeviceSums, ShardSums
 from .device import DeviceEngine
 from .entries import ParamInfo, Records
+from .options import frame
 from .state import step_on_meta
 from .tensors import check_steppable, device_number, is_plain
 
@@ -35,7 +36,7 @@ class Engines:
     ) -> None:
         self.common, self.values, self.keys, self._state = common, values, [each.key for each in infos], state
         self._params, self._idle, self._on_meta = [each.param for each in infos], [], dict[int, ParamInfo]()
-        self._process_group, self._records = process_group, records
+        self.frame, self._process_group, self._records = frame(common, values), process_group, records
         self._check_flattened()
         measured = common.switches.measured
         by_device: dict[int, list[int]] = {}

@@ -152,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if engines is None or given != self._given:
             common, values = self._checked_options(given[0], engines.keys if engines else keys_of(groups), given[1])
             self._warn_of_doubled_factor(groups)
-            if engines and frame(common, values) == frame(engines.common, engines.values):
+            if engines and frame(common, values) == engines.frame:
                 engines.edit(values)
             else:
                 infos, more = self._infos(groups, self.state), (self._backend, self._process_group, self._records)

@@ -42,8 +42,8 @@ def check_steppable(tensor: Tensor, label: str) -> None:
         raise ValueError(f"{label}: expected a CPU or CUDA tensor, found one on an AMD GPU; ROCm is not supported")
     if name_of(tensor.dtype) not in FLOATS:
         raise TypeError(f"{label}: expected {', '.join(FLOATS[:-1])} or {FLOATS[-1]}, found {tensor.dtype}")
-    check_readable(tensor, label)
     if not is_plain(tensor):
+        check_readable(tensor, label)
         raise TypeError(f"{label}: expected a strided tensor with memory of its own, not lazily conjugated or negated")
 
 
@@ -66,11 +66,12 @@ def is_plain(tensor: Tensor) -> bool:
 
 def _has_memory(tensor: Tensor) -> bool:
     """A storage may have been resized to less than its tensors span."""
-    if not tensor.numel():
+    if not (span := tensor.numel()):
         return True
-    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    storage = tensor.untyped_storage()
-    return bool(storage.device.type != "meta" and tensor.data_ptr() and storage.nbytes() > last * tensor.element_size())
+    if not tensor.is_contiguous():
+        span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    storage, needed = tensor.untyped_storage(), (tensor.storage_offset() + span) * tensor.element_size()
+    return bool(storage.device.type != "meta" and tensor.data_ptr() and storage.nbytes() >= needed)
 
 
 def layout_of(tensor: Tensor) -> Layout:
