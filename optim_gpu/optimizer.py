@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import wraps
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -238,7 +238,7 @@ class Optimizer:
         Optimizer.__init__(self, pickled["params"], grads=pickled["grads"], **pickled["options"])
         restore(self._engine, pickled["checkpoint"], "pickle")
 
-    def _option_names(self) -> Collection[str]:
+    def _option_names(self) -> tuple[str, ...]:
         return self._rule.attribute_names if "_views" in vars(self) else ()
 
     def __getattr__(self, name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -269,7 +269,7 @@ class Sharded:
     def backend(self) -> str:
         return self._own.backend
 
-    def _option_names(self) -> Collection[str]:
+    def _option_names(self) -> tuple[str, ...]:
         return engine_of(self._own).rule.attribute_names if "_exchange" in vars(self) else ()
 
     def __getattr__(self, name: str) -> Any:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Protocol
 
 from .naming import hint
 
 
 class HasOptions(Protocol):
-    def _option_names(self) -> Collection[str]:
+    def _option_names(self) -> tuple[str, ...]:
         """Empty until the object is built."""
 
 
@@ -31,13 +32,16 @@ def assigned(owner: HasOptions, name: str, value: Any, set_option: Callable[[str
         if name in options and isinstance(value, bool) and callable(getattr(type(owner), name)):
             raise AttributeError(f"{name}: that is a method; set the option {name!r} in each of param_groups")
         return False
+    if name not in options and not _advice(name, options):
+        return False
     caller: Any = sys._getframe(2)  # above `__setattr__`
     if _is_being_constructed(owner, caller):
         return False
     subclasses = {each.__name__ for each in type(owner).__mro__}
     in_method = _has_self(caller, owner) and ["", *caller.f_code.co_qualname.split(".")][-2] in subclasses
     if name not in options:
-        if not in_method and (advice := hint(name, options)).startswith("; did you mean"):
+        if not in_method:
+            advice = _advice(name, options)
             warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=3)
         return False
     # A subclass's other methods may only take note of the first group's value, or mean something else by the name.
@@ -51,6 +55,12 @@ def assigned(owner: HasOptions, name: str, value: Any, set_option: Callable[[str
         warnings.warn(f"{type(owner).__name__} keeps {name!r} as its own attribute, since {error}", stacklevel=3)
         return False
     return True
+
+
+@lru_cache(maxsize=256)
+def _advice(name: str, options: tuple[str, ...]) -> str:
+    """The option that was meant, if any. It is cached, since GradScaler sets and deletes attributes in every step."""
+    return advice if (advice := hint(name, options)).startswith("; did you mean") else ""
 
 
 def _is_being_constructed(owner: object, frame: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -190,7 +190,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 "here lr_mult is an option, so the factor is applied twice. Remove the key from the groups",
             )
 
-    def _option_names(self) -> Collection[str]:
+    def _option_names(self) -> tuple[str, ...]:
         return self._attribute_names if getattr(self, "_built", False) else ()
 
     def __getattr__(self, name: str) -> Any:

@@ -118,6 +118,15 @@ def test_other_attributes_stay_plain_with_a_warning_where_an_option_was_meant():
     assert (opt.epoch, opt.lr, hasattr(opt, "betas")) == (3, 1e-3, False)
 
 
+def test_an_attribute_that_comes_and_goes_in_every_step_is_spell_checked_once(monkeypatch):
+    asked, opt = [], og.SGD(np.ones(1))
+    monkeypatch.setattr("optim_gpu.options.attributes.hint", lambda name, options: asked.append(name) or "")
+    for _ in range(3):
+        opt.comes_and_goes = 1  # as GradScaler's found_inf
+        del opt.comes_and_goes
+    assert asked == ["comes_and_goes"]
+
+
 class Before(og.SGD):
     def __init__(self, params, lr):
         self.weight_decay = "mine"
