@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..arrays.descriptors import Layout
-from ..arrays.dtypes import PER_SCALE, is_float, named
+from ..arrays.dtypes import is_float, named
 from ..arrays.layouts import c_order
 from ..engine.state import when_made
 from ..engine.storage import kept_layouts
@@ -84,8 +84,8 @@ def drop_outgrown(rule: Rule, info: ParamInfo, records: Records) -> None:
     shapes = {name: (*shape, 2) if each.dtype == torch.uint8 else shape for name, each in tensors.items()}
     outgrown = [name for name in (AVERAGE.name, REMAINDER) if name in tensors and tensors[name].shape != shapes[name]]
     for name in [name for name in own if name + SCALES in tensors]:
-        scales = tensors[name + SCALES]
-        if records.coded_shapes.get(scales, shape) != shape or scales.numel() != 2 * -(-shape.numel() // PER_SCALE):
+        scales, length = tensors[name + SCALES], 2 * companion_length(state_format("int8"), shape.numel())
+        if records.coded_shapes.get(scales, shape) != shape or scales.numel() != length:
             outgrown = [name, "step", *operands.kept]  # Moments that start again need their bias correction.
     if outgrown:
         records.warn_once(
