@@ -2,7 +2,6 @@
 
 import gc
 import math
-import tracemalloc
 from contextlib import contextmanager
 
 import numpy as np
@@ -134,13 +133,3 @@ def without_collector():
         yield
     finally:
         gc.enable()
-
-
-def peak_bytes(work):
-    """The most that NumPy and Python allocate meanwhile."""
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

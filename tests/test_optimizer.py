@@ -1,4 +1,3 @@
-import gc
 import weakref
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 
 import optim_gpu as og
 
-from .support import host, ones
+from .support import host, ones, without_collector
 from .table import every_rule
 
 
@@ -197,9 +196,6 @@ def test_state_is_freed_with_its_optimizer_without_the_collector(xp):
     opt = og.Adam(ones(xp))
     opt.step(ones(xp))
     state = weakref.ref(opt.state[0]["exp_avg"])
-    gc.disable()
-    try:
+    with without_collector():
         del opt
         assert state() is None
-    finally:
-        gc.enable()

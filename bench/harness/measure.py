@@ -81,7 +81,7 @@ class Comparison(NamedTuple):
     def take(self, machine: Machine, results: Results, effort: Effort, copied: int) -> None:
         steps = self.contenders(machine)
         for name in self.traced if steps.keys() >= set(self.traced) else ():
-            results.temporary_bytes[name] = max(results.temporary_bytes.get(name, 0), _peak_bytes(steps[name]))
+            results.temporary_bytes[name] = max(results.temporary_bytes.get(name, 0), peak_bytes(steps[name]))
         source, target = _copied_arrays(machine.xp, copied)
         timings = interleave(machine, {**steps, _COPY: lambda: machine.xp.copyto(target, source)}, effort)
         results.rows += self._rows(timings, 2 * source.nbytes)
@@ -103,7 +103,8 @@ def _copied_arrays(xp: Any, size: int) -> tuple[Any, Any]:
     return source, source.copy()
 
 
-def _peak_bytes(step: Step) -> int:
+def peak_bytes(step: Step) -> int:
+    """The most that NumPy and Python allocate meanwhile."""
     tracemalloc.start()
     try:
         step()

@@ -9,12 +9,12 @@ import shutil
 import subprocess
 import sys
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import optim_gpu as og
+from bench.harness.measure import peak_bytes
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
 from optim_gpu.options.table import Switches
@@ -133,10 +133,7 @@ def test_decayed_moments_become_zero_on_every_thread(dtype):
 def test_a_step_takes_no_memory_beyond_the_state(order):
     param, grad = np.ones((2000, 1000), "float32"), np.ones((2000, 1000), order=order)
     (opt := CASES["adam-l2"].optimizer(param, **AROUND)).step(grad)
-    tracemalloc.start()
-    opt.step(grad)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: opt.step(grad))
     assert peak < 20_000
 
 

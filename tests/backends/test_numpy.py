@@ -1,9 +1,8 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import optim_gpu as og
+from bench.harness.measure import peak_bytes
 
 from ..table import every_rule
 
@@ -13,10 +12,9 @@ from ..table import every_rule
 def test_temporaries_do_not_grow_with_the_arrays(case, grad):
     param, grad = np.ones((2500, 2000), "float32"), grad((2500, 2000))
     state = case.new_state(np, param)
-    tracemalloc.start()
-    case.function(param, grad, state, step=1, weight_decay=0.1, maximize=True, backend="numpy")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(
+        lambda: case.function(param, grad, state, step=1, weight_decay=0.1, maximize=True, backend="numpy")
+    )
     assert peak < 4e6 < param.nbytes
     assert param.min() == param.max() != 1
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
+from bench.harness.measure import peak_bytes
 
-from ..support import LAYOUTS, Placed, everything, host, normal, peak_bytes
+from ..support import LAYOUTS, Placed, everything, host, normal
 from ..table import AROUND, CASES, every_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the saved options replace")  # test_load_options.py tests it.

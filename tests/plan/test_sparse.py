@@ -1,11 +1,10 @@
 """`og.Rows`."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import optim_gpu as og
+from bench.harness.measure import peak_bytes
 
 from ..model import Model, reals
 from ..support import Placed, assert_close, assert_follows, host, normal, ones
@@ -193,10 +192,7 @@ def test_indices_on_the_host_are_refused_for_a_gpu(cupy):
 def test_temporaries_do_not_grow_with_the_table():
     opt = og.Adam(np.zeros((10**6, 16), "float32"), clip_norm=1)
     opt.step(grad := rows(np, np.arange(1000) % 900 * 1000, np.ones((1000, 16), "float32")))
-    tracemalloc.start()
-    opt.step(grad)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: opt.step(grad))
     assert peak < 20 * grad.values.nbytes
 
 

@@ -2,12 +2,13 @@
 
 import copy
 import pickle
-import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import optim_gpu as og
+from bench.harness.measure import peak_bytes
 
 from ..support import DTYPES, LAYOUTS, Placed, everything, host, normal, ones
 from ..table import AROUND, CASES, every_case
@@ -310,10 +311,7 @@ def test_a_checkpoint_takes_one_copy_on_the_host_and_none_on_the_device(xp, tmp_
         xp.cuda.set_allocator(taken.append)
     try:
         for action in (opt.save, opt.load):
-            tracemalloc.start()
-            action(tmp_path / "opt")
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
+            peak = peak_bytes(partial(action, tmp_path / "opt"))
             assert peak < 1.15 * param.nbytes
     finally:
         if xp is not np:

@@ -7,7 +7,6 @@ import signal
 import stat
 import subprocess
 import sys
-import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
+from bench.harness.measure import peak_bytes
 from optim_gpu.saving import file as checkpoint_file
 
 from ..fixtures import version_1
@@ -153,10 +153,7 @@ def test_a_file_that_shrinks_while_it_is_read_leaves_a_new_optimizer_as_it_was(p
 def test_sizes_are_checked_before_memory_is_taken(path):
     tensors, metadata = contents(path)
     files.save_file(tensors | {"0.exp_avg_sq": np.zeros(10**7, "float32")}, path, metadata)
-    tracemalloc.start()
-    refused(path, r"expected float32 of shape \(3,\), found float32 of shape \(10000000,\)")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_bytes(lambda: refused(path, r"expected float32 of shape \(3,\), found float32 of shape \(10000000,\)"))
     assert peak < 10**6
 
 

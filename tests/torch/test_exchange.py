@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import optim_gpu.torch as ours
+from bench.harness.measure import peak_bytes
 
 from ..fixtures import version_1_torch
-from ..support import peak_bytes
 from .support import assert_agree, bits, flat, in_torch, parameters, run, stateful, through_a_file, weights
 
 
