@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .harness.measure import Results, Row
-from .scenarios import ceiling, checkpoints, drop_in, formats, sparse_rows, start, sweep, whole_step
+from .scenarios import ceiling, checkpoints, drop_in, formats, layouts, sparse_rows, start, sweep, whole_step
 from .scenarios.contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 
 _OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3, "Adamax": 2.3, "NAdam": 2.3, "RAdam": 2.3}
@@ -38,6 +38,9 @@ def targets(results: Results) -> list[Target]:
             found += _drop_in_targets(workload, rule, rows, results.on_gpu)
         elif workload == "formats":
             found += _format_targets(rows, results.on_gpu)
+        elif workload == "formats, large":
+            ours = [name for name in rows if name in formats.FORMATS]
+            found += [_share(workload, rows[name], 0.8 if "int8" in name else 0.9) for name in ours]
         elif rule == whole_step.NAME:
             found += _whole_targets(workload, rows, results.on_gpu)
         else:
@@ -56,6 +59,10 @@ def by_case(results: Results) -> dict[tuple[str, str], dict[str, Row]]:
 
 def fastest_torch(rows: dict[str, Row]) -> Row | None:
     return min((rows[name] for name in TORCH if name in rows), key=lambda row: row.seconds, default=None)
+
+
+def _share(what: str, row: Row, goal: float) -> Target:
+    return Target(f"{what}, {row.contender}: share of the copy bandwidth", row.share, goal)
 
 
 def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
@@ -82,6 +89,10 @@ def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
 def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
     if workload == "large":
         yield Target(f"{workload} {rule}: share of the copy bandwidth", rows[BOUND].share, 0.92)
+    if workload == "transposed":
+        yield _share("gradients", rows[layouts.TRANSPOSED], 0.75)
+    if workload == "many rows":
+        yield _share("rows of 64", rows[sparse_rows.QUARTER + sparse_rows.UNIQUE], 0.75)
     if (torch := fastest_torch(rows)) is None:
         return
     goals = {BOUND: 20.0, UNBOUND: 2.0} if workload == "small" else {UNBOUND: _OVER_TORCH.get(rule, 0)}

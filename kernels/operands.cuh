@@ -39,10 +39,10 @@ INLINE constexpr int item_size(int k) {
 }
 
 template <class V>
-INLINE constexpr int narrowest(int k = 0) {
-  if (k == V::kOperands) return 8;
-  const int later = narrowest<V>(k + 1);
-  return V::has(k) && item_size<V>(k) < later ? item_size<V>(k) : later;
+INLINE constexpr int widest(int k = 0) {
+  if (k == V::kOperands) return 1;
+  const int later = widest<V>(k + 1);
+  return item_size<V>(k) > later ? item_size<V>(k) : later;
 }
 
 // N adjacent elements of each operand. Only with scales can `count` be below N, with the rest in a buffer.
@@ -52,6 +52,7 @@ struct Operands {
 
   char* const (&at)[V::kOperands];
   int count;
+  unsigned index_stride = 1;  // how far apart they are in C order
 
   INLINE uint64 index() const {
     if constexpr (V::kIndex < 0) return 0;
@@ -81,7 +82,7 @@ struct Operands {
   template <int k>
   INLINE void store_one(const Values& x, Noise noise) const {
     if constexpr (V::has(k))
-      V::template Format<k>::template encode<Access>(place<k>(), x[k], {noise, unsigned(index()), k});
+      V::template Format<k>::template encode<Access>(place<k>(), x[k], {noise, unsigned(index()), index_stride, k});
   }
 };
 

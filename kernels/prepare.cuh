@@ -37,17 +37,15 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
                     Task<V>& out) {
   const bool skipped = V::kConditioned && (header.verdict.skipped || header.guard.overflowed());
   if (addresses[kGrad * header.params + slot.index] == kAbsent || (skipped && !V::kZeroGrad)) {
-    out.size = out.first_chunk = 0;
+    out.size = out.route.in_runs = out.first_chunk = out.first_axis = 0;
     return;
   }
 
-  Task<V> task = {slot.size_now<V>(header), int(slot.first_chunk)};
-  task.first_axis = slot.first_axis;
+  Task<V> task = {slot.size_now<V>(header), int(slot.first_chunk), int(slot.first_axis)};
   task.axes = slot.axes;
   if (V::kAddressing == kRows) task.rows = header.selections + slot.selection;
   for (int k = 0; k < V::kOperands; ++k)
     if (V::is_addressed(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
-  if (V::kAddressing == kDense) task.find_head();
 
   const Group<V>& group = groups[slot.group];
   Tick tick = {group.lr.read() * group.options.lr_mult * slot.lr_mult};

@@ -48,9 +48,9 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   }
 
   template <int N, class Access>
-  INLINE void apply(char* const (&at)[V::kOperands], int count = N) const {
+  INLINE void apply(char* const (&at)[V::kOperands], int count = N, unsigned index_stride = 1) const {
     // Without a gradient to zero, prepare leaves a skipped array no elements at all.
-    if (!(V::kConditioned && V::kZeroGrad && skipped)) advance(Operands<V, N, Access>{at, count});
+    if (!(V::kConditioned && V::kZeroGrad && skipped)) advance(Operands<V, N, Access>{at, count, index_stride});
     const T zeros[N] = {};
     if (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
   }

@@ -120,30 +120,26 @@ struct Axis {
   int64 extent, stride[V::kOperands];
 };
 
+// How a GPU's threads reach an array's elements. gpu/route.cuh finds it, and says what a run is.
+struct alignas(16) Route {
+  int64 in_runs;       // how many elements are. The others are stepped one by one
+  unsigned staged;     // a bit for each operand that passes through shared memory
+  unsigned char head;  // the elements before the first run
+  bool transposed;     // a staged operand is adjacent along the second axis
+  bool gapped;         // an operand that is not staged has gaps, or another order than the walk
+  bool bytewise;       // some element is not aligned to its type
+};
+
 // All that a block needs to know about its array: prepare writes it and apply reads it.
 template <class V>
 struct alignas(16) Task {
-  // The elements that make 16 bytes of the narrowest operand.
-  static constexpr int kWidth = 16 / narrowest<V>();
-
   int64 size;  // in real numbers; 0 when the array sits this step out
-  int first_chunk;
-  int head;  // if dense: how many elements come before the first at which every operand is aligned
+  int first_chunk, first_axis;
+  Route route;
   Step<V> step;
   char* address[V::kOperands];
-  int first_axis, axes;
   const Selection* rows;
-
-  // Alignment is found at each step, not planned for, because it may change with each new gradient.
-  INLINE void find_head() {
-    head = 1 << 30;  // there is no such element
-    for (int skip = 0; skip < (V::kScaled ? 1 : kWidth); ++skip) {
-      unsigned low_bits = 0;
-      for (int k = 0; k < V::kOperands; ++k)
-        if (V::has(k)) low_bits |= reinterpret_cast<int64>(address[k]) + skip * item_size<V>(k);
-      if (low_bits % 16 == 0) head = skip;
-    }
-  }
+  int axes;
 
   // Tells the rule what its trial found.
   INLINE void adapt(Squares weights, Squares steps) {

@@ -43,9 +43,9 @@ _FIRST_TESTS = [
 _FIRST_TIMINGS = [
     _speed("the whole step", "^(large|resnet50) whole"),
     _speed("plain steps", "^(large|resnet50) "),
-    _speed("each format", "^formats "),
-    _speed("transposed gradients", "^transposed "),
-    _speed("sparse rows", "^(many )?rows "),
+    _speed("each format", "^formats"),
+    _speed("transposed gradients and other layouts", "^(transposed|layouts) "),
+    _speed("sparse rows", "^(many |repeated )?rows "),
 ]
 _HUGE_TESTS = [CodePath("arrays beyond 2³¹ elements", label="slow", without_card=_NOWHERE)]
 _OTHER_TESTS = [
@@ -55,12 +55,13 @@ _OTHER_TESTS = [
     CodePath("16-bit and int8 formats", "formats|precision"),
     CodePath("sparse rows", "sparse"),
     CodePath("scaling, clipping, bounds and the average", "whole_step|norm|scaler"),
-    CodePath("each rule, convention and layout", "rules/|conventions|function|layouts"),
+    CodePath("each rule, convention and layout", "rules/|conventions|function|layouts|routes"),
     CodePath("the other GPU tests"),
 ]
 _OTHER_TIMINGS = [
     _speed("GPT-2 and small arrays", "^(gpt2|small) "),
     _speed("optim_gpu.torch", "^torch ", _NOWHERE),
+    _speed("bitsandbytes and torchao", "^peers", _NOWHERE),
     _speed("the host's work", "^host "),
     _speed("start-up", "^start"),
     _speed("checkpoints", "^checkpoint "),

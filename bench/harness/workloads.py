@@ -40,7 +40,8 @@ def gpt2() -> list[Shape]:
 
 
 DENSE = ("large", "resnet50", "gpt2", "small")
-NAMES = (*DENSE, "sweep", "torch", "formats", "transposed", "rows", "checkpoint", "function", "growth", "start")
+NAMES: tuple[str, ...] = (*DENSE, "sweep", "torch", "formats", "transposed", "layouts", "rows")
+NAMES += ("checkpoint", "function", "growth", "start")
 
 #: The sparse gradient's size.
 ROWS, ROW_WIDTH = 1000, 16

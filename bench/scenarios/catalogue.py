@@ -12,7 +12,19 @@ from ..harness.machine import ROOT, Machine, optional
 from ..harness.measure import Comparison, Measurement, Results, Unavailable
 from ..harness.timing import ON_CPU, ON_GPU, TINY, Step
 from ..harness.workloads import NAMES, ROW_WIDTH, ROWS, Shape, elements, random, workloads
-from . import ceiling, checkpoints, drop_in, formats, host_time, overheads, sparse_rows, start, sweep, whole_step
+from . import (
+    ceiling,
+    checkpoints,
+    drop_in,
+    formats,
+    host_time,
+    layouts,
+    overheads,
+    sparse_rows,
+    start,
+    sweep,
+    whole_step,
+)
 from .by_hand import CASES
 from .contenders import NUMPY, UNBOUND, Unbound, check, contenders
 
@@ -61,9 +73,12 @@ def measurements(
     if "start" in only:
         yield Measurement("start", new_processes)
     yield from map(timed, _comparisons(machine, every, tiny, rules, only))
-    for variant, names in _sets_of_formats(machine).items() if "formats" in only else ():
-        steps = partial(_formats, names, every["resnet50"])
-        yield timed(Comparison("formats", "AdamW", elements(every["resnet50"]), steps, _bytes_each), variant)
+    for workload, shapes, variant, names in _sets_of_formats(machine, every) if "formats" in only else ():
+        steps = partial(_formats, names, shapes)
+        yield timed(Comparison(workload, "AdamW", elements(shapes), steps, _bytes_each), variant)
+    for name, layout in layouts.LAYOUTS.items() if "layouts" in only and machine.on_gpu else ():
+        least = formats.FORMATS[layout.format].least_bytes * elements(every["resnet50"])
+        yield timed(Comparison("layouts", "AdamW", least, partial(_layouts, name, every["resnet50"])), name)
     if "checkpoint" in only:
         yield Measurement("checkpoint Adam", checkpoint)
 
@@ -86,7 +101,7 @@ def _comparisons(
             steps = partial(_drop_in, rule, every[name], sets)
             yield Comparison(f"torch {name}", rule, CASES[rule].least_bytes * elements(every[name]), steps)
     if "transposed" in only:
-        shapes = [shape for shape in every["gpt2"][:14] if shape[1:]][-4:]
+        shapes = [shape for shape in every["gpt2"][:14] if shape[1:]][-4:] * (12 if machine.on_gpu else 1)
         yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
     if "rows" in only:
         sizes: list[tuple[str, dict[str, int], Shape]] = [("rows", sparse_rows.TABLES, (ROWS, ROW_WIDTH))]
@@ -94,20 +109,41 @@ def _comparisons(
             sizes.append(("many rows", sparse_rows.ROOMY, (9, 9) if tiny else sparse_rows.MANY))
         for name, tables, shape in sizes:
             yield Comparison(name, "Adam", _ADAM_BYTES * elements([shape]), partial(_rows, tables, shape, tiny))
+        if machine.on_gpu:
+            yield Comparison("repeated rows", "Adam", 0, partial(_repeated, (9, 9) if tiny else sparse_rows.TEXT))
     for rule in rules if "function" in only and not machine.on_gpu else ():
         yield Comparison("function", rule, CASES[rule].least_bytes * overheads.FUNCTION_SIZE, partial(_function, rule))
     for growth in overheads.GROWTHS if "growth" in only and not machine.on_gpu else ():
         yield Comparison("growth", growth, 0, partial(_growth, growth, tiny))
 
 
-def _sets_of_formats(machine: Machine) -> dict[str, list[str]]:
+def _sets_of_formats(
+    machine: Machine, every: dict[str, list[Shape]]
+) -> Iterator[tuple[str, list[Shape], str, list[str]]]:
     """A GPU is steady enough to time each by itself. A CPU drifts, so there they share their rounds."""
-    return {name: [name] for name in formats.FORMATS} if machine.on_gpu else {"AdamW": list(formats.FORMATS)}
+    if not machine.on_gpu:
+        yield "formats", every["resnet50"], "AdamW", list(formats.FORMATS)
+        return
+    for name in formats.FORMATS:
+        yield "formats", every["resnet50"], name, [name]
+        yield "formats, large", every["large"], name, [name]
+    for name in formats.PEERS:  # torchao would compile once for each of a model's shapes.
+        yield "peers, large", every["large"], name, [name]
 
 
 def _need(library: str) -> None:
     if not optional(library):
         raise Unavailable(f"needs {library}")
+
+
+def _need_format(name: str) -> None:
+    if formats.format_of(name).dtype == "bfloat16":
+        _need("ml_dtypes")
+
+
+def _need_torch(machine: Machine) -> None:
+    if not machine.torch:
+        raise Unavailable("needs torch on this device")
 
 
 def _arrays(machine: Machine, shapes: list[Shape], sets: int) -> list[list[Any]]:
@@ -139,24 +175,35 @@ def _sweep(shapes: list[Shape], tiny: bool, machine: Machine) -> dict[str, Step]
 
 
 def _drop_in(rule: str, shapes: list[Shape], sets: int, machine: Machine) -> dict[str, Step]:
-    if not machine.torch:
-        raise Unavailable("needs torch on this device")
+    _need_torch(machine)
     params, *grad_sets = _arrays(machine, shapes, 1 + sets)
     return drop_in.checked_contenders(machine, rule, params, grad_sets)
 
 
 def _formats(names: list[str], shapes: list[Shape], machine: Machine) -> dict[str, Step]:
-    if any(formats.FORMATS[name].dtype == "bfloat16" for name in names):
-        _need("ml_dtypes")
+    for name in names:
+        _need_format(name)
+        if name in formats.PEERS:
+            _need_torch(machine)
+            _need(name)
     return formats.checked_contenders(machine, names, random(machine.xp, shapes))
 
 
 def _transposed(shapes: list[Shape], machine: Machine) -> dict[str, Step]:
-    return overheads.transposed_contenders(machine.xp, *_arrays(machine, shapes, 2))
+    return layouts.transposed_contenders(machine.xp, *_arrays(machine, shapes, 2))
 
 
 def _rows(tables: dict[str, int], shape: Shape, tiny: bool, machine: Machine) -> dict[str, Step]:
     return sparse_rows.checked_contenders(machine, tables, random(machine.xp, [shape])[0], tiny)
+
+
+def _repeated(shape: Shape, machine: Machine) -> dict[str, Step]:
+    return sparse_rows.repeated_contenders(machine, random(machine.xp, [shape])[0])
+
+
+def _layouts(name: str, shapes: list[Shape], machine: Machine) -> dict[str, Step]:
+    _need_format(layouts.LAYOUTS[name].format)
+    return layouts.checked_contenders(machine.xp, name, random(machine.xp, shapes))
 
 
 def _checkpoint(shapes: list[Shape], folder: Path, machine: Machine) -> dict[str, Step]:

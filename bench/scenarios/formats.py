@@ -1,8 +1,10 @@
-"""AdamW in each of our formats, beside our float32 step and torch's fused bfloat16 one."""
+"""AdamW in each of our formats, beside torch's fused bfloat16 one, and the 8-bit ones of bitsandbytes and torchao."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,12 +35,14 @@ FORMATS = {
     INT8: Format("bfloat16", {"state_dtype": "int8"}, 12.5),
     "stochastic, int8 state": Format("bfloat16", {"rounding": "stochastic", "state_dtype": "int8"}, 10.5),
 }
+#: Each library's module with an AdamW8bit. Neither keeps a remainder, and each has 4 bytes of scales for 256 codes.
+PEERS = {"bitsandbytes": "bitsandbytes.optim", "torchao": "torchao.optim"}
+_OTHERS = {TORCH: FORMATS[ALL_16]} | dict.fromkeys(PEERS, Format("bfloat16", {}, 10 + 16 / 256))
 _LR = 2.0**-10
 
 
 def format_of(contender: str) -> Format:
-    """torch keeps everything in bfloat16."""
-    return FORMATS.get(contender, FORMATS[ALL_16])
+    return (FORMATS | _OTHERS).get(contender, FORMATS[FLOAT32])
 
 
 def checked_contenders(machine: Machine, names: Sequence[str], values: list[Any]) -> dict[str, Step]:
@@ -49,8 +53,8 @@ def checked_contenders(machine: Machine, names: Sequence[str], values: list[Any]
         dtype, options, _ = format_of(name)
         grads = [(each + xp.sign(each)).astype(named(dtype)) for each in values]
         params = [xp.zeros_like(grad) for grad in grads]
-        if name == TORCH:
-            steps[name] = _torch(machine.torch, params, grads)
+        if name in _OTHERS:
+            steps[name] = _torch(machine.torch, name, params, grads)
         else:
             steps[name] = og.AdamW(params, _LR, grads=grads, **options).step
         steps[name]()
@@ -60,11 +64,12 @@ def checked_contenders(machine: Machine, names: Sequence[str], values: list[Any]
     return steps
 
 
-def _torch(torch: Any, params: list[Any], grads: list[Any]) -> Step:
+def _torch(torch: Any, name: str, params: list[Any], grads: list[Any]) -> Step:
     tensors, gradients = (
         [tensor_of(torch, x.view(np.int16)).view(torch.bfloat16) for x in xs] for xs in (params, grads)
     )
     for tensor, gradient in zip(tensors, gradients, strict=True):
         tensor.grad = gradient
-    step: Step = torch.optim.AdamW(tensors, _LR, fused=True).step
+    make = import_module(PEERS[name]).AdamW8bit if name in PEERS else partial(torch.optim.AdamW, fused=True)
+    step: Step = make(tensors, _LR).step
     return step

@@ -1,4 +1,4 @@
-"""What a step costs beside its elements: one small function call, transposed gradients, and growth with the model."""
+"""What a step costs beside its elements: one small function call, and growth with the model."""
 
 from __future__ import annotations
 
@@ -27,24 +27,6 @@ def function_contenders(rule: str, params: list[Any], grads: list[Any]) -> dict[
         UNBOUND: lambda: function(*arrays, step=next(count), lr=LR, **case.options),
     }
     check(np, steps, params, [grads])
-    return steps
-
-
-def transposed_contenders(xp: Any, params: list[Any], grads: list[Any]) -> dict[str, Step]:
-    turned, copies = [grad.T.copy().T for grad in grads], [grad.copy() for grad in grads]
-    copied = og.Adam(params, LR, grads=copies)
-
-    def copy_first() -> None:
-        for copy, grad in zip(copies, turned, strict=True):
-            copy[...] = grad
-        copied.step()
-
-    steps: dict[str, Step] = {
-        "in the weights' order": og.Adam(params, LR, grads=grads).step,
-        "transposed": og.Adam(params, LR, grads=turned).step,
-        "transposed, copied first": copy_first,
-    }
-    check(xp, steps, params, [grads, turned])
     return steps
 
 

@@ -1,4 +1,4 @@
-"""Adam on the same number of rows in a short and in a tall table, here and in torch."""
+"""Adam on some rows of a table, here and in torch: distinct rows, and rows that repeat as words do."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from .contenders import tensor_of
 TALL, UNIQUE, TORCH = "rows of 10^7", ", unique", ", torch SparseAdam"
 TABLES = {"rows of 10^4": 10**4, TALL: 10**7}
 #: A gradient, and its table, large enough to show a GPU's bandwidth and not its latency.
-MANY, ROOMY = (2**17, 128), {"a quarter of the rows": 2**19}
+QUARTER = "a quarter of the rows"
+MANY, ROOMY = (2**19, 64), {QUARTER: 2**21}
+TEXT = (2**17, 64)  #: the gradient with repeats
 _EPS = 1e-20
 
 
@@ -34,13 +36,37 @@ def checked_contenders(machine: Machine, tables: dict[str, int], values: Any, ti
         }
         if machine.torch:
             own[name + TORCH] = _torch(machine.torch, table, indices, values)
-        for contender, step in own.items():
-            table.fill(0)
-            step()
-            if not xp.allclose(table[indices], -LR * xp.sign(values)) or xp.count_nonzero(table) != values.size:
-                raise AssertionError(f"{contender} got a wrong step")
+        _check(xp, own, table, indices, -LR * xp.sign(values))
         steps |= own
     return steps
+
+
+def zipf(count: int, height: int) -> Any:
+    """Indices as of words in a text. The commonest is about a tenth of them."""
+    return (np.random.default_rng(0).zipf(1.1, count) - 1) % height
+
+
+def repeated_contenders(machine: Machine, values: Any) -> dict[str, Step]:
+    """The same number of rows, with and without repeats. The values are positive, so no sum is zero."""
+    xp, values, height = machine.xp, 1 + abs(values), 4 * len(values)
+    steps: dict[str, Step] = {}
+    distinct = np.random.default_rng(0).choice(height, len(values), replace=False)
+    for name, rows in {"no repeats": distinct, "Zipf": zipf(len(values), height)}.items():
+        table, indices = xp.zeros((height, values.shape[1]), np.float32), xp.asarray(rows)
+        own: dict[str, Step] = {name: partial(og.Adam(table, LR, eps=_EPS).step, og.Rows(indices, values))}
+        if machine.torch:
+            own[name + TORCH] = _torch(machine.torch, table, indices, values)
+        _check(xp, own, table, xp.asarray(np.unique(rows)), -LR)
+        steps |= own
+    return steps
+
+
+def _check(xp: Any, steps: dict[str, Step], table: Any, indices: Any, expected: Any) -> None:
+    for name, step in steps.items():
+        table.fill(0)
+        step()
+        if not xp.allclose(table[indices], expected) or xp.count_nonzero(table) != table[indices].size:
+            raise AssertionError(f"{name} got a wrong step")
 
 
 def _torch(torch: Any, *arrays: Any) -> Step:

@@ -1,4 +1,4 @@
-"""Bound Adam on a GPU with other block sizes, chunk sizes and cache hints than those of backends/cuda/kernels.py."""
+"""Bound Adam on a GPU with other block and chunk sizes than those of backends/cuda/kernels.py."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .contenders import check
 
 USUAL = "as shipped"
 _SIZES = [(block, block * each) for block in (64, 128, 256, 512) for each in (4, 16, 64)]
-_OTHERS = [{"STREAMING": hints} for hints in (3, 1, 2)] + [{"BLOCK": block, "CHUNK": chunk} for block, chunk in _SIZES]
+_OTHERS = [{"BLOCK": block, "CHUNK": chunk} for block, chunk in _SIZES]
 
 
 def shapes(every: Mapping[str, list[Shape]]) -> dict[str, list[Shape]]:

@@ -4,49 +4,43 @@
 
 namespace og {
 
-// A compensated weight has a remainder, which offsets its float32 bits by what rounding lost. An 8-bit one lacks the
-// lowest of those bits. An offset to zero, inf or NaN would mean nothing.
-template <class Narrow, class Remainder>
-constexpr int kDropped = sizeof(Remainder) == 1 ? Narrow::kLost - 8 : 0;
+// An offset to zero, inf or NaN would mean nothing.
+INLINE bool takes_offset(float x) { return abs(x) * 0.5f < abs(x); }
 
-INLINE bool takes_offset(unsigned bits) { return (bits & ~kSign) - 1 < kInfinity - 1; }
-
-// Ties go away from zero, which makes the remainder fit. The dropped bits are rounded stochastically.
-template <class Narrow, class Remainder>
-INLINE void split(float x, unsigned noise, Narrow& weight, Remainder& remainder) {
-  constexpr int kLow = kDropped<Narrow, Remainder>, kHalf = 1 << (Narrow::kLost - 1);
-  unsigned full = bits_of(x);
-  if constexpr (kLow > 0) full = (full + (noise >> (32 - kLow))) & ~0u << kLow;
-  const float rounded = is_finite(bits_of(x)) ? float_of((full + kHalf) & ~0u << Narrow::kLost) : x;
-  weight.bits = Narrow::exact(rounded).bits;
-  const unsigned stored = bits_of(Narrow::kLost == Float16::kLost ? float(weight) : rounded);
-  int lost = full - stored;
-  if (Narrow::kLost == Float16::kLost) lost = clamp(lost, -kHalf, kHalf - 1);  // for its subnormals
-  remainder = takes_offset(stored) ? lost >> kLow : 0;
-}
-
-template <class Narrow, class Remainder>
-INLINE float join(const Narrow& weight, Remainder remainder) {
-  const unsigned bits = bits_of(weight);
-  return float_of(takes_offset(bits) ? bits + remainder * (1 << kDropped<Narrow, Remainder>) : bits);
-}
-
+// The remainder offsets the weight's float32 bits by what rounding lost.
 template <class Narrow, class Remainder>
 struct Compensated {
-  template <class Access, int N>
-  static INLINE void decode(Place place, float (&values)[N]) {
-    Narrow weights[N];
-    Remainder remainders[N];
-    Access::read(place.address, weights), Access::read(place.companion, remainders);
-    for (int i = 0; i < N; ++i) values[i] = join(weights[i], remainders[i]);
-  }
+  // An 8-bit remainder lacks the lowest of those bits, which are rounded stochastically.
+  static constexpr int kDropped = sizeof(Remainder) == 1 ? Narrow::kLost - 8 : 0, kHalf = 1 << (Narrow::kLost - 1);
 
   template <class Access, int N>
-  static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
-    Narrow weights[N];
+  static INLINE void decode(Place place, float (&values)[N]) {
     Remainder remainders[N];
-    for (int i = 0; i < N; ++i) split(values[i], dither[i], weights[i], remainders[i]);
-    Access::write(place.address, weights), Access::write(place.companion, remainders);
+    load<Narrow, Access>(place.address, values), Access::read(place.companion, remainders);
+    for (int i = 0; i < N; ++i)
+      values[i] = takes_offset(values[i]) ? float_of(bits_of(values[i]) + remainders[i] * (1 << kDropped)) : values[i];
+  }
+
+  // Ties go away from zero, which makes the remainder fit.
+  template <class Access, int N>
+  static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
+    unsigned full[N], rounded[N];
+    for (int i = 0; i < N; ++i) {
+      full[i] = bits_of(values[i]);
+      if constexpr (kDropped > 0) full[i] += dither[i] >> (32 - kDropped);
+      full[i] = values[i] == values[i] ? full[i] : kInfinity | kQuiet;
+      rounded[i] = (full[i] + kHalf) & ~0u << (kIsBFloat16<Narrow> ? 0 : Narrow::kLost);
+    }
+    Narrow weights[N];
+    store_rounded<Narrow, Unaligned>(reinterpret_cast<char*>(weights), rounded);
+    // A bfloat16's remainder is the lower bits as they are. A float16 may have lost more, to its range.
+    if constexpr (!kIsBFloat16<Narrow>) {
+      float stored[N];
+      load<Narrow, Unaligned>(reinterpret_cast<char*>(weights), stored);
+      for (int i = 0; i < N; ++i)
+        full[i] = takes_offset(stored[i]) ? clamp(int(full[i] - bits_of(stored[i])), -kHalf, kHalf - 1) : 0;
+    }
+    Access::write(place.address, weights), store_bits<Remainder, kDropped, Access>(place.companion, full);
   }
 };
 

@@ -22,7 +22,7 @@ INLINE float float_of(unsigned bits) {
 
 INLINE bool is_finite(unsigned bits) { return int(bits & ~kSign) < int(kInfinity); }
 
-// A constructor rounds to nearest, with ties to even. exact() is for a value that needs no rounding.
+// A constructor rounds to nearest, with ties to even.
 struct BFloat16 {
   static constexpr int kLost = 16;               // of a float's bits
   static constexpr unsigned kMost = 0x7f7f0000;  // the greatest finite one, as a float
@@ -30,16 +30,20 @@ struct BFloat16 {
 
   BFloat16() = default;
   INLINE explicit BFloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
     const unsigned wide = bits_of(x);
     bits = (x != x ? wide | kQuiet : wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  }
-  static INLINE BFloat16 exact(float x) {
-    BFloat16 narrow;
-    narrow.bits = bits_of(x) >> 16;
-    return narrow;
+#endif
   }
   INLINE operator float() const { return float_of(unsigned(bits) << 16); }
 };
+
+template <class Stored>
+constexpr bool kIsBFloat16 = false;
+template <>
+constexpr bool kIsBFloat16<BFloat16> = true;
 
 struct Float16 {
   static constexpr int kLost = 13;
@@ -59,7 +63,6 @@ struct Float16 {
     bits = (bits_of(x) & kSign) >> 16 | (x != x ? 0x7e00 : finite);
 #endif
   }
-  static INLINE Float16 exact(float x) { return Float16(x); }
   INLINE operator float() const {
 #ifdef __CUDACC__
     float x;

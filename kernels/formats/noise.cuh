@@ -37,10 +37,10 @@ struct Noise {
 // The noise of one operand's adjacent elements.
 struct Dither {
   Noise noise;
-  unsigned index;
+  unsigned index, stride;
   int operand;
 
-  INLINE unsigned operator[](int i) const { return noise.at(index + i, operand); }
+  INLINE unsigned operator[](int i) const { return noise.at(index + i * stride, operand); }
 };
 
 }  // namespace og

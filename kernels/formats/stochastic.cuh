@@ -4,26 +4,35 @@
 
 namespace og {
 
-// Rounds up with the probability that leaves no bias. A finite number stays finite.
+// A float's bits for store_rounded(), which are rounded up with the probability that leaves no bias. A finite number
+// stays finite.
 template <class Narrow>
-INLINE Narrow stochastic(float x, unsigned noise) {
-  constexpr unsigned kKept = ~0u << Narrow::kLost;
-  // Lifted into the lowest binade, float16's subnormals keep their spacing.
-  const float lift = Narrow::kLost == Float16::kLost && abs(x) < Float16::kLeastNormal ? Float16::kLeastNormal : 0;
-  unsigned size = Narrow::kLost == Float16::kLost ? bits_of(abs(x) + lift) : bits_of(x) & ~kSign;
-  size = (size + (noise >> (32 - Narrow::kLost))) & kKept;
-  size = size < Narrow::kMost ? size : Narrow::kMost;
-  if (Narrow::kLost == Float16::kLost) size = bits_of(float_of(size) - lift);
-  return Narrow::exact(is_finite(bits_of(x)) ? float_of((bits_of(x) & kSign) | size) : x);
+INLINE unsigned stochastic(float x, unsigned noise) {
+  unsigned bits = bits_of(x);
+  if constexpr (kIsBFloat16<Narrow>) {
+#ifdef __CUDACC__  // A dot product picks the noise's upper half and adds it, in one instruction for three.
+    asm("{ .reg .pred p; setp.lt.ftz.f32 p, %1, %2; @p dp2a.lo.u32.u32 %0, %3, 0x100, %0; }"
+        : "+r"(bits) : "f"(abs(x)), "f"(float_of(Narrow::kMost)), "r"(noise));
+    return bits;
+#else
+    return abs(x) < float_of(Narrow::kMost) ? bits + (noise >> 16) : bits;
+#endif
+  } else {
+    // Lifted into the lowest binade, float16's subnormals keep their spacing.
+    const float lift = abs(x) < Narrow::kLeastNormal ? Narrow::kLeastNormal : 0;
+    const unsigned size = (bits_of(abs(x) + lift) + (noise >> (32 - Narrow::kLost))) & ~0u << Narrow::kLost;
+    const float lowered = float_of(size < Narrow::kMost ? size : Narrow::kMost) - lift;
+    return is_finite(bits) ? (bits & kSign) | bits_of(lowered) : bits;
+  }
 }
 
 template <class Narrow>
 struct Stochastic : Plain<Narrow> {
   template <class Access, int N>
   static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
-    Narrow stored[N];
-    for (int i = 0; i < N; ++i) stored[i] = stochastic<Narrow>(values[i], dither[i]);
-    Access::write(place.address, stored);
+    unsigned rounded[N];
+    for (int i = 0; i < N; ++i) rounded[i] = stochastic<Narrow>(values[i], dither[i]);
+    store_rounded<Narrow, Access>(place.address, rounded);
   }
 };
 

@@ -1,4 +1,4 @@
-// The three ways in which a GPU thread moves adjacent values between memory and its registers.
+// The ways in which a GPU thread moves adjacent values between memory and its registers.
 #pragma once
 #include "../step.cuh"
 
@@ -11,34 +11,29 @@ INLINE Word* global(const char* address) {
   return reinterpret_cast<Word*>(const_cast<char*>(address));
 }
 
-template <class V>
-INLINE bool misaligned(char* const (&at)[V::kOperands]) {
-  unsigned low_bits = 0;
-  for (int k = 0; k < V::kOperands; ++k)
-    if (V::has(k)) low_bits |= reinterpret_cast<int64>(at[k]) & (item_size<V>(k) - 1);
-  return low_bits;
-}
-
 INLINE void copy(volatile char* to, const volatile char* from, int size) {
   for (int i = 0; i < size; ++i) to[i] = from[i];
 }
 
-// Aligned to 16 bytes. optim_gpu/backends/cuda/kernels.py sets OG_STREAMING.
+// One aligned word, in global or in shared memory. The compiler would split some of these if they were written in C++.
 struct Wide {
   template <class S, int N>
   static INLINE void read(const char* address, S (&values)[N]) {
-    float4 words[sizeof values / 16];
-    for (int i = 0; i < sizeof values / 16; ++i)
-      words[i] = OG_STREAMING & 1 ? __ldcs(global<float4>(address) + i) : global<float4>(address)[i];
-    memcpy(values, words, sizeof values);
+    float w[4];
+    if constexpr (sizeof values == 16)
+      asm volatile("ld.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(w[0]), "=f"(w[1]), "=f"(w[2]), "=f"(w[3]) : "l"(address));
+    else if constexpr (sizeof values == 8) asm volatile("ld.v2.f32 {%0, %1}, [%2];" : "=f"(w[0]), "=f"(w[1]) : "l"(address));
+    else asm volatile("ld.f32 %0, [%1];" : "=f"(w[0]) : "l"(address));
+    memcpy(values, w, sizeof values);
   }
   template <class S, int N>
   static INLINE void write(char* address, const S (&values)[N]) {
-    float4 words[sizeof values / 16];
-    memcpy(words, values, sizeof values);
-    for (int i = 0; i < sizeof values / 16; ++i)
-      if (OG_STREAMING & 2) __stcs(global<float4>(address) + i, words[i]);
-      else global<float4>(address)[i] = words[i];
+    float w[4];
+    memcpy(w, values, sizeof values);
+    if constexpr (sizeof values == 16)
+      asm volatile("st.v4.f32 [%4], {%0, %1, %2, %3};" ::"f"(w[0]), "f"(w[1]), "f"(w[2]), "f"(w[3]), "l"(address));
+    else if constexpr (sizeof values == 8) asm volatile("st.v2.f32 [%2], {%0, %1};" ::"f"(w[0]), "f"(w[1]), "l"(address));
+    else asm volatile("st.f32 [%1], %0;" ::"f"(w[0]), "l"(address));
   }
 };
 

@@ -1,113 +1,83 @@
 // The apply pass on a GPU. Each block of kBlock threads steps one chunk of one array.
+//
+// Threads that share scales exchange values, so an idle one in a busy warp steps its own slots, to no effect.
 #pragma once
-#include "access.cuh"
-#include "../walk.cuh"
+#include "tiles.cuh"
 
 namespace og {
 
-// Which elements of its array this block has. The count is 0 or less if it has none.
-struct Span {
-  int64 begin, count;
-};
-
-template <int kChunk, class V>
-INLINE Span own_span(const Task<V>& task) {
-  const int64 begin = int64(blockIdx.x - task.first_chunk) * kChunk;
-  return {begin, min(task.size - begin, int64(kChunk))};
-}
-
+// How many runs' worth this thread is behind the first in its warp, if it has to keep up with that.
 template <class V>
-INLINE void apply_one(const Step<V>& step, char* const (&at)[V::kOperands]) {
-  if (misaligned<V>(at)) step.template apply<1, Bytewise>(at);
-  else step.template apply<1, Narrow>(at);
-}
+INLINE int lag() { return V::kScaled ? threadIdx.x % 32 * kRun<V> : 0; }
 
-// Elements that share a scale must be stepped at once. Unless they lie in 16-byte words, they pass through a buffer.
-template <class V>
-INLINE void apply_gathered(const Task<V>& task, const Axis<V>* axes, int64 first, int count) {
-  const auto find = [&](char* (&at)[V::kOperands], int64 element) {
-    for (int k = 0; k < V::kOperands; ++k)
-      at[k] = task.address[k] + (V::kAddressing == kDense) * element * item_size<V>(k);
-    return V::kAddressing == kDense || seek<V, uint64>(at, element, axes, task.axes, task.rows);
-  };
-  alignas(16) char buffer[V::kWalked][kPerScale * 8];
-  char *staged[V::kOperands], *at[V::kOperands];
-  if (!find(staged, first)) return;
-  UNROLL for (int k = 0; k < V::kWalked; ++k)
-    if (V::has(k)) staged[k] = buffer[k];
-#pragma unroll 1
-  for (int i = 0; i < kPerScale; ++i) {
-    find(at, first + min(i, count - 1));
-    UNROLL for (int k = 0; k < V::kOperands; ++k)
-      if (V::has(k)) copy(staged[k] + i * item_size<V>(k), at[k], item_size<V>(k));
-  }
-  task.step.template apply<kPerScale, Unaligned>(staged, count);
-#pragma unroll 1
-  for (int i = 0; i < count; ++i) {
-    find(at, first + i);
-    UNROLL for (int k = 0; k < V::kOperands; ++k)
-      if (V::has(k) && V::kWritten >> k & 1) copy(at[k], staged[k] + i * item_size<V>(k), item_size<V>(k));
-  }
-}
-
-// From element `done` of a span on.
 template <class V, int kBlock>
-INLINE void apply_scaled(const Task<V>& task, const Axis<V>* axes, Span span, int done) {
-#pragma unroll 1
-  for (int i = done + threadIdx.x * kPerScale; i < span.count; i += kBlock * kPerScale)
-    apply_gathered(task, axes, span.begin + i, min(int(span.count) - i, kPerScale));
-}
-
-// The operands fill their memory in one order, so an element has the same offset in each.
-template <class V, int kBlock, int kChunk>
-INLINE void apply_dense(const Task<V>& source) {
-  constexpr int kWidth = Task<V>::kWidth;
-  const Task<V> task = source;
-  const Span span = own_span<kChunk>(task);
-  if (span.count <= 0) return;
-  const int count = span.count;
-  const int wide = max(count - task.head, 0) & -kWidth;
-
-  int i = threadIdx.x * kWidth;
+INLINE void step_dense(const Task<V>& task, Line line, unsigned staged) {
+  const Step<V> step = task.step;
   char* at[V::kOperands];
-  for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (span.begin + (task.head + i)) * item_size<V>(k);
+  locate<V>(at, task, nullptr, line.begin + threadIdx.x * kRun<V>, false);
+  Stage<V, kBlock>::redirect(at, staged, threadIdx.x * kRun<V>);
 #pragma unroll 1
-  for (; i < wide; i += kBlock * kWidth) {
-    task.step.template apply<kWidth, Wide>(at);
-    for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kWidth * item_size<V>(k);
-  }
-  // The head and the tail read the addresses again, so that the loop above need not keep them in registers.
-  if constexpr (V::kScaled) {
-    apply_scaled<V, kBlock>(source, nullptr, span, wide);
-  } else {
-#pragma unroll 1
-    for (i = threadIdx.x; i < count - wide; i += kBlock) {
-      const int64 element = span.begin + (i < task.head ? i : i + wide);
-      for (int k = 0; k < V::kOperands; ++k) at[k] = source.address[k] + element * item_size<V>(k);
-      apply_one(task.step, at);
-    }
+  for (int left = line.count - threadIdx.x * kRun<V>; left > -lag<V>(); left -= kBlock * kRun<V>) {
+    step.template apply<kRun<V>, Wide>(at, V::kScaled ? left : kRun<V>);
+    for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kRun<V> * item_size<V>(k);
   }
 }
 
-template <class V, int kBlock, class Index>
-INLINE void walk_axes(const Task<V>& task, const Axis<V>* axes, Span span) {
+template <class V, int kBlock>
+INLINE void step_rows(const Task<V> task, const Axis<V>* axes, Line line, unsigned staged) {
+  const Selection rows = *task.rows;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < int(span.count); i += kBlock) {
+  for (int i = threadIdx.x * kRun<V>; i - lag<V>() < line.count; i += kBlock * kRun<V>) {
     char* at[V::kOperands];
     for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k];
-    if (seek<V, Index>(at, span.begin + i, axes, task.axes, task.rows)) apply_one(task.step, at);
+    const bool active = i < line.count && seek<V, uint64>(at, line.begin + i, axes, V::kScaled ? task.axes : 2, &rows);
+    if (!V::kScaled && !active) continue;
+    Stage<V, kBlock>::redirect(at, active ? staged : ~0u, i);
+    task.step.template apply<kRun<V>, Wide>(at, active ? kRun<V> : 0, index_stride(axes));
   }
 }
 
-// Any other layout, and rows. Threads follow the memory order of the weights.
+// Steps `count` elements of a dense array, or of rows, as many at a time as there are slots.
 template <class V, int kBlock, int kChunk>
-INLINE void apply_strided(const Task<V> task, const Axis<V>* axes) {
-  const Span span = own_span<kChunk>(task);
-  if (span.count <= 0) return;
-  if constexpr (V::kScaled) apply_scaled<V, kBlock>(task, axes + task.first_axis, span, 0);
-  // A 64-bit division takes several times as long.
-  else if (task.size >> 32) walk_axes<V, kBlock, unsigned long long>(task, axes + task.first_axis, span);
-  else walk_axes<V, kBlock, unsigned>(task, axes + task.first_axis, span);
+INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, int count) {
+  constexpr int kMost = Stage<V, kBlock>::kSlots;
+#pragma unroll 1
+  for (int done = 0; done < kChunk && done < count; done += kMost) {
+    const int length = min(count - done, kMost);
+    const Line line = {begin + done, 0, length, length};
+    const bool ragged = V::kAddressing == kDense && V::kScaled && length % (32 * kRun<V>);
+    const unsigned staged = !is_stageable<V>(kGrad) ? 0 : ragged ? ~0u : task.route.staged;
+    if (staged) copy_line<V, kBlock, false>(task, axes, staged, line, threadIdx.x, kBlock), __syncthreads();
+    if constexpr (V::kAddressing == kDense) step_dense<V, kBlock>(task, line, staged);
+    else step_rows<V, kBlock>(task, axes, line, staged);
+    if (staged) __syncthreads(), copy_line<V, kBlock, true>(task, axes, staged, line, threadIdx.x, kBlock);
+  }
+}
+
+// Steps `count` of the elements that are in no run, from the one with the number `begin` among them.
+template <class V, int kBlock>
+INLINE void apply_singly(const Task<V> task, const Axis<V>* axes, int64 begin, int count) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += kBlock) {
+    char* at[V::kOperands];
+    if (!locate(at, task, axes, begin + i + (i < task.route.head ? 0 : task.route.in_runs), true)) continue;
+    if (task.route.bytewise) task.step.template apply<1, Bytewise>(at);
+    else task.step.template apply<1, Narrow>(at);
+  }
+}
+
+template <class V, int kBlock, int kChunk>
+INLINE void apply(const Task<V>& task, const Axis<V>* all_axes) {
+  const Axis<V>* axes = V::kAddressing == kDense ? nullptr : all_axes + task.first_axis;
+  const unsigned chunk = blockIdx.x - task.first_chunk;
+  const int64 begin = int64(chunk) * kChunk, in_runs = task.route.in_runs, singles = task.size - in_runs;
+  if constexpr (V::kAddressing == kStrided) {
+    if (in_runs) apply_tiles<V, kBlock, kChunk>(task, axes, chunk, in_runs);
+  } else if (begin < in_runs) {
+    apply_lines<V, kBlock, kChunk>(task, axes, begin + task.route.head, min(in_runs - begin, int64(kChunk)));
+  }
+  if constexpr (!V::kScaled)
+    if (begin < singles) apply_singly<V, kBlock>(task, axes, begin, min(singles - begin, int64(kChunk)));
 }
 
 }  // namespace og

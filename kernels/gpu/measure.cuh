@@ -46,20 +46,23 @@ INLINE Squares gather(const Squares* sums, int64 count) {
   return block_sum<kBlock>(own);
 }
 
-// Threads take elements in runs of at least 16 bytes.
+// Threads take elements in runs of 16 bytes.
 template <class V>
-constexpr int kGradRun = sizeof(typename V::Grad) == 2 ? 8 : 4;
+constexpr int kGradRun = 16 / sizeof(typename V::Grad);
+
+template <class V, class Access>
+INLINE void add_run(Squares& own, const char* grad, typename V::T greatest) {
+  typename V::T x[kGradRun<V>];
+  load<typename V::Grad, Access>(grad, x);
+  for (int j = 0; j < kGradRun<V>; ++j) own.add(or_infinite(x[j], greatest));
+}
 
 // Adds this thread's whole runs, from element i on.
 template <class V, int kBlock, class Access>
 INLINE void add_runs(Squares& own, const char* grad, int& i, int count, typename V::T greatest) {
-  constexpr int kRun = kGradRun<V>;
 #pragma unroll 4
-  for (; i + kRun <= count; i += kBlock * kRun) {
-    typename V::T x[kRun];
-    load<typename V::Grad, Access>(grad + i * sizeof(typename V::Grad), x);
-    for (int j = 0; j < kRun; ++j) own.add(or_infinite(x[j], greatest));
-  }
+  for (; i + kGradRun<V> <= count; i += kBlock * kGradRun<V>)
+    add_run<V, Access>(own, grad + i * sizeof(typename V::Grad), greatest);
 }
 
 // One thread's share of the elements from `begin`. Every loop deals them out in the same runs, so
@@ -77,11 +80,17 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T gre
     if (address % 16 == 0) add_runs<V, kBlock, Wide>(own, first, i, count, greatest);
     else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, first, i, count, greatest);
   }
+  const bool has_runs = V::kAddressing != kDense && rank > (V::kAddressing == kRows) && axes[0].extent % kRun == 0 &&
+                        axes[0].stride[kGrad] == sizeof(Grad);
 #pragma unroll 1
   for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
     char* at[V::kOperands] = {grad};
     if (V::kAddressing == kDense) at[kGrad] += (begin + i) * sizeof(Grad);
     else if (!seek<V, unsigned long long>(at, begin + i, axes, rank, rows)) continue;
+    if (has_runs && i % kRun == 0 && reinterpret_cast<int64>(at[kGrad]) % 16 == 0) {
+      add_run<V, Wide>(own, at[kGrad], greatest), i += kRun - 1;
+      continue;
+    }
     typename V::T x[1];
     if (reinterpret_cast<int64>(at[kGrad]) % sizeof(Grad)) load<Grad, Bytewise>(at[kGrad], x);
     else load<Grad, Narrow>(at[kGrad], x);

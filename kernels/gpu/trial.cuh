@@ -2,6 +2,7 @@
 // the norms of the weights and of that step. Blocks share an array and add up their sums as in measure.cuh.
 #pragma once
 #include "measure.cuh"
+#include "route.cuh"
 
 namespace og {
 
@@ -23,22 +24,20 @@ INLINE void trial(const Slot& slot, Task<V>& task, const Axis<V>* axes, Squares*
   char* at[V::kOperands];
 
   // Both loops deal the elements out in the same runs, so alignment does not change the sums.
-  constexpr int kRun = Task<V>::kWidth < 4 ? 4 : Task<V>::kWidth;
-  int i = threadIdx.x * kRun;
-  if (V::kAddressing == kDense && task.head == 0) {
-    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k] + (begin + i) * item_size<V>(k);
+  const Route route = task.route;
+  axes += task.first_axis;
+  int i = threadIdx.x * kRun<V>;
+  if (!route.head && !route.staged && route.in_runs) {
 #pragma unroll 1
-    for (; i + kRun <= count; i += kBlock * kRun) {
-      try_out<kRun, Wide>(step, at, weights, steps);
-      for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kRun * item_size<V>(k);
+    for (; i + kRun<V> <= count; i += kBlock * kRun<V>) {
+      locate(at, task, axes, begin + i, route.gapped);
+      try_out<kRun<V>, Wide>(step, at, weights, steps);
     }
   }
 #pragma unroll 1
-  for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
-    for (int k = 0; k < V::kOperands; ++k)
-      at[k] = task.address[k] + (V::kAddressing == kDense) * (begin + i) * item_size<V>(k);
-    if (V::kAddressing != kDense) seek<V, uint64>(at, begin + i, axes + task.first_axis, task.axes, nullptr);
-    if (misaligned<V>(at)) try_out<1, Bytewise>(step, at, weights, steps);
+  for (; i < count; i += (i + 1) % kRun<V> ? 1 : (kBlock - 1) * kRun<V> + 1) {
+    locate(at, task, axes, begin + i, true);
+    if (route.bytewise) try_out<1, Bytewise>(step, at, weights, steps);
     else try_out<1, Narrow>(step, at, weights, steps);
   }
 

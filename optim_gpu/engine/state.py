@@ -100,9 +100,7 @@ class StateStore(Mapping[Key, "ParamState"]):
     ) -> dict[tuple[str, int], Array]:
         """New arrays by name and position, which are not yet among `arrays`."""
         places = sorted(layouts)
-        beside = [
-            matching_address(name, layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places
-        ]
+        beside = [matching_address(layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places]
         return dict(zip(places, self.backend.allocate([layouts[each] for each in places], value, beside), strict=True))
 
     def start_again(self, name: str, at: int, settings: Settings, weights: Array) -> None:

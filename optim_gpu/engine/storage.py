@@ -17,7 +17,7 @@ from ..formats.table import state_format
 from ..options.table import Switches
 from ..plan.operands import formats_of, operands_of
 from ..plan.settings import Settings
-from ..rule import REMAINDER, SCALES, Rule
+from ..rule import SCALES, Rule
 
 
 def kept_layouts(settings: Settings, param: Layout | None) -> Mapping[str, Layout]:
@@ -61,7 +61,7 @@ def needed_names(rule: Rule, needs: tuple[bool, ...]) -> frozenset[str]:
     return frozenset([*states, *filter(None, map(operands_of(rule).companion_of, [None, *states]))])
 
 
-def matching_address(name: str, layout: Layout, address: int, param: Layout | None) -> int:
+def matching_address(layout: Layout, address: int, param: Layout | None) -> int:
     """An address at which an array would reach a 16-byte boundary at the same element as its weights at `address`."""
-    coded = layout[2].kind in "iu" and name != REMAINDER  # What shares a scale can only begin at a boundary.
+    coded = layout[2].name in ("int8", "uint16")  # A step with scales takes its words from the first element on.
     return 0 if coded or param is None else address // param[2].itemsize * layout[2].itemsize

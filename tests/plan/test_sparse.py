@@ -86,11 +86,22 @@ def test_sums_have_the_parameters_precision(xp):
     assert host(param).tolist() == [-1 - 2**-40, -2 * float(values[2])]
 
 
-def test_repeats_are_summed_in_the_order_given(xp):
+@pytest.mark.parametrize(("count", "width"), [(33, 1), (1025, 5), (5000, 1), (40_000, 3)])
+def test_repeats_are_summed_in_float64_and_in_a_fixed_order(xp, count, width):
+    """Some indices repeat thousands of times, and others not at all. On a GPU, each count adds a level of sums."""
     rng = np.random.default_rng(0)
-    indices, values = rng.integers(0, 3, 5000), normal(rng, 5000, "float64") * 10 ** rng.uniform(-9, 9, 5000)
-    og.sgd_step(param := xp.zeros(3), rows(xp, indices, values), lr=1)
-    assert host(param).tolist() == [-np.cumsum(values[indices == row])[-1] for row in range(3)]
+    indices, found = rng.zipf(1.3, count) % 900, []
+    # Sums of these are exact in float64 in any order, and in float32 in none.
+    exact, expected = np.float32(rng.integers(-(2**24), 2**24, (count, width))), np.zeros((900, width))
+    og.sgd_step(param := xp.zeros((900, width), "float32"), rows(xp, indices, exact), lr=1)
+    np.add.at(expected, indices, exact)
+    assert (host(param) == -expected.astype("float32")).all()
+
+    values = normal(rng, exact.shape, "float64") * 10 ** rng.uniform(-9, 9, exact.shape)
+    for _ in range(3):
+        og.sgd_step(param := xp.zeros((900, width)), rows(xp, indices, values), lr=1)
+        found.append(host(param).tobytes())
+    assert found[0] == found[1] == found[2]
 
 
 @pytest.mark.parametrize("unique", [False, True])

@@ -26,6 +26,7 @@ from .program import CudaProgram, Launches
 
 _STATE_ALIGNMENT = 256
 _PIECE = 1 << 18  #: elements
+_LEAST_RADIX = 32  #: So few terms take less time than one more launch.
 _WORD = np.dtype(np.complex128)
 
 
@@ -78,14 +79,19 @@ class CudaBackend(Backend):
             there.set(here)
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-        order = cupy.argsort(indices, kind="stable")
-        ordered = indices[order].astype(np.int64, copy=False)
+        """kernels/gpu/coalesce.cuh explains it."""
+        order, rows = cupy.argsort(indices, kind="stable"), len(indices)
         values = cupy.ascontiguousarray(values, computed(values.dtype))
-        distinct, sums = cupy.full_like(ordered, -1), cupy.empty(values.shape, dtype)
+        distinct, sums = cupy.empty(rows + 2, np.int64), cupy.empty(values.shape, dtype)
         given, summed = (array.reshape(-1).view(real_type(array.dtype)) for array in (values, sums))
-        kernels.coalesce_kernel()(ordered, order, given, summed, distinct, size=given.size)
-        extremes = ordered[:: max(len(ordered) - 1, 1)].get()
-        return distinct, sums, (int(extremes[0]), int(extremes[-1]))
+        width, radix = given.size // rows, max(math.ceil(rows ** (1 / 3)), _LEAST_RADIX)
+        counts = {1: -(-rows // radix), 2: -(-rows // radix**2), 0: rows}
+        arrays = order, indices.take(order), given, cupy.empty((counts[1] + counts[2]) * width), distinct, summed
+        for level, count in counts.items():
+            if level == 0 or (count > 1 and width):
+                kernels.coalesce_kernel()(*arrays, radix, level, size=count * max(-(-width // 4), 1))
+        least, greatest = distinct[rows:].get().tolist()
+        return distinct[:rows], sums, (least, greatest)
 
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> CudaProgram:
         return CudaProgram(Launches(plan), targets, bookkeeping)

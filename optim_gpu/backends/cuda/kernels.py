@@ -24,8 +24,9 @@ Kernel: TypeAlias = Any
 BLOCK = 128  #: threads in a block
 #: Real numbers for each block of the apply and of the measure pass. docs/performance.md says why.
 CHUNK, PART = 2048, 16384
-#: Cache hints: 1 marks wide loads as streaming, and 2 wide stores. bench/scenarios/sweep.py tries others.
-STREAMING = 0
+THREADS = 0
+#: Beside 8-bit state, 2 ulps are nothing, and exact quotients and roots would take a sixth of the instructions.
+_APPROXIMATE = ("--prec-div=false", "--prec-sqrt=false")
 
 _SHARED_TABLES = "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 header"
 _GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
@@ -33,7 +34,7 @@ _AXES = "(const og::Axis<V>*)&axes[0]"
 
 
 #: 8-byte words that are enough for a Task beside its addresses, with a rule of kRuleBytes.
-_TASK_WORDS = 54
+_TASK_WORDS = 56
 
 
 def task_words(variant: Variant) -> int:
@@ -66,11 +67,11 @@ def prepare_kernel(variant: Variant) -> Kernel:
     return _build(
         variant,
         "prepare",
-        "prepare.cuh",
-        f"{_SHARED_TABLES}, raw int64 tasks",
+        "gpu/prepare.cuh",
+        f"{_SHARED_TABLES}, raw int64 axes, raw int64 tasks",
         f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
-        og::prepare(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER},
-                    ((og::Task<V>*)&tasks[0])[i])""",
+        og::prepare_and_route(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER}, {_AXES},
+                              ((og::Task<V>*)&tasks[0])[i])""",
     )
 
 
@@ -105,9 +106,8 @@ def adapt_kernel(variant: Variant) -> Kernel:
 def apply_kernel(variant: Variant) -> Kernel:
     """Launched with a block for each chunk. `owners` gives each chunk's task."""
     task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
-    tables, call = "raw int64 tasks, raw int64 owners", f"og::apply_dense<V, {BLOCK}, {CHUNK}>({task})"
-    if variant.addressing != "dense":
-        tables, call = f"{tables}, raw int64 axes", f"og::apply_strided<V, {BLOCK}, {CHUNK}>({task}, {_AXES})"
+    more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
+    tables, call = f"raw int64 tasks, raw int64 owners{more}", f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes})"
     return _build(variant, variant.addressing, "gpu/apply.cuh", tables, f"{call}; return")
 
 
@@ -144,8 +144,8 @@ def direct_kernel(variant: Variant) -> Direct:
         static_assert(sizeof(V::Rule) == {len(variant.rule.formula._fields)} * sizeof(V::T),
                       "a formula with prepare() must have the struct's fields, each of type T");
         {"task.step.noise = in.noise;" * variant.noisy}
-        task.find_head();
-        og::apply_dense<V, {BLOCK}, {CHUNK}>(task); return"""
+        task.route = og::find_route<V>(task, nullptr);
+        og::apply<V, {BLOCK}, {CHUNK}>(task, nullptr); return"""
     read_shared = attrgetter(*shared)
 
     @lru_cache(maxsize=8)  # A loop over a model's arrays repeats a few values.
@@ -162,13 +162,17 @@ def direct_kernel(variant: Variant) -> Direct:
 
 @cache
 def coalesce_kernel() -> Kernel:
-    """Launched with a thread for each real number of the values."""
+    """Launched for each level of carries, and then with level 0 for the sums."""
     return _kernel(
         "og_coalesce",
         inlined("gpu/coalesce.cuh"),
-        "raw int64 sorted, raw int64 order, raw G values, raw T sums, raw int64 indices",
-        """og::coalesce(i, sorted.size(), values.size() / sorted.size(), &sorted[0], &order[0], &values[0],
-                        (og::int64*)&indices[0], (T*)&sums[0])""",
+        "raw int64 order, raw I sorted, raw G values, raw float64 carries, raw int64 indices, raw T sums, "
+        "int64 radix, int32 level",
+        """const og::Repeats<I, G> repeats = {sorted.size(), values.size() / sorted.size(), radix, &order[0],
+                                           &sorted[0], &values[0], (double*)&carries[0]};
+        if (level == 1) repeats.find_carry<1>(i);
+        else if (level == 2) repeats.find_carry<2>(i);
+        else repeats.find_sum(i, (og::int64*)&indices[0], (T*)&sums[0])""",
     )
 
 
@@ -184,17 +188,16 @@ def _check_source(variant: Variant) -> None:
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
     if not variant.rule.source.built_in:
         _check_source(variant)
-    # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. Six operands would spill there, and so
-    # would the 8 or 16 elements that fill 16 bytes of a narrow one.
+    # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. More values in a run would spill there.
     sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
-    blocks = max({1: 256, 2: 512}.get(min(sizes), 1024 if len(sizes) < 6 else 768) // BLOCK, 1)
+    blocks = max((THREADS or (1024 if len(sizes) < 6 and max(sizes) > 2 else 768)) // BLOCK, 1)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"
-    return _kernel(name, f"#define OG_STREAMING {STREAMING}\n{assemble(variant, driver)}{bounds}", arguments, body)
+    return _kernel(name, assemble(variant, driver) + bounds, arguments, body, _APPROXIMATE if variant.scaled else ())
 
 
-def _kernel(name: str, preamble: str, arguments: str, body: str) -> Kernel:
+def _kernel(name: str, preamble: str, arguments: str, body: str, options: tuple[str, ...] = ()) -> Kernel:
     return cupy.ElementwiseKernel(
-        arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false",)
+        arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false", *options)
     )

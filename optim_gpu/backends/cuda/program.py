@@ -65,7 +65,7 @@ class Launches:
             *[axes] * (variant.addressing != "dense"),
         )
         launches = {
-            PREPARE: _Launch(kernels.prepare_kernel(variant), (*shared, tasks), len(slots)),
+            PREPARE: _Launch(kernels.prepare_kernel(variant), (*shared, axes, tasks), len(slots)),
             APPLY: _Launch(kernels.apply_kernel(variant), applied, int(chunks.sum()) * kernels.BLOCK),
         }
         # A sum's last block also finishes it, unless it is combined in between.

@@ -1,0 +1,102 @@
+// Unsigned 16-bit integers that one instruction works on side by side: two on a GPU, and sixteen on a CPU.
+//
+// A GPU adds and multiplies both as one 32-bit number, so the result of + and * must fit in 16 bits. plus() wraps.
+#pragma once
+#include "plain.cuh"
+
+namespace og {
+
+#ifdef __CUDACC__
+using Halves = unsigned;
+using Factor = unsigned;  // multiplies each of them
+
+INLINE Halves all(int x) { return x * 0x10001u; }
+
+#if __CUDA_ARCH__ >= 900
+#define OG_BOTH(name, instruction, Half, formula)                       \
+  INLINE Halves name(Halves a, Halves b) {                              \
+    asm(instruction " %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));         \
+    return a;                                                           \
+  }
+#else
+#define OG_BOTH(name, instruction, Half, formula)                       \
+  INLINE Halves name(Halves a, Halves b) {                              \
+    const auto one = [](Half x, Half y) { return unsigned(formula); };  \
+    return __byte_perm(one(a, b), one(a >> 16, b >> 16), 0x5410);       \
+  }
+#endif
+OG_BOTH(plus, "add.u16x2", unsigned short, x + y)
+OG_BOTH(lesser, "min.u16x2", unsigned short, x < y ? x : y)
+OG_BOTH(greater, "max.u16x2", unsigned short, x > y ? x : y)
+OG_BOTH(greater_signed, "max.s16x2", short, x > y ? x : y)
+OG_BOTH(from_zero_to, "min.relu.s16x2", short, x < 0 ? 0 : x < y ? x : y)
+
+// The least in kThreads adjacent threads. The whole warp must call it.
+template <int kThreads>
+INLINE int least_of(Halves x) {
+  for (int lanes = 1; lanes < kThreads; lanes *= 2) x = lesser(x, __shfl_xor_sync(~0u, x, lanes));
+  return min(x << 16, x) >> 16;
+}
+
+template <int N>
+INLINE void from_bytes(const unsigned char (&bytes)[N], Halves (&halves)[(N + 1) / 2]) {
+  unsigned words[(N + 3) / 4] = {};
+  memcpy(words, bytes, N);
+  for (int i = 0; i < (N + 1) / 2; ++i) halves[i] = __byte_perm(words[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
+}
+
+template <int N>
+INLINE void upper_bytes(const Halves (&halves)[N], unsigned char (&bytes)[2 * N]) {
+  unsigned words[N / 2];
+  for (int i = 0; i < N / 2; ++i) words[i] = __byte_perm(halves[2 * i], halves[2 * i + 1], 0x7531);
+  memcpy(bytes, words, sizeof bytes);
+}
+
+#else
+using Halves = unsigned short __attribute__((vector_size(32)));
+using SignedHalves = short __attribute__((vector_size(32)));
+using Factor = unsigned short;
+
+INLINE Halves all(int x) { return Halves{} + Factor(x); }
+INLINE Halves plus(Halves a, Halves b) { return a + b; }
+INLINE Halves lesser(Halves a, Halves b) { return a < b ? a : b; }
+INLINE Halves greater(Halves a, Halves b) { return a > b ? a : b; }
+INLINE Halves greater_signed(Halves a, Halves b) { return SignedHalves(a) > SignedHalves(b) ? a : b; }
+INLINE Halves from_zero_to(Halves a, Halves b) { return lesser(greater_signed(a, all(0)), b); }
+
+template <int kThreads>
+INLINE int least_of(Halves x) {
+#ifdef __AVX2__
+  using Eight = short __attribute__((vector_size(16)));
+  using Unsigned = unsigned short __attribute__((vector_size(16)));
+  Unsigned parts[2];
+  memcpy(parts, &x, sizeof x);
+  return Factor(__builtin_ia32_phminposuw128(Eight(parts[0] < parts[1] ? parts[0] : parts[1]))[0]);
+#else
+  Factor least = x[0];
+  for (int i = 1; i < 16; ++i) least = x[i] < least ? x[i] : least;
+  return least;
+#endif
+}
+
+template <int N>
+INLINE void from_bytes(const unsigned char (&bytes)[N], Halves (&halves)[N / 16]) {
+  Factor each[N];
+  for (int i = 0; i < N; ++i) each[i] = bytes[i];
+  memcpy(halves, each, sizeof each);
+}
+
+template <int N>
+INLINE void upper_bytes(const Halves (&halves)[N], unsigned char (&bytes)[16 * N]) {
+  Factor each[16 * N];
+  memcpy(each, halves, sizeof each);
+  for (int i = 0; i < 16 * N; ++i) bytes[i] = each[i] >> 8;
+}
+#endif
+
+constexpr int kHalves = sizeof(Halves) / 2;
+
+// By how much x exceeds the limit, from 0 to `most`. All are below 2^15.
+INLINE Halves excess(Halves x, int limit, int most) { return from_zero_to(plus(x, all(0x10000 - limit)), all(most)); }
+
+}  // namespace og

@@ -1,0 +1,73 @@
+"""Arrays large enough for tiles and shared memory give the bits that plain ones do, and touch nothing beside them."""
+
+import numpy as np
+import pytest
+
+import optim_gpu as og
+
+from ..support import Placed, everything, normal
+
+bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+FORMATS = {
+    "float32": ("float32", {}),
+    "float64": ("float64", {}),
+    "compensated": ("float16", {}),
+    "stochastic": (bfloat16, {"rounding": "stochastic", "state_dtype": "bfloat16"}),
+    "int8": (bfloat16, {"state_dtype": "int8"}),
+    "float32-int8": ("float32", {"state_dtype": "int8", "ema_decay": 0.5}),
+}
+every_format = pytest.mark.parametrize(("dtype", "options"), FORMATS.values(), ids=FORMATS.keys())
+TURNED, LAST = {"order": (1, 0)}, {"order": (0, 2, 3, 1)}
+#: A shape, and how the weights and the gradient lie. `shift` is in elements, and `offset` in bytes.
+PLACES = [
+    *(((size,), {"shift": a}, {"shift": b}) for size in (5, 256, 4099, 6144) for a, b in ((0, 1), (3, 0), (5, 5))),
+    ((4099,), {}, {"offset": 1}),
+    *((shape, {}, TURNED) for shape in [(16, 64), (70, 192), (33, 201), (501, 9), (300, 72), (17, 127), (3, 999)]),
+    ((70, 200), TURNED, {}),
+    ((70, 200), {"steps": (2, 1)}, TURNED | {"shift": 1}),
+    ((70, 200), {}, TURNED | {"offset": 1}),
+    ((70, 200), {"steps": (-2, 1)}, {"steps": (3, 1)}),
+    ((70, 200), {}, {"steps": (1, 2)}),
+    ((3, 21, 130), {}, {"order": (0, 2, 1)}),
+    *((shape, *pair) for shape in [(9, 64, 3, 3), (21, 3, 7, 7)] for pair in ((LAST, LAST), (LAST, {}), ({}, LAST))),
+]
+
+
+def placed(xp, values, shift=0, offset=0, **others):
+    return Placed(xp, values, offset=offset + shift * values.itemsize, **others)
+
+
+def two_steps(xp, dtype, options, places, sparse=lambda values: values):
+    rng = np.random.default_rng(0)
+    params = [placed(xp, normal(rng, shape, dtype), **where) for shape, where, _ in places]
+    opt = og.Adam([each.array for each in params], 0.1, zero_grad=True, **options)
+    for _ in range(2):
+        grads = [placed(xp, normal(rng, shape, dtype), **where) for shape, _, where in places]
+        opt.step([sparse(each.array) for each in grads])
+    return [each.read().tobytes() for each in params], everything(opt)[1], [each.read() for each in grads]
+
+
+@pytest.mark.kernel_family
+@every_format
+@pytest.mark.sampled("cuda-(float32|stochastic|int8)$")
+def test_the_bits_do_not_depend_on_where_the_arrays_lie(xp, dtype, options):
+    *found, grads = two_steps(xp, dtype, options, PLACES)
+    *expected, _ = two_steps(xp, dtype, options, [(shape, {}, {}) for shape, _, _ in PLACES])
+    assert [place for place, a, b in zip(PLACES, found[0], expected[0], strict=True) if a != b] == []
+    assert found == expected
+    assert not any(grad.any() for grad in grads)
+
+
+@every_format
+@pytest.mark.sampled("cuda-(float32|int8)$")
+def test_nor_do_those_of_rows(xp, dtype, options):
+    """Each gradient has all the rows, backwards, and one of them is passed over."""
+    places = [((90, 48), {}, {}), ((90, 48), {"shift": 1}, {}), ((90, 48), {"steps": (2, 1)}, {"shift": 3})]
+    places += [((3, 4112), {}, {"steps": (-1, 1)}), ((90, 48), TURNED, {}), ((9, 16, 3, 3), LAST, LAST)]
+
+    def sparse(values):
+        return og.Rows(xp.arange(len(values), 0, -1), values, unique=True)
+
+    *found, _ = two_steps(xp, dtype, options, places, sparse)
+    *expected, _ = two_steps(xp, dtype, options, [(shape, {"offset": 1}, {}) for shape, _, _ in places], sparse)
+    assert found == expected
