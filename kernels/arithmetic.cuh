@@ -8,10 +8,12 @@
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED
+#define LAMBDA
 #else
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")  // Unrolled first, a short loop would not be vectorised.
+#define LAMBDA __attribute__((always_inline))  // A loop vectorises only if all that it calls is inlined.
 #endif
 
 namespace og {
@@ -36,6 +38,29 @@ INLINE float expm1(float x) { return __builtin_expm1f(x); }
 INLINE double log(double x) { return __builtin_log(x); }
 INLINE double expm1(double x) { return __builtin_expm1(x); }
 #endif
+
+#ifdef __AVX512F__
+constexpr int kVectorBytes = 64;
+#else
+constexpr int kVectorBytes = 32;
+#endif
+
+template <class A, class B>
+constexpr bool kIs = false;
+template <class A>
+constexpr bool kIs<A, A> = true;
+
+template <class Stored>
+INLINE Stored read_unaligned(const void* address) {
+  Stored stored;
+  memcpy(&stored, address, sizeof stored);
+  return stored;
+}
+
+template <class Stored>
+INLINE void write_unaligned(void* address, Stored stored) {
+  memcpy(address, &stored, sizeof stored);
+}
 
 // A cast would flush a subnormal to zero on the GPU, where CuPy compiles with -ftz.
 INLINE double widen(float x) {

@@ -71,18 +71,23 @@ struct Operands {
     if constexpr (k < V::kAverage) load_all<k + 1>(x);
   }
 
-  // The update comes last, so it may overwrite the gradient.
-  template <int k = kParam>
   INLINE void store_all(const Values& x, Noise noise) const {
-    if constexpr (k != kUpdate) store_one<k>(x, noise);
-    if constexpr (k < V::kAverage) store_all<k + 1>(x, noise);
-    else store_one<kUpdate>(x, noise);
+    unsigned hashes[N];
+    for (int i = 0; V::kIndex >= 0 && i < N; ++i) hashes[i] = noise.hash(unsigned(index()) + i * index_stride);
+    store_from<kParam>(x, hashes);
+  }
+
+  // The update comes last, so it may overwrite the gradient.
+  template <int k>
+  INLINE void store_from(const Values& x, const unsigned* hashes) const {
+    if constexpr (k != kUpdate) store_one<k>(x, hashes);
+    if constexpr (k < V::kAverage) store_from<k + 1>(x, hashes);
+    else store_one<kUpdate>(x, hashes);
   }
 
   template <int k>
-  INLINE void store_one(const Values& x, Noise noise) const {
-    if constexpr (V::has(k))
-      V::template Format<k>::template encode<Access>(place<k>(), x[k], {noise, unsigned(index()), index_stride, k});
+  INLINE void store_one(const Values& x, const unsigned* hashes) const {
+    if constexpr (V::has(k)) V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
   }
 };
 

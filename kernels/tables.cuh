@@ -8,18 +8,6 @@ namespace og {
 // The address of an operand that is not there, as in optim_gpu/arrays/descriptors.py. 0 is an empty array's.
 constexpr int64 kAbsent = -1;
 
-template <class Stored>
-INLINE Stored read_unaligned(const char* address) {
-  Stored stored;
-  memcpy(&stored, address, sizeof stored);
-  return stored;
-}
-
-template <class Stored>
-INLINE void write_unaligned(char* address, Stored stored) {
-  memcpy(address, &stored, sizeof stored);
-}
-
 // A number that the host gave, or that is read from a one-element array when the step runs.
 struct Number {
   enum Kind : int64 { kValue, kFloat32, kFloat64, kInt32, kInt64 } kind;

@@ -23,7 +23,7 @@ struct Scale {
     // whose loss would blow up a step, and the coarsest window spans all of float's range.
     const int coarsest = 7 - 2 * has_sign, start = lesser_int(least, most) & ~7;
     // The exponent of this ratio counts the doublings until the range fits, with three codes to spare.
-    const float inverse = has_sign ? 1.f / 122 : 1.f / 250, ratio = fma(float(most - start), inverse, 1.f / 1024);
+    const float ratio = float((2 * (most - start) + 1) * (61 + 64 * has_sign)) * (1.f / (4 * 61 * 125));
     const int coarseness = lesser_int(greater_int(int(bits_of(ratio) >> 23) - 126, 0), coarsest);
     const int lowest = (most & (-128 + 96 * has_sign)) - (251 * 128 - (251 * 128 - 123 * 32) * has_sign);
     return {has_sign, coarseness, greater_int(start, lowest)};
@@ -36,23 +36,44 @@ struct Scale {
   INLINE int last() const { return 0xfd - 0x80 * has_sign; }
   INLINE int unit() const { return 0x80 >> (7 - coarseness); }
   INLINE int base() const { return (start & -unit()) - unit(); }  // one level below that of code 1
+};
 
-  INLINE Halves decode(Halves code) const {
-    const Halves number = code & all(last() + 2), special = excess(number, last(), 2);
-    const Halves finite = number * Factor(unit()) + lesser(number, all(1)) * Factor(base());
-    const Halves size = lesser(greater(finite, special * Factor(kMost + 1)), plus(special, all(kMost)));
+// What decoding needs of each scale. With an array for each term, a CPU works them out side by side.
+template <int kScales>
+struct Decoder {
+  int mask[kScales], minus_last[kScales], unit[kScales], base[kScales];
+
+  INLINE void set(int s, Scale scale) {
+    mask[s] = scale.last() + 2, minus_last[s] = 0x10000 - scale.last(), unit[s] = scale.unit(), base[s] = scale.base();
+  }
+
+  INLINE Halves decode(int s, Halves code) const {
+    const Halves number = code & all(mask[s]), special = from_zero_to(plus(number, all(minus_last[s])), all(2));
+    const Halves finite = number * Factor(unit[s]) + lesser(number, all(1)) * Factor(base[s]);
+    const Halves size = lesser(greater(finite, special * Factor(Scale::kMost + 1)), plus(special, all(Scale::kMost)));
     return size + (code - number) * Factor(0x100);
+  }
+};
+
+template <int kScales>
+struct Encoder {
+  int top[kScales], gap[kScales];  // the greatest finite level, and how far the last code is above it
+  int minus_base[kScales], floor[kScales], stretch[kScales], sign[kScales];
+
+  INLINE void set(int s, Scale scale) {
+    const int end = scale.base() + scale.last() * scale.unit();
+    top[s] = lesser_int(end, Scale::kMost + 1 - scale.unit()), gap[s] = end - top[s];
+    minus_base[s] = -scale.base() & 0xffff, floor[s] = (1 - scale.has_sign) * scale.unit();
+    stretch[s] = 0x100 >> scale.coarseness, sign[s] = scale.has_sign * 0x8000;
   }
 
   // Each code comes in the upper byte. The lower one is its fraction, to which a byte of noise is added.
-  INLINE Halves encode(Halves value, Halves noise) const {
-    const int end = base() + last() * unit(), top = lesser_int(end, kMost + 1 - unit()), stretch = 0x100 >> coarseness;
-    const Halves size = value & all(0x7fff), capped = lesser(size, all(top));
-    const Halves above = greater_signed(plus(capped, all(-base() & 0xffff)), all((1 - has_sign) * unit()));
-    const Halves special = excess(size, kMost, 2), normal = excess(size, kNormal - 1, 1);
-    const Halves number = (above + lesser(special, all(1)) * Factor(end - top)) * Factor(stretch) +
-                          (noise & all(0xff)) + special * Factor(0x100);
-    return (number & normal * Factor(0xffff)) | (value & all(has_sign * 0x8000));
+  INLINE Halves encode(int s, Halves value, Halves noise) const {
+    const Halves size = value & all(0x7fff), special = excess(size, Scale::kMost, 2);
+    const Halves above = greater_signed(plus(lesser(size, all(top[s])), all(minus_base[s])), all(floor[s]));
+    const Halves number = (above + lesser(special, all(1)) * Factor(gap[s])) * Factor(stretch[s]) + (noise & all(0xff));
+    const Halves normal = excess(size, Scale::kNormal - 1, 1) * Factor(0xffff);
+    return ((number + special * Factor(0x100)) & normal) | (value & all(sign[s]));
   }
 };
 
@@ -72,54 +93,58 @@ struct Range {
 };
 
 // On a GPU, N is less than kPerScale, and adjacent threads share a scale.
-template <class, class Word>
+template <class, class Bits>
 struct Coded {
-  static INLINE Word* scales_at(Place place) { return reinterpret_cast<Word*>(place.companion) + place.index / kPerScale; }
+  template <int N>
+  static constexpr int kScales = (N + kPerScale - 1) / kPerScale;
+  template <int N>
+  static constexpr int kPacks = (N + kHalves - 1) / kHalves;
+
+  static INLINE Bits* scales_at(Place place) { return reinterpret_cast<Bits*>(place.companion) + place.index / kPerScale; }
+
+  template <int N>
+  static INLINE int existing(Place place) { return N > kPerScale ? (place.count + kPerScale - 1) / kPerScale : place.count > 0; }
 
   template <class Access, int N>
   static INLINE void decode(Place place, float (&values)[N]) {
-    constexpr int kPacks = (N + kHalves - 1) / kHalves, kScales = (N + kPerScale - 1) / kPerScale;
-    unsigned char codes[N];
-    Halves packs[kPacks];
-    Access::read(place.address, codes);
-    from_bytes(codes, packs);
-    for (int s = 0; s < kScales; ++s) {
-      const Scale scale = Scale::of(s * kPerScale < place.count ? scales_at(place)[s] : 0);
-      for (int i = s * kPacks / kScales; i < (s + 1) * kPacks / kScales; ++i) packs[i] = scale.decode(packs[i]);
-    }
-    load<BFloat16, Unaligned>(reinterpret_cast<char*>(packs), values);
+    int scales[kScales<N>] = {};
+    for (int s = 0; s < existing<N>(place); ++s) scales[s] = scales_at(place)[s];
+    Decoder<kScales<N>> decoder;
+    ROLLED for (int s = 0; s < kScales<N>; ++s) decoder.set(s, Scale::of(scales[s]));
+    Halves packs[kPacks<N>];
+    load_bytes<Access, N>(place.address, packs);
+    for (int i = 0; i < kPacks<N>; ++i) packs[i] = decoder.decode(i * kHalves / kPerScale, packs[i]);
+    load<BFloat16, Unaligned>(bytes_of(packs), values);
   }
 
   // The noise's upper half rounds a value to bfloat16, and its next byte from there to a level.
   template <class Access, int N>
   static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
-    constexpr int kPacks = N / kHalves, kScales = (N + kPerScale - 1) / kPerScale, kThreads = kScales * kPerScale / N;
-    unsigned rounded[N], noise[N];
-    for (int i = 0; i < N; ++i) noise[i] = dither[i], rounded[i] = stochastic<BFloat16>(values[i], noise[i]);
+    Halves packs[kPacks<N>], noise[kPacks<N>];
+    store_rounded<BFloat16, Unaligned, N>(bytes_of(packs), [&](int i) LAMBDA { return stochastic<BFloat16>(values[i], dither[i]); });
+    store_bits<short, 8, Unaligned, N>(bytes_of(noise), [&](int i) LAMBDA { return dither[i]; });
     if (place.count < N)
-      for (int i = 0; i < N; ++i) rounded[i] = i < place.count ? rounded[i] : 0;
-    Halves packs[kPacks], fractions[kPacks];
-    store_bits<short, 16, Unaligned>(reinterpret_cast<char*>(packs), rounded);
-    store_bits<short, 8, Unaligned>(reinterpret_cast<char*>(fractions), noise);
+      for (int i = 0; i < kPacks<N>; ++i) packs[i] = only_first(place.count - i * kHalves, packs[i]);
 
-    int least[kScales], most[kScales], negative[kScales];
-    Scale chosen[kScales];
-    for (int s = 0; s < kScales; ++s) {
-      Range range = Range::of(packs[s]);
-      for (int i = 1; i < kPacks / kScales; ++i) range.add(Range::of(packs[i]));
+    constexpr int kEach = kPacks<N> / kScales<N>, kThreads = kScales<N> * kPerScale / N;
+    int least[kScales<N>], most[kScales<N>], negative[kScales<N>];
+    for (int s = 0; s < kScales<N>; ++s) {
+      Range range = Range::of(packs[s * kEach]);
+      for (int i = 1; i < kEach; ++i) range.add(Range::of(packs[s * kEach + i]));
       least[s] = least_of<kThreads>(range.above_least), most[s] = least_of<kThreads>(range.below_most);
       negative[s] = least_of<kThreads>(range.negative);
     }
-    constexpr int kNormals = Scale::kMost + 1 - Scale::kNormal;
-    ROLLED for (int s = 0; s < kScales; ++s)
-      chosen[s] = Scale::choose(least[s] + Scale::kNormal, most[s] < kNormals ? Scale::kMost - most[s] : 0,
-                                negative[s] <= kNormals);
-    for (int s = 0; s < kScales; ++s)
-      if (s * kPerScale < place.count && place.index % kPerScale == 0) scales_at(place)[s] = chosen[s].bits();
-    for (int i = 0; i < kPacks; ++i) packs[i] = chosen[i * kScales / kPacks].encode(packs[i], fractions[i]);
-    unsigned char codes[N];
-    upper_bytes(packs, codes);
-    Access::write(place.address, codes);
+    int scales[kScales<N>];
+    Encoder<kScales<N>> encoder;
+    ROLLED for (int s = 0; s < kScales<N>; ++s) {
+      constexpr int kNormals = Scale::kMost + 1 - Scale::kNormal;
+      const int greatest = (Scale::kMost - most[s]) & (most[s] - kNormals) >> 31;
+      const Scale scale = Scale::choose(least[s] + Scale::kNormal, greatest, unsigned(negative[s] - kNormals - 1) >> 31);
+      scales[s] = scale.bits(), encoder.set(s, scale);
+    }
+    for (int s = 0; s < existing<N>(place) && place.index % kPerScale == 0; ++s) scales_at(place)[s] = scales[s];
+    for (int i = 0; i < kPacks<N>; ++i) packs[i] = encoder.encode(i / kEach, packs[i], noise[i]);
+    store_upper_bytes<Access>(place.address, packs);
   }
 };
 

@@ -15,8 +15,8 @@ struct Compensated {
 
   template <class Access, int N>
   static INLINE void decode(Place place, float (&values)[N]) {
-    Remainder remainders[N];
-    load<Narrow, Access>(place.address, values), Access::read(place.companion, remainders);
+    int remainders[N];
+    load<Narrow, Access>(place.address, values), load<Remainder, Access>(place.companion, remainders);
     for (int i = 0; i < N; ++i)
       values[i] = takes_offset(values[i]) ? float_of(bits_of(values[i]) + remainders[i] * (1 << kDropped)) : values[i];
   }
@@ -24,23 +24,24 @@ struct Compensated {
   // Ties go away from zero, which makes the remainder fit.
   template <class Access, int N>
   static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
-    unsigned full[N], rounded[N];
+    unsigned full[N];
     for (int i = 0; i < N; ++i) {
       full[i] = bits_of(values[i]);
       if constexpr (kDropped > 0) full[i] += dither[i] >> (32 - kDropped);
       full[i] = values[i] == values[i] ? full[i] : kInfinity | kQuiet;
-      rounded[i] = (full[i] + kHalf) & ~0u << (kIsBFloat16<Narrow> ? 0 : Narrow::kLost);
     }
-    Narrow weights[N];
-    store_rounded<Narrow, Unaligned>(reinterpret_cast<char*>(weights), rounded);
-    // A bfloat16's remainder is the lower bits as they are. A float16 may have lost more, to its range.
-    if constexpr (!kIsBFloat16<Narrow>) {
+    if constexpr (kIs<Narrow, BFloat16>) {  // Its remainder is the lower bits as they are.
+      store_rounded<Narrow, Access, N>(place.address, [&](int i) LAMBDA { return full[i] + kHalf; });
+      store_bits<Remainder, kDropped, Access, N>(place.companion, [&](int i) LAMBDA { return full[i]; });
+    } else {  // A float16 may lose more, at the ends of its range.
+      char weights[2 * N];
       float stored[N];
-      load<Narrow, Unaligned>(reinterpret_cast<char*>(weights), stored);
-      for (int i = 0; i < N; ++i)
-        full[i] = takes_offset(stored[i]) ? clamp(int(full[i] - bits_of(stored[i])), -kHalf, kHalf - 1) : 0;
+      store_rounded<Narrow, Unaligned, N>(weights, [&](int i) LAMBDA { return (full[i] + kHalf) & -2 * kHalf; });
+      load<Narrow, Unaligned>(weights, stored), store<Narrow, Access>(place.address, stored);
+      store_bits<Remainder, kDropped, Access, N>(place.companion, [&](int i) LAMBDA {
+        return takes_offset(stored[i]) ? clamp(int(full[i] - bits_of(stored[i])), -kHalf, kHalf - 1) : 0;
+      });
     }
-    Access::write(place.address, weights), store_bits<Remainder, kDropped, Access>(place.companion, full);
   }
 };
 

@@ -6,6 +6,9 @@
 
 namespace og {
 
+template <class T>
+INLINE char* bytes_of(T* array) { return reinterpret_cast<char*>(array); }
+
 #ifdef __CUDACC__
 using Halves = unsigned;
 using Factor = unsigned;  // multiplies each of them
@@ -31,6 +34,8 @@ OG_BOTH(greater, "max.u16x2", unsigned short, x > y ? x : y)
 OG_BOTH(greater_signed, "max.s16x2", short, x > y ? x : y)
 OG_BOTH(from_zero_to, "min.relu.s16x2", short, x < 0 ? 0 : x < y ? x : y)
 
+INLINE Halves only_first(int count, Halves x) { return count > 1 ? x : count == 1 ? x & 0xffff : 0; }
+
 // The least in kThreads adjacent threads. The whole warp must call it.
 template <int kThreads>
 INLINE int least_of(Halves x) {
@@ -38,18 +43,20 @@ INLINE int least_of(Halves x) {
   return min(x << 16, x) >> 16;
 }
 
-template <int N>
-INLINE void from_bytes(const unsigned char (&bytes)[N], Halves (&halves)[(N + 1) / 2]) {
+// Each of N bytes becomes a half.
+template <class Access, int N>
+INLINE void load_bytes(const char* address, Halves (&halves)[(N + 1) / 2]) {
+  unsigned char bytes[N];
   unsigned words[(N + 3) / 4] = {};
-  memcpy(words, bytes, N);
+  Access::read(address, bytes), memcpy(words, bytes, N);
   for (int i = 0; i < (N + 1) / 2; ++i) halves[i] = __byte_perm(words[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
 }
 
-template <int N>
-INLINE void upper_bytes(const Halves (&halves)[N], unsigned char (&bytes)[2 * N]) {
+template <class Access, int N>
+INLINE void store_upper_bytes(char* address, const Halves (&halves)[N]) {
   unsigned words[N / 2];
   for (int i = 0; i < N / 2; ++i) words[i] = __byte_perm(halves[2 * i], halves[2 * i + 1], 0x7531);
-  memcpy(bytes, words, sizeof bytes);
+  Access::write(address, words);
 }
 
 #else
@@ -63,6 +70,10 @@ INLINE Halves lesser(Halves a, Halves b) { return a < b ? a : b; }
 INLINE Halves greater(Halves a, Halves b) { return a > b ? a : b; }
 INLINE Halves greater_signed(Halves a, Halves b) { return SignedHalves(a) > SignedHalves(b) ? a : b; }
 INLINE Halves from_zero_to(Halves a, Halves b) { return lesser(greater_signed(a, all(0)), b); }
+
+INLINE Halves only_first(int count, Halves x) {
+  return SignedHalves{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} < short(count) ? x : all(0);
+}
 
 template <int kThreads>
 INLINE int least_of(Halves x) {
@@ -79,18 +90,14 @@ INLINE int least_of(Halves x) {
 #endif
 }
 
-template <int N>
-INLINE void from_bytes(const unsigned char (&bytes)[N], Halves (&halves)[N / 16]) {
-  Factor each[N];
-  for (int i = 0; i < N; ++i) each[i] = bytes[i];
-  memcpy(halves, each, sizeof each);
+template <class, int N>
+INLINE void load_bytes(const char* address, Halves (&halves)[N / 16]) {
+  store_bits<short, 0, Unaligned, N>(bytes_of(halves), [&](int i) LAMBDA { return Word<1>(address[i]); });
 }
 
-template <int N>
-INLINE void upper_bytes(const Halves (&halves)[N], unsigned char (&bytes)[16 * N]) {
-  Factor each[16 * N];
-  memcpy(each, halves, sizeof each);
-  for (int i = 0; i < 16 * N; ++i) bytes[i] = each[i] >> 8;
+template <class, int N>
+INLINE void store_upper_bytes(char* address, Halves (&halves)[N]) {
+  store_bits<char, 8, Unaligned, 16 * N>(address, [&](int i) LAMBDA { return read_unaligned<Factor>(bytes_of(halves) + 2 * i); });
 }
 #endif
 

@@ -40,11 +40,6 @@ struct BFloat16 {
   INLINE operator float() const { return float_of(unsigned(bits) << 16); }
 };
 
-template <class Stored>
-constexpr bool kIsBFloat16 = false;
-template <>
-constexpr bool kIsBFloat16<BFloat16> = true;
-
 struct Float16 {
   static constexpr int kLost = 13;
   static constexpr unsigned kMost = 0x477fe000, kRebias = 112 << 23;
@@ -60,7 +55,7 @@ struct Float16 {
     const int normal = (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13;
     const int subnormal = bits_of(abs(x) + 0.5f) - bits_of(0.5f);  // The sum has float16's least unit.
     const int finite = abs(x) < kLeastNormal ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
-    bits = (bits_of(x) & kSign) >> 16 | (x != x ? 0x7e00 : finite);
+    bits = (bits_of(x) & kSign) >> 16 | (x != x ? 0x7e00 | (size >> 13 & 0x3ff) : finite);
 #endif
   }
   INLINE operator float() const {

@@ -26,21 +26,20 @@ struct Noise {
   // The same noise, for indices that are counted from element `first`.
   INLINE Noise from(unsigned first) const { return {key >> 32 << 32 | unsigned(key + first * kStride)}; }
 
-  // `index` is the element's in C order, modulo 2^32.
-  INLINE unsigned at(unsigned index, int operand) const {
+  // `index` is the element's in C order, modulo 2^32. All operands share the hash.
+  INLINE unsigned hash(unsigned index) const {
     unsigned x = index * kStride + unsigned(key);
     x = (x ^ x >> 16) * 0x85ebca6b + unsigned(key >> 32);
-    return (x ^ x >> 15) * (unsigned(mix(operand)) | 1);
+    return x ^ x >> 15;
   }
 };
 
 // The noise of one operand's adjacent elements.
 struct Dither {
-  Noise noise;
-  unsigned index, stride;
+  const unsigned* hashes;
   int operand;
 
-  INLINE unsigned operator[](int i) const { return noise.at(index + i * stride, operand); }
+  INLINE unsigned operator[](int i) const { return hashes[i] * (unsigned(mix(operand)) | 1); }
 };
 
 }  // namespace og

@@ -9,7 +9,7 @@ namespace og {
 template <class Narrow>
 INLINE unsigned stochastic(float x, unsigned noise) {
   unsigned bits = bits_of(x);
-  if constexpr (kIsBFloat16<Narrow>) {
+  if constexpr (kIs<Narrow, BFloat16>) {
 #ifdef __CUDACC__  // A dot product picks the noise's upper half and adds it, in one instruction for three.
     asm("{ .reg .pred p; setp.lt.ftz.f32 p, %1, %2; @p dp2a.lo.u32.u32 %0, %3, 0x100, %0; }"
         : "+r"(bits) : "f"(abs(x)), "f"(float_of(Narrow::kMost)), "r"(noise));
@@ -30,9 +30,7 @@ template <class Narrow>
 struct Stochastic : Plain<Narrow> {
   template <class Access, int N>
   static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
-    unsigned rounded[N];
-    for (int i = 0; i < N; ++i) rounded[i] = stochastic<Narrow>(values[i], dither[i]);
-    store_rounded<Narrow, Access>(place.address, rounded);
+    store_rounded<Narrow, Access, N>(place.address, [&](int i) LAMBDA { return stochastic<Narrow>(values[i], dither[i]); });
   }
 };
 

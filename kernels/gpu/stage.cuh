@@ -40,9 +40,8 @@ struct Line {
 };
 
 // Copies `count` numbers in batches, whose loads overlap. A short batch repeats its last number.
-template <class Bits, bool kBack>
+template <int kBatch, bool kBack, class Bits>
 INLINE void copy_spaced(char* address, int64 stride, Bits* slots, int step, int count) {
-  constexpr int kBatch = 8;
   const auto copy_batch = [&](int last) {
     Bits batch[kBatch];
     for (int i = 0; i < kBatch; ++i)
@@ -62,7 +61,10 @@ INLINE void copy_straight(unsigned staged, char* const (&at)[V::kOperands], cons
     using Bits = Word<item_size<V>(k)>;
     const int64 stride = V::kAddressing == kDense ? sizeof(Bits) : axes[0].stride[k];
     Bits* slots = reinterpret_cast<Bits*>(Stage<V, kBlock>::at(k, slot));
-    if (!V::kScaled || staged >> k & 1) copy_spaced<Bits, kBack>(at[k] + first * stride, step * stride, slots, step, count);
+    // A thread's whole share of a transposed gradient fits its registers.
+    constexpr int kBatch = V::kAddressing == kStrided && !V::kScaled && sizeof(Bits) <= 4 ? 16 : 8;
+    if (!V::kScaled || staged >> k & 1)
+      copy_spaced<kBatch, kBack>(at[k] + first * stride, step * stride, slots, step, count);
   }
   if constexpr (k + 1 < V::kOperands) copy_straight<V, kBlock, kBack, k + 1>(staged, at, axes, first, slot, step, count);
 }

@@ -34,24 +34,22 @@ INLINE void copy_tile(const Task<V>& task, const Axis<V>* axes, const Tile& tile
 }
 
 template <class V, int kBlock>
-INLINE void step_tile(const Task<V>& task, const Axis<V>* axes, const Tile& tile, unsigned staged) {
-  const Step<V> step = task.step;
-  const bool gapped = task.route.gapped;
-  // Uncut, the tile is one line to a step.
-  const int shift = tile.unit > 1 ? 6 : 30, spare = tile.slots - tile.width;
+INLINE void step_tile(const Task<V> task, const Axis<V>* axes, const Tile& tile, unsigned staged) {
+  const int shift = tile.unit > 1 ? 6 : 30, spare = tile.slots - tile.width;  // Uncut, the tile is one line here.
   const int64 beyond = tile.unit > 1 ? tile.beyond : tile.begin(tile.height);
 #pragma unroll 1
   for (int place = threadIdx.x * kRun<V>; place < Stage<V, kBlock>::kSlots; place += kBlock * kRun<V>) {
     const int line = place >> shift;
-    const int64 element = tile.begin(line) + (place - line * Tile::kColumns);
-    const int64 left = min(tile.rounded(beyond, line), tile.end) - element;
-    const bool active = left > 0;
+    const int64 element = tile.begin(line) + (place & ((1 << shift) - 1));
+    // Where the unit is one run, rounding the line's end would change nothing.
+    const int64 stop = min(V::kScaled ? tile.rounded(beyond, line) : beyond + line * tile.pitch, tile.end);
+    const bool active = element < stop;
     if (V::kScaled ? !__any_sync(~0u, active) : !active) continue;
     char* at[V::kOperands];
-    locate(at, task, axes, active ? element : 0, gapped);
-    Stage<V, kBlock>::redirect(at, V::kScaled && active ? staged : V::kScaled ? ~0u : staged, place + line * spare);
-    const int count = !V::kScaled ? kRun<V> : active ? min(left, int64(kRun<V>)) : 0;
-    step.template apply<kRun<V>, Wide>(at, count, index_stride(axes));
+    locate(at, task, axes, active ? element : 0, task.route.gapped);
+    Stage<V, kBlock>::redirect(at, V::kScaled && !active ? ~0u : staged, place + line * spare);
+    const int count = !V::kScaled ? kRun<V> : active ? min(stop - element, int64(kRun<V>)) : 0;
+    task.step.template apply<kRun<V>, Wide>(at, count, index_stride(axes));
   }
 }
 
@@ -73,8 +71,11 @@ INLINE void apply_tiles(const Task<V>& task, const Axis<V>* axes, unsigned chunk
     begin = 0, number = chunk, blocks = uint64(task.size + kChunk - 1) / kChunk;
   }
 #pragma unroll 1
-  for (int64 top; (top = begin + number / across * tile.pitch * tile.height) < tile.end; number += blocks) {
-    tile.first = top + int64(number % across) * kColumns, tile.beyond = top + tile.pitch;
+  for (;; number += blocks) {
+    const unsigned band = number / across;
+    const int64 top = begin + band * tile.pitch * tile.height;
+    if (top >= tile.end) return;
+    tile.first = top + int64(number - band * across) * kColumns, tile.beyond = top + tile.pitch;
     // No word may reach beyond the array's end.
     const bool ragged = V::kScaled && tile.end % kRun<V> && tile.begin(tile.height - 1) + tile.width >= tile.end;
     const unsigned staged = ragged ? ~0u : task.route.staged;

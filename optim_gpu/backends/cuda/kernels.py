@@ -190,7 +190,8 @@ def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) 
         _check_source(variant)
     # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. More values in a run would spill there.
     sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
-    blocks = max((THREADS or (1024 if len(sizes) < 6 and max(sizes) > 2 else 768)) // BLOCK, 1)
+    threads = 640 if variant.scaled else 1024 if len(sizes) < 6 and max(sizes) > 2 else 768
+    blocks = max((THREADS or threads) // BLOCK, 1)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"

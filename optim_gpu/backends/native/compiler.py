@@ -25,7 +25,7 @@ _FLAGS = (
 )
 #: The instruction sets that pay, by NumPy's names, each needing those before it. Arm's own baseline suffices.
 _INSTRUCTION_SETS = {
-    ("AVX2", "FMA3"): "-mavx2 -mfma",
+    ("AVX2", "FMA3", "F16C"): "-mavx2 -mfma -mf16c",
     ("AVX512_SKX",): "-mavx512f -mavx512vl -mavx512bw -mavx512dq",
 }
 
