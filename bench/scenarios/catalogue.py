@@ -101,7 +101,7 @@ def _comparisons(
             steps = partial(_drop_in, rule, every[name], sets)
             yield Comparison(f"torch {name}", rule, CASES[rule].least_bytes * elements(every[name]), steps)
     if "transposed" in only:
-        shapes = [shape for shape in every["gpt2"][:14] if shape[1:]][-4:] * (12 if machine.on_gpu else 1)
+        shapes = layouts.matrices(every["gpt2"]) * (12 if machine.on_gpu else 1)
         yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
     if "rows" in only:
         sizes: list[tuple[str, dict[str, int], Shape]] = [("rows", sparse_rows.TABLES, (ROWS, ROW_WIDTH))]

@@ -10,6 +10,7 @@ import optim_gpu as og
 from optim_gpu.arrays.dtypes import named
 
 from ..harness.timing import Step
+from ..harness.workloads import Shape
 from .by_hand import LR
 from .contenders import check
 from .formats import ALL_16, FLOAT32, FORMATS, INT8
@@ -17,6 +18,11 @@ from .formats import ALL_16, FLOAT32, FORMATS, INT8
 IN_ORDER, TRANSPOSED = "in the weights' order", "transposed"
 #: Copies of some arrays, which lie otherwise.
 Placing: TypeAlias = Callable[[Any, list[Any]], list[Any]]
+
+
+def matrices(gpt2: list[Shape]) -> list[Shape]:
+    """Those of one layer."""
+    return [shape for shape in gpt2[:14] if shape[1:]][-4:]
 
 
 def _apart(xp: Any, arrays: list[Any]) -> list[Any]:
@@ -42,8 +48,8 @@ def _channels_last(xp: Any, arrays: list[Any]) -> list[Any]:
 
 class Layout(NamedTuple):
     format: str
-    weights: Placing
-    grads: Placing
+    weights: Placing = _apart
+    grads: Placing = _apart
 
     def step(self, xp: Any, values: list[Any]) -> tuple[Step, list[Any]]:
         """A bound AdamW's, and its weights."""
@@ -68,9 +74,7 @@ LAYOUTS = {
 def checked_contenders(xp: Any, name: str, values: list[Any]) -> dict[str, Step]:
     """Its first step must give the bits of arrays that lie plainly."""
     layout = LAYOUTS[name]
-    (step, found), (plain, expected) = (
-        each.step(xp, values) for each in (layout, Layout(layout.format, _apart, _apart))
-    )
+    (step, found), (plain, expected) = (each.step(xp, values) for each in (layout, Layout(layout.format)))
     step(), plain()
     if not all(map(xp.array_equal, found, expected)):
         raise AssertionError(f"{name} got a wrong step")

@@ -11,14 +11,13 @@ template <class V>
 INLINE int lag() { return V::kScaled ? threadIdx.x % 32 * kRun<V> : 0; }
 
 template <class V, int kBlock>
-INLINE void step_dense(const Task<V>& task, Line line, unsigned staged) {
-  const Step<V> step = task.step;
+INLINE void step_dense(const Task<V> task, Line line, unsigned staged) {
   char* at[V::kOperands];
   locate<V>(at, task, nullptr, line.begin + threadIdx.x * kRun<V>, false);
   Stage<V, kBlock>::redirect(at, staged, threadIdx.x * kRun<V>);
 #pragma unroll 1
   for (int left = line.count - threadIdx.x * kRun<V>; left > -lag<V>(); left -= kBlock * kRun<V>) {
-    step.template apply<kRun<V>, Wide>(at, V::kScaled ? left : kRun<V>);
+    task.step.template apply<kRun<V>, Wide>(at, V::kScaled ? left : kRun<V>);
     for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kRun<V> * item_size<V>(k);
   }
 }
@@ -42,8 +41,8 @@ template <class V, int kBlock, int kChunk>
 INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, int count) {
   constexpr int kMost = Stage<V, kBlock>::kSlots;
 #pragma unroll 1
-  for (int done = 0; done < kChunk && done < count; done += kMost) {
-    const int length = min(count - done, kMost);
+  for (int done = 0; done == 0 || (kMost < kChunk && done < count); done += kMost) {
+    const int length = kMost < kChunk ? min(count - done, kMost) : count;
     const Line line = {begin + done, 0, length, length};
     const bool ragged = V::kAddressing == kDense && V::kScaled && length % (32 * kRun<V>);
     const unsigned staged = !is_stageable<V>(kGrad) ? 0 : ragged ? ~0u : task.route.staged;

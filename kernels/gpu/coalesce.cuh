@@ -4,7 +4,7 @@
 // its *carry* is the sum of those that it has. A second level of carries does the same for `radix` segments. The
 // first row of an index then adds at most `radix` terms of each level, however often the index repeats.
 #pragma once
-#include "../arithmetic.cuh"
+#include "../formats/narrow.cuh"
 
 namespace og {
 
@@ -38,7 +38,7 @@ struct Repeats {
     for (int term = 0; term <= last; ++term)
       for (int j = 0; j < kColumns; ++j) {
         const int64 own = min(column + j * threads_in_row(), width - 1);
-        sums[j] += kLevel ? carry(kLevel, first + term)[own] : values[order[row + term] * width + own];
+        sums[j] += kLevel ? carry(kLevel, first + term)[own] : double(values[order[row + term] * width + own]);
       }
   }
 

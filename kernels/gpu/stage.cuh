@@ -25,10 +25,13 @@ struct Stage {
     return reinterpret_cast<char*>(memory) + kRoom * bytes_before(k) + slot * item_size<V>(k);
   }
 
+  // Without scales, only the gradient can be among them.
+  static INLINE bool has(unsigned staged, int k) { return is_stageable<V>(k) && (V::kScaled ? staged >> k & 1 : staged); }
+
   // Has the operands with a bit in `staged` stepped in a slot.
   static INLINE void redirect(char* (&operands)[V::kOperands], unsigned staged, int slot) {
     UNROLL for (int k = 0; k < V::kOperands; ++k)
-      if (is_stageable<V>(k) && staged >> k & 1) operands[k] = at(k, slot);
+      if (has(staged, k)) operands[k] = at(k, slot);
   }
 };
 
@@ -63,7 +66,7 @@ INLINE void copy_straight(unsigned staged, char* const (&at)[V::kOperands], cons
     Bits* slots = reinterpret_cast<Bits*>(Stage<V, kBlock>::at(k, slot));
     // A thread's whole share of a transposed gradient fits its registers.
     constexpr int kBatch = V::kAddressing == kStrided && !V::kScaled && sizeof(Bits) <= 4 ? 16 : 8;
-    if (!V::kScaled || staged >> k & 1)
+    if (Stage<V, kBlock>::has(staged, k))
       copy_spaced<kBatch, kBack>(at[k] + first * stride, step * stride, slots, step, count);
   }
   if constexpr (k + 1 < V::kOperands) copy_straight<V, kBlock, kBack, k + 1>(staged, at, axes, first, slot, step, count);
@@ -86,7 +89,7 @@ INLINE void copy_line(const Task<V>& task, const Axis<V>* axes, unsigned staged,
     if (!locate(at, task, axes, line.begin + i, true)) continue;
     UNROLL for (int k = 0; k < V::kOperands; ++k) {
       char* slot = Stage<V, kBlock>::at(k, line.slot + i);
-      if (is_stageable<V>(k) && staged >> k & 1) copy(kBack ? at[k] : slot, kBack ? slot : at[k], item_size<V>(k));
+      if (Stage<V, kBlock>::has(staged, k)) copy(kBack ? at[k] : slot, kBack ? slot : at[k], item_size<V>(k));
     }
   }
 }

@@ -15,6 +15,12 @@ from ..table import AROUND, every_case, every_rule
 
 #: ResNet-50's 161 arrays, the large ones with a sixteenth of their rows.
 SHAPES = [(shape[0] // 16, *shape[1:]) if len(shape) > 1 else shape for shape in resnet50()]
+ALL_16 = {"rounding": "stochastic", "state_dtype": "bfloat16"}
+
+
+@pytest.fixture
+def bfloat16():
+    return pytest.importorskip("ml_dtypes").bfloat16
 
 
 def arrays(cupy, shapes=SHAPES):
@@ -177,21 +183,65 @@ def test_views_of_flat_buffers_keep_their_wide_accesses(cupy, trace):
     assert sum(launch.bytes_in_16_byte_accesses for launch in counts.launches) >= 0.98 * counts.bytes_moved
 
 
-@pytest.mark.parametrize(
-    ("options", "least"),
-    [({}, 26), ({"rounding": "stochastic", "state_dtype": "bfloat16"}, 14), ({"state_dtype": "int8"}, 12.5)],
-    ids=["compensated", "stochastic", "int8"],
-)
-def test_narrow_formats_move_the_least_bytes_in_wide_accesses(cupy, trace, options, least):
-    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
-    params, grads = ([ones(cupy, shape, bfloat16) for shape in SHAPES] for _ in range(2))
-    (opt := og.AdamW(params, grads=grads, **options)).step()
+def last_launch(trace, opt):
+    opt.step()
     with trace() as counts:
         opt.step()
-    _, apply = counts.launches
-    assert (counts.syncs, counts.uploads, apply.spilled_bytes) == (0, 0, 0)
-    assert counts.bytes_moved <= 1.03 * least * elements(SHAPES)
-    assert apply.bytes_in_16_byte_accesses >= 0.94 * counts.bytes_moved  # The scales of int8 are 4% of its bytes.
+    assert (len(counts.launches), counts.syncs, counts.uploads) == (2, 0, 0)
+    assert (counts.launches[-1].spilled_bytes, counts.launches[-1].local_accesses) == (0, 0)
+    return counts.launches[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "load", "registers"),
+    [({}, 26, 0.3, 72), (ALL_16, 14, 0.55, 72), ({"state_dtype": "int8"}, 12.5, 1, 128)],
+    ids=["compensated", "stochastic", "int8"],
+)
+def test_narrow_formats_are_bound_by_the_least_bytes(cupy, trace, bfloat16, options, least, load, registers):
+    params, grads = ([ones(cupy, shape, bfloat16) for shape in SHAPES] for _ in range(2))
+    apply = last_launch(trace, og.AdamW(params, grads=grads, **options))
+    assert apply.bytes_read + apply.bytes_written <= 1.03 * least * elements(SHAPES)
+    assert apply.coalescing >= 0.95
+    assert apply.registers <= registers
+    assert apply.main_loop.load <= load
+
+
+def test_a_transposed_gradient_is_read_in_whole_sectors(cupy, trace):
+    apply = last_launch(trace, og.AdamW(ones(cupy, (256, 384)), grads=ones(cupy, (384, 256)).T))
+    assert apply.coalescing >= 0.95
+    assert apply.instructions <= 45 * 256 * 384
+
+
+def test_unique_rows_move_in_wide_accesses(cupy, trace):
+    grad = og.Rows(cupy.arange(1000) * 3, ones(cupy, (1000, 64)), unique=True)
+    apply = last_launch(trace, og.Adam(ones(cupy, (3000, 64)), grads=grad))
+    assert apply.bytes_in_16_byte_accesses >= 0.9 * (apply.bytes_read + apply.bytes_written)
+    assert apply.instructions <= 40 * grad.values.size
+
+
+def test_no_thread_sums_all_the_repeats_of_a_row(cupy, trace):
+    opt = og.Adam(ones(cupy, (9, 64)), clip_norm=1)
+    opt.step(grad := og.Rows(cupy.zeros(9000, "int32"), ones(cupy, (9000, 64), "float16")))
+    with trace() as counts:
+        opt.step(grad)
+    assert len(counts.launches) <= 8
+    assert counts.downloads == 1
+    segments, *later = [each.bytes_read for each in counts.launches if each.name.startswith("og_coalesce")]
+    assert segments > 0.99 * grad.values.nbytes  # Each segment has threads of its own.
+    assert max(later) < grad.values.nbytes / 4
+
+
+@pytest.mark.parametrize("options", [{}, ALL_16, {"state_dtype": "int8"}], ids=["compensated", "stochastic", "int8"])
+@pytest.mark.parametrize("layout", ["flat gradients", "channels last"])
+def test_other_layouts_cost_less_than_twice_the_instructions(cupy, trace, bfloat16, layout, options):
+    def made(plain):
+        if layout == "channels last" and not plain:
+            return ones(cupy, (16, 3, 3, 256), bfloat16).transpose(0, 3, 1, 2)
+        return ones(cupy, 16 * 256 * 9 + 1 - plain, bfloat16)[1 - plain :].reshape(16, 256, 3, 3)
+
+    plain = last_launch(trace, og.AdamW(made(True), grads=made(True), **options))
+    other = last_launch(trace, og.AdamW(made(layout == "flat gradients"), grads=made(False), **options))
+    assert other.instructions < 2 * plain.instructions
 
 
 def test_a_function_that_rounds_stochastically_is_one_launch(cupy, trace):

@@ -14,7 +14,7 @@ import cupy
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, Layout
-from ...arrays.dtypes import computed, real_type
+from ...arrays.dtypes import real_type
 from ...arrays.layouts import is_aligned
 from ...errors import CaptureError
 from ...plan.passes import APPLY, PREPARE
@@ -81,15 +81,15 @@ class CudaBackend(Backend):
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         """kernels/gpu/coalesce.cuh explains it."""
         order, rows = cupy.argsort(indices, kind="stable"), len(indices)
-        values = cupy.ascontiguousarray(values, computed(values.dtype))
         distinct, sums = cupy.empty(rows + 2, np.int64), cupy.empty(values.shape, dtype)
-        given, summed = (array.reshape(-1).view(real_type(array.dtype)) for array in (values, sums))
-        width, radix = given.size // rows, max(math.ceil(rows ** (1 / 3)), _LEAST_RADIX)
+        given, summed = cupy.ascontiguousarray(values).ravel().view(np.uint8), sums.ravel().view(real_type(dtype))
+        width, radix = summed.size // rows, max(math.ceil(rows ** (1 / 3)), _LEAST_RADIX)
         counts = {1: -(-rows // radix), 2: -(-rows // radix**2), 0: rows}
         arrays = order, indices.take(order), given, cupy.empty((counts[1] + counts[2]) * width), distinct, summed
+        kernel = kernels.coalesce_kernel(real_type(values.dtype).name)
         for level, count in counts.items():
             if level == 0 or (count > 1 and width):
-                kernels.coalesce_kernel()(*arrays, radix, level, size=count * max(-(-width // 4), 1))
+                kernel(*arrays, width, radix, level, size=count * max(-(-width // 4), 1))
         least, greatest = distinct[rows:].get().tolist()
         return distinct[:rows], sums, (least, greatest)
 

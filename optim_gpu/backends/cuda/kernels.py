@@ -161,15 +161,15 @@ def direct_kernel(variant: Variant) -> Direct:
 
 
 @cache
-def coalesce_kernel() -> Kernel:
-    """Launched for each level of carries, and then with level 0 for the sums."""
+def coalesce_kernel(grad: str) -> Kernel:
+    """For values of this real type. Launched for each level of carries, and then with level 0 for the sums."""
     return _kernel(
         "og_coalesce",
         inlined("gpu/coalesce.cuh"),
-        "raw int64 order, raw I sorted, raw G values, raw float64 carries, raw int64 indices, raw T sums, "
-        "int64 radix, int32 level",
-        """const og::Repeats<I, G> repeats = {sorted.size(), values.size() / sorted.size(), radix, &order[0],
-                                           &sorted[0], &values[0], (double*)&carries[0]};
+        "raw int64 order, raw I sorted, raw uint8 values, raw float64 carries, raw int64 indices, raw T sums, "
+        "int64 width, int64 radix, int32 level",
+        f"""const og::Repeats<I, {C_TYPES[grad]}> repeats = {{sorted.size(), width, radix, &order[0], &sorted[0],
+            (const {C_TYPES[grad]}*)&values[0], (double*)&carries[0]}};
         if (level == 1) repeats.find_carry<1>(i);
         else if (level == 2) repeats.find_carry<2>(i);
         else repeats.find_sum(i, (og::int64*)&indices[0], (T*)&sums[0])""",
