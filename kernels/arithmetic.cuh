@@ -8,12 +8,12 @@
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED
-#define LAMBDA
+#define OG_INLINED
 #else
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")  // Unrolled first, a short loop would not be vectorised.
-#define LAMBDA __attribute__((always_inline))  // A loop vectorises only if all that it calls is inlined.
+#define OG_INLINED __attribute__((always_inline))  // for lambdas: a loop vectorises only if its calls are inlined
 #endif
 
 namespace og {
@@ -73,10 +73,15 @@ INLINE double widen(float x) {
 #endif
 }
 
-// Unlike fmax, this keeps a NaN on either side.
+// Unlike fmax and fmin, these keep a NaN on either side.
 template <class T>
 INLINE T maximum(T a, T b) {
   return a > b || a != a ? a : b;
+}
+
+template <class T>
+INLINE T minimum(T a, T b) {
+  return a < b || a != a ? a : b;
 }
 
 // -1, 0 or 1, and NaN for NaN.

@@ -31,14 +31,14 @@ struct Compensated {
       full[i] = values[i] == values[i] ? full[i] : kInfinity | kQuiet;
     }
     if constexpr (kIs<Narrow, BFloat16>) {  // Its remainder is the lower bits as they are.
-      store_rounded<Narrow, Access, N>(place.address, [&](int i) LAMBDA { return full[i] + kHalf; });
-      store_bits<Remainder, kDropped, Access, N>(place.companion, [&](int i) LAMBDA { return full[i]; });
+      store_rounded<Narrow, Access, N>(place.address, [&](int i) OG_INLINED { return full[i] + kHalf; });
+      store_bits<Remainder, kDropped, Access, N>(place.companion, [&](int i) OG_INLINED { return full[i]; });
     } else {  // A float16 may lose more, at the ends of its range.
       char weights[2 * N];
       float stored[N];
-      store_rounded<Narrow, Unaligned, N>(weights, [&](int i) LAMBDA { return (full[i] + kHalf) & -2 * kHalf; });
+      store_rounded<Narrow, Unaligned, N>(weights, [&](int i) OG_INLINED { return (full[i] + kHalf) & -2 * kHalf; });
       load<Narrow, Unaligned>(weights, stored), store<Narrow, Access>(place.address, stored);
-      store_bits<Remainder, kDropped, Access, N>(place.companion, [&](int i) LAMBDA {
+      store_bits<Remainder, kDropped, Access, N>(place.companion, [&](int i) OG_INLINED {
         return takes_offset(stored[i]) ? clamp(int(full[i] - bits_of(stored[i])), -kHalf, kHalf - 1) : 0;
       });
     }

@@ -51,7 +51,8 @@ INLINE void store_bits(char* address, Words word) {
   if constexpr (kFrom % 8 == 0 && sizeof stored >= 4) {
     unsigned pairs[N / 2];
     for (int i = 0; i < N / 2; ++i) pairs[i] = __byte_perm(word(2 * i), word(2 * i + 1), 0x5410 + kFrom / 8 * 0x1111);
-    for (int i = 0; sizeof(Stored) == 1 && i < N / 4; ++i) pairs[i] = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x6420);
+    if constexpr (sizeof(Stored) == 1)
+      for (int i = 0; i < N / 4; ++i) pairs[i] = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x6420);
     memcpy(stored, pairs, sizeof stored);
   } else {
     for (int i = 0; i < N; ++i) stored[i] = word(i) >> kFrom;

@@ -92,12 +92,13 @@ INLINE int least_of(Halves x) {
 
 template <class, int N>
 INLINE void load_bytes(const char* address, Halves (&halves)[N / 16]) {
-  store_bits<short, 0, Unaligned, N>(bytes_of(halves), [&](int i) LAMBDA { return Word<1>(address[i]); });
+  store_bits<short, 0, Unaligned, N>(bytes_of(halves), [&](int i) OG_INLINED { return Word<1>(address[i]); });
 }
 
 template <class, int N>
 INLINE void store_upper_bytes(char* address, Halves (&halves)[N]) {
-  store_bits<char, 8, Unaligned, 16 * N>(address, [&](int i) LAMBDA { return read_unaligned<Factor>(bytes_of(halves) + 2 * i); });
+  const auto half = [&](int i) OG_INLINED { return read_unaligned<Factor>(bytes_of(halves) + 2 * i); };
+  store_bits<char, 8, Unaligned, 16 * N>(address, half);
 }
 #endif
 

@@ -30,7 +30,8 @@ template <class Narrow>
 struct Stochastic : Plain<Narrow> {
   template <class Access, int N>
   static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
-    store_rounded<Narrow, Access, N>(place.address, [&](int i) LAMBDA { return stochastic<Narrow>(values[i], dither[i]); });
+    const auto rounded = [&](int i) OG_INLINED { return stochastic<Narrow>(values[i], dither[i]); };
+    store_rounded<Narrow, Access, N>(place.address, rounded);
   }
 };
 

@@ -22,8 +22,10 @@ struct Wide {
     float w[4];
     if constexpr (sizeof values == 16)
       asm volatile("ld.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(w[0]), "=f"(w[1]), "=f"(w[2]), "=f"(w[3]) : "l"(address));
-    else if constexpr (sizeof values == 8) asm volatile("ld.v2.f32 {%0, %1}, [%2];" : "=f"(w[0]), "=f"(w[1]) : "l"(address));
-    else asm volatile("ld.f32 %0, [%1];" : "=f"(w[0]) : "l"(address));
+    else if constexpr (sizeof values == 8)
+      asm volatile("ld.v2.f32 {%0, %1}, [%2];" : "=f"(w[0]), "=f"(w[1]) : "l"(address));
+    else
+      asm volatile("ld.f32 %0, [%1];" : "=f"(w[0]) : "l"(address));
     memcpy(values, w, sizeof values);
   }
   template <class S, int N>
@@ -32,8 +34,10 @@ struct Wide {
     memcpy(w, values, sizeof values);
     if constexpr (sizeof values == 16)
       asm volatile("st.v4.f32 [%4], {%0, %1, %2, %3};" ::"f"(w[0]), "f"(w[1]), "f"(w[2]), "f"(w[3]), "l"(address));
-    else if constexpr (sizeof values == 8) asm volatile("st.v2.f32 [%2], {%0, %1};" ::"f"(w[0]), "f"(w[1]), "l"(address));
-    else asm volatile("st.f32 [%1], %0;" ::"f"(w[0]), "l"(address));
+    else if constexpr (sizeof values == 8)
+      asm volatile("st.v2.f32 [%2], {%0, %1};" ::"f"(w[0]), "f"(w[1]), "l"(address));
+    else
+      asm volatile("st.f32 [%1], %0;" ::"f"(w[0]), "l"(address));
   }
 };
 

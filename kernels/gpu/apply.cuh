@@ -6,7 +6,7 @@
 
 namespace og {
 
-// How many runs' worth this thread is behind the first in its warp, if it has to keep up with that.
+// With scales, a thread goes on while the first in its warp has work. That one is so many elements before it.
 template <class V>
 INLINE int lag() { return V::kScaled ? threadIdx.x % 32 * kRun<V> : 0; }
 

@@ -27,7 +27,10 @@ struct Repeats {
   // Adds a level's terms for the rows from `row` to `end`, as far as they have this index.
   template <int kLevel>
   INLINE void add(double (&sums)[kColumns], int64 column, Index index, int64 row, int64 end) const {
-    const auto has = [&](int term) { return row + term * span(kLevel) < min(end, rows) && sorted[row + term * span(kLevel)] == index; };
+    const auto has = [&](int term) {
+      const int64 own = row + term * span(kLevel);
+      return own < min(end, rows) && sorted[own] == index;
+    };
     if (!has(0)) return;
     // With their number known beforehand, the terms' loads can overlap.
     int last = 0, leap = 1;

@@ -26,7 +26,9 @@ struct Stage {
   }
 
   // Without scales, only the gradient can be among them.
-  static INLINE bool has(unsigned staged, int k) { return is_stageable<V>(k) && (V::kScaled ? staged >> k & 1 : staged); }
+  static INLINE bool has(unsigned staged, int k) {
+    return is_stageable<V>(k) && (V::kScaled ? staged >> k & 1 : staged);
+  }
 
   // Has the operands with a bit in `staged` stepped in a slot.
   static INLINE void redirect(char* (&operands)[V::kOperands], unsigned staged, int slot) {
@@ -69,7 +71,8 @@ INLINE void copy_straight(unsigned staged, char* const (&at)[V::kOperands], cons
     if (Stage<V, kBlock>::has(staged, k))
       copy_spaced<kBatch, kBack>(at[k] + first * stride, step * stride, slots, step, count);
   }
-  if constexpr (k + 1 < V::kOperands) copy_straight<V, kBlock, kBack, k + 1>(staged, at, axes, first, slot, step, count);
+  if constexpr (k + 1 < V::kOperands)
+    copy_straight<V, kBlock, kBack, k + 1>(staged, at, axes, first, slot, step, count);
 }
 
 // Copies a line's elements `first`, `first + step` and so on to their slots, or back.
