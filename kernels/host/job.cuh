@@ -33,7 +33,7 @@ struct Batch {
 // `begin` is the first element of a part.
 struct Loops {
   int64 task_size;
-  int64 (*size)(const Job&, const Slot&);
+  int64 (*work)(const Job&, const Batch&, const Slot&);  // as a number of dense elements
   Squares (*measure)(const Job&, const Batch&, const Slot&, int64 begin);
   void (*prepare)(const Job&, const Batch&, void* tasks);
   // These two are null unless the rule asks for a trial. Its sums are the weights' and the step's.

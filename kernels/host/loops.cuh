@@ -1,9 +1,9 @@
 // A variant's loops on a CPU. Each covers one part of one array.
 #pragma once
 #include "../prepare.cuh"
+#include "rows.cuh"
 #include "runs.cuh"
-
-#define LAMBDA __attribute__((always_inline))  // A loop vectorises only if all that it calls is inlined.
+#include "tiles.cuh"
 
 namespace og {
 
@@ -40,6 +40,13 @@ struct Lanes {
 template <class V>
 int64 size_now(const Job& job, const Slot& slot) {
   return job.addresses[slot.index] == kAbsent ? 0 : slot.size_now<V>(job.header);
+}
+
+template <class V>
+int64 work(const Job& job, const Batch& batch, const Slot& slot) {
+  const int64 size = size_now<V>(job, slot);
+  if (V::kAddressing != kRows || size == 0) return size;
+  return size + kRowWork * (size / row_width(static_cast<const Axis<V>*>(batch.axes) + slot.first_axis, slot.axes));
 }
 
 template <class V>
@@ -145,10 +152,30 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
 }
 
 template <class V>
+INLINE void apply_run(const Step<V>& step, char* const* run, const int64* strides, int64 count) {
+  in_pieces<V>(run, strides, count, V::kWritten, [&](char* const* at, int64, int64 length) {
+    apply_adjacent(step, at, length, strides[V::kOperands - 1]);
+  });
+}
+
+template <class V>
+INLINE void apply_short_rows(const Task<V>& task, const Axis<V>* axes, int64 begin) {
+  const int64 width = row_width(axes, task.axes);
+  if constexpr (V::kIndex < 0) {  // Noise needs evenly spaced indices, which gathered rows do not have.
+    const auto step = [&](char* const* at, int64 count) { apply_adjacent(task.step, at, count, 0); };
+    if (width == 1) return in_gathered_rows(task, axes, begin, 1, step);  // As a constant, it takes the loops away.
+    if (width < kNarrow) return in_gathered_rows(task, axes, begin, width, step);
+  }
+  for_each_row(task, axes, begin, width, [&](char* const* at) { apply_run(task.step, at, axes[0].stride, width); });
+}
+
+template <class V>
 void apply_part(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   if (begin >= task.size) return;
   const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
+  if constexpr (V::kAddressing == kRows && !V::kScaled)
+    if (has_short_rows(axes, task.axes)) return apply_short_rows(task, axes, begin);
   const auto each_run = [&](auto visit) {
     for_each_run<V>(task.address, begin, task.size, axes, task.axes, task.rows, true, visit);
   };
@@ -164,9 +191,7 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
     });
   } else {
     const auto step_run = [&](char* const* run, const int64* strides, int64, int64 count) {
-      in_pieces<V>(run, strides, count, V::kWritten, [&](char* const* at, int64, int64 length) {
-        apply_adjacent(task.step, at, length, strides[V::kOperands - 1]);
-      });
+      apply_run(task.step, run, strides, count);
     };
     if (transposed(axes, task.axes)) for_each_tile_row(task, axes, begin, step_run);
     else each_run(step_run);
@@ -175,7 +200,7 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
 
 template <class V>
 constexpr Loops loops() {
-  Loops all = {sizeof(Task<V>), size_now<V>, measure_part<V>, prepare_batch<V>, nullptr, nullptr, apply_part<V>};
+  Loops all = {sizeof(Task<V>), work<V>, measure_part<V>, prepare_batch<V>, nullptr, nullptr, apply_part<V>};
   if constexpr (V::kTrial) all.trial = trial_part<V>, all.adapt = adapt<V>;
   return all;
 }

@@ -18,7 +18,7 @@ struct Program {
 template <class Visit>
 void for_each_part(const Job& job, const Batch& batch, int64 threads, bool flush, Visit visit) {
   int64 elements = 0;
-  for (int64 i = 0; threads > 1 && i < batch.count; ++i) elements += batch.loops->size(job, batch.slots[i]);
+  for (int64 i = 0; threads > 1 && i < batch.count; ++i) elements += batch.loops->work(job, batch, batch.slots[i]);
   const int64 worthwhile = elements / kThreadShare;
   in_parallel(threads < worthwhile ? threads : worthwhile, batch.parts(), flush, [&](int64 part, int64 end) {
     int64 i = 0;

@@ -3,14 +3,36 @@
 #include "../walk.cuh"
 #include "job.cuh"
 
+#define LAMBDA __attribute__((always_inline))  // A loop vectorises only if all that it calls is inlined.
+
 namespace og {
+
+INLINE int64 part_end(int64 begin, int64 size) { return size < begin + kPart ? size : begin + kPart; }
+
+// The elements in each of a sparse gradient's rows.
+template <class V>
+INLINE int64 row_width(const Axis<V>* axes, int rank) {
+  int64 width = 1;
+  for (int a = 0; a + 1 < rank; ++a) width *= axes[a].extent;
+  return width;
+}
+
+constexpr int kLine = 64;  // a cache line's bytes
+
+// Asks for some bytes ahead of their use. They need not lie in any array.
+INLINE void prefetch(const char* address, int64 offset, int64 bytes) {
+  const auto fetch = [&](int64 byte) LAMBDA { __builtin_prefetch(reinterpret_cast<char*>(uint64(address) + byte)); };
+  fetch(offset);
+  ROLLED for (int64 byte = kLine; byte < bytes; byte += kLine) fetch(offset + byte);
+  if (bytes > 8) fetch(offset + bytes - 1);  // One element seldom reaches into another line.
+}
 
 // Calls visit(at, strides, first, count) for each run of a part. An array without axes is one run.
 // With `any_order`, runs go along the second axis where the innermost is too short to pay for them.
 template <class V, class Visit>
 INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 size, const Axis<V>* axes, int rank,
                          const Selection* rows, bool any_order, Visit visit) {
-  const int64 end = size < begin + kPart ? size : begin + kPart;
+  const int64 end = part_end(begin, size);
   const int straight = rank - (V::kAddressing == kRows);  // the axes that have a stride
   const bool across = any_order && straight > 1 && axes[0].extent < 16 && axes[0].extent < axes[1].extent;
   const int64 pitch = across ? axes[0].extent : 1, extent = straight ? axes[across].extent : 1;
@@ -47,7 +69,7 @@ INLINE void in_pieces(char* const* start, const int64* strides, int64 count, uns
   for (int k = 0; k < V::kOperands; ++k) gapped |= (V::has(k) && strides[k] != item_size<V>(k)) << k;
   if (!gapped || count == 1) return visit(start, 0, count);
 
-  alignas(64) char buffer[V::kOperands][kPiece * sizeof(double)];
+  alignas(kLine) char buffer[V::kOperands][kPiece * sizeof(double)];
   for (int64 first = 0; first < count; first += kPiece) {
     const int64 length = count - first < kPiece ? count - first : kPiece;
     char* at[V::kOperands];
@@ -64,55 +86,11 @@ INLINE void in_pieces(char* const* start, const int64* strides, int64 count, uns
   }
 }
 
-constexpr int kTileRows = 16, kTileBytes = 4096;
-
-// Whether the gradient alone is adjacent along the second axis, so that each run would fetch all its lines anew.
-template <class V>
-INLINE bool transposed(const Axis<V>* axes, int rank) {
-  return V::kAddressing != kRows && rank > 1 && axes[1].stride[kGrad] == item_size<V>(kGrad) &&
-         axes[0].extent >= 4 * kTileRows && axes[1].extent >= kTileRows;
-}
-
-// As for_each_run, but each part stands for a share of the array's tiles. A tile's gradient is turned into a buffer,
-// which other steps should not have on their stack.
-template <class V, class Visit>
-__attribute__((noinline)) void for_each_tile_row(const Task<V>& task, const Axis<V>* axes, int64 begin, Visit visit) {
-  constexpr int kSize = item_size<V>(kGrad), kColumns = kTileBytes / kSize;
-  const int64 width = axes[0].extent, height = axes[1].extent, pitch = axes[0].stride[kGrad];
-  const int64 across = (width + kColumns - 1) / kColumns, down = (height + kTileRows - 1) / kTileRows;
-  const int64 tiles = task.size / (width * height) * down * across, parts = (task.size + kPart - 1) / kPart;
-  const auto first_tile = [&](int64 part) { return int64(__int128(tiles) * part / parts); };
-  alignas(64) char buffer[kTileRows][kTileBytes + 64];  // Rows a power of two apart would evict each other.
-  for (int64 tile = first_tile(begin / kPart), end = first_tile(begin / kPart + 1); tile < end; ++tile) {
-    const int64 left = tile % across * kColumns, top = tile / across % down * kTileRows;
-    const int64 columns = width - left < kColumns ? width - left : kColumns;
-    const int64 rows = height - top < kTileRows ? height - top : kTileRows;
-    char* at[V::kOperands];
-    int64 strides[V::kOperands];
-    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k], strides[k] = k == kGrad ? kSize : axes[0].stride[k];
-    seek<V, uint64>(at, (tile / across / down * height + top) * width + left, axes, task.axes, nullptr);
-    for (int64 column = 0; column < columns; ++column) {
-      char* line = at[kGrad] + column * pitch;
-      __builtin_prefetch(reinterpret_cast<char*>(uint64(line) + 16 * pitch));
-      __builtin_prefetch(reinterpret_cast<char*>(uint64(line) + 16 * pitch + kTileRows * kSize - 1));
-      for (int64 row = 0; row < rows; ++row) memcpy(buffer[row] + column * kSize, line + row * kSize, kSize);
-      if (V::kZeroGrad) __builtin_memset(line, 0, rows * kSize);
-    }
-    for (int64 row = 0; row < rows; ++row) {
-      at[kGrad] = buffer[row];
-      visit(at, strides, 0, columns);
-      for (int k = 0; k < V::kOperands; ++k) at[k] = reinterpret_cast<char*>(uint64(at[k]) + axes[1].stride[k]);
-    }
-  }
-}
-
 // The same as in_pieces where elements share scales, which may span runs. A short piece is visited in a buffer.
 template <class V, class Visit>
 INLINE void in_scaled_pieces(const Task<V>& task, const Axis<V>* axes, int64 begin, unsigned written, Visit visit) {
-  const int64 end = task.size < begin + kPart ? task.size : begin + kPart;
-  int64 row = V::kAddressing == kRows ? 1 : task.size;
-  for (int a = 0; V::kAddressing == kRows && a + 1 < task.axes; ++a) row *= axes[a].extent;
-  alignas(64) char buffer[V::kOperands][kPiece * sizeof(double)];
+  const int64 end = part_end(begin, task.size), row = V::kAddressing == kRows ? row_width(axes, task.axes) : task.size;
+  alignas(kLine) char buffer[V::kOperands][kPiece * sizeof(double)];
   for (int64 first = begin, count; first < end; first += count) {
     count = end - first < kPiece ? end - first : kPiece;
     if (V::kAddressing == kRows && count > row - first % row) count = row - first % row;

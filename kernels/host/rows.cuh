@@ -1,0 +1,70 @@
+// How a CPU covers a sparse gradient's short rows, which lie scattered and may not even fill a vector.
+#pragma once
+#include "runs.cuh"
+
+namespace og {
+
+constexpr int kRowWork = 16;  // Finding a row takes about as long as stepping this many dense elements.
+constexpr int kNarrow = 16;   // Rows with fewer elements are stepped many at a time.
+
+// Whether each row is one short run.
+template <class V>
+INLINE bool has_short_rows(const Axis<V>* axes, int rank) {
+  return rank <= 2 && row_width(axes, rank) <= kPiece;
+}
+
+// Calls visit(at) for each row that begins in a part and is in the table. Later rows are fetched meanwhile.
+template <class V, class Visit>
+INLINE void for_each_row(const Task<V>& task, const Axis<V>* axes, int64 begin, int64 width, Visit visit) {
+  const int64 first = (begin + width - 1) / width, end = (part_end(begin, task.size) + width - 1) / width;
+  const int64 ahead = 4 + 1024 / (kRowWork + width);  // enough work to cover the memory's latency
+  // As copies, these need not be read again after each store.
+  const Axis<V> outermost = axes[task.axes - 1];
+  const Selection rows = *task.rows;
+  char *start[V::kOperands], *at[V::kOperands];
+  for (int k = 0; k < V::kOperands; ++k) start[k] = task.address[k];
+  const auto find = [&](int64 row) LAMBDA {
+    for (int k = 0; k < V::kOperands; ++k) at[k] = start[k];
+    return seek<V, uint64>(at, row, &outermost, 1, &rows);
+  };
+  for (int64 row = first - ahead; row < end; ++row) {
+    if (row + ahead < end && find(row + ahead))
+      UNROLL for (int k = kParam; k < V::kOperands; ++k)
+        if (V::has(k)) prefetch(at[k], 0, width * item_size<V>(k));
+    if (row >= first && find(row)) visit(at);
+  }
+}
+
+// Calls visit(at, count) with the elements of many narrow rows, which lie side by side in a buffer meanwhile.
+template <class V, class Visit>
+INLINE void in_gathered_rows(const Task<V>& task, const Axis<V>* axes, int64 begin, int64 width, Visit visit) {
+  constexpr int kRoom = 128;
+  alignas(kLine) char buffer[V::kOperands][kRoom * sizeof(double)];
+  char *adjacent[V::kOperands], *found[kRoom][V::kOperands];
+  for (int k = 0; k < V::kOperands; ++k) adjacent[k] = buffer[k];
+  const Axis<V> innermost = axes[0];
+  const auto pass = [&](int64 row, char* const* at, bool back) LAMBDA {
+    ROLLED for (int64 column = 0; column < width; ++column)
+      UNROLL for (int k = 0; k < V::kOperands; ++k) {
+        const int size = item_size<V>(k);
+        char* own = buffer[k] + (row * width + column) * size;
+        if (V::has(k) && !back) memcpy(own, at[k] + column * innermost.stride[k], size);
+        if (V::has(k) && back && V::kWritten >> k & 1) memcpy(at[k] + column * innermost.stride[k], own, size);
+      }
+  };
+  int64 count = 0;
+  const auto flush = [&]() LAMBDA {
+    visit(adjacent, count * width);
+    ROLLED for (int64 row = 0; row < count; ++row) pass(row, found[row], true);
+    count = 0;
+  };
+  for_each_row(task, axes, begin, width, [&](char* const* at) LAMBDA {
+    if ((count + 1) * width > kRoom) flush();
+    UNROLL for (int k = 0; k < V::kOperands; ++k)
+      if (V::has(k) && V::kWritten >> k & 1) found[count][k] = at[k];
+    pass(count++, at, false);
+  });
+  flush();
+}
+
+}  // namespace og
