@@ -12,7 +12,7 @@ from ...arrays.descriptors import Array, Descriptors, Layout
 from ...plan.planner import Plan
 from ...plan.settings import StepValues
 from ..base import Backend, Bookkeeping, Program, in_every_part
-from .chunks import CHUNK_BYTES
+from .coalesce import coalesce
 from .passes import RUNNERS, Passes
 
 
@@ -37,19 +37,7 @@ class NumpyBackend(Backend):
         return made
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-        ordered = np.sort(indices)  # ten times as quick as what follows
-        if (ordered[1:] != ordered[:-1]).all():
-            return indices, np.ascontiguousarray(values, dtype), (int(ordered[0]), int(ordered[-1]))
-        distinct, firsts, places = np.unique(indices, return_index=True, return_inverse=True)
-        sums = values[firsts]
-        if sums.size:
-            repeats, width = np.delete(np.arange(len(indices)), firsts), sums[0].size
-            sums = sums.astype(np.result_type(values, np.float64), order="C")
-            # np.add.at is quick only in one dimension.
-            for rows in np.array_split(repeats, 1 + repeats.size * width * 8 // CHUNK_BYTES):
-                flat = places[rows, None] * width + np.arange(width)
-                np.add.at(sums.reshape(-1), flat.ravel(), values[rows].astype(sums.dtype).ravel())
-        return distinct, np.ascontiguousarray(sums, dtype), (int(distinct[0]), int(distinct[-1]))
+        return coalesce(indices, values, dtype)
 
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         return NumpyProgram(plan, targets, bookkeeping)
