@@ -48,6 +48,10 @@ class Formula(NamedTuple):
     def apply(self, grad: Chunk, weight: Chunk, exp_avg: Chunk, exp_avg_sq: Chunk, out: Chunk, spare: Chunk) -> None:
         average(exp_avg, self.beta1, self.one_minus_beta1, grad, out)
         average_square(exp_avg_sq, self.beta2, self.one_minus_beta2, grad, out)
+        self.step_from_state(weight, exp_avg, exp_avg_sq, out, spare)
+
+    def step_from_state(self, weight: Chunk, exp_avg: Chunk, exp_avg_sq: Chunk, out: Chunk, spare: Chunk) -> None:
+        """The rest of `apply`. After a trial that has advanced the state, the NumPy backend calls only this."""
         np.divide(exp_avg, root(exp_avg_sq, 0, self.eps, out), out=out)
         out *= self.correction
         if self.weight_decay:

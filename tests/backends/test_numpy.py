@@ -3,7 +3,9 @@ import pytest
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
+from optim_gpu.backends.numpy import apply
 
+from ..support import everything, normal
 from ..table import every_rule
 
 
@@ -24,3 +26,21 @@ def test_the_callers_error_mode_cannot_stop_a_step_halfway():
     with np.errstate(all="raise"):
         og.Adam(params, lr=0.1, backend="numpy").step([np.full(2, np.inf, "float32"), np.ones(2, "float32")])
     assert params[1] == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("order", "CF")
+def test_a_trial_that_keeps_its_state_gives_the_bits_of_one_on_copies(dtype, order, monkeypatch):
+    def trained():
+        rng = np.random.default_rng(0)
+        params = [normal(rng, shape, dtype) for shape in ((300, 500), (0, 2), (3, 1))]
+        options = {"weight_decay": 0.1, "clip_norm": 9, "ema_decay": 0.5, "zero_grad": True, "skip_nonfinite": True}
+        opt = og.LAMB(params, backend="numpy", **options)
+        for factor in (1, np.nan, 2):
+            opt.step(grads := [np.asarray(normal(rng, each.shape, dtype) * factor, order=order) for each in params])
+            assert not any(grad.any() for grad in grads)
+        return everything(opt)
+
+    kept = trained()
+    monkeypatch.setattr(apply, "_trial_advances", lambda variant: False)
+    assert kept == trained()

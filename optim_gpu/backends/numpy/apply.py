@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -25,15 +25,28 @@ Stepped: TypeAlias = Sequence[tuple[list[Array], Slot]]
 
 
 def trial(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Array) -> None:
-    """Take each step on copies, and add up the squares of the weights and of that step."""
-    split = _Splitter(variant, arrays)
+    """Work out each step, and add up its squares and the weights'. Unless the trial advances, it works on copies."""
+    split, advances = _Splitter(variant, arrays), _trial_advances(variant)
     for given, slot in arrays:
         if slot.param in steps and slot.walk.size:
             read = [None if k in (UPDATE, variant.operands.average) else each for k, each in enumerate(given)]
-            for grad, *targets in split(None, read):
-                copies: list[Any] = [grad, *(None if chunk is None else chunk.copy() for chunk in targets)]
-                update = steps[slot.param].take(variant, copies, [*split.scratch[:, : len(grad)]])
-                sums[slot.param] += [squares_of(chunk, 1, Bookkeeping()) for chunk in (copies[PARAM], update)]
+            for chunks in split(None, read):
+                if not advances:
+                    chunks[PARAM:] = [None if chunk is None else chunk.copy() for chunk in chunks[PARAM:]]
+                update = steps[slot.param].take(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]])
+                sums[slot.param] += [squares_of(chunk, 1, Bookkeeping()) for chunk in (chunks[PARAM], update)]
+
+
+def _trial_advances(variant: Variant) -> bool:
+    """Whether the trial keeps the state that it works out, which saves the apply pass most of its arithmetic.
+
+    The formula must be able to find its step from that state, and storing must not round it.
+    """
+    rule, table = variant.rule, variant.operands
+    if not (variant.trial and rule.prepares_on_host and hasattr(rule.formula, "step_from_state")):
+        return False
+    unrounded = all(table[k].dtype == variant.real for k in (PARAM, *table.states))
+    return unrounded and all(each.format == PLAIN for each in table)
 
 
 def adapted(step: Step, sums: Array) -> Step:
@@ -43,7 +56,7 @@ def adapted(step: Step, sums: Array) -> Step:
 
 def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: Descriptors) -> None:
     """Step each slot's operands. One without a step may only have its gradient zeroed."""
-    split = _Splitter(variant, arrays)
+    split, advanced = _Splitter(variant, arrays), _trial_advances(variant)
     for operands, slot in arrays:
         if slot.param not in steps:
             if variant.zero_grad:
@@ -58,7 +71,7 @@ def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: D
             else:
                 parts = split(step.key, operands)
             for chunks in parts:
-                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]])
+                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
 
 
 class _Splitter:
@@ -73,7 +86,7 @@ class _Splitter:
         self._plain = sliced if alike else buffered
 
     def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
-        """Without the noise's `key`, the chunks are only read."""
+        """Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""
         length = min(self.length, _COPIED) if self._converts or key is None else self.length
         if self._converts:
             return converted(self._variant, operands, length, key, rows)

@@ -19,7 +19,8 @@ _UP, _DOWN = 2.0**600, 2.0**-600
 def squares_of(chunk: Chunk, scale: float, bookkeeping: Bookkeeping) -> Squares:
     if bookkeeping.skip_nonfinite and scale < 1 and abs(chunk).max() > float(np.finfo(chunk.dtype).max) * scale:
         return np.array([0, np.inf, 0])  # as it would be once it is unscaled
-    usual = np.square(chunk, dtype=np.float64).sum()
+    wide = chunk.astype(np.float64, copy=False)  # A ufunc's own cast is slower.
+    usual = np.add.reduce(np.square(wide, out=None if wide is chunk else wide))
     # In this range nothing overflowed, and what underflowed is too small to count.
     if chunk.dtype == np.float32 or 2.0**-700 < usual < 2.0**800:
         return np.array([0, usual, 0])

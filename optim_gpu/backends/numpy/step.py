@@ -94,9 +94,17 @@ class Step(NamedTuple):
         self.rule.apply(*inputs, *map(chunks.__getitem__, variant.operands.states), out=update, spare=spare)
         return update
 
-    def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> None:
+    def take_again(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
+        """Return the rule's step, where a trial has already decayed the weights and advanced the state."""
+        _, update, spare = scratch
+        states = map(chunks.__getitem__, variant.operands.states)
+        self.rule.step_from_state(chunks[PARAM], *states, out=update, spare=spare)
+        return update
+
+    def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk], advanced: bool) -> None:
+        """`advanced` says that a trial has kept what `take` wrote."""
         param, update_out, ema = chunks[PARAM], chunks[UPDATE], chunks[variant.operands.average]
-        update, spare = self.take(variant, chunks, scratch), scratch[-1]
+        update, spare = (self.take_again if advanced else self.take)(variant, chunks, scratch), scratch[-1]
         if param is not None:
             param -= update
             if self.low > -math.inf or self.high < math.inf:
