@@ -18,7 +18,7 @@ from bench.harness.measure import peak_bytes
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
 from optim_gpu.options.table import Switches
-from optim_gpu.plan.planner import make_plan
+from optim_gpu.plan.planner import RowsLayout, make_plan
 
 from ..support import everything, normal
 from ..table import AROUND, CASES
@@ -181,13 +181,15 @@ def test_a_gradient_that_changes_in_place_is_read_anew():
 
 
 @pytest.mark.parametrize("cxx", ["g++", "clang++", "aarch64-linux-gnu-g++"])
-def test_each_installed_compiler_takes_the_source_without_a_warning(cxx):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_each_installed_compiler_takes_the_source_without_a_warning(cxx, sparse):
     if not shutil.which(cxx):
         pytest.skip(f"needs {cxx}")
     flags = [flag for flag in native_compiler.flags() if not flag.startswith("-m")]
     grad, array = (((3,), (16,), np.dtype(dtype), -1) for dtype in ("float64", "float32"))
     switches = Switches(zero_grad=True, conditioned=True)
-    (variant,) = make_plan(og.LAMB._rule, [grad], [array] * 5, [switches]).batches
+    rule, grad = (og.Adam._rule, RowsLayout(grad)) if sparse else (og.LAMB._rule, grad)
+    (variant,) = make_plan(rule, [grad], [array] * (5 + sparse), [switches]).batches
     source = f"#define OG_OBJECT_SIZE 16\n{assemble(variant, 'host/loops.cuh')}og::Loops loops = og::loops<V>();"
     for each in (source, "#define OG_OBJECT_SIZE 16\n" + inlined("host/passes.cuh", "host/scan.cuh")):
         command = [cxx, *flags, "-Werror", "-fsyntax-only", "-xc++", "-"]
