@@ -52,13 +52,15 @@ struct Tile {
   INLINE void fill(char* grad, int64 pitch, int rows, int columns, bool zero_grad) {
     constexpr int N = 16 / kSize, kColumnsAhead = 32;
     for (int left = 0; left < columns; left += N) {
-      int top = 0;
-      for (; left + N <= columns && top + N <= rows; top += N)
+      const int right = left + N < columns ? left + N : columns;
+      const int squared = right - left == N ? rows / N * N : 0;  // the rows that whole squares cover
+      for (int top = 0; top < squared; top += N)
         turn_square<kSize>(row[top] + left * kSize, sizeof row[0], grad + left * pitch + top * kSize, pitch);
-      ROLLED for (int column = left; column < left + N && column < columns; ++column) {
+      ROLLED for (int column = left; column < right; ++column) {
         char* line = grad + column * pitch;
         prefetch(line, kColumnsAhead * pitch, rows * kSize);
-        if (top < rows) move(row[top] + column * kSize, sizeof row[0], line + top * kSize, kSize, rows - top, kSize);
+        if (squared < rows)
+          move(row[squared] + column * kSize, sizeof row[0], line + squared * kSize, kSize, rows - squared, kSize);
         if (zero_grad) __builtin_memset(line, 0, rows * kSize);
       }
     }
