@@ -18,10 +18,14 @@ INLINE int64 row_width(const Axis<V>* axes, int rank) {
 }
 
 constexpr int kLine = 64;  // a cache line's bytes
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };  // as __builtin_prefetch numbers them
 
 // Asks for some bytes ahead of their use. They need not lie in any array.
+template <Cache kCache = kFirstLevel>
 INLINE void prefetch(const char* address, int64 offset, int64 bytes) {
-  const auto fetch = [&](int64 byte) LAMBDA { __builtin_prefetch(reinterpret_cast<char*>(uint64(address) + byte)); };
+  const auto fetch = [&](int64 byte) LAMBDA {
+    __builtin_prefetch(reinterpret_cast<char*>(uint64(address) + byte), 0, kCache);
+  };
   fetch(offset);
   ROLLED for (int64 byte = kLine; byte < bytes; byte += kLine) fetch(offset + byte);
   if (bytes > 8) fetch(offset + bytes - 1);  // One element seldom reaches into another line.

@@ -50,7 +50,7 @@ struct Tile {
 
   // The gradient's columns are adjacent elements, and lie `pitch` apart.
   INLINE void fill(char* grad, int64 pitch, int rows, int columns, bool zero_grad) {
-    constexpr int N = 16 / kSize, kColumnsAhead = 32;
+    constexpr int N = 16 / kSize, kColumnsAhead = 16;
     for (int left = 0; left < columns; left += N) {
       const int right = left + N < columns ? left + N : columns;
       const int squared = right - left == N ? rows / N * N : 0;  // the rows that whole squares cover
@@ -71,29 +71,39 @@ struct Tile {
 // have no tile on their stack.
 template <class V, class Visit>
 __attribute__((noinline)) void for_each_tile_row(const Task<V>& task, const Axis<V>* axes, int64 begin, Visit visit) {
-  Tile<item_size<V>(kGrad)> tile;
-  constexpr int kHeight = tile.kRows, kWidth = tile.kColumns, kRowsAhead = 4;
-  const int64 width = axes[0].extent, height = axes[1].extent;
+  constexpr int kSize = item_size<V>(kGrad), kHeight = Tile<kSize>::kRows, kWidth = Tile<kSize>::kColumns;
+  constexpr int kRowsAhead = 4, kStrip = 32;
+  const int64 width = axes[0].extent, height = axes[1].extent, pitch = axes[0].stride[kGrad];
   const int64 across = (width + kWidth - 1) / kWidth, down = (height + kHeight - 1) / kHeight;
   const int64 tiles = task.size / (width * height) * down * across, parts = (task.size + kPart - 1) / kPart;
-  const auto first_tile = [&](int64 part) { return int64(__int128(tiles) * part / parts); };
-  int64 strides[V::kOperands];
-  for (int k = 0; k < V::kOperands; ++k) strides[k] = k == kGrad ? item_size<V>(k) : axes[0].stride[k];
+  const auto first_tile = [&](int64 part) {
+    const int64 share = __int128(tiles) * part / parts;
+    return share - share % across % kStrip;  // Tiles side by side share cache lines, so one thread takes a strip.
+  };
+  Tile<kSize> tile;
   for (int64 n = first_tile(begin / kPart), end = first_tile(begin / kPart + 1); n < end; ++n) {
     const int64 left = n % across * kWidth, top = n / across % down * kHeight;
     const int columns = width - left < kWidth ? width - left : kWidth;
     const int rows = height - top < kHeight ? height - top : kHeight;
     char* at[V::kOperands];
-    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k];
+    int64 strides[V::kOperands], to_next[V::kOperands];  // The next tile is to the right, or the first one below.
+    for (int k = 0; k < V::kOperands; ++k) {
+      at[k] = task.address[k], strides[k] = k == kGrad ? kSize : axes[0].stride[k];
+      to_next[k] = left + columns < width ? columns * axes[0].stride[k]
+                                          : rows * axes[1].stride[k] - left * axes[0].stride[k];
+    }
     seek<V, uint64>(at, (n / across / down * height + top) * width + left, axes, task.axes, nullptr);
-    tile.fill(at[kGrad], axes[0].stride[kGrad], rows, columns, V::kZeroGrad);
+    char* const grad = at[kGrad];
+    tile.fill(grad, pitch, rows, columns, V::kZeroGrad);
     for (int row = 0; row < rows; ++row) {
-      // The processor does not foresee such short runs. After the last rows come the first of the tile to the right.
-      const int beyond = row + kRowsAhead >= rows;
+      // The processor does not foresee such short runs. Each row asks for a later one, and for its share of the
+      // next tile's gradient.
       for (int k = kParam; k < V::kOperands; ++k) {
-        const int64 ahead = (kRowsAhead - beyond * rows) * axes[1].stride[k] + beyond * kWidth * strides[k];
-        if (V::has(k)) prefetch(at[k], ahead, columns * item_size<V>(k));
+        const int64 down_one = axes[1].stride[k], wrap = row + kRowsAhead < rows ? 0 : to_next[k] - rows * down_one;
+        if (V::has(k)) prefetch(at[k], kRowsAhead * down_one + wrap, columns * item_size<V>(k));
       }
+      for (int i = 0; i < kWidth / kHeight; ++i)
+        prefetch<kSecondLevel>(grad, to_next[kGrad] + (row * (kWidth / kHeight) + i) * pitch, rows * kSize);
       at[kGrad] = tile.row[row];
       visit(at, strides, 0, columns);
       for (int k = 0; k < V::kOperands; ++k) at[k] = reinterpret_cast<char*>(uint64(at[k]) + axes[1].stride[k]);

@@ -28,7 +28,7 @@ def stepped(param, grad, options):
 
 
 @every_format
-@pytest.mark.parametrize("shape", [(16, 64), (17, 65), (64, 128), (129, 129), (131, 263), (3, 67, 135), (700, 801)])
+@pytest.mark.parametrize("shape", [(16, 64), (17, 65), (64, 128), (129, 129), (131, 263), (3, 67, 135), (130, 4300)])
 def test_whole_and_ragged_tiles_give_the_bits_of_a_plain_gradient(dtype, grad_dtype, options, shape):
     og.set_num_threads(3)
     rng, order = np.random.default_rng(0), [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
