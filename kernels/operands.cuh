@@ -18,7 +18,7 @@
 //   kScaled            whether some format has scales, so that kPerScale elements are stepped together
 //   kReadsWeights, kOwnsDecay, kTrial   as the rule declares them
 //   kConditioned       whether the step may scale, clip, bound or skip
-//   kZeroGrad, kAddressing
+//   kHasFloat16, kZeroGrad, kAddressing
 #pragma once
 #include "formats/plain.cuh"
 

@@ -15,7 +15,7 @@ INLINE unsigned stochastic(float x, unsigned noise) {
         : "+r"(bits) : "f"(abs(x)), "f"(float_of(Narrow::kMost)), "r"(noise));
     return bits;
 #else
-    return abs(x) < float_of(Narrow::kMost) ? bits + (noise >> 16) : bits;
+    return bits + (noise >> 16 & -unsigned(abs(x) < float_of(Narrow::kMost)));
 #endif
   } else {
     // Lifted into the lowest binade, float16's subnormals keep their spacing.

@@ -54,7 +54,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
   using T = typename V::T;
   using Grad = typename V::Grad;
   const T greatest = job.header.guard.greatest<T>(job.grad_scale());
-  const auto read = [&](const char* address) LAMBDA {
+  const auto read = [&](const char* address) OG_INLINED {
     T x[1];
     load<Grad, Unaligned>(address, x);
     return or_infinite(x[0], greatest);
@@ -67,7 +67,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
                   [&](char* const* at, const int64* strides, int64 first, int64 count) {
     const char* grad = at[kGrad];
     if (strides[kGrad] == sizeof(Grad))
-      Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA { lanes.add(lane, read(grad + i * sizeof(Grad))); });
+      Lanes::deal(first, count, [&](int lane, int64 i) OG_INLINED { lanes.add(lane, read(grad + i * sizeof(Grad))); });
     else
       for (int64 i = 0; i < count; ++i) lanes.add((first + i) % Lanes::kCount, read(grad + i * strides[kGrad]));
   });
@@ -81,12 +81,11 @@ void prepare_batch(const Job& job, const Batch& batch, void* tasks) {
             static_cast<Task<V>*>(tasks)[i]);
 }
 
-// Element i of adjacent operands. Their indices in C order may be further apart, and only 32 bits of those count.
+// Element i of adjacent operands. Only 32 bits of its index in C order count, and a loop is quicker with no more.
 template <class V>
-INLINE void locate(char* (&at)[V::kOperands], char* const* start, int64 i, unsigned index_stride) {
+INLINE void locate(char* (&at)[V::kOperands], char* const* start, int64 i, unsigned index) {
   for (int k = 0; k < V::kOperands; ++k) at[k] = start[k] + i * item_size<V>(k);
-  if constexpr (V::kIndex >= 0)
-    at[V::kIndex] = reinterpret_cast<char*>(uint64(unsigned(uint64(start[V::kIndex])) + unsigned(i) * index_stride));
+  if constexpr (V::kIndex >= 0) at[V::kIndex] = reinterpret_cast<char*>(uint64(index));
 }
 
 template <class V>
@@ -98,18 +97,18 @@ void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* 
   const Step<V> step = task.step;
   Lanes weights, steps;
   if constexpr (V::kScaled) {
-    in_scaled_pieces(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) LAMBDA {
+    in_scaled_pieces(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) OG_INLINED {
       typename V::T weight[kPiece], update[kPiece];
       step.template try_out<kPiece, Unaligned>(at, weight, update, count);
-      Lanes::deal(first, count, [&](int lane, int64 i) LAMBDA {
+      Lanes::deal(first, count, [&](int lane, int64 i) OG_INLINED {
         weights.add(lane, weight[i]), steps.add(lane, update[i]);
       });
     });
   } else {
     for_each_run<V>(task.address, begin, task.size, axes, task.axes, nullptr, false,
-                    [&](char* const* run, const int64* strides, int64 first, int64 count) LAMBDA {
-      in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) LAMBDA {
-        Lanes::deal(first + offset, length, [&](int lane, int64 i) LAMBDA {
+                    [&](char* const* run, const int64* strides, int64 first, int64 count) OG_INLINED {
+      in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) OG_INLINED {
+        Lanes::deal(first + offset, length, [&](int lane, int64 i) OG_INLINED {
           char* at[V::kOperands];
           locate<V>(at, start, i, 0);
           typename V::T weight, update;
@@ -127,7 +126,7 @@ void adapt(void* prepared, const Squares* sums) {
   static_cast<Task<V>*>(prepared)->adapt(sums[0], sums[1]);
 }
 
-// The library's only copy of the step, which keeps a build short. Operands are disjoint, or else the
+// Every layout comes to this one function, which keeps a build short. Operands are disjoint, or else the
 // update is exactly the gradient, so no element depends on another.
 template <class V>
 __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count,
@@ -139,14 +138,23 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
     __builtin_memset(start[kGrad], 0, count * item_size<V>(kGrad));
     return;
   }
+  int64 done = 0;
+  unsigned index = uint64(start[V::kOperands - 1]);
+  if constexpr (V::kHasFloat16 && kConverted > 0) {  // The processor converts whole vectors of them.
+    for (; done + 64 <= count; done += 64, index += 64 * index_stride) {
+      char* at[V::kOperands];
+      locate<V>(at, start, done, index);
+      step.template apply<64, Unaligned>(at, 64, index_stride);
+    }
+  }
 #ifdef __clang__
 #pragma clang loop vectorize(assume_safety)
 #else
 #pragma GCC ivdep
 #endif
-  for (int64 i = 0; i < count; ++i) {
+  for (int64 i = done; i < count; ++i, index += index_stride) {
     char* at[V::kOperands];
-    locate<V>(at, start, i, index_stride);
+    locate<V>(at, start, i, index);
     step.template apply<1, Unaligned>(at);
   }
 }
@@ -186,7 +194,7 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
     });
   if constexpr (V::kScaled) {
     const Step<V> step = task.step;
-    in_scaled_pieces(task, axes, begin, V::kWritten, [&](char* const (&at)[V::kOperands], int64, int count) LAMBDA {
+    in_scaled_pieces(task, axes, begin, V::kWritten, [&](char* const (&at)[V::kOperands], int64, int count) OG_INLINED {
       step.template apply<kPiece, Unaligned>(at, count);
     });
   } else {

@@ -23,7 +23,7 @@ INLINE void for_each_row(const Task<V>& task, const Axis<V>* axes, int64 begin, 
   const Selection rows = *task.rows;
   char *start[V::kOperands], *at[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) start[k] = task.address[k];
-  const auto find = [&](int64 row) LAMBDA {
+  const auto find = [&](int64 row) OG_INLINED {
     for (int k = 0; k < V::kOperands; ++k) at[k] = start[k];
     return seek<V, uint64>(at, row, &outermost, 1, &rows);
   };
@@ -43,7 +43,7 @@ INLINE void in_gathered_rows(const Task<V>& task, const Axis<V>* axes, int64 beg
   char *adjacent[V::kOperands], *found[kRoom][V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) adjacent[k] = buffer[k];
   const Axis<V> innermost = axes[0];
-  const auto pass = [&](int64 row, char* const* at, bool back) LAMBDA {
+  const auto pass = [&](int64 row, char* const* at, bool back) OG_INLINED {
     ROLLED for (int64 column = 0; column < width; ++column)
       UNROLL for (int k = 0; k < V::kOperands; ++k) {
         const int size = item_size<V>(k);
@@ -53,12 +53,12 @@ INLINE void in_gathered_rows(const Task<V>& task, const Axis<V>* axes, int64 beg
       }
   };
   int64 count = 0;
-  const auto flush = [&]() LAMBDA {
+  const auto flush = [&]() OG_INLINED {
     visit(adjacent, count * width);
     ROLLED for (int64 row = 0; row < count; ++row) pass(row, found[row], true);
     count = 0;
   };
-  for_each_row(task, axes, begin, width, [&](char* const* at) LAMBDA {
+  for_each_row(task, axes, begin, width, [&](char* const* at) OG_INLINED {
     if ((count + 1) * width > kRoom) flush();
     UNROLL for (int k = 0; k < V::kOperands; ++k)
       if (V::has(k) && V::kWritten >> k & 1) found[count][k] = at[k];

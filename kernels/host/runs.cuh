@@ -3,8 +3,6 @@
 #include "../walk.cuh"
 #include "job.cuh"
 
-#define LAMBDA __attribute__((always_inline))  // A loop vectorises only if all that it calls is inlined.
-
 namespace og {
 
 INLINE int64 part_end(int64 begin, int64 size) { return size < begin + kPart ? size : begin + kPart; }
@@ -23,7 +21,7 @@ enum Cache { kSecondLevel = 2, kFirstLevel = 3 };  // as __builtin_prefetch numb
 // Asks for some bytes ahead of their use. They need not lie in any array.
 template <Cache kCache = kFirstLevel>
 INLINE void prefetch(const char* address, int64 offset, int64 bytes) {
-  const auto fetch = [&](int64 byte) LAMBDA {
+  const auto fetch = [&](int64 byte) OG_INLINED {
     __builtin_prefetch(reinterpret_cast<char*>(uint64(address) + byte), 0, kCache);
   };
   fetch(offset);

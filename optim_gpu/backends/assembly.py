@@ -73,6 +73,7 @@ def _declare(variant: Variant) -> str:
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
   static constexpr bool kTrial = {variant.trial:d}, kScaled = {variant.scaled:d};
+  static constexpr bool kHasFloat16 = {any(each.dtype == "float16" for each in table):d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
 }};
