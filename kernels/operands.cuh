@@ -18,7 +18,8 @@
 //   kScaled            whether some format has scales, so that kPerScale elements are stepped together
 //   kReadsWeights, kOwnsDecay, kTrial   as the rule declares them
 //   kConditioned       whether the step may scale, clip, bound or skip
-//   kHasFloat16, kZeroGrad, kAddressing
+//   kHasFloat16, kAllBFloat16   of the rows that has(k)
+//   kZeroGrad, kAddressing
 #pragma once
 #include "formats/plain.cuh"
 

@@ -80,6 +80,9 @@ INLINE void load(const char* address, T (&values)[N]) {
       asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(read_unaligned<Float16s>(address + 2 * i)));
       memcpy(values + i, &wide, sizeof wide);
     }
+  } else if constexpr (kIs<Stored, BFloat16> && N == 2) {  // A loop over pairs needs no shuffles.
+    const unsigned pair = read_unaligned<unsigned>(address);
+    values[0] = float_of(pair << 16), values[1] = float_of(pair & 0xffff0000);
   } else {
     for (int i = 0; i < N; ++i) values[i] = T(read_unaligned<Stored>(address + i * sizeof(Stored)));
   }
@@ -100,7 +103,10 @@ INLINE void store(char* address, const T (&values)[N]) {
 
 template <class Stored, int kFrom, class, int N, class Words>
 INLINE void store_bits(char* address, Words word) {
-  for (int i = 0; i < N; ++i) write_unaligned<Word<sizeof(Stored)>>(address + i * sizeof(Stored), word(i) >> kFrom);
+  if constexpr (N == 2 && kFrom == 16)
+    write_unaligned(address, word(0) >> 16 | (word(1) & 0xffff0000));
+  else
+    for (int i = 0; i < N; ++i) write_unaligned<Word<sizeof(Stored)>>(address + i * sizeof(Stored), word(i) >> kFrom);
 }
 #endif
 

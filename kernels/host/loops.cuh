@@ -126,8 +126,24 @@ void adapt(void* prepared, const Squares* sums) {
   static_cast<Task<V>*>(prepared)->adapt(sums[0], sums[1]);
 }
 
-// Every layout comes to this one function, which keeps a build short. Operands are disjoint, or else the
-// update is exactly the gradient, so no element depends on another.
+// Steps N elements at a time, from `first` on while so many are left. Operands are disjoint, or else the update is
+// exactly the gradient, so no element depends on another.
+template <int N, class V>
+INLINE void apply_by(const Step<V>& step, char* const* start, int64 first, int64 count, unsigned index_stride) {
+  unsigned index = uint64(start[V::kOperands - 1]) + first * index_stride;
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
+  for (int64 i = first; i <= count - N; i += N, index += N * index_stride) {
+    char* at[V::kOperands];
+    locate<V>(at, start, i, index);
+    step.template apply<N, Unaligned>(at, N, index_stride);
+  }
+}
+
+// Every layout comes to this one function, which keeps a build short.
 template <class V>
 __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count,
                                               unsigned index_stride) {
@@ -138,25 +154,10 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
     __builtin_memset(start[kGrad], 0, count * item_size<V>(kGrad));
     return;
   }
-  int64 done = 0;
-  unsigned index = uint64(start[V::kOperands - 1]);
-  if constexpr (V::kHasFloat16 && kConverted > 0) {  // The processor converts whole vectors of them.
-    for (; done + 64 <= count; done += 64, index += 64 * index_stride) {
-      char* at[V::kOperands];
-      locate<V>(at, start, done, index);
-      step.template apply<64, Unaligned>(at, 64, index_stride);
-    }
-  }
-#ifdef __clang__
-#pragma clang loop vectorize(assume_safety)
-#else
-#pragma GCC ivdep
-#endif
-  for (int64 i = done; i < count; ++i, index += index_stride) {
-    char* at[V::kOperands];
-    locate<V>(at, start, i, index);
-    step.template apply<1, Unaligned>(at);
-  }
+  // formats/convert.cuh is quickest on many float16s, and on pairs of bfloat16s.
+  constexpr int N = V::kHasFloat16 && kConverted ? 64 : V::kAllBFloat16 ? 2 : 1;
+  apply_by<N>(step, start, 0, count, index_stride);
+  if constexpr (N > 1) apply_by<1>(step, start, count - count % N, count, index_stride);
 }
 
 template <class V>

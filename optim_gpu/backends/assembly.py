@@ -56,6 +56,7 @@ def _declare(variant: Variant) -> str:
     types = {k: C_TYPES[each.dtype or variant.real] for k, each in enumerate(table)}
     stored = [f"{types[k]}, {types[companions[k]]}" if k in companions else types[k] for k in types]
     formats = ", ".join(f"og::{each.format.struct}<{kinds}>" for each, kinds in zip(table, stored, strict=True))
+    dtypes = {table[k].dtype for k in variant.walked}
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
   using Grad = {types[GRAD]};
@@ -73,7 +74,7 @@ def _declare(variant: Variant) -> str:
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
   static constexpr bool kTrial = {variant.trial:d}, kScaled = {variant.scaled:d};
-  static constexpr bool kHasFloat16 = {any(each.dtype == "float16" for each in table):d};
+  static constexpr bool kHasFloat16 = {"float16" in dtypes:d}, kAllBFloat16 = {dtypes == {"bfloat16"}:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
 }};
