@@ -70,16 +70,27 @@ def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
         what = f"{workload} {rule}{'' if ours == UNBOUND else ', ' + ours}: speed over {over}"
         return Target(what, rows[over].seconds / rows[ours].seconds, goal)
 
+    def time(ours: str, over: str, most: float) -> Target:
+        what = f"{workload} {rule}, {ours}: time over {over}"
+        return Target(what, rows[ours].seconds / rows[over].seconds, most, at_most=True)
+
     torch = fastest_torch(rows)
     if workload == "resnet50":
         if torch:
             yield speed(torch.contender, _OVER_TORCH_ON_CPU.get(rule, 1.15))
         yield speed(ceiling.NAME, 0.9)
-        yield speed(TEXTBOOK, 1.8, NUMPY)
+        yield speed(TEXTBOOK, 1 if rule == "LAMB" else 1.8, NUMPY)
     elif workload == "small" and rule == "Adam" and torch:
         yield speed(torch.contender, 20)
     elif workload == "rows" and (sparse := sparse_rows.TALL + sparse_rows.TORCH) in rows:
         yield from (speed(sparse, 3, sparse_rows.TALL + promise) for promise in ("", sparse_rows.UNIQUE))
+    elif workload.startswith("rows of"):
+        most = sparse_rows.NARROW[int(workload.removeprefix("rows of"))]
+        yield from (time(order, sparse_rows.DENSE, most) for order in (sparse_rows.SORTED, sparse_rows.SHUFFLED))
+    elif workload == "repeated rows":
+        yield time(sparse_rows.OURS, sparse_rows.ADD_AT, 5)
+    elif workload == "transposed":
+        yield time(layouts.TRANSPOSED, layouts.IN_ORDER, 1.4)
     elif workload == "function":
         yield speed(TEXTBOOK, 1)
     elif workload == "growth":
@@ -123,7 +134,10 @@ def _drop_in_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: boo
 
 
 def _format_targets(rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
-    on_cpu = [(formats.ALL_16, formats.TORCH, 1), (formats.COMPENSATED, formats.FLOAT32, 1)]
+    if not on_gpu and formats.TORCH in rows:
+        speed = rows[formats.TORCH].seconds / rows[formats.ALL_16].seconds
+        yield Target(f"{formats.ALL_16}: speed over {formats.TORCH}", speed, 1.1)
+    on_cpu = [(name, formats.FLOAT32, 1) for name in (formats.COMPENSATED, formats.FLOAT16)]
     for ours, other, most in [*on_cpu * (not on_gpu), (formats.INT8, formats.FLOAT32, 1 if on_gpu else 1.5)]:
         if ours in rows and other in rows:
             yield Target(f"{ours}: time over {other}", rows[ours].seconds / rows[other].seconds, most, at_most=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -103,18 +103,30 @@ def _comparisons(
     if "transposed" in only:
         shapes = layouts.matrices(every["gpt2"]) * (12 if machine.on_gpu else 1)
         yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
-    if "rows" in only:
-        sizes: list[tuple[str, dict[str, int], Shape]] = [("rows", sparse_rows.TABLES, (ROWS, ROW_WIDTH))]
-        if machine.on_gpu:
-            sizes.append(("many rows", sparse_rows.ROOMY, (9, 9) if tiny else sparse_rows.MANY))
-        for name, tables, shape in sizes:
-            yield Comparison(name, "Adam", _ADAM_BYTES * elements([shape]), partial(_rows, tables, shape, tiny))
-        if machine.on_gpu:
-            yield Comparison("repeated rows", "Adam", 0, partial(_repeated, (9, 9) if tiny else sparse_rows.TEXT))
+    yield from _of_rows(machine, tiny) if "rows" in only else ()
     for rule in rules if "function" in only and not machine.on_gpu else ():
         yield Comparison("function", rule, CASES[rule].least_bytes * overheads.FUNCTION_SIZE, partial(_function, rule))
     for growth in overheads.GROWTHS if "growth" in only and not machine.on_gpu else ():
         yield Comparison("growth", growth, 0, partial(_growth, growth, tiny))
+
+
+def _of_rows(machine: Machine, tiny: bool) -> Iterator[Comparison]:
+    def rows(name: str, rule: str, shape: Shape, steps: Callable[[Machine, Any], dict[str, Step]]) -> Comparison:
+        shape = (min(shape[0], 200), *shape[1:]) if tiny else shape
+        least = CASES[rule].least_bytes * elements([shape])
+        return Comparison(name, rule, least, lambda machine: steps(machine, *random(machine.xp, [shape])))
+
+    yield rows("rows", "Adam", (ROWS, ROW_WIDTH), partial(sparse_rows.checked_contenders, sparse_rows.TABLES, tiny))
+    if machine.on_gpu:
+        yield rows(
+            "many rows", "Adam", sparse_rows.MANY, partial(sparse_rows.checked_contenders, sparse_rows.ROOMY, tiny)
+        )
+        yield rows("repeated rows", "Adam", sparse_rows.TEXT, sparse_rows.repeated_contenders)
+        return
+    for width in sparse_rows.NARROW:
+        narrow = rows(f"rows of {width}", "Adam", (10**6, width), sparse_rows.narrow_contenders)
+        yield narrow._replace(bytes_each=lambda contender: 1 if contender == sparse_rows.DENSE else 0.1)
+    yield rows("repeated rows", "SGD", (10**5,), sparse_rows.scatter_contenders)
 
 
 def _sets_of_formats(
@@ -191,14 +203,6 @@ def _formats(names: list[str], shapes: list[Shape], machine: Machine) -> dict[st
 
 def _transposed(shapes: list[Shape], machine: Machine) -> dict[str, Step]:
     return layouts.transposed_contenders(machine.xp, *_arrays(machine, shapes, 2))
-
-
-def _rows(tables: dict[str, int], shape: Shape, tiny: bool, machine: Machine) -> dict[str, Step]:
-    return sparse_rows.checked_contenders(machine, tables, random(machine.xp, [shape])[0], tiny)
-
-
-def _repeated(shape: Shape, machine: Machine) -> dict[str, Step]:
-    return sparse_rows.repeated_contenders(machine, random(machine.xp, [shape])[0])
 
 
 def _layouts(name: str, shapes: list[Shape], machine: Machine) -> dict[str, Step]:

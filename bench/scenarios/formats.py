@@ -23,13 +23,13 @@ class Format(NamedTuple):
     least_bytes: float  #: that an AdamW step moves for each element
 
 
-FLOAT32, NEAREST, COMPENSATED = "float32", "nearest", "compensated"
+FLOAT32, NEAREST, COMPENSATED, FLOAT16 = "float32", "nearest", "compensated", "compensated float16"
 ALL_16, INT8, TORCH = "stochastic, bfloat16 state", "compensated, int8 state", "torch fused, bfloat16"
 FORMATS = {
     FLOAT32: Format("float32", {}, 28),
     NEAREST: Format("bfloat16", {"rounding": "nearest"}, 22),
     COMPENSATED: Format("bfloat16", {}, 26),
-    "compensated float16": Format("float16", {}, 26),
+    FLOAT16: Format("float16", {}, 26),
     "stochastic": Format("bfloat16", {"rounding": "stochastic"}, 22),
     ALL_16: Format("bfloat16", {"rounding": "stochastic", "state_dtype": "bfloat16"}, 14),
     INT8: Format("bfloat16", {"state_dtype": "int8"}, 12.5),

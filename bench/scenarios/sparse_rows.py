@@ -20,10 +20,13 @@ TABLES = {"rows of 10^4": 10**4, TALL: 10**7}
 QUARTER = "a quarter of the rows"
 MANY, ROOMY = (2**19, 64), {QUARTER: 2**21}
 TEXT = (2**17, 64)  #: the gradient with repeats
+#: On a CPU: each width of narrow rows, and the most time that a tenth of them may take, over the dense step's.
+NARROW = {1: 3.0, 3: 1.0, 45: 0.4}
+DENSE, SORTED, SHUFFLED, OURS, ADD_AT = "dense", "a tenth, sorted", "a tenth, shuffled", "optim_gpu", "numpy.add.at"
 _EPS = 1e-20
 
 
-def checked_contenders(machine: Machine, tables: dict[str, int], values: Any, tiny: bool) -> dict[str, Step]:
+def checked_contenders(tables: dict[str, int], tiny: bool, machine: Machine, values: Any) -> dict[str, Step]:
     """Each is checked by its first step."""
     xp = machine.xp
     steps: dict[str, Step] = {}
@@ -58,6 +61,29 @@ def repeated_contenders(machine: Machine, values: Any) -> dict[str, Step]:
             own[name + TORCH] = _torch(machine.torch, table, indices, values)
         _check(xp, own, table, xp.asarray(np.unique(rows)), -LR)
         steps |= own
+    return steps
+
+
+def narrow_contenders(machine: Machine, values: Any) -> dict[str, Step]:
+    table, count = np.zeros_like(values), len(values) // 10
+    shuffled, some = np.random.default_rng(0).choice(len(values), count, replace=False), values[:count].copy()
+    steps: dict[str, Step] = {DENSE: partial(og.Adam(table, LR, eps=_EPS).step, values)}
+    _check(np, steps, table, ..., -LR * np.sign(values))
+    for name, indices in {SORTED: np.sort(shuffled), SHUFFLED: shuffled}.items():
+        steps[name] = partial(og.Adam(table, LR, eps=_EPS).step, og.Rows(indices, some, unique=True))
+        _check(np, {name: steps[name]}, table, indices, -LR * np.sign(some))
+    return steps
+
+
+def scatter_contenders(machine: Machine, values: Any) -> dict[str, Step]:
+    """SGD on a hundred times as many indices as there are elements."""
+    table, values = np.zeros(len(values) // 100, np.float32), 1 + abs(values)
+    indices = np.random.default_rng(0).integers(len(table), size=len(values))
+    steps: dict[str, Step] = {
+        OURS: partial(og.SGD(table, 1, maximize=True).step, og.Rows(indices, values)),
+        ADD_AT: partial(np.add.at, table, indices, values),
+    }
+    _check(np, steps, table, ..., np.bincount(indices, values))
     return steps
 
 

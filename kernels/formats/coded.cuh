@@ -26,7 +26,7 @@ struct Coded {
     ROLLED for (int s = 0; s < kScales; ++s) decoder.set(s, Scale::of(scales[s]));
     Halves packs[kPacks];
     load_bytes<Access, N>(place.address, packs);
-    for (int i = 0; i < kPacks; ++i) packs[i] = decoder.decode(i * kHalves / kPerScale, packs[i]);
+    ROLLED for (int i = 0; i < kPacks; ++i) packs[i] = decoder.decode(i * kHalves / kPerScale, packs[i]);
     load<BFloat16, Unaligned>(bytes_of(packs), values);
   }
 
@@ -34,7 +34,7 @@ struct Coded {
   template <class Access, int N>
   static INLINE void encode(Place place, const float (&values)[N], Dither dither) {
     constexpr int kPacks = N / kHalves, kScales = (N + kPerScale - 1) / kPerScale;
-    constexpr int kEach = kPacks / kScales, kThreads = kScales * kPerScale / N;
+    constexpr int kEach = kScales == 1 ? kPacks : 1, kThreads = kScales * kPerScale / N;
     Halves packs[kPacks], noise[kPacks];
     Stochastic<BFloat16>::encode<Unaligned>({bytes_of(packs)}, values, dither);
     store_bits<short, 8, Unaligned, N>(bytes_of(noise), [&](int i) OG_INLINED { return dither[i]; });
@@ -42,11 +42,12 @@ struct Coded {
       for (int i = 0; i < kPacks; ++i) packs[i] = only_first(place.count - i * kHalves, packs[i]);
 
     int above_least[kScales], below_most[kScales], negative[kScales], scales[kScales];
-    for (int s = 0; s < kScales; ++s) {
-      Range range = Range::of(packs[s * kEach]);
-      for (int i = 1; i < kEach; ++i) range.add(Range::of(packs[s * kEach + i]));
-      above_least[s] = least_of<kThreads>(range.above_least), below_most[s] = least_of<kThreads>(range.below_most);
-      negative[s] = least_of<kThreads>(range.negative);
+    ROLLED for (int i = 0; i < kPacks; i += kEach) {
+      Range range = Range::of(packs[i]);
+      for (int j = 1; j < kEach; ++j) range.add(Range::of(packs[i + j]));
+      const int s = i * kHalves / kPerScale;
+      find_least<kThreads>(range.above_least, above_least + s), find_least<kThreads>(range.below_most, below_most + s);
+      find_least<kThreads>(range.negative, negative + s);
     }
     Encoder<kScales> encoder;
     ROLLED for (int s = 0; s < kScales; ++s) {
@@ -55,7 +56,7 @@ struct Coded {
     }
     if (place.index % kPerScale == 0)
       for (int s = 0; s < existing<kScales>(place); ++s) scales_at(place)[s] = scales[s];
-    for (int i = 0; i < kPacks; ++i) packs[i] = encoder.encode(i / kEach, packs[i], noise[i]);
+    ROLLED for (int i = 0; i < kPacks; ++i) packs[i] = encoder.encode(i * kHalves / kPerScale, packs[i], noise[i]);
     store_upper_bytes<Access>(place.address, packs);
   }
 };

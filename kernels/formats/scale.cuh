@@ -46,8 +46,8 @@ struct Decoder {
   }
 
   INLINE Halves decode(int s, Halves code) const {
-    const Halves number = code & all(mask[s]), special = from_zero_to(plus(number, all(minus_last[s])), all(2));
-    const Halves finite = number * Factor(unit[s]) + lesser(number, all(1)) * Factor(base[s]);
+    const Halves number = code & spread(mask + s), special = from_zero_to(plus(number, spread(minus_last + s)), all(2));
+    const Halves finite = number * as_factor(unit + s) + lesser(number, all(1)) * as_factor(base + s);
     const Halves size = lesser(greater(finite, special * Factor(Scale::kMost + 1)), plus(special, all(Scale::kMost)));
     return size + (code - number) * Factor(0x100);
   }
@@ -68,10 +68,11 @@ struct Encoder {
   // Each code comes in the upper byte. The lower one is its fraction, to which a byte of noise is added.
   INLINE Halves encode(int s, Halves value, Halves noise) const {
     const Halves size = value & all(0x7fff), special = excess(size, Scale::kMost, 2);
-    const Halves above = greater_signed(plus(lesser(size, all(top[s])), all(minus_base[s])), all(floor[s]));
-    const Halves number = (above + lesser(special, all(1)) * Factor(gap[s])) * Factor(stretch[s]) + (noise & all(0xff));
+    const Halves capped = lesser(size, spread(top + s));
+    const Halves above = greater_signed(plus(capped, spread(minus_base + s)), spread(floor + s));
+    const Halves number = (above + lesser(special, all(1)) * as_factor(gap + s)) * as_factor(stretch + s);
     const Halves normal = excess(size, Scale::kNormal - 1, 1) * Factor(0xffff);
-    return ((number + special * Factor(0x100)) & normal) | (value & all(sign[s]));
+    return ((number + (noise & all(0xff)) + special * Factor(0x100)) & normal) | (value & spread(sign + s));
   }
 };
 

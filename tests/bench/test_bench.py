@@ -41,7 +41,8 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
     others = {
         ("formats", "AdamW"),
         ("transposed", "Adam"),
-        ("rows", "Adam"),
+        *((workload, "Adam") for workload in ("rows", "rows of 1", "rows of 3", "rows of 45")),
+        ("repeated rows", "SGD"),
         ("checkpoint", "Adam"),
         ("growth", "arrays"),
         ("growth", "elements"),
@@ -85,11 +86,11 @@ def test_a_failed_measurement_does_not_end_the_benchmark(monkeypatch):
         measure.attempt(each, host, results)
     assert results.failures == ["FAILED: start: ZeroDivisionError: division by zero"]
     assert results.notes == ["Left out: checkpoint Adam needs safetensors."]
-    assert {row.workload for row in results.rows} == {"rows"}
+    assert {row.workload for row in results.rows} == {"rows", "rows of 1", "rows of 3", "rows of 45", "repeated rows"}
 
 
 def test_an_error_in_torch_leaves_our_own_rows():
     host, results = machine.Machine(np, "no real torch", "host", 2**30), measure.Results({}, on_gpu=False)
-    measure.attempt(*catalogue.measurements(host, tiny=True, only=["rows"]), host, results)
+    measure.attempt(next(catalogue.measurements(host, tiny=True, only=["rows"])), host, results)
     assert len(results.failures) == 1
     assert "rows of 10^7" in [row.contender for row in results.rows]
