@@ -33,7 +33,7 @@ class Rows:
     Parameters
     ----------
     indices
-        A 1-d array of int32 or int64. Repeated indices are summed first, in the order given.
+        A 1-d array of int32 or int64. Repeated indices are summed first, in float64 and in a fixed order.
     values
         A row for each index, on the same device.
     unique

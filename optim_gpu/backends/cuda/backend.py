@@ -51,7 +51,7 @@ class CudaBackend(Backend):
         ends: dict[np.dtype[Any], int] = {}
         offsets = []
         for (shape, _, dtype, _), neighbour in zip_longest(layouts, beside):
-            # Wide accesses need all operands equally far from a 16-byte boundary.
+            # A run is one word of each operand, so all must reach a boundary at the same element.
             shift = (neighbour or 0) % 16 // dtype.itemsize * dtype.itemsize
             offsets.append(-(-ends.get(dtype, 0) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT + shift)
             ends[dtype] = offsets[-1] + math.prod(shape) * dtype.itemsize

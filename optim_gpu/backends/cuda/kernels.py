@@ -24,7 +24,6 @@ Kernel: TypeAlias = Any
 BLOCK = 128  #: threads in a block
 #: Real numbers for each block of the apply and of the measure pass. docs/performance.md says why.
 CHUNK, PART = 2048, 16384
-THREADS = 0
 #: Beside 8-bit state, 2 ulps are nothing, and exact quotients and roots would take a sixth of the instructions.
 _APPROXIMATE = ("--prec-div=false", "--prec-sqrt=false")
 
@@ -185,13 +184,16 @@ def _check_source(variant: Variant) -> None:
         raise BuildError(f"the rule {variant.rule.name} cannot be built: {error}") from None
 
 
+def _resident_threads(variant: Variant) -> int:
+    """The threads that a multiprocessor must have room for. 1024 leave each 64 registers, which not all runs fit in."""
+    sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
+    return 640 if variant.scaled else 1024 if len(sizes) < 6 and max(sizes) > 2 else 768
+
+
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
     if not variant.rule.source.built_in:
         _check_source(variant)
-    # Room for 1024 threads on a multiprocessor caps a thread at 64 registers. More values in a run would spill there.
-    sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
-    threads = 640 if variant.scaled else 1024 if len(sizes) < 6 and max(sizes) > 2 else 768
-    blocks = max((THREADS or threads) // BLOCK, 1)
+    blocks = max(_resident_threads(variant) // BLOCK, 1)
     name = f"og_{variant.rule.name.lower()}_{variant.real}_{role}"
     # ElementwiseKernel has no argument for launch bounds, so they ride in on the kernel's name.
     bounds = f"#define {name} __launch_bounds__({BLOCK}, {blocks}) {name}\n"
