@@ -11,7 +11,6 @@
 //     companion(k)     the row of its format's second array, or k if there is none
 //   kWritten, kUsed    a bit for each row that a step writes; the bits that it sets in Count::used
 //   kScalars, kAverage the rows at which the rule's scalars begin and end. The second is the weights' average
-//   kWalked            the rows up to the last one that has(k)
 //   kIndex             a last row at address 0, whose one-byte elements' addresses are their indices in C order.
 //                      Drivers walk it like any other. It is -1 where nothing needs noise
 //   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/dtypes.py
@@ -46,7 +45,7 @@ INLINE constexpr int widest(int k = 0) {
   return item_size<V>(k) > later ? item_size<V>(k) : later;
 }
 
-// N adjacent elements of each operand. Only with scales can `count` be below N, with the rest in a buffer.
+// N adjacent elements of each operand. With scales, those from `count` on do not exist, and lie in a buffer.
 template <class V, int N, class Access>
 struct Operands {
   using Values = typename V::T[V::kAverage + 1][N];

@@ -61,13 +61,28 @@ INLINE void store_bits(char* address, Words word) {
 }
 
 #else
-#ifdef __F16C__  // No compiler vectorises a loop with these instructions by itself.
-constexpr int kConverted = kVectorBytes / 4;
-#else
-constexpr int kConverted = 0;
-#endif
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Float16s = short __attribute__((vector_size(kVectorBytes / 2)));
+
+#ifdef __F16C__  // No compiler vectorises a loop with these instructions by itself.
+constexpr int kConverted = kVectorBytes / 4;
+
+INLINE void convert(const char* narrow, float* wide) {
+  Floats result;
+  asm("vcvtph2ps %1, %0" : "=v"(result) : "v"(read_unaligned<Float16s>(narrow)));
+  write_unaligned(wide, result);
+}
+
+INLINE void convert(const float* wide, char* narrow) {
+  Float16s result;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(read_unaligned<Floats>(wide)));
+  write_unaligned(narrow, result);
+}
+#else
+constexpr int kConverted = 0;
+
+void convert(const void* from, void* to);  // never called
+#endif
 
 template <class Stored, class T, int N>
 constexpr bool kInHardware = kIs<Stored, Float16> && kIs<T, float> && kConverted > 0 && N >= kConverted;
@@ -75,11 +90,7 @@ constexpr bool kInHardware = kIs<Stored, Float16> && kIs<T, float> && kConverted
 template <class Stored, class, class T, int N>
 INLINE void load(const char* address, T (&values)[N]) {
   if constexpr (kInHardware<Stored, T, N>) {
-    for (int i = 0; i < N; i += kConverted) {
-      Floats wide;
-      asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(read_unaligned<Float16s>(address + 2 * i)));
-      memcpy(values + i, &wide, sizeof wide);
-    }
+    for (int i = 0; i < N; i += kConverted) convert(address + 2 * i, values + i);
   } else if constexpr (kIs<Stored, BFloat16> && N == 2) {  // A loop over pairs needs no shuffles.
     const unsigned pair = read_unaligned<unsigned>(address);
     values[0] = float_of(pair << 16), values[1] = float_of(pair & 0xffff0000);
@@ -91,11 +102,7 @@ INLINE void load(const char* address, T (&values)[N]) {
 template <class Stored, class, class T, int N>
 INLINE void store(char* address, const T (&values)[N]) {
   if constexpr (kInHardware<Stored, T, N>) {
-    for (int i = 0; i < N; i += kConverted) {
-      Float16s narrow;
-      asm("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(read_unaligned<Floats>(values + i)));
-      write_unaligned(address + 2 * i, narrow);
-    }
+    for (int i = 0; i < N; i += kConverted) convert(values + i, address + 2 * i);
   } else {
     for (int i = 0; i < N; ++i) write_unaligned(address + i * sizeof(Stored), Stored(values[i]));
   }

@@ -58,9 +58,10 @@ INLINE void load_bytes(const char* address, Halves (&halves)[(N + 1) / 2]) {
 
 template <class Access, int N>
 INLINE void store_upper_bytes(char* address, const Halves (&halves)[N]) {
-  unsigned words[N / 2];
-  for (int i = 0; i < N / 2; ++i) words[i] = __byte_perm(halves[2 * i], halves[2 * i + 1], 0x7531);
-  Access::write(address, words);
+  unsigned words[(N + 1) / 2];
+  unsigned char bytes[2 * N];
+  for (int i = 0; i < N; i += 2) words[i / 2] = __byte_perm(halves[i], halves[(i + 1) % N], 0x7531);
+  memcpy(bytes, words, sizeof bytes), Access::write(address, bytes);
 }
 
 #else

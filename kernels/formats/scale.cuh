@@ -20,10 +20,12 @@ struct Scale {
     // whose loss would blow up a step, and the coarsest window spans all of float's range.
     const int coarsest = 7 - 2 * has_sign, start = minimum(least, most) & ~7;
     const int lowest = ((most >> coarsest) + 2 - Scale{has_sign}.last()) * (1 << coarsest);
-    // The range must fit a window's steps, with two to spare. The exponent of their ratio counts the doublings.
-    constexpr int kSigned = 0x7d - 3, kUnsigned = 0xfd - 3;
+    // At coarseness c, a window holds a range below (last - 3) << c, which leaves codes for rounding at its ends. So c
+    // is one more than the exponent of (range + 1/2) / (last - 3). Multiplying by the other kind's `last - 3` gives
+    // both kinds one divisor.
+    constexpr int kSigned = 0x7d - 3, kUnsigned = 0xfd - 3, kBias = 127;
     const int range = (2 * (most - start) + 1) * (kSigned + (kUnsigned - kSigned) * has_sign);
-    const int doublings = (bits_of(range * (0.5f / (kSigned * kUnsigned))) >> 23) - 126;
+    const int doublings = (bits_of(range * (0.5f / (kSigned * kUnsigned))) >> 23) - kBias + 1;
     return {has_sign, minimum(maximum(doublings, 0), coarsest), maximum(start, lowest)};
   }
 

@@ -15,21 +15,23 @@ INLINE void copy(volatile char* to, const volatile char* from, int size) {
   for (int i = 0; i < size; ++i) to[i] = from[i];
 }
 
-// One aligned word, in global or in shared memory. The compiler would split some of these if they were written in C++.
+// One aligned word, in global or in shared memory. The compiler would split some of the wider ones if they were C++.
 struct Wide {
   template <class S, int N>
   static INLINE void read(const char* address, S (&values)[N]) {
+    static_assert(sizeof values >= 2 && 16 % sizeof values == 0);
     float w[4];
     if constexpr (sizeof values == 16)
       asm volatile("ld.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(w[0]), "=f"(w[1]), "=f"(w[2]), "=f"(w[3]) : "l"(address));
     else if constexpr (sizeof values == 8)
       asm volatile("ld.v2.f32 {%0, %1}, [%2];" : "=f"(w[0]), "=f"(w[1]) : "l"(address));
     else
-      asm volatile("ld.f32 %0, [%1];" : "=f"(w[0]) : "l"(address));
+      write_unaligned(w, *reinterpret_cast<const Word<sizeof values>*>(address));
     memcpy(values, w, sizeof values);
   }
   template <class S, int N>
   static INLINE void write(char* address, const S (&values)[N]) {
+    static_assert(sizeof values >= 2 && 16 % sizeof values == 0);
     float w[4];
     memcpy(w, values, sizeof values);
     if constexpr (sizeof values == 16)
@@ -37,7 +39,7 @@ struct Wide {
     else if constexpr (sizeof values == 8)
       asm volatile("st.v2.f32 [%2], {%0, %1};" ::"f"(w[0]), "f"(w[1]), "l"(address));
     else
-      asm volatile("st.f32 [%1], %0;" ::"f"(w[0]), "l"(address));
+      *reinterpret_cast<Word<sizeof values>*>(address) = read_unaligned<Word<sizeof values>>(w);
   }
 };
 

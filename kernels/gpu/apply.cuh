@@ -1,6 +1,7 @@
 // The apply pass on a GPU. Each block of kBlock threads steps one chunk of one array.
 //
-// Threads that share scales exchange values, so an idle one in a busy warp steps its own slots, to no effect.
+// Threads that share scales exchange values, so an idle one in a busy warp steps its own slots. The rule then sees
+// whatever those hold, and its result is dropped.
 #pragma once
 #include "tiles.cuh"
 
@@ -46,10 +47,16 @@ INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, i
     const Line line = {begin + done, 0, length, length};
     const bool ragged = V::kAddressing == kDense && V::kScaled && length % (32 * kRun<V>);
     const unsigned staged = !is_stageable<V>(kGrad) ? 0 : ragged ? ~0u : task.route.staged;
-    if (staged) copy_line<V, kBlock, false>(task, axes, staged, line, threadIdx.x, kBlock), __syncthreads();
+    if (staged) {
+      copy_line<V, kBlock, false>(task, axes, staged, line, threadIdx.x, kBlock);
+      __syncthreads();
+    }
     if constexpr (V::kAddressing == kDense) step_dense<V, kBlock>(task, line, staged);
     else step_rows<V, kBlock>(task, axes, line, staged);
-    if (staged) __syncthreads(), copy_line<V, kBlock, true>(task, axes, staged, line, threadIdx.x, kBlock);
+    if (staged) {
+      __syncthreads();
+      copy_line<V, kBlock, true>(task, axes, staged, line, threadIdx.x, kBlock);
+    }
   }
 }
 

@@ -39,6 +39,7 @@ INLINE bool has_words(int k, const char* first, const Axis<V>* axes, int rank) {
   return k == V::kIndex || low_bits % (kRun<V> * item_size<V>(k)) == 0;
 }
 
+// The operand whose alignment the runs follow: the weights, else the state, else the gradient.
 template <class V>
 INLINE constexpr int lead(int k = kParam) {
   return k == V::kOperands ? kGrad : V::has(k) ? k : lead<V>(k + 1);

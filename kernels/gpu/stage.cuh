@@ -14,7 +14,7 @@ struct Stage {
     for (int k = 0; k < V::kOperands; ++k) bytes += k < operand && is_stageable<V>(k) ? item_size<V>(k) : 0;
     return bytes;
   }
-  // 16 KB leave room for all the blocks that a multiprocessor's registers can hold.
+  // Up to about 16 KB, it is not shared memory that limits the blocks on an H100's multiprocessor.
   static INLINE constexpr int slots(int most = 2048) {
     return most <= kBlock * kRun<V> || most * bytes_before(V::kOperands) <= 16384 ? most : slots(most / 2);
   }
@@ -75,7 +75,8 @@ INLINE void copy_straight(unsigned staged, char* const (&at)[V::kOperands], cons
     copy_straight<V, kBlock, kBack, k + 1>(staged, at, axes, first, slot, step, count);
 }
 
-// Copies a line's elements `first`, `first + step` and so on to their slots, or back.
+// Copies a line's elements `first`, `first + step` and so on to their slots, or back. A thread has the same slots
+// both ways, so no barrier is needed between copying back and the next copy in.
 template <class V, int kBlock, bool kBack>
 INLINE void copy_line(const Task<V>& task, const Axis<V>* axes, unsigned staged, Line line, int first, int step) {
   if (kBack) staged &= V::kWritten;

@@ -4,7 +4,7 @@
 
 namespace og {
 
-// Whether the gradient alone is adjacent along the second axis, so that each run would fetch all its lines anew.
+// Whether the gradient is adjacent along the second axis, so that each run would fetch all its lines anew.
 template <class V>
 INLINE bool transposed(const Axis<V>* axes, int rank) {
   return V::kAddressing != kRows && rank > 1 && axes[1].stride[kGrad] == item_size<V>(kGrad) &&

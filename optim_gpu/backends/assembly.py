@@ -68,7 +68,7 @@ def _declare(variant: Variant) -> str:
   static INLINE constexpr bool has(int k) {{ return {_bits(variant.walked)} >> k & 1; }}
   static INLINE constexpr bool is_addressed(int k) {{ return {_bits({*variant.present} - {*table.scalars})} >> k & 1; }}
   static constexpr unsigned kWritten = {_bits(k for k in variant.present if table[k].written)};
-  static constexpr int kUsed = {used_bits(variant)}, kWalked = {max(variant.walked) + 1};
+  static constexpr int kUsed = {used_bits(variant)};
   static constexpr int kOperands = {len(table) + variant.noisy}, kIndex = {len(table) if variant.noisy else -1};
   static constexpr int kScalars = {[*table.scalars, table.average][0]}, kAverage = {table.average};
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};

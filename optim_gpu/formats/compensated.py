@@ -30,7 +30,8 @@ class Compensated(Format):
         weights = np.where(np.isfinite(values), (full + half >> lost << lost).view(np.float32), values).astype(dtype)
         wide = weights.astype(np.float32)
         offsets = (full - wide.view(np.uint32)).view(np.int32).clip(-half, half - 1) >> dropped
-        return weights, (offsets * _counts(wide)).astype(remainder)
+        kept = _counts(wide) if dtype == np.float16 else ~np.isnan(wide)  # A bfloat16 keeps its lower bits as they are.
+        return weights, (offsets * kept).astype(remainder)
 
 
 def in_other_width(remainders: Array, weights: DType) -> Array:

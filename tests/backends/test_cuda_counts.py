@@ -212,6 +212,13 @@ def test_a_transposed_gradient_is_read_in_whole_sectors(cupy, trace):
     assert apply.instructions <= 45 * 256 * 384
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@pytest.mark.parametrize("options", [{}, AROUND | {"zero_grad": True, "clip_norm": None}], ids=["plain", "whole"])
+@pytest.mark.sampled("whole-float32")
+def test_tiles_do_not_spill(cupy, trace, dtype, options):
+    last_launch(trace, og.AdamW(ones(cupy, (64, 64), dtype), grads=ones(cupy, (64, 64), dtype).T, **options))
+
+
 def test_unique_rows_move_in_wide_accesses(cupy, trace):
     grad = og.Rows(cupy.arange(1000) * 3, ones(cupy, (1000, 64)), unique=True)
     apply = last_launch(trace, og.Adam(ones(cupy, (3000, 64)), grads=grad))

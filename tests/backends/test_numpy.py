@@ -4,6 +4,7 @@ import pytest
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
 from optim_gpu.backends.numpy import apply
+from optim_gpu.rules import lamb
 
 from ..support import everything, normal
 from ..table import every_rule
@@ -44,3 +45,16 @@ def test_a_trial_that_keeps_its_state_gives_the_bits_of_one_on_copies(dtype, ord
     kept = trained()
     monkeypatch.setattr(apply, "_trial_advances", lambda variant: False)
     assert kept == trained()
+
+
+def test_a_formula_derived_from_lambs_is_applied_whole():
+    class Halted(lamb.Formula):
+        def apply(self, *chunks, out, spare):
+            super().apply(*chunks, out=out, spare=spare)
+            out[1:] = 0
+
+    declared = {"options": {"betas": (0.9, 0.999), "eps": 1e-6}, "states": ["m", "v"], "struct": "LAMB", "trial": True}
+    source = lamb.RULE.source.text
+    rule = og.Rule("Halted", lr=0.1, cuda=source, formula=Halted, reads_weights=True, **declared)
+    type("Halted", (og.Optimizer,), {}, rule=rule)(param := np.ones(2), backend="numpy").step(np.ones(2))
+    assert param[0] < param[1] == 1

@@ -111,6 +111,8 @@ def test_no_measurement_hides_another(run):
         "start": "failed",
         "torch resnet50 AdamW": "skipped",
         "torch small AdamW": "skipped",
+        "peers, large bitsandbytes": "skipped",
+        "peers, large torchao": "skipped",
         "checkpoint Adam": "passed",
         "sweep large Adam": "passed",
         "sweep resnet50 Adam": "passed",

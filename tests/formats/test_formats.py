@@ -115,6 +115,16 @@ def test_a_remainder_holds_all_that_rounding_lost(xp, narrow):
     assert (abs(host(opt.full_precision(0)) - values)[abs(values) < 2.0**-14] <= 2.0**-24).all()
 
 
+@every_narrow
+def test_remainders_are_the_same_on_every_backend(xp, narrow):
+    def remainders(xp, **options):
+        (opt := og.SGD(xp.asarray(np.zeros(len(values), narrow)), lr=1, **options)).step(xp.asarray(values))
+        return host(opt.state[0]["remainder"])
+
+    values = between(narrow)
+    assert (remainders(xp) == remainders(np, backend="numpy")).all()
+
+
 def coded(xp, values, layout="c", **options):
     param, grad = (Placed(xp, each, **LAYOUTS[layout]).array for each in (np.zeros(values.shape, bfloat16), values))
     (opt := og.SGD(param, lr=1, momentum=0.5, state_dtype="int8", **options)).step(grad)

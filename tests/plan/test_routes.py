@@ -71,3 +71,17 @@ def test_nor_do_those_of_rows(xp, dtype, options):
     *found, _ = two_steps(xp, dtype, options, places, sparse)
     *expected, _ = two_steps(xp, dtype, options, [(shape, {"offset": 1}, {}) for shape, _, _ in places], sparse)
     assert found == expected
+
+
+@pytest.mark.parametrize(("rule", "dtype"), [("Adam", "float32"), ("SGD", bfloat16), ("LAMB", "float16")])
+def test_a_float64_gradient_beside_int8_gives_the_bits_of_a_float32_one(xp, rule, dtype):
+    """On a GPU, a run then has two elements, and a word of codes two bytes."""
+
+    def stepped(grad_dtype):
+        rng, places = np.random.default_rng(0), [((2,), {}), ((4099,), {}), ((70, 200), TURNED)]
+        params = [placed(xp, normal(rng, shape, dtype)) for shape, _ in places]
+        opt = getattr(og, rule)([each.array for each in params], 0.1, state_dtype="int8")
+        opt.step([placed(xp, normal(rng, shape).astype(grad_dtype), **where).array for shape, where in places])
+        return [each.read().tobytes() for each in params], everything(opt)[1]
+
+    assert stepped("float64") == stepped("float32")

@@ -185,9 +185,14 @@ def _check_source(variant: Variant) -> None:
 
 
 def _resident_threads(variant: Variant) -> int:
-    """The threads that a multiprocessor must have room for. 1024 leave each 64 registers, which not all runs fit in."""
+    """The threads that a multiprocessor must have room for. 1024 leave each 64 registers, and 512 twice as many.
+
+    Each of these needs more registers, and a kernel that lacks them spills.
+    """
     sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
-    return 640 if variant.scaled else 1024 if len(sizes) < 6 and max(sizes) > 2 else 768
+    operands, long_runs = len(sizes) + variant.conditioned, max(sizes) == 2
+    needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, variant.addressing == "strided"]
+    return (1024, 768, 640, 512, 384, 256, 256)[sum(needs)]
 
 
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:

@@ -40,10 +40,11 @@ def trial(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Ar
 def _trial_advances(variant: Variant) -> bool:
     """Whether the trial keeps the state that it works out, which saves the apply pass most of its arithmetic.
 
-    The formula must be able to find its step from that state, and storing must not round it.
+    The formula must be able to find its step from that state, and storing must not round it. A user's copy of a formula
+    may have changed only `apply`, so this is for built-in rules alone.
     """
     rule, table = variant.rule, variant.operands
-    if not (variant.trial and rule.prepares_on_host and hasattr(rule.formula, "step_from_state")):
+    if not (variant.trial and rule.source.built_in and hasattr(rule.formula, "step_from_state")):
         return False
     unrounded = all(table[k].dtype == variant.real for k in (PARAM, *table.states))
     return unrounded and all(each.format == PLAIN for each in table)
