@@ -143,6 +143,13 @@ INLINE void apply_by(const Step<V>& step, char* const* start, int64 first, int64
   }
 }
 
+// Fewer leave a compiler's loops too short, and with more, GCC's AVX-512 code is slower.
+#if defined(__AVX512F__) && !defined(__clang__)
+constexpr int kFloat16sAtOnce = 64;
+#else
+constexpr int kFloat16sAtOnce = 128;
+#endif
+
 // Every layout comes to this one function, which keeps a build short.
 template <class V>
 __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count,
@@ -155,7 +162,7 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
     return;
   }
   // formats/convert.cuh is quickest on many float16s, and on pairs of bfloat16s.
-  constexpr int N = V::kHasFloat16 && kConverted ? 64 : V::kAllBFloat16 ? 2 : 1;
+  constexpr int N = V::kHasFloat16 && kConverted ? kFloat16sAtOnce : V::kAllBFloat16 ? 2 : 1;
   apply_by<N>(step, start, 0, count, index_stride);
   if constexpr (N > 1) apply_by<1>(step, start, count - count % N, count, index_stride);
 }
