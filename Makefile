@@ -49,4 +49,4 @@ $(VENV)/has-%: pyproject.toml | $(PY)
 
 # Apart from the other extras, since torch may pin another CUDA than the driver needs.
 cupy: | $(PY)
-	@$(foreach extra,$(CUDA),$(MAKE) --silent $(VENV)/has-$(extra))
+	@$(if $(CUDA),$(MAKE) --silent $(CUDA:%=$(VENV)/has-%))
