@@ -191,7 +191,9 @@ def _resident_threads(variant: Variant) -> int:
     """
     sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
     operands, long_runs = len(sizes) + variant.conditioned, max(sizes) == 2
-    needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, variant.addressing == "strided"]
+    tiled = variant.addressing == "strided"
+    needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
+    needs.append(tiled and variant.conditioned and variant.real == "float64")
     return (1024, 768, 640, 512, 384, 256, 256)[sum(needs)]
 
 
