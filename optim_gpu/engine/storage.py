@@ -63,5 +63,5 @@ def needed_names(rule: Rule, needs: tuple[bool, ...]) -> frozenset[str]:
 
 def matching_address(layout: Layout, address: int, param: Layout | None) -> int:
     """An address at which an array would reach a 16-byte boundary at the same element as its weights at `address`."""
-    coded = layout[2].name in ("int8", "uint16")  # A step with scales takes its words from the first element on.
+    coded = layout[2].type in (np.int8, np.uint16)  # A step with scales takes its words from the first element on.
     return 0 if coded or param is None else address // param[2].itemsize * layout[2].itemsize
