@@ -6,7 +6,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .harness.measure import Results, Row
-from .scenarios import ceiling, checkpoints, drop_in, formats, layouts, sparse_rows, start, sweep, whole_step
+from .scenarios import (
+    ceiling,
+    checkpoints,
+    drop_in,
+    formats,
+    habits,
+    layouts,
+    sparse_rows,
+    start,
+    sweep,
+    torch_habits,
+    whole_step,
+)
 from .scenarios.contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 
 _OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3, "Adamax": 2.3, "NAdam": 2.3, "RAdam": 2.3}
@@ -34,6 +46,12 @@ def targets(results: Results) -> list[Target]:
             found += _sweep_targets(workload, rows)
         elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
+        elif workload == "habits":
+            time = rows[habits.CHANGING].seconds / rows[habits.STEADY].seconds
+            found.append(Target(f"{rule}: time over a steady call", time, habits.HABITS[rule].most, at_most=True))
+        elif workload == "torch habits":
+            speed = rows[torch_habits.FUSED].seconds / rows[drop_in.NAME].seconds
+            found.append(Target(f"torch, {rule}: speed over torch fused", speed, torch_habits.HABITS[rule].least))
         elif drop_in.NAME in rows:
             found += _drop_in_targets(workload, rule, rows, results.on_gpu)
         elif workload == "formats":
@@ -91,7 +109,7 @@ def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
         yield time(sparse_rows.OURS, sparse_rows.ADD_AT, 5)
     elif workload == "transposed":
         yield time(layouts.TRANSPOSED, layouts.IN_ORDER, 1.4)
-    elif workload == "function":
+    elif workload.startswith("function"):
         yield speed(TEXTBOOK, 1)
     elif workload == "growth":
         yield Target(f"ten times the {rule}: time", rows["10 ×"].seconds / rows["1 ×"].seconds, 11, at_most=True)
@@ -160,5 +178,5 @@ def _host_targets(seconds: dict[str, float]) -> Iterator[Target]:
     unbound = ratio("unbound step, many arrays", 2, "reading many gradients", 0)
     yield Target("host time, unbound step: over reading the gradients", unbound, 3, at_most=True)
     for step in ("same step", "new step"):
-        function = ratio(f"function, {step}", 1, f"plain kernel, {step}", 1)
-        yield Target(f"host time, function, {step}: over a plain kernel call", function, 3, at_most=True)
+        function = ratio(f"function, {step}", 0, f"plain kernel, {step}", 0)
+        yield Target(f"host time, function, {step}: over a plain kernel call", function, 1.25, at_most=True)

@@ -62,7 +62,7 @@ _OTHER_TIMINGS = [
     _speed("GPT-2 and small arrays", "^(gpt2|small) "),
     _speed("optim_gpu.torch", "^torch ", _NOWHERE),
     _speed("bitsandbytes and torchao", "^peers", _NOWHERE),
-    _speed("the host's work", "^host "),
+    _speed("the host's work", "^(host|habits) "),
     _speed("start-up", "^start"),
     _speed("checkpoints", "^checkpoint "),
     _speed("other launch sizes", "^sweep "),

@@ -17,12 +17,14 @@ from . import (
     checkpoints,
     drop_in,
     formats,
+    habits,
     host_time,
     layouts,
     overheads,
     sparse_rows,
     start,
     sweep,
+    torch_habits,
     whole_step,
 )
 from .by_hand import CASES
@@ -104,8 +106,15 @@ def _comparisons(
         shapes = layouts.matrices(every["gpt2"]) * (12 if machine.on_gpu else 1)
         yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
     yield from _of_rows(machine, tiny) if "rows" in only else ()
-    for rule in rules if "function" in only and not machine.on_gpu else ():
-        yield Comparison("function", rule, CASES[rule].least_bytes * overheads.FUNCTION_SIZE, partial(_function, rule))
+    many = 20 if tiny else 1000
+    for habit in habits.HABITS if "habits" in only else ():
+        yield Comparison("habits", habit, 0, partial(_habit, habit, many))
+    for habit in torch_habits.HABITS if "habits" in only else ():
+        yield Comparison("torch habits", habit, 0, partial(_torch_habit, habit, many))
+    for name, changing in overheads.FUNCTION_HABITS.items() if "function" in only and not machine.on_gpu else ():
+        for rule in rules:
+            least = CASES[rule].least_bytes * overheads.FUNCTION_SIZE
+            yield Comparison(name, rule, least, partial(_function, rule, changing))
     for growth in overheads.GROWTHS if "growth" in only and not machine.on_gpu else ():
         yield Comparison("growth", growth, 0, partial(_growth, growth, tiny))
 
@@ -215,8 +224,17 @@ def _checkpoint(shapes: list[Shape], folder: Path, machine: Machine) -> dict[str
     return checkpoints.checked_contenders(machine.xp, params, grads, folder)
 
 
-def _function(rule: str, machine: Machine) -> dict[str, Step]:
-    return overheads.function_contenders(rule, *_arrays(machine, [(overheads.FUNCTION_SIZE,)], 2))
+def _habit(habit: str, arrays: int, machine: Machine) -> dict[str, Step]:
+    return habits.contenders(machine.xp, habit, arrays)
+
+
+def _torch_habit(habit: str, tensors: int, machine: Machine) -> dict[str, Step]:
+    _need_torch(machine)
+    return torch_habits.checked_contenders(machine, habit, tensors)
+
+
+def _function(rule: str, changing: str, machine: Machine) -> dict[str, Step]:
+    return overheads.function_contenders(rule, changing, *_arrays(machine, [(overheads.FUNCTION_SIZE,)], 2))
 
 
 def _growth(growth: str, tiny: bool, machine: Machine) -> dict[str, Step]:

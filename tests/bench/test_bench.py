@@ -11,7 +11,7 @@ import pytest
 
 import optim_gpu as og
 from bench.harness import machine, measure, workloads
-from bench.scenarios import catalogue, contenders
+from bench.scenarios import catalogue, contenders, habits, torch_habits
 from bench.scenarios.by_hand import CASES
 
 
@@ -44,14 +44,15 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
         *((workload, "Adam") for workload in ("rows", "rows of 1", "rows of 3", "rows of 45")),
         ("repeated rows", "SGD"),
         ("checkpoint", "Adam"),
-        ("growth", "arrays"),
-        ("growth", "elements"),
+        *(("growth", growth) for growth in ("arrays", "elements", "groups added")),
+        *(("habits", habit) for habit in habits.HABITS),
+        *((f"function{habit}", rule) for habit in ("", ", new lr", ", new ema_decay") for rule in CASES),
     }
     if find_spec("torch"):
         others |= {
             (f"torch {name}", rule) for name in ("resnet50", "small") for rule in CASES.keys() - {"Lion", "LAMB"}
-        }
-    assert {(row["workload"], row["rule"]) for row in rows} == dense | others | {("function", rule) for rule in CASES}
+        } | {("torch habits", habit) for habit in torch_habits.HABITS}
+    assert {(row["workload"], row["rule"]) for row in rows} == dense | others
     assert re.search(r"\| resnet50 +\| Adam ", done.stdout)
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
