@@ -48,7 +48,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     if (V::is_addressed(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
 
   const Group<V>& group = groups[slot.group];
-  Tick tick = {group.lr.read() * group.options.lr_mult * slot.lr_mult};
+  Tick tick = {group.lr.read() * group.options.lr_mult * (header.factors ? header.factors[slot.index] : 1)};
   if (V::kConditioned) tick.factor = gradient_factor(slot, group, header);
   if (header.counts) {
     Count& count = header.counts[slot.index];

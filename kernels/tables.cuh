@@ -1,4 +1,5 @@
-// The rows of the tables that optim_gpu/backends/tables.py fills. Every host-written field is 8 bytes.
+// The rows of the tables that optim_gpu/backends/tables.py and plan/values.py fill.
+// Every host-written field is 8 bytes.
 #pragma once
 #include "step.cuh"
 #include "verdict.cuh"
@@ -76,6 +77,7 @@ struct Header {
   int64 params;
   Count* counts;  // null in a stateless call
   const CountPlaces* count_places;  // or null
+  const double* factors;  // for each parameter, from an lr_mult by key; or null
   const Selection* selections;
   Squares* squares;  // for each parameter, and then their total; null if nothing is measured
   int64* parts_arrived;
@@ -92,7 +94,6 @@ struct Slot {
   int64 index, group, size;
   int64 first_chunk, first_part, parts;  // its blocks in the apply and the measure launch
   int64 first_axis, axes, selection;
-  double lr_mult;
   int64 identity;     // stands for the parameter in the noise
   int64 first_index;  // if the array is a shard of that parameter: where it begins
 

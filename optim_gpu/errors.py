@@ -13,6 +13,13 @@ class BuildError(RuntimeError):
 class CaptureError(RuntimeError, ValueError):
     """A call that a CUDA graph could not replay, or an edit that a replay would ignore."""
 
+    @classmethod
+    def needing_a_warm_up(cls) -> CaptureError:
+        return cls(
+            "a step can be captured in a CUDA graph only after an ordinary one with the same parameters, state and "
+            "options, apart from their numbers, and with gradients of the same layouts for at least these parameters"
+        )
+
 
 class FixedOptionError(AttributeError, ValueError):
     """An assignment to an option that only the constructor takes."""

@@ -23,6 +23,7 @@ from .plan.operands import GRAD, PARAM, UPDATE, operands_of
 from .plan.overlap import Interval, check_disjoint, reaches
 from .plan.planner import RowsLayout, lead_of, make_plan
 from .plan.settings import LATER_STEP, StepValues, settle
+from .plan.values import Values
 from .rule import Rule, check_rule
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -169,7 +170,7 @@ def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int)
         with backend.active():
             grads = sparse.distinct(original, targets.layouts, backend.coalesce, label)
             plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, switches)
-            backend.load(plan, targets, Bookkeeping()).run(grads, [values])
+            backend.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
             sparse.zero_originals(original, written)
 
     grads = [RowsLayout(each) if each and at in rows else each for at, each in enumerate(layouts[:count])]

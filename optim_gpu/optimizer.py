@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from . import backends
 from .arrays.descriptors import Array
 from .engine.assignment import assign, option
+from .engine.edits import Edits
 from .engine.engine import Engine
-from .engine.groups import Edits
 from .engine.parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .engine.state import ParamState, StateStore, when_made
 from .options.attributes import assigned, ordinary_attribute
@@ -30,7 +30,7 @@ from .scaler import LossScaler
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
 C = TypeVar("C", bound="type[Optimizer]")
-_MADE_ANEW = ("_backend_asked", "_state", "_engine", "_views")
+_MADE_ANEW = ("_backend_asked", "_state", "_engine")
 
 
 class ClassOptions(SharedOptions, total=False):
@@ -78,12 +78,12 @@ class Optimizer:
         defaults = {name: value for name, value in {"lr": lr, **options}.items() if value is not DEFAULT}
         self._backend_asked, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
         skips = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or isinstance(scale, LossScaler)
-        parameters = Parameters.of(
+        parameters = Parameters(
             common_settings(self._rule, defaults, scale, skips), split_groups(params), defaults, Edits()
         )
         backend = backends.choose(self._backend_asked, parameters.device, self._rule)
         self._state = state = StateStore(self._rule, backend, scale)
-        self._take(parameters, None if grads is None else parameters.in_order(grads))
+        self._engine = Engine(parameters, state, None if grads is None else parameters.in_order(grads))
         if state.scaler and state.scaling:
             state.scaler._attach(state.backend, state.scaling)
 
@@ -122,10 +122,7 @@ class Optimizer:
             raise ValueError("grads: expected the new group's buffers, since the optimizer is bound; found None")
         if engine.bound is None and grads is not None:
             raise ValueError("grads: expected None, since the optimizer was made without grads=")
-        engine.refresh()
-        parameters = engine.params.extended([group])
-        bound = None if engine.bound is None else [*engine.bound, *parameters.in_order(grads, len(engine.bound))]
-        self._take(parameters, bound)
+        engine.add(group, grads)
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
         """A copy of a parameter's weights in the precision of its steps, with what compensated rounding has kept.
@@ -175,7 +172,7 @@ class Optimizer:
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
         """Each group's `"params"` and options. Edits are checked and applied at the next step."""
-        return self._views
+        return self._engine.params.views
 
     @property
     def state(self) -> Mapping[Key, ParamState]:
@@ -190,7 +187,7 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
         lr = lr if callable(lr) else check_rate(lr, self._state.backend.device)
-        for view in self._views:
+        for view in self._engine.params.views:
             view["lr"] = lr
 
     @property
@@ -213,7 +210,7 @@ class Optimizer:
         return self._state.backend.name
 
     def __repr__(self) -> str:
-        counts = f"{len(self._engine.params.keys)} parameters in {len(self._views)} groups"
+        counts = f"{len(self._engine.params.keys)} parameters in {len(self._engine.params.groups)} groups"
         return f"<{type(self).__name__}: {counts}, backend {self.backend!r}>"
 
     def __copy__(self) -> NoReturn:
@@ -224,7 +221,7 @@ class Optimizer:
         engine = self._engine
         saved = snapshot(engine, copy=False)
         return {
-            "params": [group.options() | {"params": group.arrays()} for group in engine.params.groups],
+            "params": [group.remaking() | {"params": group.arrays()} for group in engine.params.groups],
             "grads": engine.bound,
             "options": engine.params.defaults | {"backend": self._backend_asked, "grad_scale": engine.grad_scale},
             "checkpoint": saved,
@@ -239,7 +236,7 @@ class Optimizer:
         restore(self._engine, pickled["checkpoint"], "pickle")
 
     def _option_names(self) -> tuple[str, ...]:
-        return self._rule.attribute_names if "_views" in vars(self) else ()
+        return self._rule.attribute_names if "_engine" in vars(self) else ()
 
     def __getattr__(self, name: str) -> Any:
         return option(self._engine, name) if name in self._option_names() else ordinary_attribute(super(), name)
@@ -251,11 +248,6 @@ class Optimizer:
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self._option_names()})
 
-    def _take(self, parameters: Parameters, bound: Sequence[Array] | None) -> None:
-        self._engine = Engine(parameters, self._state, bound)
-        self._views = tuple(group.view for group in parameters.groups)
-        self._state.positions = parameters.positions
-
     def _in_order(self, grads: Grads | None) -> Sequence[Array] | None:
         if self._reordered:
             check_keyed(grads)
@@ -263,7 +255,7 @@ class Optimizer:
 
 
 def engine_of(optimizer: Optimizer) -> Engine:
-    """For the layers above. Adding a group replaces it."""
+    """For the layers above."""
     return optimizer._engine
 
 

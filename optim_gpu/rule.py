@@ -6,6 +6,7 @@ import copy
 import keyword
 import os
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,6 +65,8 @@ REMAINDER, SCALES = "remainder", "_scale"
 #: The arguments and keys that stand beside a rule's options and state, or that later releases will put there.
 _TAKEN = {"lr", "step", "param", "params", "grad", "grads", "update_out", "ema", "type", "param_groups"}
 _TAKEN |= {*OUTSIDE_GROUPS, REMAINDER, "process_group", "self"}
+#: More follows from these than a number in a table: a check against the arrays or other groups, or a mode of the CPU.
+_ENTANGLED = ("bounds", "clip_norm", "eps")
 _MOST_STATES = 12  #: Kernels have a bit for each operand, in 32.
 
 
@@ -142,9 +145,11 @@ class Rule:
         self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
         self.later_shared = later_shared()
         self.all_states = (*self.states, AVERAGE)
+        self.calling_for_state = {state.needed_by for state in self.states}  #: the options that do so unless they are 0
         self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
         self._check_states()
         self._check_names()
+        self.columns = self._find_columns()
         #: Whether the formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
         self.prepares_on_host = hasattr(formula, "prepare")
         self.needs_step = needs_step if callable(needs_step) else lambda options: bool(needs_step)
@@ -167,6 +172,12 @@ class Rule:
             name: x._replace(check=finite) if name in names else x for name, x in self.all_options.items()
         }
         return rule
+
+    def _find_columns(self) -> dict[str, int]:
+        """The options whose numbers may be written over others, with their places among all options' numbers."""
+        entangled = {*_ENTANGLED, *self.later_shared, *(state.start for state in self.states)}
+        starts = accumulate((len(each.encode(each.default)) for each in self.all_options.values()), initial=0)
+        return {name: start for name, start in zip(self.all_options, starts, strict=False) if name not in entangled}
 
     def _check_names(self) -> None:
         spellings = {squeezed(name): name for name in _TAKEN}

@@ -124,7 +124,7 @@ def _numpy_where_called_for(request):
             "choose",
             lambda name, at, rule: choose("numpy" if name is None and at == HOST else name, at, rule),
         )
-        patch.setattr(scan, "scan", lambda arrays: b"")
+        patch.setattr(scan, "compiled", None)
         _forget_plans()
         yield
     _forget_plans()

@@ -1,6 +1,7 @@
 // A step on a CPU: a plan's passes, over the loops of any variants.
 #pragma once
 #include "job.cuh"
+#include "python.cuh"
 #include "threads.cuh"
 
 namespace og {
@@ -82,27 +83,15 @@ inline int64 bytes_before_tasks(const Program& program) {
 // As in optim_gpu/backends/native/backend.py. The caller runs those that combine sums.
 enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kSumTrial, kFinishTrial, kApply };
 
-}  // namespace og
-
-extern "C" const og::int64 og_part = og::kPart;
-
-extern "C" og::int64 og_scratch_bytes(const og::Program& program) {
-  og::int64 bytes = og::bytes_before_tasks(program);
-  for (const og::Batch& batch : program) bytes += batch.count * batch.loops->task_size;
+inline int64 scratch_bytes(const Program& program) {
+  int64 bytes = bytes_before_tasks(program);
+  for (const Batch& batch : program) bytes += batch.count * batch.loops->task_size;
   return bytes;
 }
 
-// `kept` is the scratch memory, if one step takes several calls. Returns 0, with nothing written, if there is none.
-extern "C" int og_step(const og::Program& program, const og::int64* addresses, const void* groups,
-                       const og::Selection* selections, int threads, int flush, const og::Pass* passes, char* kept) {
-  using namespace og;
-  char* scratch = kept ? kept : static_cast<char*>(__builtin_malloc(og_scratch_bytes(program)));
-  if (!scratch) return 0;
-
+inline void run(const Program& program, Job job, int threads, bool flush, const Pass* passes, char* scratch) {
   const FloatMode mode(false);
-  Job job = {addresses, groups, program.header};
   Header& header = job.header;
-  header.selections = selections;
   header.squares = program.measured ? reinterpret_cast<Squares*>(scratch) : nullptr;
   header.tried = reinterpret_cast<Squares*>(scratch) + header.params + 1;
   Squares* parts = header.tried + 2 * header.params;
@@ -119,6 +108,31 @@ extern "C" int og_step(const og::Program& program, const og::int64* addresses, c
       tasks += batch.count * batch.loops->task_size;
     }
   }
+}
+
+}  // namespace og
+
+extern "C" const og::int64 og_part = og::kPart;
+
+BUILTIN(og_scratch_bytes) { return PyLong_FromLong(og::scratch_bytes(*og::contents<og::Program>(arguments[0]))); }
+
+// Takes the program, the addresses, the groups, the factors, the selections, the passes, the scratch memory if one
+// step takes several calls, the most threads, and whether subnormals may be flushed. It releases the GIL.
+BUILTIN(og_step) {
+  using namespace og;
+  const Program& program = *contents<Program>(arguments[0]);
+  Job job = {contents<int64>(arguments[1]), contents<char>(arguments[2]), program.header};
+  job.header.factors = contents<double>(arguments[3]);
+  job.header.selections = contents<Selection>(arguments[4]);
+  const Pass* passes = contents<Pass>(arguments[5]);
+  char* kept = contents<char>(arguments[6]);
+  const long threads = PyLong_AsLong(arguments[7]), flush = PyLong_AsLong(arguments[8]);
+  char* scratch = kept ? kept : static_cast<char*>(__builtin_malloc(scratch_bytes(program)));
+  if (!scratch) return PyErr_NoMemory();
+
+  void* thread = PyEval_SaveThread();
+  run(program, job, threads, flush, passes, scratch);
+  PyEval_RestoreThread(thread);
   if (!kept) __builtin_free(scratch);
-  return 1;
+  return none();
 }

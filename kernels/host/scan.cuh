@@ -1,23 +1,12 @@
-// Reads where NumPy arrays lie, a hundred times as fast as Python can. It is called with the GIL.
-//
-// Python's and NumPy's headers may not be installed. These declarations are from their stable ABIs.
+// Reads where NumPy arrays and torch tensors lie, without the cost of asking Python.
+// optim_gpu/arrays/scan.py says what each entry point takes and returns.
 #pragma once
 #include "../tables.cuh"
-
-extern "C" {
-long PyTuple_Size(void*);
-void* PyTuple_GetItem(void*, long);
-void* PyBytes_FromStringAndSize(const char*, long);
-char* PyBytes_AsString(void*);
-}
+#include "python.cuh"
 
 namespace og {
 
-struct Object {
-  char counts[OG_OBJECT_SIZE - sizeof(void*)];
-  const void* type;
-};
-
+// These two are from NumPy's stable ABI.
 struct Dtype : Object {
   const void* scalar_type;
   char kind, code, byte_order, unused;
@@ -34,36 +23,142 @@ struct Array : Object {
   int flags;
 };
 
-const void *none, *array_type;
+// And these two are DLTensor and DLPackExchangeAPI, from version 1 of DLPack.
+struct Tensor {
+  int64 data, device;
+  int rank;
+  unsigned dtype;
+  const int64 *shape, *strides;
+  int64 offset;
+};
+
+struct Exchange {
+  unsigned major, minor;
+  const void* others[4];
+  int (*describe)(Object*, Tensor*);
+};
+
+const Object *array_type, *tensor_types[2];
+const Exchange* exchange;
+
+// An array's address, and words that are equal only if shapes, strides, numeric dtypes, devices and writability are.
+struct Mark {
+  static constexpr int kMostAxes = 64;
+  int64 address, words[2 + 2 * kMostAxes];
+  int length;
+
+  long bytes() const { return length * sizeof(int64); }
+
+  bool read(Object* object) {
+    if (object->type != array_type) return read_tensor(object);
+    const Array& array = *static_cast<const Array*>(object);
+    address = reinterpret_cast<int64>(array.data), length = 1;
+    words[0] = int64(array.dtype->number) << 32 | array.dtype->byte_order << 16 | (array.flags & Array::kWritable);
+    return add_axes(array.rank, array.shape, array.strides);
+  }
+
+  // A subclass may keep its values elsewhere, and a tensor whose storage was freed has the address 0.
+  bool read_tensor(Object* object) {
+    if (object->type != tensor_types[0] && object->type != tensor_types[1]) return false;
+    Tensor tensor;
+    if (exchange->describe(object, &tensor)) return PyErr_Clear(), false;
+    bool empty = false;
+    for (int axis = 0; axis < tensor.rank; ++axis) empty |= tensor.shape[axis] == 0;
+    address = tensor.data + tensor.offset, length = 2;
+    words[0] = int64(tensor.dtype) << 16, words[1] = tensor.device;
+    return (address || empty) && tensor.strides && add_axes(tensor.rank, tensor.shape, tensor.strides);
+  }
+
+  bool add_axes(int rank, const int64* shape, const int64* strides) {
+    if (rank > kMostAxes) return false;
+    words[0] |= rank;
+    for (int axis = 0; axis < rank; ++axis) words[length++] = shape[axis], words[length++] = strides[axis];
+    return true;
+  }
+};
 
 }  // namespace og
 
-extern "C" void og_introduce(const void* none, const void* array_type) { og::none = none, og::array_type = array_type; }
+BUILTIN(og_know_arrays) { return og::array_type = arguments[0], og::none(); }
 
-// For a tuple of plain arrays and None: each one's address, and then words that are equal only if
-// their shapes, strides, numeric dtypes and writability are. For any other tuple: no bytes.
-extern "C" void* og_scan(void* tuple) {
+BUILTIN(og_know_tensors) {
   using namespace og;
-  const long count = PyTuple_Size(tuple);
-  long words = 2 * count;
+  exchange = static_cast<const Exchange*>(PyCapsule_GetPointer(arguments[2], "dlpack_exchange_api"));
+  if (!exchange) PyErr_Clear();
+  const bool usable = exchange && exchange->major == 1 && exchange->describe;
+  for (int i = 0; i < 2; ++i) tensor_types[i] = usable ? arguments[i] : nullptr;
+  return PyBool_FromLong(usable);
+}
+
+BUILTIN(og_scan) {
+  using namespace og;
+  const long count = PyTuple_Size(arguments[0]);
+  long words = count;
   for (long i = 0; i < count; ++i) {
-    const Array* array = static_cast<const Array*>(PyTuple_GetItem(tuple, i));
-    if (array != none && array->type != array_type) return PyBytes_FromStringAndSize(nullptr, 0);
-    if (array != none) words += 2 * array->rank;
+    const Object* object = PyTuple_GetItem(arguments[0], i);
+    if (object->type == array_type) words += 2 * static_cast<const Array*>(object)->rank;
+    else if (!is_none(object)) return none();
   }
-  void* bytes = PyBytes_FromStringAndSize(nullptr, 8 * words);
-  if (!bytes) return nullptr;
-  int64 *addresses = reinterpret_cast<int64*>(PyBytes_AsString(bytes)), *out = addresses + count;
+  Object *places = PyBytes_FromStringAndSize(nullptr, 8 * count), *marks = PyBytes_FromStringAndSize(nullptr, 8 * words);
+  if (!places || !marks) return Py_DecRef(places), Py_DecRef(marks), nullptr;
+  int64 *addresses = contents<int64>(places), *out = contents<int64>(marks);
   for (long i = 0; i < count; ++i) {
-    const Array* array = static_cast<const Array*>(PyTuple_GetItem(tuple, i));
-    if (array == none) {
-      addresses[i] = *out++ = kAbsent;
-      continue;
-    }
-    addresses[i] = reinterpret_cast<int64>(array->data);
-    *out++ = int64(array->dtype->number) << 32 | array->dtype->byte_order << 16 |
-             (array->flags & Array::kWritable) | array->rank;
-    for (int axis = 0; axis < array->rank; ++axis) *out++ = array->shape[axis], *out++ = array->strides[axis];
+    Object* object = PyTuple_GetItem(arguments[0], i);
+    Mark mark;
+    if (is_none(object)) mark.address = mark.words[0] = kAbsent, mark.length = 1;
+    else mark.read(object);
+    addresses[i] = mark.address;
+    for (int word = 0; word < mark.length; ++word) *out++ = mark.words[word];
   }
-  return bytes;
+  return Py_BuildValue("NN", places, marks);
+}
+
+BUILTIN(og_marks) {
+  using namespace og;
+  const long count = PyTuple_Size(arguments[0]);
+  Object* marks = PyList_New(count);
+  for (long i = 0; marks && i < count; ++i) {
+    Mark mark;
+    const bool read = mark.read(PyTuple_GetItem(arguments[0], i));
+    Object* made = read ? PyBytes_FromStringAndSize(mark.words, mark.bytes()) : none();
+    if (!made) return Py_DecRef(marks), nullptr;
+    PyList_SetItem(marks, i, made);
+  }
+  return marks;
+}
+
+BUILTIN(og_compare) {
+  using namespace og;
+  const long count = PyTuple_Size(arguments[0]);
+  Object *places = PyBytes_FromStringAndSize(nullptr, 8 * count), *present = PyList_New(count), *others = PyList_New(0);
+  Object* found = Py_BuildValue("NNN", places, present, others);
+  for (long i = 0; found && i < count; ++i) {
+    Object *object = PyTuple_GetItem(arguments[0], i), *known = PyList_GetItem(arguments[1], i);
+    if (!known) return Py_DecRef(found), nullptr;
+    Mark mark;
+    const bool alike = !is_none(object) && !is_none(known) && mark.read(object) && mark.bytes() == PyBytes_Size(known) &&
+                       !__builtin_memcmp(mark.words, PyBytes_AsString(known), mark.bytes());
+    contents<int64>(places)[i] = alike ? mark.address : kAbsent;
+    PyList_SetItem(present, i, alike ? new_reference(PyList_GetItem(arguments[2], i)) : none());
+    if (alike || is_none(object)) continue;
+    Object* position = PyLong_FromLong(i);
+    const bool added = position && !PyList_Append(others, position);
+    Py_DecRef(position);
+    if (!added) return Py_DecRef(found), nullptr;
+  }
+  return found;
+}
+
+BUILTIN(og_places) {
+  using namespace og;
+  const long count = PyTuple_Size(arguments[0]);
+  Object* places = PyBytes_FromStringAndSize(nullptr, 16 * count);
+  int64* out = places ? contents<int64>(places) : nullptr;
+  for (long i = 0; out && i < count; ++i) {
+    Object* object = PyTuple_GetItem(arguments[0], i);
+    Mark mark;
+    if (!mark.read(object)) return Py_DecRef(places), none();
+    *out++ = reinterpret_cast<int64>(object), *out++ = mark.address;
+  }
+  return places;
 }

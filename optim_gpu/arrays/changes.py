@@ -1,99 +1,102 @@
-"""The one answer to "are these the arrays of the last step?", which also says what changed."""
+"""The one answer to "are these the arrays of the last step?". Only those that are not are looked at closely."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from enum import IntEnum
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import compress, count
+from operator import is_not
+from typing import Any, TypeAlias
 
 from . import scan
-from .descriptors import HOST, Array, Descriptors, unpacked
+from .descriptors import ABSENT, HOST, Array, Descriptors, Layout, unpacked
 
-
-class Change(IntEnum):
-    """In the order of what its repair costs."""
-
-    NOTHING = 0
-    VALUES = 1  #: of options, which are written into a table
-    ADDRESSES = 2  #: are checked for overlap, and written into a table
-    PRESENCE = 3  #: an array has gone, or come back in the layout that it had. That is one more address
-    LAYOUT = 4  #: or a dtype, a device or a switch: everything is checked and planned again
+#: The addresses and layouts of the arrays that were recognised, and the positions of the others that are not None.
+Comparison: TypeAlias = tuple[Sequence[int], list[Layout | None], list[int]]
 
 
 class Tracker:
-    """Remembers where some arrays lie, without keeping them alive. Subclasses know a quick way to read one kind."""
+    """Remembers the layout that each array of a list last had, without keeping it alive.
 
-    def __init__(self, first: Descriptors, layouts: Sequence[Any] | None = None) -> None:
-        """`layouts` may have one for an absent array too, or stand for those of `Rows`."""
-        self.layouts = first.layouts if layouts is None else layouts
-        self._first, self._addresses = first.layouts, first.addresses
-        self._last: Sequence[Any] = first.layouts
+    Beside the layout it keeps a *mark*, by which a subclass can tell quickly that another array has the same. This
+    class knows no marks.
+    """
 
-    def recognise(self, arrays: Sequence[Any]) -> Descriptors | None:
-        """Describes them more quickly than `describe` can, if they are laid out like the first ones."""
-        addresses = self._addresses_if_alike(owners := tuple(arrays))  # Another thread may edit the caller's list.
-        return None if addresses is None else Descriptors(owners, self._first, addresses)
+    def __init__(self, length: int) -> None:
+        self._known: tuple[list[Any], list[Layout | None]] = [None] * length, [None] * length
 
-    def finds_unchanged(self, arrays: Sequence[Any]) -> bool:
-        """A shortcut for `change(recognise(arrays))` where only the first arrays were ever accepted."""
-        return (found := self._addresses_if_alike(arrays)) is self._addresses or found == self._addresses
+    def describe(self, arrays: Sequence[Any], closely: Callable[[list[Any], list[int]], Descriptors]) -> Descriptors:
+        """`closely` describes the arrays that were not recognised. It gets them, and their positions."""
+        given = tuple(arrays)  # Another thread may edit the caller's list.
+        addresses, layouts, others = self._compare(given, *self._known)
+        if not others:
+            return Descriptors(given, layouts, addresses)
+        found = closely([given[at] for at in others], others)
+        owners, addresses, (marks, known) = list(given), list(addresses), map(list, self._known)
+        # A mark says nothing of an array that is stepped in another form, such as a copy.
+        taken = self._marks_of(
+            tuple([x if x is given[at] else None for at, x in zip(others, found.owners, strict=True)])
+        )
+        for at, owner, layout, address, mark in zip(others, *found[:3], taken, strict=True):
+            owners[at], layouts[at], addresses[at], marks[at], known[at] = owner, layout, address, mark, layout
+        self._known = marks, known
+        return Descriptors(owners, layouts, addresses, {others[n]: rows for n, rows in found.selections.items()})
 
-    def _addresses_if_alike(self, arrays: Sequence[Any]) -> list[int] | None:
-        return None
+    def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
+        return [None] * len(arrays)
 
-    def change(self, now: Descriptors | None, layouts: Sequence[Any] | None = None) -> Change:
-        """Since the last that were accepted. None stands for arrays that were not recognised."""
-        if now is None:
-            return Change.LAYOUT
-        layouts = now.layouts if layouts is None else layouts
-        if layouts is not self._last and layouts != self._last:
-            unknown = any(new and new != old for new, old in zip(layouts, self.layouts, strict=True))
-            return Change.LAYOUT if unknown else Change.PRESENCE
-        same = now.addresses is self._addresses or now.addresses == self._addresses
-        return Change.NOTHING if same and not now.selections else Change.ADDRESSES
-
-    def accept(self, now: Descriptors, layouts: Sequence[Any]) -> None:
-        self._last, self._addresses = layouts, now.addresses
+    def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
+        return [ABSENT] * len(arrays), [None] * len(arrays), [at for at, x in enumerate(arrays) if x is not None]
 
 
-def tracker_of(first: Descriptors, device: int, layouts: Sequence[Any] | None = None) -> Tracker:
-    if first.selections or not (device == HOST or all(first.layouts)):
-        return Tracker(first, layouts)
-    return (_NumpyTracker if device == HOST else _CupyTracker)(first, layouts)
+class CompiledTracker(Tracker):
+    """For NumPy arrays, and for torch tensors."""
 
+    def __init__(self, length: int, scans: scan.Scans) -> None:
+        super().__init__(length)
+        self._scans = scans
 
-class _NumpyTracker(Tracker):
-    def __init__(self, first: Descriptors, layouts: Sequence[Any] | None) -> None:
-        super().__init__(first, layouts)
-        self._scanned, self._found = scan.scan(tuple(first.owners)), first.addresses
-        self._shapes = self._scanned[8 * len(first.owners) :]
+    def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
+        return self._scans.marks(arrays)
 
-    def _addresses_if_alike(self, arrays: Sequence[Array]) -> list[int] | None:
-        """Unchanged addresses come back as the same list, which spares their comparison."""
-        scanned = scan.scan(tuple(arrays))
-        if not scanned or len(scanned) != len(self._scanned) or not scanned.endswith(self._shapes):
-            return None
-        if scanned != self._scanned:
-            self._scanned, self._found = scanned, unpacked(scanned, len(arrays))
-        return self._found
+    def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
+        addresses, present, others = self._scans.compare(arrays, marks, layouts)
+        return unpacked(addresses), present, others
 
 
 class _CupyTracker(Tracker):
-    def __init__(self, first: Descriptors, layouts: Sequence[Any] | None) -> None:
-        super().__init__(first, layouts)
-        # CuPy's flag is much quicker to read than its strides.
-        self._expected = [
-            (a.shape, None if a._c_contiguous else a.strides, a.dtype, a.data.device_id) for a in first.owners
+    def _marks_of(self, arrays: tuple[Array, ...]) -> list[Any]:
+        """CuPy's flag is much quicker to read than its strides."""
+        ndarray = sys.modules["cupy"].ndarray
+        return [
+            (a.shape, None if a._c_contiguous else a.strides, a.dtype, a.data.device_id) if type(a) is ndarray else None
+            for a in arrays
         ]
 
-    def _addresses_if_alike(self, arrays: Sequence[Array]) -> list[int] | None:
-        addresses, ndarray = [], sys.modules["cupy"].ndarray
-        for array, (shape, strides, dtype, device) in zip(arrays, self._expected, strict=True):
-            if type(array) is not ndarray or array.shape != shape or array.dtype is not dtype:
-                return None
-            memory = array.data
-            if memory.device_id != device or not (array.strides == strides if strides else array._c_contiguous):
-                return None
-            addresses.append(memory.ptr)
-        return addresses
+    def _compare(self, arrays: tuple[Array, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
+        addresses, present, others, ndarray = list[int](), layouts.copy(), [], sys.modules["cupy"].ndarray
+        for array, mark in zip(arrays, marks, strict=True):
+            if mark and type(array) is ndarray:
+                (shape, strides, dtype, device), memory = mark, array.data
+                alike = array.shape == shape and array.dtype is dtype and memory.device_id == device
+                if alike and (array.strides == strides if strides else array._c_contiguous):
+                    addresses.append(memory.ptr)
+                    continue
+            if array is not None:
+                others.append(len(addresses))
+            present[len(addresses)] = None
+            addresses.append(ABSENT)
+        return addresses, present, others
+
+
+def tracker_for(length: int, device: int) -> Tracker:
+    if device != HOST:
+        return _CupyTracker(length)
+    return CompiledTracker(length, scan.compiled) if scan.compiled else Tracker(length)
+
+
+def differing(new: Sequence[Any], old: Sequence[Any]) -> list[int]:
+    """The positions at which `new` has something, and `old` has not the same."""
+    if new == old:
+        return []
+    return [at for at in compress(count(), map(is_not, new, old)) if new[at] is not None and new[at] != old[at]]

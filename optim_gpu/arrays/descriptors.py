@@ -68,25 +68,25 @@ class Descriptors(NamedTuple):
 
     owners: Sequence[Array]
     layouts: list[Layout | None]
-    addresses: list[int]
+    addresses: Sequence[int]
     #: By position, the indices of those arrays that are the values of `Rows`.
     selections: Mapping[int, Selection] = {}
 
     def split(self, at: int) -> tuple[Descriptors, Descriptors]:
         """The gradients, and the arrays after them."""
         owners, layouts, addresses, selections = self
-        return (
-            Descriptors(owners[:at], layouts[:at], addresses[:at], selections),
-            Descriptors(owners[at:], layouts[at:], addresses[at:]),
-        )
+        return Descriptors(owners[:at], layouts[:at], addresses[:at], selections), self.after(at)
+
+    def after(self, at: int) -> Descriptors:
+        return Descriptors(self.owners[at:], self.layouts[at:], self.addresses[at:])
 
     def indices(self) -> Descriptors:
         each = self.selections.values()
         return Descriptors([s.indices for s in each], [s.layout for s in each], [s.address for s in each])
 
     def followed_by(self, other: Descriptors) -> Descriptors:
-        owners = [*self.owners, *other.owners]
-        return Descriptors(owners, self.layouts + other.layouts, self.addresses + other.addresses, self.selections)
+        owners, addresses = [*self.owners, *other.owners], packed(self.addresses) + packed(other.addresses)
+        return Descriptors(owners, self.layouts + other.layouts, unpacked(addresses), self.selections)
 
 
 # The types that need no adopting. CuPy's joins when the first one is seen, to keep it unimported.
@@ -114,21 +114,24 @@ def describe(
                 layouts.append((array.shape, array.strides, array.dtype, memory.device_id))
                 addresses.append(memory.ptr)
         return Descriptors(arrays, layouts, addresses)
-    if scanned := scan.scan(owners := tuple(arrays)):
-        layouts, locked = _scanned_layouts.get(key := scanned[8 * len(owners) :]) or _read_layouts(owners, key)
+    if scan.compiled and (scanned := scan.compiled.scan(owners := tuple(arrays))):
+        layouts, locked = _scanned_layouts.get(scanned[1]) or _read_layouts(owners, scanned[1], scan.compiled)
         if not locked or not any(map(written, locked)):
-            return Descriptors(owners, layouts, unpacked(scanned, len(owners)))
+            return Descriptors(owners, layouts, unpacked(scanned[0]))
     return _describe_others(arrays, label, written, beside, grads)
 
 
-def _read_layouts(arrays: Sequence[Array], key: bytes) -> tuple[list[Layout | None], list[int]]:
-    """Plain NumPy arrays' layouts, and the positions of the read-only ones."""
-    layouts = [None if array is None else (array.shape, array.strides, array.dtype, HOST) for array in arrays]
-    found = layouts, [at for at, array in enumerate(arrays) if array is not None and not array.flags.writeable]
+def _read_layouts(arrays: tuple[Array, ...], key: bytes, scans: scan.Scans) -> tuple[list[Layout | None], list[int]]:
+    """Plain NumPy arrays' layouts, and the positions of the read-only ones. Of like arrays, only one is asked."""
+    marks = scans.marks(arrays)
+    samples = {mark: array for mark, array in dict(zip(marks, arrays, strict=True)).items() if mark}
+    by_mark: dict[bytes | None, Layout] = {mark: (x.shape, x.strides, x.dtype, HOST) for mark, x in samples.items()}
+    locked = {mark for mark, array in samples.items() if not array.flags.writeable}
+    found = list(map(by_mark.get, marks)), [at for at, mark in enumerate(marks if locked else ()) if mark in locked]
     if len(_scanned_layouts) >= 4096:
         _scanned_layouts.clear()
     # A function call reads a few again and again. The key tells only numeric dtypes apart.
-    if len(arrays) <= 16 and all(each[2].kind == "i" or is_float(each[2]) for each in layouts if each):
+    if len(arrays) <= 16 and all(each[2].kind == "i" or is_float(each[2]) for each in by_mark.values()):
         _scanned_layouts[key] = found
     return found
 
@@ -139,7 +142,8 @@ def _describe_others(
     if sparse := {at: rows for at, rows in enumerate(arrays[:grads]) if isinstance(rows, Rows)}:
         selections = {at: _select(rows, label(at)) for at, rows in sparse.items()}
         values = [sparse[at].values if at in sparse else array for at, array in enumerate(arrays)]
-        return describe(values, label, written, beside)._replace(selections=selections)
+        found = describe(values, label, written, beside)
+        return found._replace(owners=list(found.owners), selections=selections)
     owners, scalars = list(arrays), []
     for at, given in enumerate(arrays):
         if (
@@ -231,22 +235,13 @@ def host_view(
     return np.asarray(memory).view(dtype)
 
 
-class _Unpacked(list[int]):
-    """It is never edited, and so need not be packed again."""
-
-    __slots__ = ("packed",)
-    packed: bytes
-
-
 def packed(words: Sequence[int]) -> bytes:
     """As int64, three times as fast as `np.array` would have it."""
-    return words.packed if type(words) is _Unpacked else _int64s(len(words)).pack(*words)
+    return words.tobytes() if type(words) is memoryview else _int64s(len(words)).pack(*words)
 
 
-def unpacked(data: bytes, count: int) -> list[int]:
-    words = _Unpacked(_int64s(count).unpack_from(data))
-    words.packed = data[: 8 * count]
-    return words
+def unpacked(data: bytes) -> Sequence[int]:
+    return memoryview(data).cast("q")
 
 
 @lru_cache(maxsize=256)

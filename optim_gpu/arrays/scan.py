@@ -1,24 +1,41 @@
-"""The quick way to read NumPy arrays' places and layouts, which the native backend brings: kernels/host/scan.cuh."""
+"""The quick ways to read arrays' places and layouts, which the native runtime brings: kernels/host/scan.cuh.
+
+A *mark* is bytes that are equal only for arrays with the same shape, strides, numeric dtype, device and writability.
+Addresses come as bytes too, with an int64 for each array.
+"""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-#: Gives each array's address as an int64, then bytes that stand for all layouts. It gives no bytes
-#: before `install`, nor for anything but plain NumPy arrays and None.
-scan: Callable[[tuple[Any, ...]], bytes] = lambda arrays: b""  # noqa: E731
+
+class Scans(NamedTuple):
+    #: Takes the type `numpy.ndarray`.
+    know_arrays: Callable[[type], None]
+    #: Takes torch's Tensor and Parameter, and their DLPack exchange API. Returns whether it can use that.
+    know_tensors: Callable[[type, type, object], bool]
+    #: For plain NumPy arrays and None: their addresses, and their marks joined. None for anything else.
+    scan: Callable[[tuple[Any, ...]], tuple[bytes, bytes] | None]
+    #: Each array's or tensor's mark, or None where it is of another kind.
+    marks: Callable[[tuple[Any, ...]], list[bytes | None]]
+    #: Takes arrays, marks and layouts. Returns the addresses and the layouts of the arrays that have their marks, with
+    #: the others as absent, and the positions of those others that are not None.
+    compare: Callable[[tuple[Any, ...], list[Any], list[Any]], tuple[bytes, list[Any], list[int]]]
+    #: Each tensor's id and address, or None if one is of another kind.
+    places: Callable[[tuple[Any, ...]], bytes | None]
 
 
-def install(runtime: ctypes.CDLL) -> None:
-    global scan
-    runtime.og_introduce(ctypes.py_object(None), ctypes.py_object(np.ndarray))
-    candidate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("og_scan", runtime))
-    # Should NumPy ever move its fields, the slow way is still right.
+compiled: Scans | None = None
+
+
+def install(scans: Scans) -> None:
+    """Should NumPy ever move its fields, the slow ways are still right."""
+    global compiled
+    scans.know_arrays(np.ndarray)
     probe = np.empty((2, 3), "<f8")[::-1]
-    words = np.frombuffer(candidate((probe,)), np.int64).tolist()
-    if words[:1] + words[2:] == [probe.ctypes.data, 2, -24, 3, 8] and words[1] >> 32 == probe.dtype.num:
-        scan = candidate
+    address, kind, *axes = np.frombuffer(b"".join(scans.scan((probe,)) or ()), np.int64).tolist()
+    if (address, kind >> 32, axes) == (probe.ctypes.data, probe.dtype.num, [2, -24, 3, 8]):
+        compiled = scans

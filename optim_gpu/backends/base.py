@@ -12,6 +12,7 @@ import numpy as np
 from ..arrays.descriptors import Array, Descriptors, Layout
 from ..plan.planner import Plan, Variant
 from ..plan.settings import StepValues
+from ..plan.values import Values
 from ..rule import Sums
 
 #: Takes one step on all of a plan's arrays.
@@ -66,11 +67,11 @@ def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
 class Program(Protocol):
     """A plan bound to its weights, state and bookkeeping."""
 
-    def run(self, grads: Descriptors, groups: Sequence[StepValues]) -> None:
-        """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`.
+    def run(self, grads: Descriptors, values: Values) -> None:
+        """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`."""
 
-        An argument that is the same object as last time must hold the same values.
-        """
+    def rebind(self, targets: Descriptors) -> None:
+        """Go on with weights and state that have the same layouts, and may lie elsewhere."""
 
 
 class Backend(ABC):
@@ -119,7 +120,14 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
-        """Bind every operand but the gradients. Without counts, each group's `step` is used."""
+        """Bind every operand but the gradients. Without counts, the values' `step` is used."""
+
+    def record(self, program: Program, grads: Descriptors, values: Values) -> None:
+        """Capture a step in a graph that carries these gradients' addresses and these values itself."""
+        raise NotImplementedError
+
+    def get_ready_to_record(self) -> None:  # noqa: B027
+        """Load what `record` needs, which cannot be done during a capture."""
 
     def stateless(self, plan: Plan) -> Call:
         """Return what steps any arrays of the plan's layouts, and keeps none of them."""
@@ -127,7 +135,7 @@ class Backend(ABC):
         def call(arrays: Descriptors, values: StepValues) -> None:
             grads, targets = arrays.split(plan.params)
             with self.active():
-                self.load(plan, targets, Bookkeeping()).run(grads, [values])
+                self.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
 
         return call
 

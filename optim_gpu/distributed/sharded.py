@@ -178,7 +178,7 @@ class Sharded:
         engine_of(self._own).refresh()
         own, engine = engine_of(self._own).params, engine_of(whole)
         pairs = zip(own.groups, engine.params.groups, strict=True)
-        groups = [group.options() | {"params": arrays.arrays()} for group, arrays in pairs]
+        groups = [group.remaking() | {"params": arrays.arrays()} for group, arrays in pairs]
         return type(whole)(groups, grads=engine.bound, **own.defaults | {"backend": whole.backend})
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
@@ -291,7 +291,7 @@ class Sharded:
 
 
 def _kind(group: Group, weights: Array) -> object:
-    settings = group.values.settings
+    settings = group.settings
     return weights.dtype, settings.switches.states, settings.options.rounding, settings.options.state_dtype
 
 
@@ -307,8 +307,8 @@ def _options(optimizer: Optimizer) -> list[tuple[str, Any]]:
         ("grad_scale", plain(engine_of(optimizer).state.grad_scale)),
     ]
     for number, group in enumerate(params.groups):
-        options = {**vars(group.values.settings.options), "lr": plain(group.values.lr)}
+        options = {**vars(group.options), "lr": plain(group.options.lr)}
         if isinstance(group.view.get("lr_mult"), Mapping):
-            options["lr_mult"] = [group.factors.get(key, 1.0) for key in group.keys]
+            options["lr_mult"] = group.listed_factors()
         facts += [(f"{name} of param_groups[{number}]", value) for name, value in options.items()]
     return facts

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ..arrays.descriptors import is_array
@@ -38,6 +37,8 @@ def assign(engine: Engine, name: str, value: Any) -> None:
     if name == "skip_nonfinite" and store.scaler and not value:
         raise ValueError(f"skip_nonfinite: expected True beside a LossScaler, found {value!r}")
     params.edits.check()
+    if not params.edits and engine.updates.overwrite(name, dict.fromkeys(range(len(params.groups)), value)):
+        return
 
     scale, skips, defaults = engine.grad_scale, engine.skip_nonfinite, params.defaults
     if name == "grad_scale":
@@ -55,7 +56,9 @@ def assign(engine: Engine, name: str, value: Any) -> None:
 
     if name == "grad_scale":
         store.grad_scale = 1.0 if scale is None else scale
-    engine.params = replace(params, common=common, defaults=defaults)
+        engine.updates.forget_values()
+    params.common, params.defaults = common, defaults
+    params.edits.groups.update(range(len(params.groups)))
     for group, edit in zip(params.groups, edits, strict=True):
         group.common = common
         group.view.update(edit)

@@ -1,15 +1,14 @@
-"""Keeps an optimizer's program, and does work per array only when something has changed."""
+"""Steps an optimizer's parameters. Each kind of change since the last step costs only its own repair."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
 
-from ..arrays.changes import Change, Tracker, tracker_of
-from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Layout, describe
+from ..arrays.changes import Tracker, tracker_for
+from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Label, Layout, describe, packed
 from ..backends.base import Bookkeeping, Program
 from ..errors import CaptureError
 from ..formats.table import state_format
@@ -18,46 +17,70 @@ from ..options.table import Switches
 from ..plan import sparse
 from ..plan.checks import check_array, check_match
 from ..plan.operands import operands_of
-from ..plan.overlap import OverlapIndex, check_disjoint, reaches
+from ..plan.overlap import Occupied, spans_of
 from ..plan.planner import RowsLayout, make_plan
-from ..plan.settings import StepValues
 from ..rule import AVERAGE
 from ..scaler import LossScaler
-from .groups import Group
 from .parameters import Grads, Parameters
+from .programs import Programs
 from .state import StateStore
-
-
-class _Loaded(NamedTuple):
-    """A program, and what tells whether the next gradients fit it."""
-
-    program: Program
-    grads: Tracker  #: its `layouts` are those of each parameter's latest gradient
-    overlap: OverlapIndex
+from .targets import Targets
+from .updates import Updates
 
 
 class Engine:
-    """Steps one fixed set of parameters. Adding a group makes another engine over the same state."""
-
-    _checked_targets: Tracker | None  #: the weights and state on the host, once a step has found them sound
+    """What it derives from the parameters is made at its first use, so that adding a group costs only that group."""
 
     def __init__(self, params: Parameters, state: StateStore, bound: Sequence[Array] | None) -> None:
         self.state, self.bound = state, None if bound is None else list(bound)
         self.rule, self.backend = state.rule, state.backend
-        self._zeroing: _Loaded | None = None
         #: What a graph replays. No other gradients may pass through its tables.
         self._captured: Program | None = None
         self.restart(params)
         with self.backend.active():
-            grads = self._describe([None] * len(params.keys) if bound is None else bound, self.written)
-        self._check(grads, self.written)
+            self._check(
+                self._describe([None] * len(params.keys) if bound is None else bound, self.written), self.written
+            )
 
     def restart(self, params: Parameters) -> None:
         """Go on with these options for the same arrays, and with whatever state there is now."""
-        self.params = params
-        self._take_values()
+        self.params, self.state.positions = params, params.positions
+        self.updates = Updates(params, self.state)
         self._forget_plan()
-        self._list_targets()
+        self._forget_targets()
+
+    def _forget_plan(self) -> None:
+        self._programs: Programs | None = None
+        #: The program, while its tables hold the bound gradients and those need no further care.
+        self._ready: Program | None = None
+        for name in ("written", "measured", "_exclusive", "_tracker"):
+            vars(self).pop(name, None)
+
+    def _forget_targets(self) -> None:
+        self._zeroing: tuple[Tracker, Programs] | None = None
+        self._occupied: Occupied | None = None  #: by the targets and the bound gradients
+        vars(self).pop("_targets", None)
+
+    @cached_property
+    def written(self) -> list[bool]:
+        """Whether each gradient is."""
+        return [group.switches.zero_grad for group in self.params.groups for _ in group.keys]
+
+    @cached_property
+    def measured(self) -> bool:
+        return any(group.switches.measured for group in self.params.groups if group.keys)
+
+    @cached_property
+    def _exclusive(self) -> list[bool] | None:
+        return self.written if any(self.written) else None
+
+    @cached_property
+    def _tracker(self) -> Tracker:
+        return tracker_for(len(self.params.keys), self.backend.device)
+
+    @cached_property
+    def _targets(self) -> Targets:
+        return Targets(self.params, self.state)
 
     @property
     def grad_scale(self) -> float | Array | LossScaler | None:
@@ -74,6 +97,48 @@ class Engine:
             raise TypeError("grads: expected gradients, since the optimizer was made without grads=; found None")
         return None if grads is None else self.params.in_order(grads)
 
+    def refresh(self, scheduled: bool = False) -> None:
+        """Take up the edits to `param_groups`, and the schedules' values."""
+        if self.params.edits:
+            self.updates.take_edits(self._forget_plan)
+        if scheduled and self.updates.schedules:
+            self.updates.follow_schedules(self._forget_plan)
+
+    def add(self, group: Mapping[str, Any], grads: Grads | None) -> None:
+        """Add a group with its bound gradients, if the engine has any. A refusal changes nothing."""
+        self.refresh()
+        params, first = self.params, len(self.params.keys)
+        with self.backend.active():
+            occupied, self._occupied = self._occupied or self._find_occupied(), None
+            with params.adding([group]):
+                added, weights = params.groups[-1], params.arrays.after(first)
+                given = [None] * len(added.keys) if self.bound is None else params.in_order(grads, first)
+                label, written = partial(_shifted, self._label, first), [added.switches.zero_grad] * len(given)
+                described = describe(given, label, written.__getitem__, params.arrays.owners[:1], len(given))
+                self._check_each(described, range(len(given)), written, first)
+                if not occupied.claims(described.followed_by(weights).followed_by(described.indices())):
+                    every = [*(self.bound or [None] * first), *given]
+                    zeroed = [each.switches.zero_grad for each in params.groups for _ in each.keys]
+                    Targets(params, self.state).check_exactly(self._describe(every, zeroed), zeroed, self._label)
+        if self.bound is not None:
+            self.bound += given
+        self.restart(params)
+        self._occupied = occupied
+
+    def _find_occupied(self) -> Occupied:
+        bound = self._describe(self.bound or [], self.written)
+        return Occupied(bound.followed_by(self._targets.arrays).followed_by(bound.indices()))
+
+    def rebind(self, weights: Mapping[int, tuple[Array, int]]) -> None:
+        """Some weights are other arrays of the same layouts, at these addresses. The next step checks their overlap."""
+        arrays: Any = self.params.arrays
+        for at, (array, address) in weights.items():
+            arrays.owners[at], arrays.addresses[at] = array, address
+        self._targets.rebind(arrays)
+        self._zeroing = self._occupied = self._ready = None
+        if self._programs:
+            self._programs.rebind(arrays)
+
     def step(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
         with self.state.lock:
@@ -81,7 +146,7 @@ class Engine:
                 self._step(given)
             except KeyboardInterrupt:
                 self.state.calls += 1  # It most likely came as a native step returned.
-                self.restart(self.params)  # Otherwise it may have come between an edit and its new plan.
+                self.restart(self.params)  # Otherwise it may have come between an edit and its repair.
                 raise
             self.state.calls += 1
 
@@ -90,33 +155,71 @@ class Engine:
         if given is None and backend.capturing():
             self._capture()
         with backend.active(capturable=given is None):
-            if self.params.edits or self._scheduled:
-                self.refresh(scheduled=True)
+            self.refresh(scheduled=True)
             if backend.device == HOST:
                 self._recheck_host_arrays()
             if given is None and (program := self._captured or self._ready):
-                self._run(program, self._bound)
-            else:
-                self._step_anew(given)
+                return self._run(program, self._bound)
+            arrays, self._ready = given or self.bound or [], None
+            original = arrays if isinstance(arrays, Descriptors) else self._track(self._tracker, arrays, self.written)
+            program, grads = self._fit(original)
+            if not any(grads.layouts):  # No pass runs, and the loss scale learns nothing.
+                return self.state.clear_outcome() if self.measured else None
+            self._run(program, grads)
+            sparse.zero_originals(original, self.written)
+            bound = backend.device != HOST and self.bound and all(map(operator.is_, arrays, self.bound))
+            if bound and not self._captured and all(rows.unique for rows in original.selections.values()):
+                self._ready, self._bound = program, grads
+
+    def _run(self, program: Program, grads: Descriptors) -> None:
+        """A step starts an average only at the elements that it reaches, so under `Rows` the rest is copied here."""
+        state, values = self.state, self.updates.values
+        if not (grads.selections and state.unstarted) or self.backend.capturing():
+            return program.run(grads, values)
+        for at in state.still_unstarted(grads.selections):
+            self.backend.copy(state.arrays[AVERAGE.name][at], self.params.arrays.owners[at])
+        program.run(grads, values)
+        state.still_unstarted(grads.selections)  # so that the next step need not wait
+
+    def _capture(self) -> None:
+        if self._captured:
+            return
+        if self.updates.schedules:
+            raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
+        if self.params.edits or self._ready is None:
+            raise CaptureError(
+                "a step can be captured in a CUDA graph only straight after an ordinary one, with the same "
+                "options and bound gradients. Rows among them need unique=True"
+            )
+        self._captured, self._ready, self._programs = self._ready, None, None
+        self.params.edits.locked = True
+
+    def record(self, given: Descriptors) -> object:
+        """Capture a step with these gradients and today's values in a CUDA graph. Return what the graph reads."""
+        if not all(rows.unique for rows in given.selections.values()):
+            raise CaptureError("a step with an uncoalesced sparse gradient cannot be captured in a CUDA graph")
+        with self.state.lock, self.backend.active(capturable=True):
+            self.refresh()
+            program, grads = self._fit(given)
+            self.backend.record(program, grads, self.updates.values)
+        return program
 
     def zero(self, given: Sequence[Array] | None) -> None:
         """Zero gradients, as a step that has no other operand."""
         count = len(self.params.keys)
         with self.state.lock, self.backend.active():
-            grads = self._describe(given or self.bound or [], [True] * count)
-            known = self._zeroing
-            change = known.grads.change(grads) if known else Change.LAYOUT
-            known = known if change <= Change.ADDRESSES else None
-            if known is None or grads.selections or (change and not known.overlap.clears(grads)):
-                self._check(grads, [True] * count, may_share=True)
-            if known is None:
+            if self._zeroing is None:
                 nothing = _absent(count * operands_of(self.rule).average)
-                plan = make_plan(self.rule, grads.layouts, nothing.layouts, [Switches(zero_grad=True)])
-                overlap = OverlapIndex(self._targets, grads.layouts, written=False)
-                program = self.backend.load(plan, nothing, Bookkeeping())
-                known = self._zeroing = _Loaded(program, Tracker(grads), overlap)
-            known.grads.accept(grads, grads.layouts)
-            known.program.run(grads._replace(selections={}), self._values)
+                plan = make_plan(self.rule, [None] * count, nothing.layouts, [Switches(zero_grad=True)])
+                self._zeroing = (
+                    tracker_for(count, self.backend.device),
+                    Programs(self.backend, plan, nothing, Bookkeeping()),
+                )
+            (tracker, programs), written = self._zeroing, [True] * count
+            grads = self._track(tracker, given or self.bound or [], written)
+            self._check_each(grads, grads.selections, written)
+            self._repair(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
+            programs.current.program.run(grads._replace(selections={}), self.updates.values)
 
     def checked(self, given: Sequence[Array] | None, written: list[bool]) -> Descriptors:
         """Describe and check gradients, or else the bound ones, as a step would."""
@@ -126,167 +229,113 @@ class Engine:
         self._check(grads, written)
         return grads
 
-    def refresh(self, scheduled: bool = False) -> None:
-        """Take up the edits to `param_groups`, and the schedules' values. A refused edit stays until it is mended."""
-        params = self.params
-        for number in sorted(params.edits):
-            self._update(params.groups[number], partial(Group.refresh, device=params.device))
-        if params.edits:
-            self._take_values()
-            params.edits.clear()
-        if scheduled and self._scheduled:
-            follow = partial(Group.follow_schedules, step=self.state.calls, known={})
-            for group in self._scheduled:
-                self._update(group, follow)
-            self._take_values()
-
-    def _update(self, group: Group, refresh: Callable[[Group], Change]) -> None:
-        with group.named_in_errors():
-            if refresh(group) is Change.LAYOUT:
-                self._forget_plan()
-
-    def _take_values(self) -> None:
-        self._values = tuple([StepValues(*group.values[:2], self.state.grad_scale) for group in self.params.groups])
-        self._scheduled = [group for group in self.params.groups if group.schedules]
-
-    def _forget_plan(self) -> None:
-        groups = self.params.groups
-        self._group_of = [number for number, group in enumerate(groups) for _ in group.keys]
-        self.written = [group.switches.zero_grad for group in groups for _ in group.keys]  #: whether each gradient is
-        self.measured = any(group.switches.measured for group in groups if group.keys)
-        self._loaded: _Loaded | None = None
-        #: The program, while its tables hold the bound gradients and those need no further care.
-        self._ready: Program | None = None
-
-    def _step_anew(self, given: Sequence[Array] | Descriptors | None) -> None:
-        """Check as much of the gradients as has changed, and step."""
-        arrays, loaded, self._ready = given or self.bound or [], self._loaded, None
-        known = arrays if isinstance(arrays, Descriptors) else loaded and loaded.grads.recognise(arrays)
-        grads = original = known or self._describe(arrays, self.written)
+    def _fit(self, original: Descriptors) -> tuple[Program, Descriptors]:
+        """Check as much of the gradients as has changed. Return a program for them, and what it is to step."""
+        grads, programs = original, self._programs
         layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
+        planned = programs.current.plan.grads if programs else [None] * len(layouts)
         if original.selections:
             sparse.check_rows(self.rule, original, self.params.arrays.layouts, self.written, self._label)
             grads = sparse.distinct(original, self.params.arrays.layouts, self.backend.coalesce, self._label)
-            layouts = sparse.planned_layouts(grads, loaded.grads.layouts if loaded else None)
-        change = loaded.grads.change(original, layouts) if loaded else Change.LAYOUT
-        if loaded is None or change is Change.LAYOUT:
+            layouts = sparse.planned_layouts(grads, planned)
+        misfits = programs.misfits(layouts) if programs else []
+        if programs and all(map(planned.__getitem__, misfits)):
+            self._repair(programs, original, layouts, misfits, self.written, self._exclusive)
+        else:  # There are other switches, or a parameter's first gradient calls for its state.
+            self._refuse_in_capture()
             self._check(original, self.written)
-            earlier = loaded.grads.layouts if loaded else layouts
-            loaded = self._replan(original, [new or old for new, old in zip(layouts, earlier, strict=True)])
-        elif change and not loaded.overlap.clears(original):
-            self._check(original, self.written)
-        loaded.grads.accept(original, layouts)
+            programs = self._replan([new or old for new, old in zip(layouts, planned, strict=True)])
+            programs.cleared = None if original.selections else packed(original.addresses)
+        return programs.current.program, grads
 
-        if not any(layouts):  # No pass runs, and the loss scale learns nothing.
-            if self.measured:
-                self.state.clear_outcome()
-            return
-        self._run(loaded.program, grads)
-        sparse.zero_originals(original, self.written)
-        bound = self.bound is not None and not self._captured and all(map(operator.is_, arrays, self.bound))
-        if bound and self.backend.device != HOST and all(s.unique for s in original.selections.values()):
-            self._ready, self._bound = loaded.program, grads
+    def _repair(
+        self,
+        programs: Programs,
+        grads: Descriptors,
+        layouts: Sequence[Any],
+        misfits: list[int],
+        written: list[bool],
+        exclusive: list[bool] | None,
+    ) -> None:
+        """Move the parameters whose gradients have other layouts, and check new addresses for overlap."""
+        if misfits:
+            self._check_each(grads, misfits, written)
+            if not programs.turn_back(layouts):
+                self._refuse_in_capture()
+                programs.move({at: layouts[at] for at in misfits})
+        if (
+            addresses := None if grads.selections else packed(grads.addresses)
+        ) is None or addresses != programs.cleared:
+            self._targets.check_apart(grads, programs.current.spans, exclusive, self._label)
+            programs.cleared = addresses
 
-    def _run(self, program: Program, grads: Descriptors) -> None:
-        """A step starts an average only at the elements that it reaches, so under `Rows` the rest is copied here."""
-        state = self.state
-        if not (grads.selections and state.unstarted) or self.backend.capturing():
-            return program.run(grads, self._values)
-        for at in state.still_unstarted(grads.selections):
-            self.backend.copy(state.arrays[AVERAGE.name][at], self.params.arrays.owners[at])
-        program.run(grads, self._values)
-        state.still_unstarted(grads.selections)  # so that the next step need not wait
-
-    def _capture(self) -> None:
-        if self._captured:
-            return
-        if self._scheduled:
-            raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
-        if self.params.edits or self._ready is None:
-            raise CaptureError(
-                "a step can be captured in a CUDA graph only straight after an ordinary one, with the same "
-                "options and bound gradients. Rows among them need unique=True"
-            )
-        self._captured, self._ready, self._loaded = self._ready, None, None
-        self.params.edits.locked = True
-
-    def _replan(self, grads: Descriptors, layouts: list[Layout | RowsLayout | None]) -> _Loaded:
-        params, store, self._loaded = self.params, self.state, None
-        stepped = {at: self._values[self._group_of[at]].settings for at, grad in enumerate(layouts) if grad}
+    def _replan(self, layouts: list[Layout | RowsLayout | None]) -> Programs:
+        params, store, self._programs = self.params, self.state, None
+        groups, switches = params.group_of, [group.switches for group in params.groups]
+        stepped = {at: params.groups[groups[at]].settings for at, grad in enumerate(layouts) if grad}
         try:
             state = store.provide(params.arrays, stepped, self.skip_nonfinite or store.found_inf is not None)
         finally:
-            self._list_targets()
+            self._forget_targets()
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
-        switches = [group.switches for group in params.groups]
-        factors = {key: factor for group in params.groups for key, factor in group.factors.items()}
-        members = self._group_of, params.keys, factors, store.first_indices
+        members = groups, params.keys, store.first_indices
         plan = make_plan(self.rule, layouts, targets.layouts, switches, *members, combined=store.combine is not None)
-        program = self.backend.load(plan, targets, store.bookkeeping(self.measured, self.skip_nonfinite))
-        dense = [None if isinstance(each, RowsLayout) else each for each in layouts]
-        overlap = OverlapIndex(self._targets, dense, any(self.written))
-        self._loaded = _Loaded(program, tracker_of(grads, self.backend.device, layouts), overlap)
-        if self.backend.device == HOST:  # This step has just checked them.
-            self._checked_targets = tracker_of(self._targets, HOST)
-        return self._loaded
+        programs = Programs(self.backend, plan, targets, store.bookkeeping(self.measured, self.skip_nonfinite))
+        if self.backend.device == HOST and store.exposed:
+            self._targets.note_sound()
+        self._programs = programs
+        return programs
 
-    def _list_targets(self) -> None:
-        """Every weight and state array, whether or not the next step uses it."""
-        self._state_names = [(name, at) for name, arrays in self.state.arrays.items() for at in arrays]
-        state = [self.state.arrays[name][at] for name, at in self._state_names]
-        self._targets = self.params.arrays.followed_by(describe(state, str, lambda _: False))
-        self._zeroing = None
-        self._checked_targets = None
+    def _refuse_in_capture(self) -> None:
+        if self.backend.capturing():
+            raise CaptureError.needing_a_warm_up()
+
+    def _track(self, tracker: Tracker, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
+        def closely(arrays: list[Array], positions: list[int]) -> Descriptors:
+            label, beside = lambda n: self._label(positions[n]), self.params.arrays.owners[:1]
+            return describe(arrays, label, lambda n: written[positions[n]], beside, len(arrays))
+
+        return tracker.describe(grads, closely)
 
     def _describe(self, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
         return describe(grads, self._label, written.__getitem__, self.params.arrays.owners[:1], len(grads))
 
-    def _check(self, grads: Descriptors, written: list[bool], may_share: bool = False) -> None:
-        leads = self.params.arrays.layouts
-        sparse.check_rows(self.rule, grads, leads, written, self._label)
-        for at, (layout, lead) in enumerate(zip(grads.layouts, leads, strict=True)):
-            if lead and at in grads.selections and self._has_scales(at):
-                sparse.check_scaled(lead, self._label(at))
-            if layout and lead and at not in grads.selections:
-                check_array(layout, self.backend.device, written[at], self._label, at)
-                check_match(layout, lead, self._label, at)
-        arrays = grads.followed_by(self._targets)
-        exclusive = [each and not may_share for each in written] + [True] * len(self._targets.layouts)
-        check_disjoint(arrays, reaches(arrays.layouts), exclusive, self._label)
+    def _check(self, grads: Descriptors, written: list[bool]) -> None:
+        self._check_each(grads, range(len(written)), written)
+        dense = [None if at in grads.selections else layout for at, layout in enumerate(grads.layouts)]
+        self._targets.check_apart(grads, spans_of(dense), written if any(written) else None, self._label)
 
-    def _has_scales(self, at: int) -> bool:
-        return state_format(self.params.groups[self._group_of[at]].switches.state_dtype).scaled
+    def _check_each(self, grads: Descriptors, positions: Iterable[int], written: list[bool], first: int = 0) -> None:
+        """Check some gradients against their parameters, which are those from position `first` on."""
+        params, label = self.params, partial(_shifted, self._label, first)
+        leads = params.arrays.layouts[first:] if first else params.arrays.layouts
+        sparse.check_rows(self.rule, grads, leads, written, label)
+        for at in positions:
+            if (layout := grads.layouts[at]) and (lead := leads[at]):
+                if at not in grads.selections:
+                    check_array(layout, self.backend.device, written[at], label, at)
+                    check_match(layout, lead, label, at)
+                elif state_format(params.groups[params.group_of[first + at]].switches.state_dtype).scaled:
+                    sparse.check_scaled(lead, label(at))
 
     def _recheck_host_arrays(self) -> None:
-        """NumPy lets an array be locked, resized or reshaped in place after it was handed over."""
-        for values in self._values:  # A number in an array may have changed too, and here it is cheap to read.
-            check_rate(values.lr, HOST, self.rule.check_lr)
-        check_scale(self.state.grad_scale, HOST)
-        if not self.state.exposed:
-            return
-        (owners, layouts, _, _), known = self._targets, self._checked_targets
-        if known and known.finds_unchanged(owners):
-            return
-        for at, (array, layout) in enumerate(zip(owners, layouts, strict=True), len(self.params.keys)):
-            if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
-                raise ValueError(
-                    f"{self._label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
-                    f"a {'writable' if array.flags.writeable else 'read-only'} {array.dtype} one of shape {array.shape}"
-                )
-        if self.backend.by_address and Tracker(self._targets).change(describe(owners, str, lambda _: False)):
-            arrays = describe(self.params.arrays.owners, str, lambda _: False)
-            for at, layout in enumerate(filter(None, arrays.layouts), len(self.params.keys)):
-                check_array(layout, HOST, True, self._label, at)
-            self.restart(replace(self.params, arrays=arrays))
-        self._checked_targets = tracker_of(self._targets, HOST)
+        """The caller may have written a bad number into a rate or a scale, or edited an array's layout."""
+        if self.state.exposed and self._targets.have_moved(self.backend.by_address):
+            self.params.describe_anew()
+            self.restart(self.params)
+        values = self.updates.values
+        if values.arrays or type(values.grad_scale) is not float:
+            for lr in values.arrays.values():
+                check_rate(lr, HOST, self.rule.check_lr)
+            check_scale(values.grad_scale, HOST)
+            values.read_host_arrays()
 
     def _label(self, at: int) -> str:
-        """Positions run through the gradients, then the targets."""
-        keys = self.params.keys
-        if at < 2 * len(keys):
-            return f"{'gradient of ' if at < len(keys) else ''}parameter {keys[at % len(keys)]!r}"
-        name, position = self._state_names[at - 2 * len(keys)]
-        return f"{name} of parameter {keys[position]!r}"
+        return f"gradient of parameter {self.params.keys[at]!r}"
+
+
+def _shifted(label: Label, first: int, at: int) -> str:
+    return label(first + at)
 
 
 def _absent(count: int) -> Descriptors:

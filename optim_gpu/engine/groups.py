@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..arrays.changes import Change
 from ..arrays.descriptors import Array, Layout, is_array
-from ..errors import CaptureError, errors_naming
+from ..errors import errors_naming
 from ..options.checks import Rate, check_rate, non_negative
 from ..options.naming import key_hint
 from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Schedule, Switches
 from ..plan.checks import check_bounds, check_state_dtype
-from ..plan.settings import Settings, StepValues, derive, settle
+from ..plan.settings import Settings, derive, settle
+from ..plan.values import with_rate
 from ..rule import Options
+from .edits import Edits, WatchedDict
 
 SCHEDULABLE = ("lr", "momentum", "weight_decay")
 GLOBAL_CLIP_IN_GROUP = (
@@ -26,80 +27,32 @@ GLOBAL_CLIP_IN_GROUP = (
 )
 
 
-class Edits(set[int]):
-    """The numbers of the groups to refresh before the next step."""
-
-    locked = False
-
-    def check(self) -> None:
-        if self.locked:
-            raise CaptureError(
-                "options and groups are fixed once a step was captured in a CUDA graph, since a replay would "
-                "ignore the change; pass lr as a device array and write to that"
-            )
-
-    def note(self, number: int) -> None:
-        self.check()
-        self.add(number)
-
-
-class WatchedDict(dict[Any, Any]):
-    """A dict that reports its edits, so that a step need not look for them."""
-
-    def __init__(self, items: Mapping[Any, Any], on_edit: Callable[[], None]) -> None:
-        super().__init__(items)
-        self.on_edit, self.edits = on_edit, 0
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        if not (is_array(value) and self.get(key) is value):  # `group["lr"] *= 0.5` only wrote to the array
-            self.update({key: value})
-
-    def refilled(self, items: Mapping[Any, Any]) -> WatchedDict:
-        """This dict with other items, which count as no edit."""
-        dict.clear(self)
-        dict.update(self, items)
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def _reporting(name: str) -> Callable[..., Any]:
-    def method(self: WatchedDict, /, *args: Any, **kwargs: Any) -> Any:
-        self.on_edit()
-        self.edits += 1
-        return getattr(dict, name)(self, *args, **kwargs)
-
-    return method
-
-
-for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
-    setattr(WatchedDict, _name, _reporting(_name))
-
-
 class Group:
-    """`view` is the caller's to edit. `values`, `switches`, `factors` and `schedules` hold what was last accepted."""
+    """`view` is the caller's to edit. The other attributes hold what was last accepted."""
 
-    values: StepValues
+    settings: Settings  #: from the last check of the whole group
+    options: Options  #: those, with `lr` and with the numbers that have been overwritten since
 
     def __init__(
         self,
         common: Settings,
         number: int,
+        first: int,
         keys: Sequence[Key],
         layouts: Sequence[Layout | None],
         options: Mapping[str, Any],
         edits: Edits,
     ) -> None:
-        self.common, self._number, self.keys, self._layouts = common, number, keys, layouts
+        """`first` is the position of its first parameter."""
+        self.common, self.number, self.first, self.keys, self._layouts = common, number, first, keys, layouts
         self._stated, self._unedited = set(options), dict[str, Any]()
-        self._params = options["params"]
-        self.view = WatchedDict(options, partial(edits.note, number))
+        self._params, self._edits = options["params"], edits
+        self.view = WatchedDict(options, edits, edits.options, number)
+        self.by_key: WatchedDict | None = None  #: the view's `lr_mult`, if that is a dict
+        self.factors: dict[Key, float] = {}  #: from that
         self.switches = Switches()  #: those of the whole optimizer included
-        self.factors: dict[Key, float] = {}  #: from an `lr_mult` by key
         self.schedules: dict[str, Schedule] = {}
-        self._scheduled_values: dict[str, float] = {}
-        self._by_name: WatchedDict | None = None
+        self.indirect: set[str] = set()  #: the options for which the view has a schedule or a dict
 
     def check(
         self, common: Settings, view: Mapping[str, Any], device: int
@@ -115,37 +68,39 @@ class Group:
         schedules = {name: options[name] for name in SCHEDULABLE if callable(options.get(name))}
         options |= dict.fromkeys(schedules, 1.0)
         lr = options.pop("lr", DEFAULT)
-        by_name = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
+        by_key = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
         settings = settle(common.rule, options)
         lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, common.rule.check_lr)
         self._check_against_the_rest(common, settings)
-        return settings, lr, schedules, by_name
+        return settings, lr, schedules, by_key
 
-    def refresh(self, device: int) -> Change:
+    def refresh(self, device: int) -> None:
         """Check the view and take its values."""
-        settings, lr, schedules, by_name = self.check(self.common, self.view, device)
-        shown, factors = {**vars(settings.options), "lr": lr, **schedules}, self.factors
-        if by_name is not self._by_name or (self._by_name is not None and self._by_name.edits):
-            self._take_factors(by_name)
-        self.schedules = schedules
+        settings, lr, schedules, by_key = self.check(self.common, self.view, device)
+        self.factors = check_factors(by_key or {}, self.keys, "this group")
+        if by_key is not self.by_key:
+            self.by_key = None if by_key is None else WatchedDict({}, self._edits, self._edits.factors, self.number)
         # The view shows the defaults too, and holds no list or plain dict that could change unseen.
-        dict.update(self.view, shown if self._by_name is None else shown | {"lr_mult": self._by_name})
+        shown = {**vars(settings.options), "lr": lr, **schedules}
+        dict.update(
+            self.view, shown if self.by_key is None else shown | {"lr_mult": self.by_key.refilled(self.factors)}
+        )
         self._unedited = self._unedited or shown
-        change = self._take(settings, lr, {x: value for x, value in self._scheduled_values.items() if x in schedules})
-        return change if factors is self.factors else Change.LAYOUT
+        scheduled = {name: getattr(self.options, name) for name in schedules if name in self.schedules}
+        self.schedules, self.indirect = schedules, {*schedules, *["lr_mult"] * (by_key is not None)}
+        self._take(settings, {"lr": lr} | scheduled)
 
-    def follow_schedules(self, step: int, known: dict[int, float]) -> Change:
-        """Take the schedules' values, each asked once for all groups."""
-        for name, schedule in self.schedules.items():
-            if id(schedule) not in known:
-                known[id(schedule)] = scheduled_value(name, schedule, step)
-        self._scheduled_values = {name: known[id(schedule)] for name, schedule in self.schedules.items()}
-        return self._take(self.values.settings, self.values.lr, self._scheduled_values)
+    def vary(self, name: str, value: float) -> None:
+        """Take a schedule's value that may change which state is needed."""
+        self._take(self.settings, vars(self.options) | {name: value})
+
+    def listed_factors(self) -> list[float]:
+        return [self.factors.get(key, 1.0) for key in self.keys] if self.factors else [1.0] * len(self.keys)
 
     def arrays(self) -> Any:
         return as_given(self.keys, self._params)
 
-    def options(self) -> dict[str, Any]:
+    def remaking(self) -> dict[str, Any]:
         """The view's options, in a form that would make this group again."""
         options = {name: value for name, value in self.view.items() if name not in ("params", *SAME_IN_ALL_GROUPS)}
         if options["clip_scope"] == "global" and options["clip_norm"] is not None:
@@ -160,27 +115,21 @@ class Group:
 
     def succeed(self, earlier: Group) -> None:
         """Take over the dicts that the caller may hold, and the record of what the caller chose."""
-        if self._by_name is not None and earlier._by_name is not None:
-            self._by_name = earlier._by_name.refilled(self._by_name)
-            dict.update(self.view, lr_mult=self._by_name)
+        if self.by_key is not None and earlier.by_key is not None:
+            self.by_key = earlier.by_key.refilled(self.by_key)
+            dict.update(self.view, lr_mult=self.by_key)
         self.view, self._stated = earlier.view.refilled(self.view), earlier._stated
 
     def named_in_errors(self) -> AbstractContextManager[None]:
-        return errors_naming(f"param_groups[{self._number}]")
+        return errors_naming(f"param_groups[{self.number}]")
 
-    def _take_factors(self, by_name: Mapping[Any, Any] | None) -> None:
-        self.factors = check_factors(by_name or {}, self.keys, "this group")
-        if by_name is not self._by_name:
-            self._by_name = None if by_name is None else WatchedDict({}, self.view.on_edit)
-        if self._by_name is not None:
-            self._by_name.refilled(self.factors).edits = 0
-
-    def _take(self, settings: Settings, lr: Rate, scheduled: Mapping[str, float]) -> Change:
-        if varied := {name: value for name, value in scheduled.items() if name != "lr"}:
-            settings = derive(settings.rule, Options(**vars(settings.options) | varied), settings.switches)
-        self.values = StepValues(settings, scheduled.get("lr", lr))
-        before, self.switches = self.switches, _joined(settings.switches, self.common.switches)
-        return Change.VALUES if before == self.switches else Change.LAYOUT
+    def _take(self, settings: Settings, values: dict[str, Any]) -> None:
+        """`values` has the rate, and may have other numbers in place of those of the settings."""
+        lr = values.pop("lr")
+        if values:
+            settings = derive(settings.rule, Options(**vars(settings.options) | values), settings.switches)
+        switches = _joined(settings.switches, self.common.switches)
+        self.settings, self.options, self.switches = settings, with_rate(settings.options, lr), switches
 
     def _check_against_the_rest(self, common: Settings, settings: Settings) -> None:
         options = settings.options
@@ -220,9 +169,9 @@ def scheduled_value(name: str, schedule: Schedule, step: int) -> float:
     return non_negative(f"{name} from its schedule at {step}", value)
 
 
-def check_factors(by_name: Mapping[Any, Any], keys: Iterable[Key], whose: str) -> dict[Key, float]:
-    known = {key: key for key in keys} if by_name else {}  # np.int64(1) becomes 1
-    for key in by_name:
+def check_factors(by_key: Mapping[Any, Any], keys: Iterable[Key], whose: str) -> dict[Key, float]:
+    known = {key: key for key in keys} if by_key else {}  # np.int64(1) becomes 1
+    for key in by_key:
         if key not in known:
             raise ValueError(f"lr_mult: expected a parameter of {whose}, found {key!r}{key_hint(key, known)}")
-    return {known[key]: non_negative(f"lr_mult[{key!r}]", factor) for key, factor in by_name.items()}
+    return {known[key]: non_negative(f"lr_mult[{key!r}]", factor) for key, factor in by_key.items()}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ..arrays.descriptors import HOST, Array, Descriptors, Rows, describe, is_array
@@ -12,7 +12,8 @@ from ..options.naming import key_hint
 from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.checks import check_array
 from ..plan.settings import Settings
-from .groups import GLOBAL_CLIP_IN_GROUP, Edits, Group, check_factors, not_in_a_group
+from .edits import Edits
+from .groups import GLOBAL_CLIP_IN_GROUP, Group, check_factors, not_in_a_group
 
 #: An array, an iterable of arrays, a dict of them by name, or a list of groups.
 Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
@@ -25,33 +26,29 @@ class Keyed(dict[Key, Array]):
     """A group's parameters under keys that another layer has given them, which may be any positions."""
 
 
-@dataclass(frozen=True)
 class Parameters:
-    """It is extended by making another, so that a refused group changes nothing."""
+    """Adding groups extends its lists in place."""
 
-    common: Settings  #: what all groups share
-    defaults: dict[str, Any]  #: the options that were given for all groups
-    positions: dict[Key, int] = field(default_factory=dict)
-    keys: tuple[Key, ...] = ()
-    arrays: Descriptors = field(default_factory=lambda: Descriptors([], [], []))
-    groups: tuple[Group, ...] = ()
-    edits: Edits = field(default_factory=Edits)
-
-    @classmethod
-    def of(
-        cls, common: Settings, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any], edits: Edits
-    ) -> Parameters:
-        made = cls(common, dict(defaults), edits=edits).extended(groups)
-        if isinstance(by_name := defaults.get("lr_mult"), Mapping):
-            made.defaults["lr_mult"] = check_factors(by_name, made.keys, "this optimizer")
+    def __init__(
+        self, common: Settings, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any], edits: Edits
+    ) -> None:
+        self.common, self.edits = common, edits  # what all groups share
+        self.defaults = dict(defaults)  #: the options that were given for all groups
+        self.positions: dict[Key, int] = {}
+        self.keys: list[Key] = []
+        self.group_of: list[int] = []
+        self.arrays = Descriptors([], [], [])
+        self.groups: list[Group] = []
+        self._extend(groups)
+        if isinstance(by_key := defaults.get("lr_mult"), Mapping):
+            self.defaults["lr_mult"] = check_factors(by_key, self.keys, "this optimizer")
         # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
-        checked = made.inherited()
-        made.defaults.update({name: checked[name] for name in defaults})
-        return made
+        checked = self.inherited()
+        self.defaults.update({name: checked[name] for name in defaults})
 
     def inherited(self) -> Mapping[str, Any]:
         """Every option of a group that states none."""
-        group = Group(self.common, 0, self.keys, (), {**self.defaults, "params": ()}, Edits())
+        group = Group(self.common, 0, 0, self.keys, (), {**self.defaults, "params": ()}, Edits())
         group.refresh(self.device)
         return group.view
 
@@ -61,45 +58,82 @@ class Parameters:
         assert first is not None
         return first[3]
 
-    def extended(self, groups: Iterable[Mapping[str, Any]]) -> Parameters:
-        """Add groups, each of which takes from `defaults` the options that it does not state."""
-        positions = dict(self.positions)
-        keyed = []
+    @cached_property
+    def views(self) -> tuple[dict[str, Any], ...]:
+        return tuple(group.view for group in self.groups)
+
+    @contextmanager
+    def adding(self, groups: Iterable[Mapping[str, Any]]) -> Iterator[None]:
+        """Add groups, and take them away again if they, or the caller's own checks, raise."""
+        count, number = len(self.keys), len(self.groups)
+        try:
+            self._extend(groups)
+            yield
+        except BaseException:
+            while len(self.positions) > count:
+                self.positions.popitem()
+            for each in (self.keys, self.group_of, *self._columns()):
+                del each[count:]
+            del self.groups[number:]
+            raise
+        finally:
+            vars(self).pop("views", None)
+
+    def describe_anew(self) -> None:
+        """After the caller has moved host arrays."""
+        arrays = describe(self.arrays.owners, str, lambda _: False)
+        for at, layout in enumerate(filter(None, arrays.layouts)):
+            check_array(layout, HOST, True, self._label, at)
+        self.arrays = Descriptors(*map(list, arrays[:3]))  # type: ignore[arg-type]
+
+    def _extend(self, groups: Iterable[Mapping[str, Any]]) -> None:
+        """Each group takes from `defaults` the options that it does not state."""
+        positions, first, keyed = self.positions, len(self.keys), []
         for group in groups:
             keyed.append((group, keyed_arrays(group, len(positions))))
             for key in keyed[-1][1]:
                 if key in positions:
                     raise ValueError(f"params: expected each name once, found {key!r} again")
                 positions[key] = len(positions)
+            self.keys += keyed[-1][1]
         if not positions:
             raise ValueError("params: expected at least one array, found none")
-        keys = tuple(positions)
 
-        def label(at: int) -> str:
-            return f"parameter {keys[len(self.keys) + at]!r}"
-
-        added = describe([array for _, arrays in keyed for array in arrays.values()], label, lambda _: True)
-        everything = self.arrays.followed_by(added)
-        device = next((layout[3] for layout in everything.layouts if layout), HOST)
-        for at, layout in enumerate(added.layouts):
+        arrays = [array for _, arrays in keyed for array in arrays.values()]
+        added = describe(arrays, lambda at: self._label(first + at), lambda _: True)
+        for column, more in zip(self._columns(), added, strict=False):
+            column += more
+        device, checked = next((layout[3] for layout in self.arrays.layouts if layout), HOST), set()
+        for at, layout in enumerate(added.layouts, first):
             if layout is None:
-                raise TypeError(f"{label(at)}: expected a NumPy or CuPy array, found None")
-            check_array(layout, device, True, label, at)
+                raise TypeError(f"{self._label(at)}: expected a NumPy or CuPy array, found None")
+            if layout not in checked:
+                check_array(layout, device, True, self._label, at)
+                checked.add(layout)
+        for own, named in keyed:
+            self._add_group(own, named)
 
-        made = []
-        for number, (own, arrays) in enumerate(keyed, len(self.groups)):
-            options = {**self.defaults, **own, "params": tuple(arrays.values())}
-            if "lr_mult" not in own and isinstance(inherited := options.get("lr_mult"), Mapping):
-                options["lr_mult"] = {key: inherited[key] for key in arrays if key in inherited}
-            layouts = [everything.layouts[positions[key]] for key in arrays]
-            made.append(Group(self.common, number, list(arrays), layouts, options, self.edits))
-            with made[-1].named_in_errors() if len(own) > 1 else nullcontext():
-                if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
-                    raise ValueError(GLOBAL_CLIP_IN_GROUP)
-                for name in own.keys() & SAME_IN_ALL_GROUPS:
-                    raise ValueError(not_in_a_group(name))
-                made[-1].refresh(device)
-        return Parameters(self.common, self.defaults, positions, keys, everything, (*self.groups, *made), self.edits)
+    def _add_group(self, own: Mapping[str, Any], arrays: dict[Key, Array]) -> None:
+        options = {**self.defaults, **own, "params": tuple(arrays.values())}
+        if "lr_mult" not in own and isinstance(inherited := options.get("lr_mult"), Mapping):
+            options["lr_mult"] = {key: inherited[key] for key in arrays if key in inherited}
+        number, first = len(self.groups), len(self.group_of)
+        layouts = self.arrays.layouts[first : first + len(arrays)]
+        group = Group(self.common, number, first, list(arrays), layouts, options, self.edits)
+        with group.named_in_errors() if len(own) > 1 else nullcontext():
+            if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
+                raise ValueError(GLOBAL_CLIP_IN_GROUP)
+            for name in own.keys() & SAME_IN_ALL_GROUPS:
+                raise ValueError(not_in_a_group(name))
+            group.refresh(self.device)
+        self.groups.append(group)
+        self.group_of += [number] * len(arrays)
+
+    def _columns(self) -> Sequence[Any]:
+        return self.arrays[:3]
+
+    def _label(self, at: int) -> str:
+        return f"parameter {self.keys[at]!r}"
 
     def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
         """One gradient or None for each parameter from position `first` on."""
@@ -115,7 +149,7 @@ class Parameters:
 
     def _by_key(self, grads: Mapping[Any, Array], first: int) -> list[Array]:
         keys = self.keys[first:]
-        if tuple(grads) == keys:
+        if list(grads) == keys:
             return list(grads.values())
         for key in grads.keys() - keys:
             raise ValueError(f"grads: expected a parameter's key, found {key!r}{key_hint(key, keys)}")

@@ -19,7 +19,7 @@ Rate: TypeAlias = float | Array
 
 def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, Any], float]:
     def check(name: str, value: Any) -> float:
-        if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        if not isinstance(value, float) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
             raise TypeError(f"{name}: expected {expected}, found {type(value).__name__} {value!r}")
         try:
             number = float(value)

@@ -7,9 +7,10 @@ have the same addresses and are never read, so GPU arrays cost no launch and no 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ from ..arrays.layouts import reach
 
 #: The first byte, one past the last, and the array's position.
 Interval: TypeAlias = tuple[int, int, int]
+#: For each of some arrays, counted from its address: the first byte, and in a second row one past the last, or 0.
+Spans: TypeAlias = NDArray[np.int64]
 
 _MAX_WORK = 10**7  # The exact test is NP-complete. Only contrived strides get this far.
 
@@ -77,48 +80,70 @@ def overlaps_itself(layout: Layout) -> bool:
     return False
 
 
+def spans_of(layouts: Sequence[Layout | None]) -> Spans:
+    ends = chain.from_iterable([reach(each) if each else (0, 0) for each in layouts])
+    return np.fromiter(ends, np.int64, 2 * len(layouts)).reshape(-1, 2).T.copy()
+
+
 class OverlapIndex:
-    """Clears new gradients of overlap in a few NumPy calls, while their layouts stay the same."""
+    """Where the weights and state lie. It clears gradients of overlap with them in a few NumPy calls."""
 
-    def __init__(self, targets: Descriptors, grads: Sequence[Layout | None], written: bool) -> None:
-        fixed = np.array(reaches(targets.layouts), np.int64).reshape(-1, 3)
-        fixed = fixed[:, :2] + np.array(targets.addresses, np.int64)[fixed[:, 2:]]
-        fixed = fixed[np.argsort(fixed[:, 0])]
-        self._starts = np.ascontiguousarray(fixed[:, 0])
-        self._furthest = np.maximum.accumulate(np.append(0, fixed[:, 1]))  # of the first i targets
-        self._low, self._high = np.array([reach(each) if each else (0, 0) for each in grads], np.int64).T.copy()
-        self._written = written
+    def __init__(self, spans: Spans, addresses: Sequence[int]) -> None:
+        starts, ends = (spans + np.frombuffer(packed(addresses), np.int64))[:, spans[1] > 0]
+        order = starts.argsort(kind="stable")
+        self._starts = starts[order]
+        self._furthest = np.maximum.accumulate(np.append(0, ends[order]))  # of the first i targets
+        self._disjoint = not (self._starts < self._furthest[:-1]).any()
 
-    def clears(self, grads: Descriptors) -> bool:
+    def clears(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
         """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
-        return self._clears_few(grads) if len(grads.layouts) <= 4 else self._clears_many(grads)
+        few = len(grads.layouts) <= 4
+        return self._disjoint and (
+            self._clears_few(grads, written) if few else self._clears_many(grads, spans, written)
+        )
 
-    def _clears_few(self, grads: Descriptors) -> bool:
+    def _clears_few(self, grads: Descriptors, written: bool) -> bool:
         """Each NumPy call would cost more than an array does here."""
-        arrays = grads.followed_by(grads.indices()) if grads.selections else grads
-        at, reached = arrays.addresses, 0
-        for start, end in sorted([(at[i] + low, at[i] + high) for low, high, i in reaches(arrays.layouts)]):
-            if self._furthest[bisect_left(self._starts, end)] > start or (self._written and start < reached):
+        reached = 0
+        for start, end in sorted(_intervals(grads.followed_by(grads.indices()) if grads.selections else grads)):
+            if self._furthest[bisect_left(self._starts, end)] > start or (written and start < reached):
                 return False
             reached = end
         return True
 
-    def _clears_many(self, grads: Descriptors) -> bool:
+    def _clears_many(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
         at = np.frombuffer(packed(grads.addresses), np.int64)
-        starts, ends = at + self._low, at + self._high
+        starts, ends = (spans + at).compress((at != ABSENT) & (spans[1] > 0), 1)
         if grads.selections:  # Their rows differ in number from step to step.
-            values = [(grads.layouts[i], grads.addresses[i]) for i in grads.selections]
-            parts = [*values, *((each.layout, each.address) for each in grads.selections.values())]
-            more = np.array([(address, *reach(layout)) for layout, address in parts if layout], np.int64)
-            at = np.append(at, more[:, 0])
-            at[list(grads.selections)] = ABSENT
-            starts, ends = np.append(starts, more[:, 0] + more[:, 1]), np.append(ends, more[:, 0] + more[:, 2])
-        if (self._furthest[self._starts.searchsorted(ends)] > starts)[at != ABSENT].any():
+            sparse = grads.selections
+            values = Descriptors((), [grads.layouts[i] for i in sparse], [grads.addresses[i] for i in sparse])
+            more = np.array([*_intervals(values), *_intervals(grads.indices())], np.int64).reshape(-1, 2)
+            starts, ends = np.append(starts, more[:, 0]), np.append(ends, more[:, 1])
+        if (self._furthest[self._starts.searchsorted(ends)] > starts).any():
             return False
-        if self._written:
-            present = (at != ABSENT) & (starts < ends)
-            return not (np.sort(starts[present])[1:] < np.sort(ends[present])[:-1]).any()
-        return True
+        return not written or not (np.sort(starts)[1:] < np.sort(ends)[:-1]).any()
+
+
+class Occupied:
+    """The bytes that some arrays reach. More arrays can join without a look at all the others."""
+
+    def __init__(self, arrays: Descriptors) -> None:
+        self._edges: list[int] = []  #: where each stretch begins and ends, in order
+        for start, end in sorted(_intervals(arrays)):
+            self._claim(start, end)
+
+    def claims(self, arrays: Descriptors) -> bool:
+        """Add arrays. True if each had its bytes to itself. False only means that `check_disjoint` has to decide."""
+        return all([self._claim(start, end) for start, end in _intervals(arrays)])  # noqa: C419
+
+    def _claim(self, start: int, end: int) -> bool:
+        low, high = bisect_right(self._edges, start), bisect_left(self._edges, end)
+        self._edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+        return low == high and low % 2 == 0
+
+
+def _intervals(arrays: Descriptors) -> list[tuple[int, int]]:
+    return [(arrays.addresses[at] + low, arrays.addresses[at] + high) for low, high, at in reaches(arrays.layouts)]
 
 
 def _clusters(intervals: list[Interval]) -> Iterator[list[Interval]]:

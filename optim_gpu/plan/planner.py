@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..arrays.descriptors import Layout
+import numpy as np
+
+from ..arrays.descriptors import Array, Layout
 from ..arrays.dtypes import DType, computed, named, real_type
 from ..arrays.layouts import c_order
 from ..formats.plain import PLAIN
@@ -72,26 +74,66 @@ variant_of = cache(Variant)
 
 
 class Slot(NamedTuple):
-    """One parameter's place in a plan."""
+    """One parameter's place in a plan, which has these as the columns of an int64 table."""
 
     param: int
     group: int
-    lr_mult: float  #: its factor from an `lr_mult` given by key
-    walk: Walk
     identity: int  #: stands for the parameter in the noise, wherever a named one is among the others
     first_index: int  #: of its elements in that parameter, if it is a shard
+    variant: int  #: its number in the plan, or -1 if the parameter has had no gradient
+    size: int  #: of its walk
+    rank: int  #: the number of that walk's axes
 
 
-class Plan(NamedTuple):
-    params: int  #: how many there are, those without a slot included
-    batches: dict[Variant, list[Slot]]
-    passes: tuple[Pass, ...]
+_PLACEMENT = Slot._fields.index("variant")
 
 
 class RowsLayout(NamedTuple):
     """Stands for a sparse gradient in a plan. Any number of rows up to that of `values` fits."""
 
     values: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    rule: Rule
+    grads: list[Layout | RowsLayout | None]
+    targets: Sequence[Layout | None]
+    switches: Sequence[Switches]  #: each parameter's
+    measured: bool
+    combined: bool
+    slots: Array  #: a Slot for each parameter
+    variants: dict[Variant, int]
+    axes: dict[int, tuple[tuple[int, ...], ...]]  #: of each parameter's walk, unless it is dense
+
+    @property
+    def params(self) -> int:
+        return len(self.grads)
+
+    def moved(self, grads: Mapping[int, Layout | RowsLayout]) -> Plan:
+        """The plan in which these parameters have gradients of these layouts. The others cost no Python."""
+        layouts, slots, variants, axes = self.grads.copy(), self.slots.copy(), self.variants.copy(), self.axes.copy()
+        placements: list[int] = []
+        for param, grad in grads.items():
+            targets = tuple(self.targets[param :: len(layouts)])
+            variant, (size, own_axes) = _classify(self.rule, grad, targets, self.switches[param])
+            layouts[param] = grad
+            placements += variants.setdefault(variant, len(variants)), size, len(own_axes)
+            if own_axes:
+                axes[param] = own_axes
+        slots[list(grads), _PLACEMENT:] = np.array(placements, np.int64).reshape(-1, 3)
+        return replace(self, grads=layouts, slots=slots, variants=variants, axes=axes)
+
+    @cached_property
+    def batches(self) -> dict[Variant, Array]:
+        """The slots of each variant that has any."""
+        found = {each: self.slots.compress(self.slots[:, _PLACEMENT] == n, 0) for each, n in self.variants.items()}
+        return {variant: slots for variant, slots in found.items() if len(slots)}
+
+    @cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        own_sums = self.rule.sums if any(variant.has(PARAM) for variant in self.batches) else ()
+        return passes_of((GRADIENTS,) * self.measured, own_sums, self.combined)
 
 
 def make_plan(
@@ -101,22 +143,25 @@ def make_plan(
     switches: Sequence[Switches],
     groups: Sequence[int] = (),
     keys: Sequence[Key] = (),
-    factors: Mapping[Key, float] = {},
     first_indices: Mapping[int, int] = {},
     combined: bool = False,
 ) -> Plan:
     """Plan a step over checked layouts, with each group's switches. A parameter without a gradient is left out."""
-    batches: dict[Variant, list[Slot]] = {}
-    for param, grad in enumerate(grads):
-        if grad:
-            group, key = groups[param] if groups else 0, keys[param] if keys else param
-            variant, route = _classify(rule, grad, tuple(targets[param :: len(grads)]), switches[group])
-            identity = key if isinstance(key, int) else 2**32 + zlib.crc32(key.encode(errors="surrogatepass"))
-            slot = Slot(param, group, factors.get(key, 1.0), route, identity, first_indices.get(param, 0))
-            batches.setdefault(variant, []).append(slot)
-    measured = any(switches[group].measured for group in set(groups or [0]))
-    own_sums = rule.sums if any(variant.has(PARAM) for variant in batches) else ()
-    return Plan(len(grads), batches, passes_of((GRADIENTS,) * measured, own_sums, combined))
+    count = len(grads)
+    slots, groups = np.zeros((count, len(Slot._fields)), np.int64), groups or [0] * count
+    params, numbers, identities, firsts, variants, *_ = slots.T
+    params[:], numbers[:], variants[:] = np.arange(count), groups, -1
+    identities[:] = list(map(_identity, keys)) or params
+    firsts[list(first_indices)] = list(first_indices.values())
+    measured = any(switches[group].measured for group in set(groups))
+    empty = Plan(
+        rule, [None] * count, targets, [switches[group] for group in groups], measured, combined, slots, {}, {}
+    )
+    return empty.moved({param: grad for param, grad in enumerate(grads) if grad})
+
+
+def _identity(key: Key) -> int:
+    return key if isinstance(key, int) else 2**32 + zlib.crc32(key.encode(errors="surrogatepass"))
 
 
 def lead_of(arrays: Sequence[Layout | None]) -> Layout:

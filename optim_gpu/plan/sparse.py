@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from copy import copy
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -59,7 +60,8 @@ def check_scaled(param: Layout, name: str) -> None:
 
 def distinct(grads: Descriptors, params: Sequence[Layout | None], coalesce: Coalesce, label: Label) -> Descriptors:
     """Check the indices' range and sum repeated rows. A gradient without rows becomes absent."""
-    owners, layouts, addresses, selections = list(grads.owners), list(grads.layouts), list(grads.addresses), {}
+    owners: Any  # torch's make their views only when they are read.
+    owners, layouts, addresses, selections = copy(grads.owners), list(grads.layouts), list(grads.addresses), {}
     for at, selection in grads.selections.items():
         if not selection.indices.size:
             owners[at], layouts[at], addresses[at] = None, None, ABSENT

@@ -112,7 +112,7 @@ class _State:
     def convert(self, params: Parameters) -> None:
         """Bring the arrays into the formats of these options, where the saved ones differ."""
         table, arrays = operands_of(params.common.rule), self._arrays
-        self._settings = [group.values.settings for group in params.groups for _ in group.keys]
+        self._settings = [group.settings for group in params.groups for _ in group.keys]
         self._layouts = list(map(kept_layouts, self._settings, params.arrays.layouts))
         for at, layouts in enumerate(self._layouts):
             if REMAINDER not in layouts:

@@ -12,7 +12,7 @@ from ..engine.engine import Engine
 from ..engine.groups import SCHEDULABLE
 from ..engine.parameters import Parameters
 from ..options.checks import check_count, check_rate, check_scale, flag
-from ..plan.settings import common_settings
+from ..plan.settings import common_settings, numbers_of
 from ..scaler import LossScaler
 from .snapshot import SCHEDULE, field
 from .spelling import read_option
@@ -68,9 +68,7 @@ class SavedOptions:
         if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
             self._write_later("lr", lr, check_rate(saved_lr, self._device))
         skips = flag("skip_nonfinite", saved.get("skip_nonfinite")) or isinstance(self.scale, LossScaler)
-        self.params = Parameters.of(
-            common_settings(self._rule, defaults, self.scale, skips), groups, defaults, live.edits
-        )
+        self.params = Parameters(common_settings(self._rule, defaults, self.scale, skips), groups, defaults, live.edits)
 
     def warnings(self, engine: Engine) -> Iterator[str]:
         """It raises if a captured graph would ignore these options."""
@@ -144,5 +142,6 @@ def _replayed(params: Parameters, scale: object) -> object:
     def fixed(number: object) -> object:
         return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
 
-    groups = [(x.values.settings.numbers, x.switches, x.factors, fixed(x.values.lr)) for x in params.groups]
+    rule = params.common.rule
+    groups = [(numbers_of(rule, x.options), x.switches, x.factors, fixed(x.options.lr)) for x in params.groups]
     return groups, fixed(scale)

@@ -57,7 +57,7 @@ def _options(engine: Engine) -> dict[str, Any]:
         "grad_scale": plain("grad_scale", engine.grad_scale),
         "streak": int(store.scaling.streak) if store.scaling else 0,
         "defaults": _carried(params.defaults),
-        "param_groups": [{"params": list(group.keys), **_carried(group.options())} for group in params.groups],
+        "param_groups": [{"params": list(group.keys), **_carried(group.remaking())} for group in params.groups],
     }
 
 

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import backends
-from ..arrays.changes import Change
-from ..arrays.descriptors import HOST
+from ..arrays.descriptors import ABSENT, HOST, Descriptors, packed
+from ..engine.edits import Edits
 from ..engine.engine import Engine
-from ..engine.groups import Edits
 from ..engine.parameters import Keyed, Parameters
 from ..options.table import SAME_IN_ALL_GROUPS
 from ..plan.settings import Settings, StepValues
 from . import shards
-from .changes import StateTracker, TensorTracker
+from .changes import StateTracker, scans_for, tensor_tracker
 from .entries import ParamInfo, Records
 from .gradients import Gradients
 from .options import ON_GPU
 from .state import TensorStore, cupy_memory
-from .tensors import device_number, on_stream, view
+from .tensors import device_number, is_plain, is_steppable, layout_of, on_stream, view
 
 
 class DeviceEngine:
@@ -33,81 +33,113 @@ class DeviceEngine:
         backend: str | None,
         records: Records,
     ) -> None:
-        self.infos, self._params, self._common, self._values = infos, [each.param for each in infos], common, values
+        self.infos, self._params, self._common = infos, [each.param for each in infos], common
         self._local = shards.locals_of if any(map(shards.is_distributed, self._params)) else _as_they_are
-        self._device, rule = device_number(shards.local(self._params[0])), common.rule
-        self._gradients = Gradients(rule, infos)
-        with on_stream(self._device, cupy_memory) as stream:
+        weights, rule = self._local(self._params), common.rule
+        self.device, self._scans = device_number(weights[0]), scans_for(weights, backend != "numpy")
+        self._gradients = Gradients(rule, infos, tensor_tracker(len(infos), self._scans))
+        self._gradients.follow([each.settings.options for each in values])
+        with on_stream(self.device, cupy_memory) as stream:
             self._streams = {stream and stream.cuda_stream}
-            self.store = store = TensorStore(backends.choose(backend, self._device, rule), infos, values, records)
-            # The engine reads numbers at fixed addresses, so each step copies torch's there.
+            self.store = store = TensorStore(backends.choose(backend, self.device, rule), infos, values, records)
+            store.backend.get_ready_to_record()
+            #: For each group whose rate is a GPU tensor: room for a copy, and where the engine reads it.
             self._rates = {n: store.new((), "float64") for n, each in enumerate(values) if each.lr is ON_GPU}
-            if common.switches.scaled:
+            self._rate_places: dict[int, object] = {}
+            if common.switches.scaled:  # GradScaler's are other tensors in each step, and are copied here.
                 self._scale, self._found_inf = store.new((), "float64").fill_(1), store.new((), "float32")
                 store.grad_scale, store.found_inf = view(self._scale), view(self._found_inf)
-            groups = [self._options(n, each) | {"params": Keyed()} for n, each in enumerate(values)]
-            for each in infos:
-                groups[each.group]["params"][each.key] = view(shards.local(each.param))
+            groups = [{"lr": 0.0} | self._options(n, each) | {"params": Keyed()} for n, each in enumerate(values)]
+            for each, tensor in zip(infos, weights, strict=True):
+                groups[each.group]["params"][each.key] = view(tensor)
             defaults = {name: getattr(common.options, name) for name in ("clip_norm", *SAME_IN_ALL_GROUPS)}
-            parameters = Parameters.of(common, groups, defaults, Edits())
-            store.positions = parameters.positions
-            self._engine = Engine(parameters, store, None)
+            self._engine = Engine(Parameters(common, groups, defaults, Edits()), store, None)
+        self._weights = tensor_tracker(len(infos), self._scans)
+        _, self._layouts, self._addresses, _ = self._weights.describe(weights, _describe_weights)
         self.take_note()
 
     def _options(self, number: int, values: StepValues) -> dict[str, Any]:
-        """A group's, as the engine takes them."""
-        lr = view(self._rates[number].zero_()) if number in self._rates else values.lr
+        """A group's, as the engine takes them. `step` gives it a rate that is on a GPU."""
         own = {name: x for name, x in vars(values.settings.options).items() if name not in SAME_IN_ALL_GROUPS}
         if own["clip_scope"] == "global":
             del own["clip_norm"]
         if isinstance(factors := own["lr_mult"], Mapping):
             keys = {each.key for each in self.infos if each.group == number}
             own["lr_mult"] = {key: factor for key, factor in factors.items() if key in keys}
-        return own | {"lr": lr}
+        return own if values.lr is ON_GPU else own | {"lr": values.lr}
 
-    def edit(self, values: Sequence[StepValues]) -> None:
-        for number, (old, new) in enumerate(zip(self._values, values, strict=True)):
-            group = self._engine.params.groups[number].view
-            if old.settings is not new.settings and old.settings.options != new.settings.options:
-                group.update(self._options(number, new))
-            elif old.lr != new.lr:
-                group.update(lr=new.lr)
-        self._values = values
+    def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
+        """As `Updates.overwrite`."""
+        return self._engine.updates.overwrite(name, written)
+
+    def edit(self, values: Sequence[StepValues], edited: Iterable[int]) -> None:
+        for number in edited:
+            self._engine.params.groups[number].view.update(self._options(number, values[number]))
+        self._gradients.follow([each.settings.options for each in values])
         self._engine.refresh()
 
     def take_note(self, new_copies: bool = False) -> None:
-        """Of where the weights and the state lie."""
+        """Of where the state lies."""
         store, self.store.entered = self.store, False
         if new_copies:
             store.place_counts()
-        self._weights = TensorTracker(self._local(self._params))
         # The caller has these too, and could move them, as `share_memory_` does.
         lent = [*[store.grad_norm, store.skipped] * self._common.switches.measured, *store.count_copies]
-        self._state = StateTracker([each.entry for each in self.infos], {"step", *store.arrays}, self._local, lent)
+        entries = [each.entry for each in self.infos]
+        self._state = StateTracker(entries, {"step", *store.arrays}, self._local, lent, self._scans)
 
-    def change(self) -> Change:
-        """In where the engine would write."""
-        return self._weights.change(self._weights.recognise(self._local(self._params))) or self._state.change()
+    def follow(self) -> bool:
+        """Take up weights that have only moved. False if anything else has changed about where the engine writes."""
+        weights, layouts, addresses, _ = self._weights.describe(self._local(self._params), _describe_weights)
+        if layouts != self._layouts or not self._state.finds_unchanged():
+            return False
+        if addresses != self._addresses and packed(addresses) != packed(self._addresses):
+            moved = [at for at, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)) if new != old]
+            if not all(is_plain(weights[at]) for at in moved):
+                return False
+            self._engine.rebind({at: (view(weights[at]), addresses[at]) for at in moved})
+        self._addresses = addresses
+        return True
 
-    def step(self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None) -> None:
-        """`groups` is torch's. `scale` is a number or a tensor."""
-        with on_stream(self._device, cupy_memory) as stream:
+    def step(
+        self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None
+    ) -> object:
+        """`groups` is torch's. `scale` is a number or a tensor. In a capture, it returns what the graph reads."""
+        with on_stream(self.device, cupy_memory) as stream:
             if stream and stream.cuda_stream not in self._streams:
                 # torch would reuse these, once they are freed, without waiting for a stream that did not make them.
                 for tensor in self.store.own:
                     tensor.record_stream(stream)
                 self._streams.add(stream.cuda_stream)
-            for number, rate in self._rates.items():
-                _put(rate, groups[number]["lr"])
+            for number in self._rates:
+                self._take_rate(number, groups[number]["lr"])
             if self._common.switches.scaled:
                 _put(self._found_inf, 0 if found_inf is None else found_inf)
                 # The host checks a scale, and GradScaler's may have fallen to 0 in steps that it skips.
-                _put(self._scale, 1 if self._device == HOST and self._found_inf else scale)
-            gradients = self._gradients.take(grads, [each.settings.options for each in self._values])
-            gradients.mark()
-            self._engine.step(gradients.arrays)
+                _put(self._scale, 1 if self.device == HOST and self._found_inf else scale)
+            gradients = self._gradients.take(grads)
+            torch.autograd.graph.increment_version(gradients.written)
+            program = (self._engine.record if self.store.backend.capturing() else self._engine.step)(gradients.arrays)
             for grad in gradients.unreached:
                 grad.zero_()
+        return program
+
+    def _take_rate(self, number: int, lr: Tensor) -> None:
+        """A kernel reads the caller's own tensor where it can, which saves a launch for each group."""
+        if (lr.data_ptr(), lr.dtype, lr.is_neg()) == self._rate_places.get(number):
+            return
+        if not (lr.dtype in (torch.float32, torch.float64) and device_number(lr) == self.device and is_plain(lr)):
+            _put(self._rates[number], lr)
+            lr = self._rates[number]
+        if (place := (lr.data_ptr(), lr.dtype, False)) != self._rate_places.get(number):
+            self._engine.params.groups[number].view["lr"], self._rate_places[number] = view(lr), place
+
+
+def _describe_weights(tensors: list[Tensor], positions: list[int]) -> Descriptors:
+    """One that a step cannot take counts as absent."""
+    owners = [each if is_steppable(each) else None for each in tensors]
+    layouts = [None if each is None else layout_of(each) for each in owners]
+    return Descriptors(owners, layouts, [ABSENT if each is None else each.data_ptr() for each in owners])
 
 
 def _as_they_are(tensors: list[Any]) -> list[Any]:

@@ -3,83 +3,82 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import Array, Descriptors, Rows
+from ..arrays.changes import Tracker
+from ..arrays.descriptors import Descriptors, Rows, describe
 from ..rule import Options, Rule
 from . import shards
-from .changes import TensorTracker
+from .changes import Views
 from .entries import ParamInfo
-from .tensors import check_readable, check_steppable, view
+from .tensors import check_readable, check_steppable, layout_of, view
 
 
 class StepGradients(NamedTuple):
-    """One step's gradients. It keeps their temporary forms alive."""
+    """One step's gradients."""
 
-    arrays: Sequence[Array] | Descriptors
-    tensors: Sequence[Tensor | None]
-    stepped: Sequence[Tensor]  #: the parameters that have one
-    zeroed: Sequence[Tensor]  #: in the step
-    unreached: Sequence[Tensor]  #: those of them that the step sees only as copies, or whose indices would stay
-
-    def mark(self) -> None:
-        """Tell autograd what the step writes."""
-        torch.autograd.graph.increment_version([*self.stepped, *self.zeroed])
+    arrays: Descriptors
+    written: Sequence[Tensor]  #: the parameters that have one, and the gradients that the step zeroes
+    unreached: Sequence[Tensor]  #: those to be zeroed that the step sees only as copies, or whose indices would stay
+    temporaries: Sequence[Tensor]  #: which this keeps alive
 
 
 class Gradients:
-    def __init__(self, rule: Rule, infos: Sequence[ParamInfo]) -> None:
-        self._rule, self._infos, self._params = rule, infos, [each.param for each in infos]
+    def __init__(self, rule: Rule, infos: Sequence[ParamInfo], tracker: Tracker) -> None:
+        self._rule, self._infos, self._params, self._tracker = rule, infos, [each.param for each in infos], tracker
         self._distributed = any(map(shards.is_distributed, self._params))
-        self._tracker: TensorTracker | None = None
-        self._present: list[int] = []
 
-    def take(self, given: list[Any], groups: Sequence[Options]) -> StepGradients:
-        grads, stepped, zeroed = given, self._params, []
-        if any(options.zero_grad for options in groups):
-            zeroed = [
-                at for at, each in enumerate(self._infos) if given[at] is not None and groups[each.group].zero_grad
-            ]
-        if self._distributed:
-            placed = [
-                g if g is None else shards.placed_like(g, h.param, h.label)
-                for g, h in zip(given, self._infos, strict=True)
-            ]
-            grads = list(map(shards.local, placed))
-        arrays: Sequence[Array] | Descriptors | None = self._tracker.recognise(grads) if self._tracker else None
-        if arrays is None:
-            grads, arrays = self._read(grads, groups)
-        if len(self._present) < len(stepped):
-            stepped = [stepped[at] for at in self._present]
-        if self._distributed:
-            stepped = [*stepped, *map(shards.local, stepped)]
-        unreached = [given[at] for at in zeroed if given[at].is_sparse or grads[at] is not shards.local(given[at])]
-        return StepGradients(arrays, grads, stepped, [given[at] for at in zeroed], unreached)
-
-    def _read(self, given: list[Any], groups: Sequence[Options]) -> tuple[list[Any], list[Array] | Descriptors]:
-        self._tracker, self._present = None, [at for at, grad in enumerate(given) if grad is not None]
-        grads, arrays = list(given), [None] * len(given)
-        for at in self._present:
-            info = self._infos[at]
-            grads[at], arrays[at] = self._as_array(given[at], groups[info.group], f"gradient of {info.label}")
-        if all(grads[at] is given[at] and not given[at].is_sparse for at in self._present):
-            self._tracker = TensorTracker(grads)
-        return grads, (self._tracker and self._tracker.recognise(grads)) or arrays
-
-    def _as_array(self, grad: Tensor, options: Options, label: str) -> tuple[Tensor, Array]:
-        grad = shards.waited_for(grad)
+    def follow(self, groups: Sequence[Options]) -> None:
+        """Take note of the options that bear on gradients."""
+        self._zeroed = [at for at, each in enumerate(self._infos) if groups[each.group].zero_grad]
         # In torch, momentum goes on moving the other rows. A trial needs whole arrays.
-        by_rows = not self._rule.trial and not getattr(options, "momentum", 0)
-        if grad.is_sparse and grad.sparse_dim() == 1 and by_rows:
-            if not grad._nnz():  # torch counts the step, and the engine does for a row that it passes over.
-                nowhere, zeros = grad._indices().new_full((1, 1), -1), grad._values().new_zeros(1, *grad.shape[1:])
-                grad = torch.sparse_coo_tensor(nowhere, zeros, grad.shape, is_coalesced=True, check_invariants=False)
-            check_steppable(values := grad._values(), label)
-            return grad, Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
-        check_readable(grad, label)
-        grad = (grad if grad.layout == torch.strided else grad.to_dense()).resolve_conj().resolve_neg()
-        check_steppable(grad, label)
-        return grad, view(grad)
+        self._by_rows = [not self._rule.trial and not getattr(options, "momentum", 0) for options in groups]
+
+    def take(self, given: list[Any]) -> StepGradients:
+        grads, temporaries = given, list[Tensor]()
+        if self._distributed:
+            pairs = zip(given, self._infos, strict=True)
+            grads = [g if g is None else shards.local(shards.placed_like(g, h.param, h.label)) for g, h in pairs]
+        owners, layouts, addresses, rows = self._tracker.describe(grads, lambda *x: self._describe(*x, temporaries))
+        written = list(compress(self._params, layouts))
+        if self._distributed:
+            written += shards.locals_of(written)
+        unreached = []
+        if self._zeroed:
+            zeroed = [at for at in self._zeroed if layouts[at]]
+            written += [given[at] for at in zeroed]
+            copied = [at for at in zeroed if owners[at] is not given[at]]
+            unreached = [given[at] for at in copied if owners[at] is not shards.local(given[at])]
+        return StepGradients(Descriptors(Views(owners), layouts, addresses, rows), written, unreached, temporaries)
+
+    def _describe(self, grads: list[Tensor], positions: list[int], temporaries: list[Tensor]) -> Descriptors:
+        """A dense gradient's owner is its tensor."""
+        described, selections = [], {}
+        for number, (grad, at) in enumerate(zip(grads, positions, strict=True)):
+            grad, label = shards.waited_for(grad), f"gradient of {self._infos[at].label}"
+            if grad.is_sparse and grad.sparse_dim() == 1 and self._by_rows[self._infos[at].group]:
+                temporaries.append(grad := _with_a_row(grad))
+                check_steppable(values := grad._values(), label)
+                rows = Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
+                (owner,), (layout,), (address,), found = describe([rows], lambda _, x=label: x, bool, grads=1)
+                described.append((owner, layout, address))
+                selections[number] = found[0]
+            else:
+                check_readable(grad, label)
+                grad = (grad if grad.layout == torch.strided else grad.to_dense()).resolve_conj().resolve_neg()
+                check_steppable(grad, label)
+                described.append((grad, layout_of(grad), grad.data_ptr()))
+        owners, layouts, addresses = map(list, zip(*described, strict=True))
+        return Descriptors(owners, layouts, addresses, selections)
+
+
+def _with_a_row(grad: Tensor) -> Tensor:
+    """torch counts a step with an empty sparse gradient, and the engine does for a row that it passes over."""
+    if grad._nnz():
+        return grad
+    nowhere, zeros = grad._indices().new_full((1, 1), -1), grad._values().new_zeros(1, *grad.shape[1:])
+    return torch.sparse_coo_tensor(nowhere, zeros, grad.shape, is_coalesced=True, check_invariants=False)

@@ -24,6 +24,7 @@ from . import saving, shards
 from .amp import FusedUnscaling
 from .engines import Engines
 from .entries import ParamInfo, Records, UnsteppedEntry, conformed, drop_outgrown
+from .groups import GroupTracker
 from .libraries import in_torchs_form
 from .options import (
     IMPLEMENTATIONS,
@@ -61,7 +62,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     fused
         Lets GradScaler leave unscaling and skipping to the step. The step itself is always fused.
     foreach, capturable
-        Accepted, and without effect.
+        Accepted, and without effect. A step can be captured in a CUDA graph either way, after an ordinary one.
     differentiable
         Must be False.
     process_group
@@ -79,8 +80,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _step_supports_amp_scaling = FusedUnscaling()
     state: defaultdict[Tensor, Any]
     _engines: Engines | None
-    _given: object  #: the options that `_engines` has taken
-    _sizes: list[int]  #: and its groups' lengths
+    _groups: GroupTracker  #: has the options that `_engines` has taken
+    _outline: object  #: the lengths of its groups, and whether it unscales
+    _recorded: dict[object, object]  #: what CUDA graphs read, which must outlive the engines
 
     def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -105,7 +107,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
         self._backend, self._process_group, self._built = backend, process_group, False
-        self._engines, self._lock, self._records = None, threading.RLock(), Records()
+        self._engines, self._lock, self._records, self._recorded = None, threading.RLock(), Records(), {}
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
         self.state.default_factory = UnsteppedEntry
         self._check(self.param_groups)
@@ -140,27 +142,39 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _step(self) -> None:
         groups = self.param_groups
         params = [param for group in groups for param in group["params"]]
-        grads = [param.grad for param in params]
         # GradScaler sets these two attributes for the length of a step.
         outer_scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        scaled = outer_scale is not None or found_inf is not None
-        given = [read(self._rule, group, self._names) for group in groups], scaled
-        sizes, engines, self._engines = [len(group["params"]) for group in groups], self._engines, None
         # Until the step has ended, an error or Ctrl-C may leave the engines with views of tensors that are gone.
-        if engines and (sizes != self._sizes or engines.change(params, grads, self.state)):
-            engines = None
-        if engines is None or given != self._given:
-            common, values = self._checked_options(given[0], engines.keys if engines else keys_of(groups), given[1])
-            self._warn_of_doubled_factor(groups)
-            if engines and frame(common, values) == engines.frame:
-                engines.edit(values)
-            else:
-                infos, more = self._infos(groups, self.state), (self._backend, self._process_group, self._records)
-                engines = Engines(infos, self.state, common, values, *more)
-            self._given, self._sizes = given, sizes
+        engines, vars(self)["_engines"] = self._engines, None
+        engines = self._brought_up_to_date(engines, params, outer_scale is not None or found_inf is not None)
         scale = 1 if (own := groups[0].get("grad_scale")) is None else own
-        engines.step(grads, groups, scale if outer_scale is None else outer_scale * scale, found_inf)
-        self._engines = engines
+        self._recorded.update(
+            engines.step(params, groups, scale if outer_scale is None else outer_scale * scale, found_inf)
+        )
+        vars(self)["_engines"] = engines
+
+    def _brought_up_to_date(self, engines: Engines | None, params: list[Tensor], scaled: bool) -> Engines:
+        """Each kind of change takes the cheapest repair that will do, and the dearest is new engines."""
+        groups = self.param_groups
+        outline = [len(group["params"]) for group in groups], scaled
+        if not (engines and outline == self._outline and engines.follow(params, self.state)):
+            engines = None
+        if engines and self._records.has_new_copies:
+            engines.place_counts()
+        edits = self._groups.edits(groups) if engines else None
+        if edits is None:
+            self._groups = GroupTracker(self._rule, self._names, groups)
+        if edits != {} and self._groups.has_lr_mult:
+            self._warn_of_doubled_factor(groups)
+        if engines and edits is not None and (not edits or engines.overwrite(edits)):
+            return engines
+
+        common, values = self._checked_options(self._groups.given, engines.keys if engines else keys_of(groups), scaled)
+        if engines and frame(common, values) == engines.frame:
+            engines.edit(values, range(len(groups)) if edits is None else set().union(*edits.values()))
+            return engines
+        self._outline, more = outline, (self._backend, self._process_group, self._records)
+        return Engines(self._infos(groups, self.state), self.state, common, values, *more)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -275,12 +289,16 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _export(self, saved: dict[str, Any]) -> None:
         state = saved["state"] = dict(saved["state"])
-        for number, info in enumerate(self._infos(self.param_groups, self.state)):
+        for number, info in enumerate(infos := self._infos(self.param_groups, self.state)):
             if isinstance(entry := state.get(number), dict):
                 state[number] = entry = dict(entry)
                 drop_outgrown(self._rule, info._replace(entry=entry), self._records)
             if isinstance(entry, dict) and "step" in entry:
                 state[number] = saving.exported(self._rule, info.param, entry, self._records, self._begun_by_a_step)
+        # A graph's replays must keep the new copies up too, and no step may come before them.
+        params = [info.param for info in infos]
+        if self._records.has_new_copies and (engines := self._engines) and engines.follow(params, self.state):
+            engines.place_counts()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""
@@ -317,7 +335,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
         self._built, self._engines, self._lock = True, None, threading.RLock()
-        self._records = vars(self).get("_records") or Records()
+        self._records, self._recorded = vars(self).get("_records") or Records(), vars(self).get("_recorded", {})
         self.state = defaultdict(UnsteppedEntry, self.state)
         for param, entry in self.state.items():
             if isinstance(entry, _Loaded):

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ..arrays.descriptors import HOST
 from ..engine.groups import check_factors
-from ..errors import errors_naming
+from ..errors import CaptureError, errors_naming
 from ..options.checks import check_rate, check_scale, items_of
 from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
 from ..plan.settings import Settings, StepValues, common_settings, settle
 from ..rule import Options, Rule
 from ..scaler import LossScaler
-from .tensors import name_of
+from .tensors import device_number, is_capturing, name_of
 
 #: torch's choices of implementation. `fused` only tells GradScaler, and `differentiable` is refused.
 IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
@@ -38,8 +38,7 @@ def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
 
 
 def read(rule: Rule, group: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Values that no later edit can reach, and that compare cheaply."""
-    return {names[key]: _frozen(rule, key, value) for key, value in group.items() if key in names}
+    return {names[key]: frozen(rule, key, value) for key, value in group.items() if key in names}
 
 
 def storable(rule: Rule, key: str, value: Any) -> Any:
@@ -52,15 +51,20 @@ def storable(rule: Rule, key: str, value: Any) -> Any:
     return tuple(items) if several and not isinstance(value, list) and (items := items_of(value)) else value
 
 
-def _frozen(rule: Rule, key: str, value: Any) -> Any:
+def frozen(rule: Rule, key: str, value: Any) -> Any:
+    """A value that no later edit can reach, and that compares cheaply."""
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
     if isinstance(value, tuple | list) or isinstance(value := storable(rule, key, value), tuple):
-        return tuple([_frozen(rule, key, each) for each in value])
+        return tuple([frozen(rule, key, each) for each in value])
     if isinstance(value, Tensor | np.ndarray):
-        if (size := int(np.prod(value.shape))) != 1:
+        if (size := math.prod(value.shape)) != 1:
             raise ValueError(f"{key}: expected a number or a tensor of one element, found {size} elements")
-        return ON_GPU if key in ("lr", "grad_scale") and getattr(value, "is_cuda", False) else value.item()
+        if (on_gpu := getattr(value, "is_cuda", False)) and key in ("lr", "grad_scale"):
+            return ON_GPU
+        if on_gpu and is_capturing(device_number(value)):
+            raise CaptureError(f"{key}: expected a number in a CUDA graph, which reads only lr from a tensor")
+        return value.item()
     if isinstance(value, LossScaler):
         raise TypeError(f"{key}: expected a number or a tensor, found a LossScaler; use torch.amp.GradScaler")
     if callable(value) and not isinstance(value, type):

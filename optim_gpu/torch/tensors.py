@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +17,10 @@ from ..arrays.dtypes import FLOATS, DType, named
 from ..arrays.layouts import reach
 from ..rule import REMAINDER, SCALES
 
+_ON_HOST = nullcontext()
 
+
+@cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -45,6 +48,14 @@ def check_steppable(tensor: Tensor, label: str) -> None:
     if not is_plain(tensor):
         check_readable(tensor, label)
         raise TypeError(f"{label}: expected a strided tensor with memory of its own, not lazily conjugated or negated")
+
+
+def is_steppable(tensor: Tensor) -> bool:
+    try:
+        check_steppable(tensor, "")
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def check_readable(tensor: Tensor, label: str) -> None:
@@ -95,8 +106,7 @@ def view(tensor: Tensor, keep: bool = False) -> Array:
     """
     shape, strides, dtype, device = layout = layout_of(tensor)
     if device != HOST:
-        import cupy
-
+        cupy = _cupy()
         memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), reach(layout)[1], tensor if keep else None, device)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
     if 0 in shape:
@@ -124,19 +134,35 @@ def tensor_over(array: Array) -> Tensor:
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
 
 
-@contextmanager
-def on_stream(device: int, allocate: Callable[[int, int], Any]) -> Iterator[Any]:
+def is_capturing(device: int) -> bool:
+    """Whether torch's current stream there is being recorded into a graph."""
+    if device == HOST or not (stream := torch.cuda.current_stream(device).cuda_stream):
+        return False
+    return bool(_cupy().cuda.runtime.streamIsCapturing(stream))
+
+
+def on_stream(device: int, allocate: Callable[[int, int], Any]) -> AbstractContextManager[Any]:
     """Gives CuPy's work to torch's current stream, which it yields, and takes CuPy's memory from `allocate`."""
-    if device == HOST:
-        yield None
-        return
+    return _ON_HOST if device == HOST else _on_stream(device, allocate)
+
+
+@contextmanager
+def _on_stream(device: int, allocate: Callable[[int, int], Any]) -> Iterator[Any]:
+    cuda, stream = _cupy().cuda, torch.cuda.current_stream(device)
+    with cuda.Device(device), _cupy_stream(device, stream.cuda_stream), cuda.using_allocator(partial(allocate, device)):
+        yield stream
+
+
+@lru_cache(maxsize=64)
+def _cupy_stream(device: int, address: int) -> Any:
+    """torch's own streams have this method only in recent versions."""
+    return _cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, address)))
+
+
+@cache
+def _cupy() -> Any:
     try:
         import cupy
     except ImportError as error:
         raise ImportError("CUDA tensors need CuPy; `python -m optim_gpu` says how to get it") from error
-    stream = torch.cuda.current_stream(device)
-    # torch's own streams have this method only in recent versions. CuPy keeps it, and so the stream, alive.
-    handle = SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream))
-    allocator = cupy.cuda.using_allocator(partial(allocate, device))
-    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(handle), allocator:
-        yield stream
+    return cupy

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from itertools import zip_longest
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import cupy
 import numpy as np
@@ -18,9 +18,10 @@ from ...arrays.dtypes import real_type
 from ...arrays.layouts import is_aligned
 from ...errors import CaptureError
 from ...plan.passes import APPLY, PREPARE
-from ...plan.planner import Plan
+from ...plan.planner import Plan, Slot
 from ...plan.settings import StepValues
-from ..base import Backend, Bookkeeping, Call, in_every_part
+from ...plan.values import Values
+from ..base import Backend, Bookkeeping, Call, Program, in_every_part
 from . import kernels
 from .program import CudaProgram, Launches
 
@@ -96,13 +97,19 @@ class CudaBackend(Backend):
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> CudaProgram:
         return CudaProgram(Launches(plan), targets, bookkeeping)
 
+    def record(self, program: Program, grads: Descriptors, values: Values) -> None:
+        cast(CudaProgram, program).record(grads, values)
+
+    def get_ready_to_record(self) -> None:
+        kernels.write_kernel().compile()
+
     def stateless(self, plan: Plan) -> Call:
         launches = cache(lambda: Launches(plan))
 
         def through_tables(arrays: Descriptors, values: StepValues) -> None:
             grads, targets = arrays.split(plan.params)
             with self.active():
-                CudaProgram(launches(), targets, Bookkeeping()).run(grads, [values])
+                CudaProgram(launches(), targets, Bookkeeping()).run(grads, Values.of(values))
 
         for variant in plan.batches if plan.params == 1 and plan.passes == (PREPARE, APPLY) else ():
             if variant.addressing == "dense" and variant.rule.prepares_on_host and not variant.operands.scalars:
@@ -114,7 +121,7 @@ class CudaBackend(Backend):
         ((variant, (slot,)),) = plan.batches.items()
         with self.active():
             kernel, place, scalars = kernels.direct_kernel(variant)
-        size, block = slot.walk.size, kernels.BLOCK
+        size, block = int(Slot(*slot).size), kernels.BLOCK
         threads = -(-size // kernels.CHUNK) * block
         present = itemgetter(*variant.present)
         device, current_device, current_stream = self.device, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream

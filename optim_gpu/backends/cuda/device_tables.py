@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...arrays.descriptors import Array
+from .kernels import WRITTEN_WORDS, write_kernel
 
+_WORDS = np.dtype([("word", np.int64, WRITTEN_WORDS)])
 _in_use: deque[tuple[Any, object]] = deque()
 _in_use_lock = threading.Lock()
 
@@ -37,9 +39,9 @@ class Tables:
     def address(self, table: Hashable) -> int:
         return int(self._device.data.ptr + 8 * self._places[table].start)
 
-    def write(self, table: Hashable, words: bytes | NDArray[np.int64], offset: int = 0) -> None:
+    def write(self, table: Hashable, words: bytes | bytearray | NDArray[np.int64], offset: int = 0) -> None:
         """Stage words for the next `upload`. It also sends whatever lies between the staged runs."""
-        flat = np.frombuffer(words, np.int64) if isinstance(words, bytes) else words.ravel()
+        flat = words.ravel() if isinstance(words, np.ndarray) else np.frombuffer(words, np.int64)
         start = self._places[table].start + offset
         self._host[start : start + flat.size] = flat
         self._low, self._high = min(self._low, start), max(self._high, start + flat.size)
@@ -52,6 +54,14 @@ class Tables:
             (self._device.data + 8 * self._low).copy_from_host_async(pinned.ptr, changed.nbytes, stream)
             _keep_until_done(stream, pinned)
             self._low, self._high = len(self._host), 0
+
+    def record(self) -> None:
+        """In place of `upload`, during a capture. Each replay then writes the staged words again."""
+        for start in range(self._low, self._high, WRITTEN_WORDS):
+            changed, words = self._host[start : self._high][:WRITTEN_WORDS], np.zeros(1, _WORDS)
+            words["word"][0, : len(changed)] = changed
+            write_kernel()((1,), (WRITTEN_WORDS,), (self._device[start:], np.int32(len(changed)), words))
+        self._low, self._high = len(self._host), 0
 
     def used_on(self, stream: Any, beside: object) -> None:
         """A pool orders the reuse of freed memory only on the stream that allocated it, so other streams hold on."""

@@ -24,6 +24,8 @@ Kernel: TypeAlias = Any
 BLOCK = 128  #: threads in a block
 #: Real numbers for each block of the apply and of the measure pass. docs/performance.md says why.
 CHUNK, PART = 2048, 16384
+#: As many as fit into the 4096 bytes of a launch's arguments.
+WRITTEN_WORDS = 504
 #: Beside 8-bit state, 2 ulps are nothing, and exact quotients and roots would take a sixth of the instructions.
 _APPROXIMATE = ("--prec-div=false", "--prec-sqrt=false")
 
@@ -173,6 +175,12 @@ def coalesce_kernel(grad: str) -> Kernel:
         else if (level == 2) repeats.find_carry<2>(i);
         else repeats.find_sum(i, (og::int64*)&indices[0], (T*)&sums[0])""",
     )
+
+
+@cache
+def write_kernel() -> Kernel:
+    """Launched with a thread for each of WRITTEN_WORDS. Only a RawKernel takes a struct."""
+    return cupy.RawKernel(f"constexpr int kWords = {WRITTEN_WORDS};\n{inlined('gpu/write.cuh')}", "og_write")
 
 
 @cache

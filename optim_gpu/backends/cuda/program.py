@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +10,13 @@ import cupy
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, packed
+from ...errors import CaptureError
 from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL, Pass
-from ...plan.planner import Plan, Slot, Variant
-from ...plan.settings import StepValues
+from ...plan.planner import Plan, Variant
+from ...plan.values import Values
 from ...rule import GRADIENTS, TRIAL
 from ..base import Bookkeeping
-from ..tables import HEADER, batch, group_row, header, selection_rows, sparse_params
+from ..tables import HEADER, batch, header, selection_rows, sparse_params
 from . import kernels
 from .device_tables import Tables
 
@@ -41,11 +42,11 @@ class Launches:
             if sums:
                 self.constants["arrived"] = np.zeros(plan.params, np.int64)
         self.by_pass: dict[Pass, list[_Launch]] = {each: [] for each in plan.passes}
-        for number, (variant, slots) in enumerate(plan.batches.items(), 1):
-            self._lay_out(variant, slots, last=number == len(plan.batches))
+        for number, variant in enumerate(plan.batches, 1):
+            self._lay_out(variant, last=number == len(plan.batches))
 
-    def _lay_out(self, variant: Variant, slots: list[Slot], last: bool) -> None:
-        rows, axis_rows, chunks, parts = batch(variant, slots, self.sparse, kernels.CHUNK, kernels.PART)
+    def _lay_out(self, variant: Variant, last: bool) -> None:
+        slots, axis_rows, chunks, parts = batch(self.plan, variant, self.sparse, kernels.CHUNK, kernels.PART)
         numbers = np.arange(len(slots))
 
         def constant(name: str, words: Array) -> Hashable:
@@ -56,7 +57,7 @@ class Launches:
             self.scratch[variant, name] = length
             return variant, name
 
-        shared = (constant("slots", rows), "addresses", "groups", "header")
+        shared = (constant("slots", slots), "addresses", "groups", "header")
         axes = constant("axes", axis_rows)
         tasks = scratch("tasks", len(slots) * kernels.task_words(variant))
         applied = (
@@ -86,45 +87,66 @@ class Launches:
 
 
 class CudaProgram:
-    """A plan's tables on the device. A step uploads only the groups or gradients that changed."""
+    """A plan's tables on the device. A step uploads only the values or addresses that changed."""
 
     def __init__(self, launches: Launches, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._launches, self._targets, self._bookkeeping = launches, targets, bookkeeping
         self._tables: Tables | None = None
         self._calls: list[Callable[[], object]] = []
-        self._groups: Sequence[StepValues] | None = None
-        self._addresses: list[int] | None = None
-        self._selections: object = None
+        self._staged: dict[str, object] = {}  #: what each of the changing tables was last written from
+        self._numbers: object = None  #: the one-element arrays that the groups point to
+        self._recorded = False  #: in a graph, whose replays write the changing tables too
 
-    def run(self, grads: Descriptors, groups: Sequence[StepValues]) -> None:
-        if not self._launches.plan.batches:
-            return
-        if groups is not self._groups:
-            rows = b"".join(map(group_row, groups))
-            self._tables = self._tables or self._build(len(rows) // 8)
-            self._tables.write("groups", rows)
-            self._groups = groups
-        tables = self._tables
-        assert tables is not None
-        if grads.addresses is not self._addresses and grads.addresses != self._addresses:
-            tables.write("addresses", packed(grads.addresses))
-        self._addresses = grads.addresses
-        if grads.selections and grads.selections is not self._selections:
+    def rebind(self, targets: Descriptors) -> None:
+        self._targets = targets
+
+    def run(self, grads: Descriptors, values: Values) -> None:
+        if self._launches.plan.batches:
+            self._tables = tables = self._tables or self._build(values)
+            self._stage(tables, grads, values)
+            tables.upload(stream := cupy.cuda.get_current_stream())
+            try:
+                for call in self._calls:
+                    call()
+            finally:
+                tables.used_on(stream, (self._bookkeeping, self._numbers))
+
+    def record(self, grads: Descriptors, values: Values) -> None:
+        if self._tables is None:
+            raise CaptureError.needing_a_warm_up()
+        self._recorded = True
+        self._stage(self._tables, grads, values)
+        self._tables.record()
+        for call in self._calls:
+            call()
+
+    def _stage(self, tables: Tables, grads: Descriptors, values: Values) -> None:
+        staged, params = {} if self._recorded else self._staged, self._launches.plan.params
+        if staged.get("factors") is not values.factors_stamp:
+            tables.write("factors", values.factors or b"")
+            staged["factors"] = values.factors_stamp
+        if staged.get("groups") is not values.rows_stamp:
+            tables.write("groups", values.rows)
+            staged["groups"], self._numbers = (
+                values.rows_stamp,
+                (values.grad_scale, values.step, *values.arrays.values()),
+            )
+        if grads.selections and staged.get("selections") is not grads.selections:
             tables.write("selections", selection_rows(grads, self._launches.sparse))
-            self._selections = grads.selections
-        stream = cupy.cuda.get_current_stream()
-        tables.upload(stream)
-        try:
-            for call in self._calls:
-                call()
-        finally:
-            tables.used_on(stream, (self._bookkeeping, groups))
+            staged["selections"] = grads.selections
+        if staged.get("grads") is not grads.addresses and staged.get("grads") != grads.addresses:
+            tables.write("addresses", packed(grads.addresses))
+        staged["grads"] = grads.addresses
+        if staged.get("weights") is not self._targets:
+            tables.write("addresses", packed(self._targets.addresses[:params]), offset=params)
+            staged["weights"] = self._targets
 
-    def _build(self, group_words: int) -> Tables:
+    def _build(self, values: Values) -> Tables:
         launches, params = self._launches, self._launches.plan.params
         # What changes comes first and side by side, so that no upload covers what kernels have written.
         lengths: dict[Hashable, int] = {
-            "groups": group_words,
+            "factors": len(values.factors or b"") // 8,
+            "groups": len(values.rows) // 8,
             "selections": 4 * len(launches.sparse),
             "addresses": params + len(self._targets.addresses),
             "header": HEADER.size // 8,
@@ -135,7 +157,8 @@ class CudaProgram:
             tables.write(key, words)
 
         sums = [tables.address(key) if key in launches.constants else 0 for key in (GRADIENTS, "arrived", TRIAL)]
-        tables.write("header", header(params, self._bookkeeping, (tables.address("selections"), *sums)))
+        factors = tables.address("factors") if values.factors else 0
+        tables.write("header", header(params, self._bookkeeping, (factors, tables.address("selections"), *sums)))
         self._calls = [*self._list_calls(tables)]
         return tables
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,14 @@ from ...errors import BuildError
 from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL
 from ...plan.planner import Plan, Variant, variant_of
 from ...plan.settings import StepValues
+from ...plan.values import Values, row
 from ...rule import GRADIENTS, TRIAL
 from ...threads import get_num_threads
 from .. import tables
 from ..assembly import assemble, inlined
 from ..base import Bookkeeping, Call, Combine, Program
 from ..numpy.backend import NumpyBackend
+from .builtins import builtin
 from .compiler import library
 
 _warned = False
@@ -40,7 +42,7 @@ class NativeBackend(NumpyBackend):
     def __init__(self, required: bool) -> None:
         super().__init__(HOST)
         self._required = required
-        self.by_address = bool(self._attempt(_runtime))
+        self.by_address = bool(self._attempt(runtime))
 
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         program = self._attempt(lambda: NativeProgram(plan, bookkeeping, targets), plan)
@@ -69,17 +71,18 @@ class NativeBackend(NumpyBackend):
 
 
 class _Runtime(NamedTuple):
-    step: Callable[..., int]  #: ctypes releases the GIL for it
+    step: Callable[..., None]
     scratch_bytes: Callable[[bytes], int]
     part: int
 
 
 @cache
-def _runtime() -> _Runtime:
+def runtime() -> _Runtime:
+    """It brings the compiled scans too. Raises BuildError."""
     loaded = library(f"#define OG_OBJECT_SIZE {object.__basicsize__}\n{inlined('host/passes.cuh', 'host/scan.cuh')}")
-    scan.install(loaded)
-    loaded.og_scratch_bytes.restype = ctypes.c_int64
-    return _Runtime(loaded.og_step, loaded.og_scratch_bytes, ctypes.c_int64.in_dll(loaded, "og_part").value)
+    scan.install(scan.Scans(*(builtin(loaded, name) for name in scan.Scans._fields)))
+    part = ctypes.c_int64.in_dll(loaded, "og_part").value
+    return _Runtime(builtin(loaded, "step"), builtin(loaded, "scratch_bytes"), part)
 
 
 @cache
@@ -95,39 +98,42 @@ class NativeProgram:
     """A plan as the Program of kernels/host/passes.cuh. A step only reads it, so threads may share a function's."""
 
     def __init__(self, plan: Plan, bookkeeping: Bookkeeping, targets: Descriptors) -> None:
-        self._step, self._scratch_bytes, part = _runtime()
+        self._step, self._scratch_bytes, part = runtime()
         self._plan, self._combine = plan, bookkeeping.combine
-        self._sparse, self._targets = tables.sparse_params(plan), packed(targets.addresses)
-        batches = {each: tables.batch(each, slots, self._sparse, part, part) for each, slots in plan.batches.items()}
+        self._sparse = tables.sparse_params(plan)
+        batches = {variant: tables.batch(plan, variant, self._sparse, part, part) for variant in plan.batches}
         words = [SUM_GRADIENTS in plan.passes, len(batches)]
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
         for variant, batch in batches.items():
             words += _loops(variant), address_of(batch.slots), address_of(batch.axes), len(batch.slots)
         self._program = tables.header(plan.params, bookkeeping) + packed(words)
-        self._small = sum(int(np.sum(batch.parts)) for batch in batches.values()) <= 1
-        self._pointed_to = batches, bookkeeping, targets.owners
+        self._small = sum(int(batch.parts.sum()) for batch in batches.values()) <= 1
+        self._pointed_to = batches, bookkeeping
+        self.rebind(targets)
 
-    def run(self, grads: Descriptors, groups: Sequence[StepValues]) -> None:
-        rows, selections = b"".join(map(tables.group_row, groups)), tables.selection_rows(grads, self._sparse)
-        exact = any(group.settings.needs_subnormals for group in groups)
-        self._take(packed(grads.addresses) + self._targets, rows, selections, not exact)
+    def rebind(self, targets: Descriptors) -> None:
+        self._targets, self._owners = packed(targets.addresses), targets.owners
+
+    def run(self, grads: Descriptors, values: Values) -> None:
+        selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
+        read = self._program, packed(grads.addresses) + self._targets, values.rows, values.factors, selections
+        how = 1 if self._small else get_num_threads(), not values.exact
+        if self._combine:
+            self._run_in_stages(self._combine, lambda passes, scratch: self._step(*read, passes, scratch, *how))
+        else:
+            self._step(*read, self._passes, None, *how)
 
     def call(self, arrays: Descriptors, values: StepValues) -> None:
-        self._take(packed(arrays.addresses), tables.group_row(values), b"", not values.settings.needs_subnormals)
+        settings, lr, scale, step = values
+        threads, group = 1 if self._small else get_num_threads(), row(lr, scale, step, settings.numbers)
+        addresses, flush = packed(arrays.addresses), not settings.needs_subnormals
+        self._step(self._program, addresses, group, None, None, self._passes, None, threads, flush)
 
-    def _take(self, addresses: bytes, groups: bytes, selections: bytes, flush: bool) -> None:
-        threads = 1 if self._small else get_num_threads()
-        arguments = self._program, addresses, groups, selections, threads, flush
-        if self._combine:
-            self._take_in_stages(self._combine, partial(self._step, *arguments))
-        elif not self._step(*arguments, self._passes, None):
-            raise MemoryError("there is no memory for a step's tasks")
-
-    def _take_in_stages(self, combine: Combine, take: Callable[[bytes, object], int]) -> None:
-        scratch, params = np.zeros(self._scratch_bytes(self._program) // 8), self._plan.params
+    def _run_in_stages(self, combine: Combine, take: Callable[[bytes, bytearray], None]) -> None:
+        scratch, params = bytearray(self._scratch_bytes(self._program)), self._plan.params
         starts = {GRADIENTS: 0, TRIAL: math.prod(GRADIENTS.shape(params))}
         combined = [each.sums for each in self._plan.passes if each.action == "combine"]
         for passes, sums in zip(self._passes.split(b"\0"), [*combined, None], strict=True):
-            take(passes, ctypes.c_void_p(address_of(scratch)))
+            take(passes, scratch)
             if sums:
-                combine(sums, scratch[starts[sums] :][: math.prod(sums.shape(params))].reshape(sums.shape(params)))
+                combine(sums, np.ndarray(sums.shape(params), np.float64, scratch, 8 * starts[sums]))

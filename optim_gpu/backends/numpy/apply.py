@@ -28,7 +28,7 @@ def trial(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Ar
     """Work out each step, and add up its squares and the weights'. Unless the trial advances, it works on copies."""
     split, advances = _Splitter(variant, arrays), _trial_advances(variant)
     for given, slot in arrays:
-        if slot.param in steps and slot.walk.size:
+        if slot.param in steps and slot.size:
             read = [None if k in (UPDATE, variant.operands.average) else each for k, each in enumerate(given)]
             for chunks in split(None, read):
                 if not advances:
@@ -62,7 +62,7 @@ def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: D
         if slot.param not in steps:
             if variant.zero_grad:
                 operands[GRAD].fill(0)
-        elif slot.walk.size:
+        elif slot.size:
             step = steps[slot.param]
             if rows := grads.selections.get(slot.param):
                 height, *row = operands[PARAM].shape
@@ -80,7 +80,7 @@ class _Splitter:
 
     def __init__(self, variant: Variant, arrays: Stepped) -> None:
         self._variant, self._real = variant, np.dtype(variant.real)
-        self.length = min(CHUNK_BYTES // self._real.itemsize, max([PER_SCALE, *(slot.walk.size for _, slot in arrays)]))
+        self.length = min(CHUNK_BYTES // self._real.itemsize, max([PER_SCALE, *(slot.size for _, slot in arrays)]))
         self.scratch = np.empty((3, self.length), self._real)
         self._converts = any(each.format != PLAIN for each in variant.operands)
         alike = variant.addressing == "dense" and {variant.operands[k].dtype for k in variant.walked} == {variant.real}

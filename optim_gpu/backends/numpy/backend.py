@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, Layout
 from ...plan.planner import Plan
-from ...plan.settings import StepValues
+from ...plan.values import Values
 from ..base import Backend, Bookkeeping, Program, in_every_part
 from .coalesce import coalesce
 from .passes import RUNNERS, Passes
@@ -43,15 +43,17 @@ class NumpyBackend(Backend):
         return NumpyProgram(plan, targets, bookkeeping)
 
 
-class NumpyProgram(NamedTuple):
-    plan: Plan
-    targets: Descriptors
-    bookkeeping: Bookkeeping
+class NumpyProgram:
+    def __init__(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
+        self._plan, self._targets, self._bookkeeping = plan, targets, bookkeeping
 
-    def run(self, grads: Descriptors, groups: Sequence[StepValues]) -> None:
-        passes, combine = Passes(self.plan, self.targets, self.bookkeeping, grads, groups), self.bookkeeping.combine
-        for each in self.plan.passes:
+    def run(self, grads: Descriptors, values: Values) -> None:
+        passes, combine = Passes(self._plan, self._targets, self._bookkeeping, grads, values), self._bookkeeping.combine
+        for each in self._plan.passes:
             if each.action != "combine":
                 RUNNERS[each](passes)
             elif combine and each.sums:
                 combine(each.sums, passes.sums[each.sums])
+
+    def rebind(self, targets: Descriptors) -> None:
+        self._targets = targets

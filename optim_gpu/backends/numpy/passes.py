@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, host_view
@@ -12,7 +10,7 @@ from ...options.checks import NUMBER_TYPES
 from ...plan.operands import GRAD, PARAM
 from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL
 from ...plan.planner import Plan, Slot, Variant
-from ...plan.settings import StepValues
+from ...plan.values import Values
 from ...rule import GRADIENTS, TRIAL, Options, Tick
 from ..base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
 from .apply import adapted, apply, trial
@@ -28,12 +26,16 @@ class Passes:
         targets: Descriptors,
         bookkeeping: Bookkeeping,
         grads: Descriptors,
-        groups: Sequence[StepValues],
+        values: Values,
     ) -> None:
         self._plan, self._targets, self._bookkeeping = plan, targets.owners, bookkeeping
-        self._grads, self._groups, self._scale = grads, groups, _read(groups[0].grad_scale)
+        self._grads, self._values, self._scale = grads, values, _read(values.grad_scale)
         self._batches = {
-            variant: [(self._operands(variant, slot), slot) for slot in slots if grads.owners[slot.param] is not None]
+            variant: [
+                (self._operands(variant, slot), slot)
+                for slot in map(Slot._make, slots.tolist())
+                if grads.layouts[slot.param]
+            ]
             for variant, slots in plan.batches.items()
         }
         self.sums = {each.sums: np.zeros(each.sums.shape(plan.params)) for each in plan.passes if each.sums}
@@ -80,16 +82,16 @@ class Passes:
     def prepare(self) -> None:
         """Advance the count of each array, and work out its scalars."""
         counts = None if self._bookkeeping.counts is None else self._bookkeeping.counts.tolist()
+        lr_mults = memoryview(self._values.factors or b"").cast("d")
         for variant, arrays in self._batches.items():
             if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
                 continue
             in_use, shareable = used_bits(variant), not (variant.operands.scalars or variant.trial)
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
             for _, slot in arrays:
-                group = self._groups[slot.group]
-                options = group.settings.options
+                options, lr_mult = self._values.groups[slot.group], lr_mults[slot.param] if lr_mults else 1.0
                 if counts is None:
-                    step = _read(group.step)
+                    step = _read(self._values.step)
                     used = AVERAGE_USED | RULE_STATE_USED * (step != 1)
                 else:
                     places = self._count_places(slot.param)
@@ -98,8 +100,8 @@ class Passes:
                     for place in places:
                         place[()] = step
                 factor = self._factor(options, slot.param)
-                if (key := (slot.group, slot.lr_mult, step, used, factor)) not in known or not shareable:
-                    lr = _read(group.lr) * options.lr_mult * slot.lr_mult
+                if (key := (slot.group, lr_mult, step, used, factor)) not in known or not shareable:
+                    lr = _read(options.lr) * options.lr_mult * lr_mult
                     tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
                     known[key] = self._prepared(variant, options, tick, slot.param)
                 self._steps[slot.param] = known[key]

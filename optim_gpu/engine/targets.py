@@ -1,0 +1,79 @@
+"""Every weight and state array of an optimizer, whether or not the next step uses it, and the checks on their memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ..arrays import scan
+from ..arrays.descriptors import Descriptors, Label, describe, packed
+from ..plan.overlap import OverlapIndex, Spans, check_disjoint, reaches, spans_of
+from .parameters import Parameters
+from .state import StateStore
+
+
+class Targets:
+    def __init__(self, params: Parameters, state: StateStore) -> None:
+        self._keys, self._count = params.keys, len(params.keys)
+        self._kept = [(name, list(arrays)) for name, arrays in state.arrays.items()]
+        self._state = describe([x for arrays in state.arrays.values() for x in arrays.values()], str, lambda _: False)
+        self._scanned: object = None  #: when they were last found sound
+        self.rebind(params.arrays)
+
+    def rebind(self, weights: Descriptors) -> None:
+        """The weights have the layouts that they had, and may lie elsewhere."""
+        arrays = weights.followed_by(self._state)
+        self.arrays = arrays._replace(owners=tuple(arrays.owners))
+        vars(self).pop("_index", None)
+
+    @cached_property
+    def _spans(self) -> Spans:
+        return spans_of(self.arrays.layouts)
+
+    @cached_property
+    def _index(self) -> OverlapIndex:
+        return OverlapIndex(self._spans, self.arrays.addresses)
+
+    def check_apart(self, grads: Descriptors, spans: Spans, written: Sequence[bool] | None, label: Label) -> None:
+        """Raise if one of them, or a gradient that is `written`, shares memory. `spans` are the dense gradients'."""
+        if not self._index.clears(grads, spans, written is not None):
+            self.check_exactly(grads, written, label)
+
+    def check_exactly(self, grads: Descriptors, written: Sequence[bool] | None, label: Label) -> None:
+        arrays, count = grads.followed_by(self.arrays), len(grads.layouts)
+        exclusive = [*(written or [False] * count), *[True] * len(self.arrays.layouts)]
+        check_disjoint(
+            arrays, reaches(arrays.layouts), exclusive, lambda at: label(at) if at < count else self.label(at - count)
+        )
+
+    def note_sound(self) -> None:
+        """Of host arrays that have just been checked."""
+        self._scanned = self._scan()
+
+    def have_moved(self, by_address: bool) -> bool:
+        """NumPy lets an array be locked, resized or reshaped in place. This raises unless that has only moved it."""
+        if (scanned := self._scan()) and scanned == self._scanned:
+            return False
+        owners, layouts, addresses, _ = self.arrays
+        for at, (array, layout) in enumerate(zip(owners, layouts, strict=True)):
+            if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
+                raise ValueError(
+                    f"{self.label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
+                    f"a {'writable' if array.flags.writeable else 'read-only'} {array.dtype} one of shape {array.shape}"
+                )
+        now = describe(owners, str, lambda _: False) if by_address else self.arrays
+        if now.layouts != layouts or packed(now.addresses) != packed(addresses):
+            return True
+        self._scanned = scanned
+        return False
+
+    def _scan(self) -> object:
+        return scan.compiled and scan.compiled.scan(tuple(self.arrays.owners))
+
+    def label(self, at: int) -> str:
+        if at < self._count:
+            return f"parameter {self._keys[at]!r}"
+        name, position = [(name, position) for name, positions in self._kept for position in positions][
+            at - self._count
+        ]
+        return f"{name} of parameter {self._keys[position]!r}"

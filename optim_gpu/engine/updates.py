@@ -1,0 +1,147 @@
+"""Keeps the table of values up to date with the edits to `param_groups`, and with their schedules.
+
+A number that only replaces another is checked alone and written into the table. Any other edit has its group checked
+as a whole, which also words every refusal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from operator import attrgetter, is_, not_
+from typing import Any
+
+from ..options.checks import non_negative
+from ..options.table import Schedule
+from ..plan.settings import is_overwritable
+from ..plan.values import Values
+from .groups import Group, scheduled_value
+from .parameters import Parameters
+from .state import StateStore
+
+
+class Updates:
+    def __init__(self, params: Parameters, state: StateStore) -> None:
+        self._params, self._state, self._rule = params, state, state.rule
+
+    @cached_property
+    def values(self) -> Values:
+        groups = self._params.groups
+        factors = [factor for group in groups for factor in group.listed_factors()]
+        return Values(self._rule, [group.options for group in groups], self._state.grad_scale, factors=factors)
+
+    @cached_property
+    def schedules(self) -> dict[str, dict[int, Schedule]]:
+        """By option, and then by the group's number."""
+        found: dict[str, dict[int, Schedule]] = {}
+        for group in self._params.groups:
+            for name, schedule in group.schedules.items():
+                found.setdefault(name, {})[group.number] = schedule
+        return found
+
+    def forget_values(self) -> None:
+        vars(self).pop("values", None)
+
+    def take_edits(self, on_switch: Callable[[], None]) -> None:
+        """A refused edit stays until it is mended."""
+        params, whole = self._params, self._params.edits.groups
+        for name, written in params.edits.options.items():
+            written = {n: value for n, value in written.items() if n not in whole} if whole else written
+            if written and not self.overwrite(name, written):
+                whole.update(written)
+        for key, written in params.edits.factors.items():
+            whole.update([number for number in written if not self._overwrite_factor(params.groups[number], key)])
+        for number in sorted(whole):
+            group = params.groups[number]
+            before = group.switches, group.factors, group.schedules
+            with group.named_in_errors():
+                group.refresh(params.device)
+            self._put(group, *before, on_switch)
+        params.edits.clear()
+
+    def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
+        """Give some groups a new number for an option. Return False, with nothing changed, if it takes more than that."""
+        rule, groups = self._rule, list(map(self._params.groups.__getitem__, written))
+        if (name != "lr" and name not in rule.columns) or any([name in group.indirect for group in groups]):  # noqa: C419
+            return False
+        check = rule.check_lr if name == "lr" else rule.all_options[name].check
+        try:
+            new = [check(name, value) for value in written.values()]
+        except (TypeError, ValueError):
+            return False
+        options = [group.options for group in groups]
+        old = list(map(attrgetter(name), options))
+        if {*map(type, old), *map(type, new)} not in ({float}, {tuple}):
+            return False
+        if name in rule.calling_for_state and list(map(not_, old)) != list(map(not_, new)):
+            return False
+        fits = False
+        try:
+            _set(options, name, new)
+            with suppress(TypeError, ValueError):
+                fits = name == "lr" or list(map(rule.check, options)).count(None) == len(options)
+        finally:
+            if not fits:
+                _set(options, name, old)
+        if fits and not all(map(is_, new, [group.view.get(name) for group in groups])):  # It shows the plain form.
+            for group, value in zip(groups, new, strict=True):
+                dict.__setitem__(group.view, name, value)
+        if fits and (values := self._made_values()):
+            values.write(name, list(written), new)
+        return fits
+
+    def follow_schedules(self, on_switch: Callable[[], None]) -> None:
+        """Take the schedules' values, each asked once for all groups."""
+        groups, known = self._params.groups, dict[int, float]()
+        for name, schedules in self.schedules.items():
+            written = {}
+            for number, schedule in schedules.items():
+                group = groups[number]
+                if (value := known.get(id(schedule))) is None:
+                    with group.named_in_errors():
+                        value = known[id(schedule)] = scheduled_value(name, schedule, self._state.calls)
+                if name == "lr" or is_overwritable(self._rule, name, getattr(group.options, name), value):
+                    setattr(group.options, name, value)
+                    written[number] = value
+                else:
+                    before = group.switches, group.factors, group.schedules
+                    group.vary(name, value)
+                    self._put(group, *before, on_switch)
+            if written:
+                self.values.write(name, list(written), list(written.values()))
+
+    def _overwrite_factor(self, group: Group, key: Any) -> bool:
+        at = self._params.positions.get(key, -1) if type(key) in (int, str) else -1
+        if group.by_key is None or key not in group.by_key or not 0 <= at - group.first < len(group.keys):
+            return False
+        try:
+            group.factors[key] = factor = non_negative("lr_mult", group.by_key[key])
+        except (TypeError, ValueError):
+            return False
+        dict.__setitem__(group.by_key, key, factor)
+        if values := self._made_values():
+            values.put_factors(at, [factor])
+        return True
+
+    def _put(
+        self, group: Group, switches: object, factors: object, schedules: object, on_switch: Callable[[], None]
+    ) -> None:
+        """After a group was checked anew, given what it had before."""
+        if group.switches != switches:
+            on_switch()
+        if group.schedules or schedules:
+            vars(self).pop("schedules", None)
+        if values := self._made_values():
+            values.put(group.number, group.options)
+            if group.factors != factors:
+                values.put_factors(group.first, group.listed_factors())
+
+    def _made_values(self) -> Values | None:
+        """The table is made for a step, so that groups can be added and edited without the cost of the others."""
+        return vars(self).get("values")
+
+
+def _set(options: Iterable[object], name: str, values: Iterable[Any]) -> None:
+    for each, value in zip(options, values, strict=True):
+        setattr(each, name, value)
