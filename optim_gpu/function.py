@@ -1,59 +1,73 @@
 """The stateless step behind every `*_step` function.
 
-A call on one small array costs little but its checks. So what follows from its arguments' kinds, and
-then from their layouts, is cached, and only addresses and numbers are looked at each time.
+A call on one small array costs little but its checks. So one that has passed them leaves a shortcut, on which a later
+call with the same layouts has only its addresses and numbers checked.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, wraps
+from functools import wraps
+from math import inf
+from operator import is_
 from typing import Any, TypeAlias, TypeVar, cast
 
-from . import backends
-from .arrays.descriptors import HOST, Array, Descriptors, Label, Layout, describe, is_array
-from .backends.base import Backend, Bookkeeping, Call
-from .engine.arguments import Arguments, Arrays, arguments_of, check_formats, check_weightless, flatten, without
-from .options.checks import Rate, check_rate, check_scale, check_step
+from .arrays.changes import glance
+from .arrays.descriptors import Addresses, Array
+from .engine.arguments import Arrays, check_weightless
+from .engine.calls import Repeatable, check_and_step, settled, step_values
+from .engine.calls import Step as Step
+from .options.checks import MAX_COUNT, Rate, is_immutable
 from .options.table import DEFAULT, SHARED, SharedOptions
-from .plan import sparse
-from .plan.checks import check_array, check_bounds, check_match, check_scalar
-from .plan.operands import GRAD, PARAM, UPDATE, operands_of
-from .plan.overlap import Interval, check_disjoint, reaches
-from .plan.planner import RowsLayout, lead_of, make_plan
-from .plan.settings import LATER_STEP, StepValues, settle
-from .plan.values import Values
+from .plan.operands import PARAM
+from .plan.settings import Settings, varied
 from .rule import Rule, check_rule
 
 F = TypeVar("F", bound=Callable[..., None])
-#: A step's number, from 1: an integer, or a one-element array on the parameters' device.
-Step: TypeAlias = int | Array | None
-
-
-#: What follows from a call's layouts: the backend, the step itself, each array's reach, whether it is written, and
-#: whether anything needs noise.
-_Checked: TypeAlias = tuple[Backend, Call, list[Interval], list[bool], bool]
+#: Repeats a call on single arrays with other addresses and values, or returns False if that takes a full check.
+_Shortcut: TypeAlias = Callable[[Sequence[Array], Addresses, dict[str, Any], Any, Any, Any], bool]
+#: By the arrays' marks, and the kinds and names of the other arguments.
+_shortcuts: dict[tuple[Any, ...], _Shortcut] = {}
 
 
 def steps_by(rule: Rule) -> Callable[[F], F]:
     """Gives a step function its body. Only the arguments that a call passes reach it, so a convention sets the rest."""
     names = ("param", "grad", *(state.name for state in rule.states))
+    keywords, gaps = frozenset(names), [(None,) * (len(names) - given) for given in range(len(names) + 1)]
 
     def decorate(declared: F) -> F:
         required = declared.__code__.co_argcount - len(declared.__defaults__ or ())
 
         @wraps(declared)
         def function(
-            *arrays: Arrays, step: Step = None, lr: Rate = DEFAULT, update_out: Arrays = None, **options: Any
+            *arrays: Arrays,
+            step: Step = None,
+            lr: Rate = DEFAULT,
+            update_out: Arrays = None,
+            ema: Arrays = None,
+            grad_scale: Any = None,
+            backend: str | None = None,
+            **options: Any,
         ) -> None:
-            if len(arrays) < required or len(arrays) > len(names) or not options.keys().isdisjoint(names):
+            if required <= len(arrays) <= len(names) and keywords.isdisjoint(options):
+                arrays += gaps[len(arrays)]
+            else:
                 declared(*arrays, **options)  # It does nothing, but Python refuses arguments that do not fit it.
                 if len(arrays) > len(names) or not options.keys().isdisjoint(names[: len(arrays)]):
                     raise TypeError(f"{function.__name__}: expected the state {[*names[2:]]} once, found more")
-            for name in names[len(arrays) :]:
-                arrays += (options.pop(name, None),)
-            _take_step(rule, (arrays[1], arrays[0], update_out, *arrays[2:]), step, lr, options)
+                arrays += tuple([options.pop(name, None) for name in names[len(arrays) :]])
+            operands = (arrays[1], arrays[0], update_out, *arrays[2:], ema)
+            if backend is not None:
+                SHARED["backend"].check("backend", backend)
+            addresses, marks = glance(operands)
+            kinds = marks, rule, backend, grad_scale is None, update_out is arrays[1], *options
+            if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
+                return
+            settings = settled(rule, options)
+            if (checked := check_and_step(settings, operands, step, lr, grad_scale, backend)) and marks:
+                if len(_shortcuts) >= 4096:
+                    _shortcuts.clear()
+                _shortcuts[kinds] = _shortcut(checked, options, settings)
 
         return cast(F, function)
 
@@ -80,119 +94,34 @@ def step_function(rule: Rule) -> Callable[..., None]:
     return steps_by(rule)(declared)
 
 
-def _take_step(rule: Rule, operands: Sequence[Arrays], step: Step, lr: Rate, options: dict[str, Any]) -> None:
-    """Check everything, then step. `operands` is the gradient, the weights, `update_out` and each state."""
-    backend, scale = options.pop("backend", None), options.pop("grad_scale", None)
-    flat: Sequence[Array] = (*operands, options.pop("ema", None))
-    if backend is not None:
-        SHARED["backend"].check("backend", backend)
-    if "skip_nonfinite" in options:
-        raise TypeError(
-            "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
-        )
-    options.setdefault("rounding", "nearest")
-    settings = settle(rule, options)
-    if step is None and settings.needs_step:
-        raise TypeError(f"step: expected the step's number, from 1, since {rule.name} depends on it; found None")
-    arguments = arguments_of(rule, settings.switches, scale is not None, backend, *map(type, flat))
-    if arguments.unused:
-        flat = without(flat, arguments.unused)
-    if flat[PARAM] is None:
-        check_weightless(settings.options)
+def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) -> _Shortcut:
+    call, are_apart, device, noisy = checked
+    given = {name: value if is_immutable(value) else object() for name, value in options.items()}
+    earlier = tuple(given.values())
 
-    count, check = 1, _check_arrays
-    if arguments.listed:
-        count, check, flat = len(flat[GRAD]), _check_lists, flatten(flat, arguments.names)
-    label, zero_grad = arguments.label(count), arguments.switches.zero_grad
-    arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
-    if arrays.selections:
-        _check_rows(rule, arrays, count, zero_grad, label)
-    checked = check(arguments, tuple(arrays.layouts), *arrays.selections)
-    if checked is None:  # There is no array, which would tell on which device a number should be.
-        return _check_numbers(lr, scale, step)
-    chosen, call, spans, written, noisy = checked
-    if step is None and noisy:
-        raise TypeError("step: expected the step's number, from 1, since stochastic rounding depends on it; found None")
-    values = StepValues(
-        settings,
-        check_rate(settings.default_lr if lr is DEFAULT else lr, chosen.device),
-        1.0 if scale is None else check_scale(scale, chosen.device),
-        LATER_STEP if step is None else check_step(step, chosen.device),
-    )
-    if settings.options.bounds:
-        check_bounds(settings.options.bounds, arrays.layouts[count : 2 * count], label, first=count)
-    if operands[UPDATE] is not None and not zero_grad:
-        spans = _without_overwritten_grads(spans, arrays, count)
-    check_disjoint(arrays, spans, written, label)
-    call(arrays, values)
+    def take(
+        operands: Sequence[Array], addresses: Addresses, options: dict[str, Any], step: Any, lr: Any, scale: Any
+    ) -> bool:
+        now: Settings | None = settings
+        if earlier and not all(map(is_, options.values(), earlier)):
+            now = varied(settings, given, options) or _if_alike(settled(settings.rule, options), settings)
+            if now and operands[PARAM] is None:
+                check_weightless(now.options)
+        if now is None or not are_apart(addresses):
+            return False
+        if type(lr) is float and type(step) is int and scale is None and 0 <= lr < inf and 0 < step <= MAX_COUNT:
+            call(operands, addresses, (now, lr, 1.0, step))
+        else:
+            call(operands, addresses, step_values(now, lr, scale, step, device, noisy))
+        return True
+
+    return take
 
 
-def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
-    checks: list[tuple[Callable[[Any, int], Any], Any, Any]]
-    checks = [(check_rate, lr, DEFAULT), (check_scale, scale, None), (check_step, step, None)]
-    for check, value, absent in checks:
-        if value is not absent and not is_array(value):
-            check(value, HOST)
-
-
-def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
-    for at in arrays.selections:
-        if arrays.layouts[UPDATE * count + at]:
-            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows")
-    sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
-
-
-def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
-    """`rows` holds the positions of sparse gradients, whose shapes were checked already."""
-    count = len(layouts) // len(arguments.names)
-    label, device = arguments.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
-    if device is None:
-        return None
-    written = [arguments.switches.zero_grad] * count + [True] * (len(layouts) - count)
-    for at, layout in enumerate(layouts):
-        if layout:
-            check_array(layout, device, written[at], label, at)
-    table = operands_of(arguments.rule)
-    for at, layout in enumerate(layouts):
-        if layout and at // count in table.scalars:
-            check_scalar(layout, label, at)
-        elif layout and layouts[at % count] and at not in rows:
-            lead = lead_of(table.elementwise(layouts[at % count :: count]))
-            check_match(layout, lead, label, at)
-    for at in range(count):
-        if layouts[at]:
-            check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
-    backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
-
-    def step_rows(arrays: Descriptors, values: StepValues) -> None:
-        """Their sums decide the plan, so it is made for each call."""
-        original, targets = arrays.split(count)
-        with backend.active():
-            grads = sparse.distinct(original, targets.layouts, backend.coalesce, label)
-            plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, switches)
-            backend.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
-            sparse.zero_originals(original, written)
-
-    grads = [RowsLayout(each) if each and at in rows else each for at, each in enumerate(layouts[:count])]
-    plan = make_plan(arguments.rule, grads, layouts[count:], switches)
-    noisy = any(variant.noisy for variant in plan.batches)
-    return backend, step_rows if rows else backend.stateless(plan), reaches(layouts), written, noisy
-
-
-# A loop over a model's arrays needs many small entries, and a call on lists a few large ones.
-_check_arrays = lru_cache(maxsize=4096)(_check)
-_check_lists = lru_cache(maxsize=16)(_check)
-
-
-def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count: int) -> list[Interval]:
-    """A gradient that is its own `update_out` is checked as that, and only once."""
-    layouts, addresses = arrays.layouts, arrays.addresses
-    out = UPDATE * count
-    return [
-        (low, high, at)
-        for low, high, at in spans
-        if at >= count or addresses[at] != addresses[out + at] or layouts[at] != layouts[out + at]
-    ]
+def _if_alike(settings: Settings, earlier: Settings) -> Settings | None:
+    """The settings, if they ask the same of the arrays as the earlier ones."""
+    alike = settings.switches == earlier.switches and settings.options.bounds == earlier.options.bounds
+    return settings if alike else None
 
 
 class FunctionOptions(SharedOptions, total=False):

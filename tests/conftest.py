@@ -10,6 +10,7 @@ from optim_gpu import backends, function
 from optim_gpu.arrays import scan
 from optim_gpu.arrays.descriptors import HOST
 from optim_gpu.backends.native.compiler import compiler
+from optim_gpu.engine import calls
 from optim_gpu.errors import BuildError
 
 pytest.register_assert_rewrite("tests.support")
@@ -106,8 +107,9 @@ def xp(request, backend):
 
 
 def _forget_plans():
-    function._check_arrays.cache_clear()
-    function._check_lists.cache_clear()
+    calls._check_arrays.cache_clear()
+    calls._checks_of_lists.cache_clear()
+    function._shortcuts.clear()
 
 
 @pytest.fixture(autouse=True)

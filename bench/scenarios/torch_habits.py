@@ -92,8 +92,7 @@ def checked_contenders(machine: Machine, name: str, most: int) -> dict[str, Step
             step()
         return params, step
 
-    (ours, our_step), (theirs, their_step) = map(
-        contender, (optim_gpu.torch.AdamW, partial(torch.optim.AdamW, fused=True))
-    )
+    ours, our_step = contender(optim_gpu.torch.AdamW)
+    theirs, their_step = contender(partial(torch.optim.AdamW, fused=True))
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
     return {NAME: our_step, FUSED: their_step, REFILL: contender(None)[1]}

@@ -23,6 +23,7 @@ og::Object* PyList_New(long);
 og::Object* PyList_GetItem(og::Object*, long);
 int PyList_SetItem(og::Object*, long, og::Object*);
 int PyList_Append(og::Object*, og::Object*);
+og::Object* PyDict_GetItem(og::Object*, og::Object*);
 og::Object* PyBytes_FromStringAndSize(const void*, long);
 char* PyBytes_AsString(og::Object*);
 long PyBytes_Size(og::Object*);

@@ -149,16 +149,39 @@ BUILTIN(og_compare) {
   return found;
 }
 
-BUILTIN(og_places) {
+BUILTIN(og_addresses) {
+  using namespace og;
+  const long count = PyTuple_Size(arguments[0]);
+  Object* addresses = PyBytes_FromStringAndSize(nullptr, 8 * count);
+  for (long i = 0; addresses && i < count; ++i) {
+    Mark mark;
+    if (!mark.read(PyTuple_GetItem(arguments[0], i))) return Py_DecRef(addresses), none();
+    contents<int64>(addresses)[i] = mark.address;
+  }
+  return addresses;
+}
+
+BUILTIN(og_entries) {
   using namespace og;
   const long count = PyTuple_Size(arguments[0]);
   Object* places = PyBytes_FromStringAndSize(nullptr, 16 * count);
   int64* out = places ? contents<int64>(places) : nullptr;
   for (long i = 0; out && i < count; ++i) {
-    Object* object = PyTuple_GetItem(arguments[0], i);
+    Object* object = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
     Mark mark;
-    if (!mark.read(object)) return Py_DecRef(places), none();
+    if (!object || !mark.read(object)) return Py_DecRef(places), none();
     *out++ = reinterpret_cast<int64>(object), *out++ = mark.address;
   }
   return places;
+}
+
+BUILTIN(og_apart) {
+  using namespace og;
+  const int64 *spans = contents<int64>(arguments[0]), *addresses = contents<int64>(arguments[1]);
+  const int64* end = spans + PyBytes_Size(arguments[0]) / 8;
+  for (const int64* a = spans; a < end; a += 3)
+    for (const int64* b = spans; b < a; b += 3)
+      if (addresses[a[2]] + a[0] < addresses[b[2]] + b[1] && addresses[b[2]] + b[0] < addresses[a[2]] + a[1])
+        return PyBool_FromLong(false);
+  return PyBool_FromLong(true);
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, count
 from operator import is_not
 from typing import Any, TypeAlias
@@ -49,9 +49,7 @@ class Tracker:
         return [ABSENT] * len(arrays), [None] * len(arrays), [at for at, x in enumerate(arrays) if x is not None]
 
 
-class CompiledTracker(Tracker):
-    """For NumPy arrays, and for torch tensors."""
-
+class _NumpyTracker(Tracker):
     def __init__(self, length: int, scans: scan.Scans) -> None:
         super().__init__(length)
         self._scans = scans
@@ -92,7 +90,24 @@ class _CupyTracker(Tracker):
 def tracker_for(length: int, device: int) -> Tracker:
     if device != HOST:
         return _CupyTracker(length)
-    return CompiledTracker(length, scan.compiled) if scan.compiled else Tracker(length)
+    return _NumpyTracker(length, scan.compiled) if scan.compiled else Tracker(length)
+
+
+def glance(arrays: tuple[Any, ...]) -> tuple[Any, Hashable]:
+    """For a few plain NumPy or CuPy arrays and None: their addresses, and all their marks as one. Else no mark."""
+    if scan.compiled and (scanned := scan.compiled.scan(arrays)):
+        return scanned
+    addresses, marks, ndarray = [], list[object](), getattr(sys.modules.get("cupy"), "ndarray", None)
+    for array in arrays:
+        if array is None:
+            addresses.append(ABSENT)
+            marks.append(None)
+        elif type(array) is ndarray:
+            addresses.append((memory := array.data).ptr)
+            marks += array.shape, array._c_contiguous or array.strides, array.dtype, memory.device_id
+        else:
+            return None, None
+    return addresses, tuple(marks)
 
 
 def differing(new: Sequence[Any], old: Sequence[Any]) -> list[int]:

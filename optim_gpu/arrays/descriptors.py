@@ -19,6 +19,8 @@ from .dtypes import is_float
 Array: TypeAlias = Any
 #: Shape, strides in bytes, dtype and device. A plain tuple, since a step reads one per gradient.
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], int]
+#: Where some arrays lie: as numbers, or packed as int64.
+Addresses: TypeAlias = Sequence[int] | bytes
 #: Gives the name by which an error calls the array at a position.
 Label: TypeAlias = Callable[[int], str]
 
@@ -235,8 +237,10 @@ def host_view(
     return np.asarray(memory).view(dtype)
 
 
-def packed(words: Sequence[int]) -> bytes:
+def packed(words: Addresses) -> bytes:
     """As int64, three times as fast as `np.array` would have it."""
+    if type(words) is bytes:
+        return words
     return words.tobytes() if type(words) is memoryview else _int64s(len(words)).pack(*words)
 
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, Layout
+from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, packed, unpacked
 from ..plan.planner import Plan, Variant
 from ..plan.settings import StepValues
 from ..plan.values import Values
 from ..rule import Sums
 
-#: Takes one step on all of a plan's arrays.
-Call: TypeAlias = Callable[[Descriptors, StepValues], None]
+#: Takes one step on all of a plan's arrays, given their addresses too. It ignores any array that the plan lacks.
+Call: TypeAlias = Callable[[Sequence[Array], Addresses, StepValues], None]
 
 #: The columns of the int64 counts, which have a row for each parameter: Count in kernels/tables.cuh.
 STEPS, USED = range(2)
@@ -94,7 +95,7 @@ class Backend(ABC):
         """Return when the device has done all of its work."""
 
     @abstractmethod
-    def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: float, beside: Iterable[int] = ()) -> list[Array]:
         """Make gapless arrays that are filled with a value, in both parts of a complex number.
 
         `beside` may give for each the address of the weights that it will be stepped with.
@@ -132,12 +133,22 @@ class Backend(ABC):
     def stateless(self, plan: Plan) -> Call:
         """Return what steps any arrays of the plan's layouts, and keeps none of them."""
 
-        def call(arrays: Descriptors, values: StepValues) -> None:
-            grads, targets = arrays.split(plan.params)
-            with self.active():
-                self.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
+        return partial(self._call, plan, partial(self.load, plan))
 
-        return call
+    def _call(
+        self,
+        plan: Plan,
+        load: Callable[[Descriptors, Bookkeeping], Program],
+        arrays: Sequence[Array],
+        addresses: Addresses,
+        values: StepValues,
+    ) -> None:
+        planned: list[Any] = [*plan.grads, *plan.targets]
+        owners = [array if layout else None for array, layout in zip(arrays, planned, strict=True)]
+        layouts = [None if array is None else layout for array, layout in zip(arrays, planned, strict=True)]
+        grads, targets = Descriptors(owners, layouts, unpacked(packed(addresses))).split(plan.params)
+        with self.active():
+            load(targets, Bookkeeping()).run(grads, Values.of(values))
 
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
         """One small array in C order."""

@@ -31,6 +31,8 @@ from .updates import Updates
 class Engine:
     """What it derives from the parameters is made at its first use, so that adding a group costs only that group."""
 
+    _bound: Descriptors  #: the bound gradients, as `_ready` or `_captured` steps them
+
     def __init__(self, params: Parameters, state: StateStore, bound: Sequence[Array] | None) -> None:
         self.state, self.bound = state, None if bound is None else list(bound)
         self.rule, self.backend = state.rule, state.backend
@@ -38,9 +40,9 @@ class Engine:
         self._captured: Program | None = None
         self.restart(params)
         with self.backend.active():
-            self._check(
-                self._describe([None] * len(params.keys) if bound is None else bound, self.written), self.written
-            )
+            grads = _absent(len(params.keys)) if bound is None else self._describe(bound, self.written)
+        self._check(grads, self.written)
+        self._note_sound()
 
     def restart(self, params: Parameters) -> None:
         """Go on with these options for the same arrays, and with whatever state there is now."""
@@ -281,10 +283,13 @@ class Engine:
         members = groups, params.keys, store.first_indices
         plan = make_plan(self.rule, layouts, targets.layouts, switches, *members, combined=store.combine is not None)
         programs = Programs(self.backend, plan, targets, store.bookkeeping(self.measured, self.skip_nonfinite))
-        if self.backend.device == HOST and store.exposed:
-            self._targets.note_sound()
+        self._note_sound()
         self._programs = programs
         return programs
+
+    def _note_sound(self) -> None:
+        if self.backend.device == HOST and self.state.exposed:
+            self._targets.note_sound()
 
     def _refuse_in_capture(self) -> None:
         if self.backend.capturing():
@@ -312,11 +317,12 @@ class Engine:
         sparse.check_rows(self.rule, grads, leads, written, label)
         for at in positions:
             if (layout := grads.layouts[at]) and (lead := leads[at]):
-                if at not in grads.selections:
+                if at in grads.selections:
+                    if state_format(params.groups[params.group_of[first + at]].switches.state_dtype).scaled:
+                        sparse.check_scaled(lead, label(at))
+                elif layout != lead:  # The weights have passed these checks.
                     check_array(layout, self.backend.device, written[at], label, at)
                     check_match(layout, lead, label, at)
-                elif state_format(params.groups[params.group_of[first + at]].switches.state_dtype).scaled:
-                    sparse.check_scaled(lead, label(at))
 
     def _recheck_host_arrays(self) -> None:
         """The caller may have written a bad number into a rate or a scale, or edited an array's layout."""

@@ -72,9 +72,9 @@ class Parameters:
         except BaseException:
             while len(self.positions) > count:
                 self.positions.popitem()
-            for each in (self.keys, self.group_of, *self._columns()):
-                del each[count:]
-            del self.groups[number:]
+            for column in self._columns():
+                del column[count:]
+            del self.keys[count:], self.group_of[count:], self.groups[number:]
             raise
         finally:
             vars(self).pop("views", None)

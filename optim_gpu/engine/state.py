@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -64,44 +65,44 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
-        rule = self.rule
-        users: dict[str, dict[int, Layout]] = {name: {} for name in self.arrays}
+        alike: defaultdict[tuple[Settings, Layout | None], list[int]] = defaultdict(list)
         for at, settings in stepped.items():
-            needed = needed_names(rule, settings.switches.states)
-            for name, layout in kept_layouts(settings, params.layouts[at]).items():
+            alike[settings, params.layouts[at]].append(at)
+        users: dict[str, set[int]] = {name: set() for name in self.arrays}
+        lacking: defaultdict[tuple[str, float], dict[int, Layout]] = defaultdict(dict)  # by name and first value
+        for (settings, param), positions in alike.items():
+            needed, starts = needed_names(self.rule, settings.switches.states), first_values(settings)
+            for name, layout in kept_layouts(settings, param).items():
                 if name in needed:
-                    users[name][at] = layout
+                    users[name].update(positions)
+                    if new := [at for at in positions if at not in self.arrays[name]]:
+                        lacking[name, starts[name]].update(dict.fromkeys(new, layout))
         # What is made joins only at the end, so a lack of memory cannot part int8 state from its scales.
-        made: dict[tuple[str, int], Array] = {}
-        for name, arrays in self.arrays.items():
-            lacking: dict[float, dict[tuple[str, int], Layout]] = {}
-            for at in users[name].keys() - arrays.keys():
-                lacking.setdefault(first_values(stepped[at])[name], {})[name, at] = users[name][at]
-            for start, layouts in lacking.items():
-                made |= self.allocate(layouts, start, params)
-        for (name, at), array in made.items():
-            if name == AVERAGE.name:  # The first step may be skipped, or reach only some rows.
+        made = [(name, self.allocate(name, layouts, start, params)) for (name, start), layouts in lacking.items()]
+        for arrays in [arrays for name, arrays in made if name == AVERAGE.name]:
+            for at, array in arrays.items():  # The first step may be skipped, or reach only some rows.
                 self.backend.copy(array, params.owners[at])
-        for (name, at), array in made.items():
-            self.arrays[name][at] = array
-        again = [(name, at) for name, at in self.reset if at in users[name]]
-        self.unstarted |= {at for name, at in (*made, *again) if may_skip and name == AVERAGE.name}
-        for name, at in again:
+            self.unstarted.update(arrays if may_skip else ())
+        for name, arrays in made:
+            self.arrays[name] |= arrays
+        for name, at in [(name, at) for name, at in self.reset if at in users[name]]:
+            self.unstarted.update([at] if may_skip and name == AVERAGE.name else ())
             self.start_again(name, at, stepped[at], params.owners[at])
             self.reset.remove((name, at))
         names = [*self.arrays]
         while self.operands.kept[names[-1]].role == "companion" and not users[names[-1]]:
             names.pop()
-        used = [self.arrays[name][at] if at in users[name] else None for name in names for at in range(len(self))]
+        used: list[Array] = []
+        for name in names:
+            arrays, own = self.arrays[name], users[name]
+            used += [arrays[at] if at in own else None for at in range(len(self))] if own else [None] * len(self)
         return describe(used, lambda _: "state", lambda _: True)
 
-    def allocate(
-        self, layouts: Mapping[tuple[str, int], Layout], value: float, params: Descriptors
-    ) -> dict[tuple[str, int], Array]:
-        """New arrays by name and position, which are not yet among `arrays`."""
+    def allocate(self, name: str, layouts: Mapping[int, Layout], value: float, params: Descriptors) -> dict[int, Array]:
+        """New arrays of some state by position, which are not yet among `arrays`."""
         places = sorted(layouts)
-        beside = [matching_address(layouts[name, at], params.addresses[at], params.layouts[at]) for name, at in places]
-        return dict(zip(places, self.backend.allocate([layouts[each] for each in places], value, beside), strict=True))
+        beside = (matching_address(layouts[at], params.addresses[at], params.layouts[at]) for at in places)
+        return dict(zip(places, self.backend.allocate([layouts[at] for at in places], value, beside), strict=True))
 
     def start_again(self, name: str, at: int, settings: Settings, weights: Array) -> None:
         array = self.arrays[name][at]

@@ -1,4 +1,4 @@
-"""Every weight and state array of an optimizer, whether or not the next step uses it, and the checks on their memory."""
+"""Every weight and state array, whether or not the next step uses it, and the checks on their memory."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class Updates:
         params.edits.clear()
 
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
-        """Give some groups a new number for an option. Return False, with nothing changed, if it takes more than that."""
+        """Give some groups a new number for an option. False, with nothing changed, if it takes more than that."""
         rule, groups = self._rule, list(map(self._params.groups.__getitem__, written))
         if (name != "lr" and name not in rule.columns) or any([name in group.indirect for group in groups]):  # noqa: C419
             return False

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +17,7 @@ from .naming import hint
 
 #: A learning rate: a number, or a one-element array on the parameters' device.
 Rate: TypeAlias = float | Array
+_SCALARS = (float, int, str, type(None), np.number, np.bool_, np.dtype, type)
 
 
 def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, Any], float]:
@@ -47,6 +50,11 @@ def items_of(value: Any) -> list[Any] | None:
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray):
         return None
     return [each.item() if is_array(each) and each.ndim == 0 else each for each in value]
+
+
+def is_immutable(value: object) -> bool:
+    """Whether the same object is sure to have the same value later."""
+    return all(map(isinstance, value, repeat(_SCALARS))) if type(value) is tuple else isinstance(value, _SCALARS)
 
 
 def or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:
@@ -123,6 +131,11 @@ def number_like(name: str, default: Any) -> Callable[[str, Any], float]:
 
 
 def several(checks: list[Callable[[str, Any], float]], name: str, value: Any) -> tuple[float, ...]:
+    if type(value) is tuple and len(value) == len(checks):
+        try:
+            return tuple(map(operator.call, checks, repeat(name), value))
+        except (TypeError, ValueError):  # The lines below name the item, or take it from a 0-d array.
+            pass
     if (items := items_of(value)) is None or len(items) != len(checks):
         kind = TypeError if items is None else ValueError
         raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {value!r}")

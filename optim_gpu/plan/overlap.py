@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import chain, combinations
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays.descriptors import ABSENT, Descriptors, Label, Layout, host_view, packed
+from ..arrays import scan
+from ..arrays.descriptors import ABSENT, HOST, Descriptors, Label, Layout, host_view, packed
 from ..arrays.layouts import reach
 
 #: The first byte, one past the last, and the array's position.
@@ -45,6 +46,21 @@ def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequ
         if start < reached:
             return _check_exactly(intervals, arrays, written, label)
         reached = end
+
+
+def apartness(spans: Sequence[Interval], device: int) -> Callable[[Any], bool]:
+    """For a few arrays: a test of the addresses that `glance` gives. False leaves it to `check_disjoint`."""
+    if device == HOST and scan.compiled:
+        return partial(scan.compiled.apart, packed([word for span in spans for word in span]))
+    pairs = [(a, b, low - end, high - start) for (low, high, a), (start, end, b) in combinations(spans, 2)]
+
+    def are_apart(addresses: Sequence[int]) -> bool:
+        for a, b, least, most in pairs:  # noqa: SIM110
+            if least < addresses[b] - addresses[a] < most:
+                return False
+        return True
+
+    return are_apart
 
 
 def _check_exactly(intervals: list[Interval], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:

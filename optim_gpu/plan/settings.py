@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, TypeAlias, cast
 
 from ..arrays.descriptors import Array
 from ..options.checks import Rate, flag
@@ -36,13 +36,8 @@ class Settings:
         return self.options.clip_norm if self.options.clip_scope == "global" else None
 
 
-class StepValues(NamedTuple):
-    """All that a function's call, or one of torch's groups, is stepped with."""
-
-    settings: Settings
-    lr: Rate
-    grad_scale: float | Array = 1.0
-    step: int | Array = LATER_STEP  #: read only where there are no counts
+#: All that a function's call is stepped with: its settings, its rate, the gradients' scale, and the step's number.
+StepValues: TypeAlias = tuple[Settings, Rate, float | Array, int | Array]
 
 
 def common_settings(rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Settings:
@@ -55,45 +50,39 @@ def common_settings(rule: Rule, defaults: Mapping[str, Any], grad_scale: object,
 def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     """Check options and fill in the defaults."""
     try:
-        return _settle_cached(rule, **given)
-    except TypeError:  # an unhashable value, or a refusal that the next line repeats
+        return _settle_cached(rule, **{name: tuple(x) if type(x) is list else x for name, x in given.items()})
+    except (TypeError, ValueError):  # an unhashable value, or a refusal that the next line repeats as it was typed
         pass
     return _settle(rule, given)
 
 
-#: By a rule and the names of the options that were given: the last that were checked in full, and their result.
-_latest: dict[tuple[Any, ...], tuple[dict[str, Any], Settings]] = {}
-
-
 @lru_cache(maxsize=256, typed=True)
 def _settle_cached(rule: Rule, /, **given: Any) -> Settings:
-    if (latest := _latest.get(names := (rule, *given))) and (settings := _varied(*latest, given)):
-        return settings
     for value in given.values():
         if isinstance(value, Sequence) and not isinstance(value, tuple | str):
             raise TypeError("OmegaConf's lists have a hash, but can change")
-    _latest[names] = given, (settings := _settle(rule, given))
-    return settings
+    return _settle(rule, given)
 
 
-def _varied(earlier: dict[str, Any], settings: Settings, given: dict[str, Any]) -> Settings | None:
-    """The settings with other numbers, if nothing else differs and those pass. It takes a tenth of a full check's time."""
+def varied(settings: Settings, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Settings | None:
+    """The settings that `earlier` gave, with other numbers. None if more differs, or a full check has to refuse one."""
     rule, options, numbers = settings.rule, Options(), settings.numbers
-    vars(options).update(vars(settings.options))
+    values = options.__dict__
+    values.update(settings.options.__dict__)
     for name, value in given.items():
         if value is not earlier[name]:
-            if not isinstance(value, float) or not is_overwritable(rule, name, getattr(options, name), value):
+            if not isinstance(value, float) or not is_overwritable(rule, name, values[name], value):
                 return None
             try:
-                setattr(options, name, value := rule.all_options[name].check(name, value))
-            except ValueError:
+                values[name] = value = rule.all_options[name].check(name, value)
+            except (TypeError, ValueError):
                 return None
             start = 8 * rule.columns[name]
             numbers = numbers[:start] + _DOUBLE.pack(value) + numbers[start + 8 :]
-    if cast(Any, rule.check)(options) is not None:
+    if rule.check(options) is not None:
         return None
-    needs = rule.needs_step(options), settings.needs_subnormals
-    return Settings(rule, options, settings.default_lr, settings.switches, *needs, numbers)
+    needs_step, subnormals = rule.needs_step(options), settings.needs_subnormals
+    return Settings(rule, options, settings.default_lr, settings.switches, needs_step, subnormals, numbers)
 
 
 def is_overwritable(rule: Rule, name: str, old: object, new: object) -> bool:

@@ -138,8 +138,10 @@ class _State:
             if name in self._layouts[at] and array.dtype == self._layouts[at][name][2]
         }
         # New arrays come first and join when all are filled, so a lack of memory changes nothing.
-        lacking = {(name, at): self._layouts[at][name] for name, at in self._arrays.keys() - staying.keys()}
-        made = store.allocate(lacking, 0, params.arrays)
+        lacking, made = self._arrays.keys() - staying.keys(), dict[tuple[str, int], Array]()
+        for name in store.arrays:
+            layouts = {at: self._layouts[at][name] for each, at in lacking if each == name}
+            made |= {(name, at): array for at, array in store.allocate(name, layouts, 0, params.arrays).items()}
         for place, array in made.items():
             backend.upload(array, _values(self._arrays[place]))
         backend.upload(store.grow_counts(), self._counts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import UserList
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import compress
@@ -14,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import scan
-from ..arrays.changes import Comparison, CompiledTracker, Tracker
-from ..arrays.descriptors import ABSENT, Array, Layout
+from ..arrays.changes import Comparison, Tracker
+from ..arrays.descriptors import ABSENT, Array, Layout, unpacked
 from ..backends.native.backend import runtime
 from ..errors import BuildError
 from .tensors import view
@@ -33,50 +32,48 @@ def scans_for(tensors: Sequence[Tensor], may_compile: bool) -> scan.Scans | None
     return scan.compiled if scan.compiled and scan.compiled.know_tensors(*_PLAIN_TYPES, exchange) else None
 
 
-def tensor_tracker(length: int, scans: scan.Scans | None) -> Tracker:
-    return _DlpackTracker(length, scans) if scans else _GuardTracker(length)
+class TensorTracker(Tracker):
+    """While every tensor is there and as it was, one test of them all tells so. Else each is compared with its mark."""
 
-
-class _DlpackTracker(CompiledTracker):
-    """DLPack does not show that a tensor is lazily negated or conjugated."""
-
-    _any_complex = False
+    def __init__(self, length: int, scans: scan.Scans | None) -> None:
+        super().__init__(length)
+        self._scans, self._any_complex = scans, False
+        self._whole: tuple[object, Callable[..., bool], int] = None, bool, 0  # its marks, its test, the empty tensors
 
     def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
         self._any_complex |= any(each is not None and each.is_complex() for each in arrays)
-        return super()._marks_of(arrays)
+        return self._scans.marks(arrays) if self._scans else [None if x is None else _test_of(x) for x in arrays]
 
     def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
-        found = super()._compare(arrays, marks, layouts)
-        lazy = any(map(Tensor.is_neg, compress(arrays, found[1])))
-        if lazy or (self._any_complex and any(map(Tensor.is_conj, compress(arrays, found[1])))):
-            return Tracker._compare(self, arrays, marks, layouts)
+        known, test, empty = self._whole
+        if known is marks and test(*arrays):  # A tensor whose memory was freed has the address 0.
+            if self._scans and (scanned := self._scans.addresses(arrays)):
+                return unpacked(scanned), layouts, []
+            if (addresses := list(map(Tensor.data_ptr, arrays))).count(0) == empty:
+                return addresses, layouts, []
+        found = self._scan(self._scans, arrays, marks, layouts) if self._scans else _test_each(arrays, marks, layouts)
+        if known is not marks and all(found[1]):
+            self._whole = marks, _test_of(*arrays), list(found[0]).count(0)
         return found
 
+    def _scan(self, scans: scan.Scans, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Any]) -> Comparison:
+        """DLPack does not show that a tensor is lazily negated or conjugated."""
+        addresses, present, others = scans.compare(arrays, marks, layouts)
+        lazy = any(map(Tensor.is_neg, compress(arrays, present)))
+        if lazy or (self._any_complex and any(map(Tensor.is_conj, compress(arrays, present)))):
+            return super()._compare(arrays, marks, layouts)
+        return unpacked(addresses), present, others
 
-class _GuardTracker(Tracker):
-    """A tensor's mark is a test of it. One test of them all is quicker, while all are there and pass."""
 
-    _whole: tuple[object, Callable[..., bool], int] | None = None  #: the marks that it is for, and the empty tensors
-
-    def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
-        return [None if each is None else _test_of(each) for each in arrays]
-
-    def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
-        known, test, empty = self._whole or (None, bool, 0)
-        if known is marks and test(*arrays) and (addresses := list(map(Tensor.data_ptr, arrays))).count(0) == empty:
-            return addresses, layouts, []
-        addresses, present, others = [ABSENT] * len(arrays), layouts.copy(), []
-        for at, (tensor, mark) in enumerate(zip(arrays, marks, strict=True)):
-            # A tensor's memory may have been freed.
-            if mark and tensor is not None and mark(tensor) and ((address := tensor.data_ptr()) or not tensor.numel()):
-                addresses[at] = address
-            else:
-                present[at] = None
-                others += [at] * (tensor is not None)
-        if known is not marks and all(present):
-            self._whole = marks, _test_of(*arrays), addresses.count(0)
-        return addresses, present, others
+def _test_each(tensors: tuple[Any, ...], tests: list[Any], layouts: list[Layout | None]) -> Comparison:
+    addresses, present, others = [ABSENT] * len(tensors), layouts.copy(), list[int]()
+    for at, (tensor, test) in enumerate(zip(tensors, tests, strict=True)):
+        if test and tensor is not None and test(tensor) and ((address := tensor.data_ptr()) or not tensor.numel()):
+            addresses[at] = address
+        else:
+            present[at] = None
+            others += [at] * (tensor is not None)
+    return addresses, present, others
 
 
 def _test_of(*tensors: Tensor) -> Callable[..., bool]:
@@ -96,11 +93,23 @@ def _look(tensor: object) -> object:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj(), tensor.is_neg()
 
 
-class Views(UserList[Array]):
+class Views(Sequence[Array]):
     """Tensors among its items come out as arrays. Most steps need only their addresses."""
 
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
     def __getitem__(self, at: Any) -> Array:
-        return view(item) if isinstance(item := self.data[at], Tensor) else item
+        return view(item) if isinstance(item := self._items[at], Tensor) else item
+
+    def __setitem__(self, at: int, array: Array) -> None:
+        self._items[at] = array
+
+    def __copy__(self) -> Views:
+        return Views(list(self._items))
 
 
 class StateTracker:
@@ -118,25 +127,23 @@ class StateTracker:
         others: list[Tensor],
         scans: scan.Scans | None,
     ) -> None:
-        self._entries = [entry for entry in entries for name in entry if name in names]
-        self._names = [name for entry in entries for name in entry if name in names]
-        self._local, self._others, self._freed = local, others, list[object]()
-        tensors = self._tensors()
-        self._scan = scans.places if scans and scans.places(tuple(tensors)) is not None else None
-        self._places = self._where(tensors)
+        places = [(entry, name) for entry in entries for name in entry if name in names]
+        places += [({"": tensor}, "") for tensor in others]
+        self._entries, self._names = tuple(entry for entry, _ in places), tuple(name for _, name in places)
+        self._local, self._freed = local, list[object]()
+        self._scan = scans.entries if scans and scans.entries(self._entries, self._names) else None
+        self._places, tensors = self._where(), [entry[name] for entry, name in places]
         watched = [*tensors, *(each.untyped_storage() for each in local(tensors))]
         self._alive = [weakref.ref(each, self._freed.append) for each in watched]
 
-    def _tensors(self) -> list[Any]:
-        return [*map(getitem, self._entries, self._names), *self._others]
-
-    def _where(self, tensors: list[Any]) -> object:
+    def _where(self) -> object:
         if self._scan:
-            return self._scan(tuple(tensors))
+            return self._scan(self._entries, self._names)
+        tensors = list(map(getitem, self._entries, self._names))
         return list(map(id, tensors)), list(map(Tensor.data_ptr, self._local(tensors)))
 
     def finds_unchanged(self) -> bool:
         try:
-            return not self._freed and self._where(self._tensors()) == self._places
+            return not self._freed and self._where() == self._places
         except (KeyError, TypeError, RuntimeError):  # It is gone, or no strided tensor.
             return False

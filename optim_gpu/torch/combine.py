@@ -18,11 +18,11 @@ class DeviceSums:
 
     def __init__(self, process_group: Any) -> None:
         self._groups = [] if process_group is None else [process_group]
-        self._waiting: list[Callable[[], None]] = []
+        self._waiting: list[Callable[[], object]] = []
         self._totals: list[Tensor] = []
         self.total: Tensor | None = None
 
-    def run(self, steps: list[Callable[[], None]]) -> None:
+    def run(self, steps: list[Callable[[], object]]) -> None:
         self._waiting, self._totals, self.total = steps, [], None
         try:
             self._go_on()

@@ -14,12 +14,12 @@ from ..engine.edits import Edits
 from ..engine.engine import Engine
 from ..engine.parameters import Keyed, Parameters
 from ..options.table import SAME_IN_ALL_GROUPS
-from ..plan.settings import Settings, StepValues
+from ..plan.settings import Settings
 from . import shards
-from .changes import StateTracker, scans_for, tensor_tracker
+from .changes import StateTracker, TensorTracker, scans_for
 from .entries import ParamInfo, Records
 from .gradients import Gradients
-from .options import ON_GPU
+from .options import ON_GPU, GroupValues
 from .state import TensorStore, cupy_memory
 from .tensors import device_number, is_plain, is_steppable, layout_of, on_stream, view
 
@@ -29,7 +29,7 @@ class DeviceEngine:
         self,
         infos: Sequence[ParamInfo],
         common: Settings,
-        values: Sequence[StepValues],
+        values: Sequence[GroupValues],
         backend: str | None,
         records: Records,
     ) -> None:
@@ -37,7 +37,7 @@ class DeviceEngine:
         self._local = shards.locals_of if any(map(shards.is_distributed, self._params)) else _as_they_are
         weights, rule = self._local(self._params), common.rule
         self.device, self._scans = device_number(weights[0]), scans_for(weights, backend != "numpy")
-        self._gradients = Gradients(rule, infos, tensor_tracker(len(infos), self._scans))
+        self._gradients = Gradients(rule, infos, TensorTracker(len(infos), self._scans))
         self._gradients.follow([each.settings.options for each in values])
         with on_stream(self.device, cupy_memory) as stream:
             self._streams = {stream and stream.cuda_stream}
@@ -49,16 +49,17 @@ class DeviceEngine:
             if common.switches.scaled:  # GradScaler's are other tensors in each step, and are copied here.
                 self._scale, self._found_inf = store.new((), "float64").fill_(1), store.new((), "float32")
                 store.grad_scale, store.found_inf = view(self._scale), view(self._found_inf)
+            groups: list[dict[str, Any]]
             groups = [{"lr": 0.0} | self._options(n, each) | {"params": Keyed()} for n, each in enumerate(values)]
             for each, tensor in zip(infos, weights, strict=True):
                 groups[each.group]["params"][each.key] = view(tensor)
             defaults = {name: getattr(common.options, name) for name in ("clip_norm", *SAME_IN_ALL_GROUPS)}
             self._engine = Engine(Parameters(common, groups, defaults, Edits()), store, None)
-        self._weights = tensor_tracker(len(infos), self._scans)
+        self._weights = TensorTracker(len(infos), self._scans)
         _, self._layouts, self._addresses, _ = self._weights.describe(weights, _describe_weights)
         self.take_note()
 
-    def _options(self, number: int, values: StepValues) -> dict[str, Any]:
+    def _options(self, number: int, values: GroupValues) -> dict[str, Any]:
         """A group's, as the engine takes them. `step` gives it a rate that is on a GPU."""
         own = {name: x for name, x in vars(values.settings.options).items() if name not in SAME_IN_ALL_GROUPS}
         if own["clip_scope"] == "global":
@@ -72,7 +73,7 @@ class DeviceEngine:
         """As `Updates.overwrite`."""
         return self._engine.updates.overwrite(name, written)
 
-    def edit(self, values: Sequence[StepValues], edited: Iterable[int]) -> None:
+    def edit(self, values: Sequence[GroupValues], edited: Iterable[int]) -> None:
         for number in edited:
             self._engine.params.groups[number].view.update(self._options(number, values[number]))
         self._gradients.follow([each.settings.options for each in values])
@@ -91,14 +92,14 @@ class DeviceEngine:
     def follow(self) -> bool:
         """Take up weights that have only moved. False if anything else has changed about where the engine writes."""
         weights, layouts, addresses, _ = self._weights.describe(self._local(self._params), _describe_weights)
-        if layouts != self._layouts or not self._state.finds_unchanged():
+        if (layouts is not self._layouts and layouts != self._layouts) or not self._state.finds_unchanged():
             return False
-        if addresses != self._addresses and packed(addresses) != packed(self._addresses):
+        if packed(addresses) != packed(self._addresses):
             moved = [at for at, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)) if new != old]
             if not all(is_plain(weights[at]) for at in moved):
                 return False
-            self._engine.rebind({at: (view(weights[at]), addresses[at]) for at in moved})
-        self._addresses = addresses
+            self._engine.rebind({at: (view(weights[at], layout=layouts[at]), addresses[at]) for at in moved})
+        self._layouts, self._addresses = layouts, addresses
         return True
 
     def step(

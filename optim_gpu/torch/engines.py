@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..errors import CaptureError
-from ..plan.settings import Settings, StepValues
+from ..plan.settings import Settings
 from . import shards
 from .combine import DeviceSums, ShardSums
 from .device import DeviceEngine
 from .entries import ParamInfo, Records
-from .options import frame
+from .options import GroupValues, frame
 from .state import step_on_meta
 from .tensors import check_steppable, device_number, is_capturing, is_plain
 
@@ -32,7 +32,7 @@ class Engines:
         infos: Sequence[ParamInfo],
         state: dict[Tensor, Any],
         common: Settings,
-        values: Sequence[StepValues],
+        values: Sequence[GroupValues],
         backend: str | None,
         process_group: Any,
         records: Records,
@@ -87,27 +87,28 @@ class Engines:
         shards.check_flattened(self._params, self._process_group, self.common.switches.measured, by_array)
 
     def _note_entries(self) -> None:
-        self._known = [*self._state, *self._state.values()]
+        self._known = [*self._params, *self._state, *self._state.values()]
         self._entries = [entry for entry in self._state.values() if isinstance(entry, dict)]
         self._names = sum(map(len, self._entries))
 
     def follow(self, params: list[Tensor], state: Mapping[Tensor, Any]) -> bool:
         """Take up weights that have moved. False if the parameters or the state call for new engines."""
-        return (
-            state is self._state
-            and _same(params, self._params)
-            and _same([*state, *state.values()], self._known)
-            and sum(map(len, self._entries)) == self._names
-            and all(params[at].grad is None for at in self._idle)
-            and all(each.param.is_meta for each in self._on_meta.values())
-            and all(map(DeviceEngine.follow, self._engines))
-        )
+        known = [*params, *state, *state.values()]
+        if state is not self._state or len(known) != len(self._known) or not all(map(is_, known, self._known)):
+            return False
+        if (self._idle or self._on_meta) and not self._others_stay():
+            return False
+        return sum(map(len, self._entries)) == self._names and all(map(DeviceEngine.follow, self._engines))
+
+    def _others_stay(self) -> bool:
+        idle = all(self._params[at].grad is None for at in self._idle)
+        return idle and all(each.param.is_meta for each in self._on_meta.values())
 
     def overwrite(self, edits: Mapping[str, Mapping[int, Any]]) -> bool:
         """Write new numbers into the engines' tables. False if the options have to be checked as a whole."""
         return bool(self._engines) and all(x.overwrite(*edit) for x in self._engines for edit in edits.items())
 
-    def edit(self, values: Sequence[StepValues], edited: Iterable[int]) -> None:
+    def edit(self, values: Sequence[GroupValues], edited: Iterable[int]) -> None:
         for engine in self._engines:
             engine.edit(values, edited)
         self._values = values
@@ -122,25 +123,17 @@ class Engines:
         self, params: list[Tensor], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None
     ) -> dict[object, object]:
         """The last three arguments are those of `DeviceEngine.step`. In a capture, it returns what the graph reads."""
-        grads, recorded, self.reporting = [param.grad for param in params], {}, None
+        grads, self.reporting = [param.grad for param in params], None
         if self._shared and any(is_capturing(engine.device) for engine in self._engines):
             raise CaptureError("a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks")
         if found_inf is not None:
             found_inf = self._sums.over_ranks(torch.as_tensor(found_inf, dtype=torch.float32))
-
-        def take(engine: DeviceEngine, own: list[Any]) -> None:
-            if any(map(is_not, own, _NONES)):
-                self.reporting = engine if self.common.switches.measured else None
-                if program := engine.step(own, groups, scale, found_inf):
-                    recorded[program] = engine.store
-
-        shares = [grads if len(places) == len(grads) else [grads[at] for at in places] for places in self._places]
-        if self._shared or not shares:
-            self._sums.run([partial(take, *each) for each in zip(self._engines, shares, strict=True)])
-        else:
-            take(self._engines[0], shares[0])
-        if self._stand_in and self._sums.total is None:
-            self._sums.run([partial(take, self._stand_in, [self._stand_in.infos[0].param])])
+        recorded: dict[object, object] = {}
+        arguments = groups, scale, found_inf
+        if self._shared:
+            self._step_together(grads, arguments)
+        elif self._engines and (program := self._take(0, grads, arguments)):
+            recorded[program] = self._engines[0].store
         for at, each in self._on_meta.items():
             if grads[at] is not None:
                 step_on_meta(self._values[each.group].settings, each)
@@ -150,12 +143,22 @@ class Engines:
                 self._note_entries()
         return recorded
 
+    def _take(self, number: int, grads: list[Any], arguments: tuple[Any, ...]) -> object:
+        engine, places = self._engines[number], self._places[number]
+        own = grads if len(places) == len(grads) else [grads[at] for at in places]
+        if not any(map(is_not, own, _NONES)):
+            return None
+        self.reporting = engine if self.common.switches.measured else None
+        return engine.step(own, *arguments)
+
+    def _step_together(self, grads: list[Any], arguments: tuple[Any, ...]) -> None:
+        self._sums.run([partial(self._take, number, grads, arguments) for number in range(len(self._engines))])
+        if self._stand_in and self._sums.total is None:
+            self.reporting = self._stand_in
+            self._sums.run([partial(self._stand_in.step, [self._stand_in.infos[0].param], *arguments)])
+
 
 def _is_offloaded(info: ParamInfo) -> bool:
     """Offloading takes the memory of a parameter or of its state away for a while, and leaves the entry."""
     tensors = [shards.local(each) for each in (info.param, *info.entry.values()) if isinstance(each, Tensor)]
     return not (info.param.numel() and all(map(is_plain, tensors)))
-
-
-def _same(new: list[Any], old: list[Any]) -> bool:
-    return len(new) == len(old) and all(map(is_, new, old))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -43,19 +44,19 @@ class Gradients:
         if self._distributed:
             pairs = zip(given, self._infos, strict=True)
             grads = [g if g is None else shards.local(shards.placed_like(g, h.param, h.label)) for g, h in pairs]
-        owners, layouts, addresses, rows = self._tracker.describe(grads, lambda *x: self._describe(*x, temporaries))
-        written = list(compress(self._params, layouts))
+        owners, layouts, addresses, rows = self._tracker.describe(grads, partial(self._describe, temporaries))
+        written = self._params if all(layouts) else list(compress(self._params, layouts))
         if self._distributed:
-            written += shards.locals_of(written)
+            written = written + shards.locals_of(written)
         unreached = []
         if self._zeroed:
             zeroed = [at for at in self._zeroed if layouts[at]]
-            written += [given[at] for at in zeroed]
+            written = written + [given[at] for at in zeroed]
             copied = [at for at in zeroed if owners[at] is not given[at]]
             unreached = [given[at] for at in copied if owners[at] is not shards.local(given[at])]
         return StepGradients(Descriptors(Views(owners), layouts, addresses, rows), written, unreached, temporaries)
 
-    def _describe(self, grads: list[Tensor], positions: list[int], temporaries: list[Tensor]) -> Descriptors:
+    def _describe(self, temporaries: list[Tensor], grads: list[Tensor], positions: list[int]) -> Descriptors:
         """A dense gradient's owner is its tensor."""
         described, selections = [], {}
         for number, (grad, at) in enumerate(zip(grads, positions, strict=True)):
@@ -64,7 +65,7 @@ class Gradients:
                 temporaries.append(grad := _with_a_row(grad))
                 check_steppable(values := grad._values(), label)
                 rows = Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
-                (owner,), (layout,), (address,), found = describe([rows], lambda _, x=label: x, bool, grads=1)
+                (owner,), (layout,), (address,), found = describe([rows], [label].__getitem__, bool, grads=1)
                 described.append((owner, layout, address))
                 selections[number] = found[0]
             else:

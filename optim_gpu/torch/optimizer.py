@@ -18,7 +18,7 @@ from ..options.attributes import assigned, ordinary_attribute
 from ..options.checks import non_negative
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SHARED, Key
-from ..plan.settings import Settings, StepValues, settle
+from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, Rule, check_rule
 from . import saving, shards
 from .amp import FusedUnscaling
@@ -29,6 +29,7 @@ from .libraries import in_torchs_form
 from .options import (
     IMPLEMENTATIONS,
     WHOLE,
+    GroupValues,
     check_factors_are_named,
     checked,
     frame,
@@ -135,23 +136,24 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._lock, torch.no_grad():
+        with self._lock, torch.set_grad_enabled(False):
             self._step()
         return loss
 
     def _step(self) -> None:
         groups = self.param_groups
         params = [param for group in groups for param in group["params"]]
-        # GradScaler sets these two attributes for the length of a step.
-        outer_scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        attributes: Any = vars(self)  # Writing here spares `__setattr__`.
+        # GradScaler sets these two for the length of a step.
+        outer_scale, found_inf = attributes.get("grad_scale"), attributes.get("found_inf")
         # Until the step has ended, an error or Ctrl-C may leave the engines with views of tensors that are gone.
-        engines, vars(self)["_engines"] = self._engines, None
+        engines, attributes["_engines"] = self._engines, None
         engines = self._brought_up_to_date(engines, params, outer_scale is not None or found_inf is not None)
         scale = 1 if (own := groups[0].get("grad_scale")) is None else own
         self._recorded.update(
             engines.step(params, groups, scale if outer_scale is None else outer_scale * scale, found_inf)
         )
-        vars(self)["_engines"] = engines
+        attributes["_engines"] = engines
 
     def _brought_up_to_date(self, engines: Engines | None, params: list[Tensor], scaled: bool) -> Engines:
         """Each kind of change takes the cheapest repair that will do, and the dearest is new engines."""
@@ -187,7 +189,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self.param_groups.pop()
             raise
 
-    def _check(self, groups: list[dict[str, Any]]) -> list[StepValues]:
+    def _check(self, groups: list[dict[str, Any]]) -> list[GroupValues]:
         keys, seen = keys_of(groups), dict[int, Key]()
         for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=True):
             if (first := seen.setdefault(id(param), key)) != key:
@@ -237,7 +239,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _checked_options(
         self, given: list[dict[str, Any]], keys: list[Key], scaled: bool = False
-    ) -> tuple[Settings, list[StepValues]]:
+    ) -> tuple[Settings, list[GroupValues]]:
         if self._process_group is not None:
             check_factors_are_named(given)
         try:

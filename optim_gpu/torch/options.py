@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ..engine.groups import check_factors
 from ..errors import CaptureError, errors_naming
 from ..options.checks import check_rate, check_scale, items_of
 from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
-from ..plan.settings import Settings, StepValues, common_settings, settle
+from ..plan.settings import Settings, common_settings, settle
 from ..rule import Options, Rule
 from ..scaler import LossScaler
 from .tensors import device_number, is_capturing, name_of
@@ -29,6 +29,13 @@ ON_GPU: Any = object()
 #: torch takes 0 and 1 for these too.
 _FLAGS = {"maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay"}
 WHOLE = ("grad_scale", "skip_nonfinite", "convention", *SAME_IN_ALL_GROUPS)
+
+
+class GroupValues(NamedTuple):
+    """A group's checked options."""
+
+    settings: Settings
+    lr: Any  #: a number, or ON_GPU
 
 
 def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
@@ -55,6 +62,8 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
     """A value that no later edit can reach, and that compares cheaply."""
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
+    if type(value) is tuple and {*map(type, value)} == {float}:
+        return value
     if isinstance(value, tuple | list) or isinstance(value := storable(rule, key, value), tuple):
         return tuple([frozen(rule, key, each) for each in value])
     if isinstance(value, Tensor | np.ndarray):
@@ -74,7 +83,7 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
 
 def checked(
     rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key], scaled: bool = False
-) -> tuple[Settings, list[StepValues]]:
+) -> tuple[Settings, list[GroupValues]]:
     """What all groups share, and each one's values. In torch, the first stands in every group, so they must agree."""
     groups, shared = [], dict[str, Any]()
     for number, options in enumerate(given):
@@ -95,7 +104,7 @@ def checked(
     return replace(common, switches=common.switches.joined(measured)), groups
 
 
-def _values(rule: Rule, options: dict[str, Any], keys: Sequence[Key]) -> StepValues:
+def _values(rule: Rule, options: dict[str, Any], keys: Sequence[Key]) -> GroupValues:
     """An `lr_mult` by key stays among the settings' options."""
     if options.pop("differentiable", False):
         raise ValueError("differentiable: expected False, since autograd cannot see into a fused step; found True")
@@ -112,10 +121,10 @@ def _values(rule: Rule, options: dict[str, Any], keys: Sequence[Key]) -> StepVal
     if factors is not None:
         by_key = {"lr_mult": check_factors(factors, keys, "this optimizer")}
         settings = replace(settings, options=Options(**vars(settings.options) | by_key))
-    return StepValues(settings, settings.default_lr if lr is DEFAULT else lr)
+    return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr)
 
 
-def frame(common: Settings, groups: Sequence[StepValues]) -> object:
+def frame(common: Settings, groups: Sequence[GroupValues]) -> object:
     """What an engine cannot take up as an edit."""
     fixed = attrgetter("clip_scope", *(name for name in FIXED if name in common.rule.all_options))
     return common.switches, common.numbers, [(fixed(each.settings.options), each.lr is ON_GPU) for each in groups]

@@ -16,10 +16,11 @@ from ..backends.base import USED, Backend, in_every_part
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import needed_names
 from ..options.checks import NUMBER_TYPES
-from ..plan.settings import Settings, StepValues
+from ..plan.settings import Settings
 from ..rule import AVERAGE
 from . import shards
 from .entries import ParamInfo, Records, as_entered, conformed, drop_outgrown, entered_layouts, paired
+from .options import GroupValues
 from .tensors import device_number, empty, is_plain, numpy_dtype, state_view, torch_dtype, view
 
 
@@ -29,7 +30,7 @@ class TensorStore(StateStore):
     exposed = False
 
     def __init__(
-        self, backend: Backend, infos: Sequence[ParamInfo], values: Sequence[StepValues], records: Records
+        self, backend: Backend, infos: Sequence[ParamInfo], values: Sequence[GroupValues], records: Records
     ) -> None:
         super().__init__(rule := values[0].settings.rule, backend, None)
         self._infos, self._records, self._made = infos, records, dict[tuple[str, int], Tensor]()
@@ -77,14 +78,12 @@ class TensorStore(StateStore):
                 places[at, column] = 1 + NUMBER_TYPES.index(numpy_dtype(tensor.dtype)), tensor.data_ptr()
         self._places.copy_(torch.from_numpy(places), non_blocking=True)
 
-    def allocate(
-        self, layouts: Mapping[tuple[str, int], Layout], value: float, params: Descriptors
-    ) -> dict[tuple[str, int], Array]:
+    def allocate(self, name: str, layouts: Mapping[int, Layout], value: float, params: Descriptors) -> dict[int, Array]:
         made = {}
-        for (name, at), layout in layouts.items():
+        for at, layout in layouts.items():
             self._made[name, at] = empty(paired(layout))
-            made[name, at] = state_view(name, self._made[name, at])
-            made[name, at].fill(in_every_part(value, layout[2]))
+            made[at] = state_view(name, self._made[name, at])
+            made[at].fill(in_every_part(value, layout[2]))
         return made
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:

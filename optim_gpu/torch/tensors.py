@@ -99,12 +99,12 @@ def empty(layout: Layout) -> Tensor:
         )
 
 
-def view(tensor: Tensor, keep: bool = False) -> Array:
+def view(tensor: Tensor, keep: bool = False, layout: Layout | None = None) -> Array:
     """By default it does not keep the tensor alive, so that a model or its state can be moved away between steps.
 
     `Tensor.numpy` and DLPack would, and the first also forbids resizing the storage.
     """
-    shape, strides, dtype, device = layout = layout_of(tensor)
+    shape, strides, dtype, device = layout = layout or layout_of(tensor)
     if device != HOST:
         cupy = _cupy()
         memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), reach(layout)[1], tensor if keep else None, device)

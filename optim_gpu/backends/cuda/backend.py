@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from operator import itemgetter
 from typing import Any, cast
@@ -13,7 +13,7 @@ from typing import Any, cast
 import cupy
 import numpy as np
 
-from ...arrays.descriptors import Array, Descriptors, Layout
+from ...arrays.descriptors import Addresses, Array, Descriptors, Layout
 from ...arrays.dtypes import real_type
 from ...arrays.layouts import is_aligned
 from ...errors import CaptureError
@@ -47,7 +47,7 @@ class CudaBackend(Backend):
     def wait(self) -> None:
         cupy.cuda.Device(self.device).synchronize()
 
-    def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: float, beside: Iterable[int] = ()) -> list[Array]:
         # One allocation and one fill for each dtype, however many arrays there are.
         ends: dict[np.dtype[Any], int] = {}
         offsets = []
@@ -105,12 +105,7 @@ class CudaBackend(Backend):
 
     def stateless(self, plan: Plan) -> Call:
         launches = cache(lambda: Launches(plan))
-
-        def through_tables(arrays: Descriptors, values: StepValues) -> None:
-            grads, targets = arrays.split(plan.params)
-            with self.active():
-                CudaProgram(launches(), targets, Bookkeeping()).run(grads, Values.of(values))
-
+        through_tables = partial(self._call, plan, lambda *bound: CudaProgram(launches(), *bound))
         for variant in plan.batches if plan.params == 1 and plan.passes == (PREPARE, APPLY) else ():
             if variant.addressing == "dense" and variant.rule.prepares_on_host and not variant.operands.scalars:
                 return self._direct(plan, through_tables)
@@ -126,14 +121,14 @@ class CudaBackend(Backend):
         present = itemgetter(*variant.present)
         device, current_device, current_stream = self.device, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
-        def call(arrays: Descriptors, values: StepValues) -> None:
+        def call(arrays: Sequence[Array], addresses: Addresses, values: StepValues) -> None:
             _, lr, scale, step = values
             if type(lr) is not float or type(scale) is not float or type(step) is not int:
-                return otherwise(arrays, values)
+                return otherwise(arrays, addresses, values)
             if current_device() != device or (current_stream(device).ptr and self.capturing()):
                 with self.active():
-                    return call(arrays, values)
-            words = np.frombuffer(place.pack(size, *present(arrays.addresses)) + scalars(values), _WORD)
+                    return call(arrays, addresses, values)
+            words = np.frombuffer(place.pack(size, *present(addresses)) + scalars(values), _WORD)
             kernel(*words.tolist(), size=threads, block_size=block)
 
         return call

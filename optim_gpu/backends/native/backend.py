@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...arrays import scan
-from ...arrays.descriptors import HOST, Descriptors, address_of, packed
+from ...arrays.descriptors import HOST, Addresses, Array, Descriptors, address_of, packed
 from ...errors import BuildError
 from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL
 from ...plan.planner import Plan, Variant, variant_of
@@ -123,11 +123,11 @@ class NativeProgram:
         else:
             self._step(*read, self._passes, None, *how)
 
-    def call(self, arrays: Descriptors, values: StepValues) -> None:
+    def call(self, arrays: Sequence[Array], addresses: Addresses, values: StepValues) -> None:
         settings, lr, scale, step = values
         threads, group = 1 if self._small else get_num_threads(), row(lr, scale, step, settings.numbers)
-        addresses, flush = packed(arrays.addresses), not settings.needs_subnormals
-        self._step(self._program, addresses, group, None, None, self._passes, None, threads, flush)
+        places, flush = addresses if type(addresses) is bytes else packed(addresses), not settings.needs_subnormals
+        self._step(self._program, places, group, None, None, self._passes, None, threads, flush)
 
     def _run_in_stages(self, combine: Combine, take: Callable[[bytes, bytearray], None]) -> None:
         scratch, params = bytearray(self._scratch_bytes(self._program)), self._plan.params

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,7 +26,7 @@ class NumpyBackend(Backend):
     def wait(self) -> None:
         """NumPy's work is done when it returns."""
 
-    def allocate(self, layouts: Sequence[Layout], value: float, beside: Sequence[int] = ()) -> list[Array]:
+    def allocate(self, layouts: Sequence[Layout], value: float, beside: Iterable[int] = ()) -> list[Array]:
         made = []
         for shape, strides, dtype, _ in layouts:
             # np.zeros leaves pages untouched, so sparse rows pay only for those that they reach.

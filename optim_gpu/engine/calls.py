@@ -1,0 +1,200 @@
+"""Checks everything about a step function's call, and takes its step. What follows from layouts is cached."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+from .. import backends
+from ..arrays.changes import differing
+from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array
+from ..backends.base import Backend, Bookkeeping, Call
+from ..options.checks import Rate, check_rate, check_scale, check_step
+from ..options.table import DEFAULT
+from ..plan import sparse
+from ..plan.checks import check_array, check_bounds, check_match, check_scalar
+from ..plan.operands import GRAD, PARAM, UPDATE, operands_of
+from ..plan.overlap import Interval, apartness, check_disjoint, reaches
+from ..plan.planner import RowsLayout, lead_of, make_plan
+from ..plan.settings import LATER_STEP, Settings, StepValues, settle
+from ..plan.values import Values
+from ..rule import Rule
+from .arguments import Arguments, Arrays, arguments_of, check_formats, check_weightless, flatten, without
+
+#: A step's number, from 1: an integer, or a one-element array on the parameters' device.
+Step: TypeAlias = int | Array | None
+
+
+class Repeatable(NamedTuple):
+    """A call on single arrays that has passed every check: all that a later one with their layouts needs."""
+
+    call: Call
+    are_apart: Callable[[Addresses], bool]
+    device: int
+    noisy: bool
+
+
+class _Checked(NamedTuple):
+    """What follows from a call's layouts."""
+
+    backend: Backend
+    call: Call | None  #: None for `Rows`, whose sums decide the plan
+    spans: list[Interval]
+    written: list[bool]
+    noisy: list[int]  #: the parameters that are rounded stochastically
+
+
+def settled(rule: Rule, options: dict[str, Any]) -> Settings:
+    if "skip_nonfinite" in options:
+        raise TypeError(
+            "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
+        )
+    return settle(rule, {"rounding": "nearest"} | options)
+
+
+def step_values(settings: Settings, lr: Rate, scale: Any, step: Step, device: int, noisy: bool) -> StepValues:
+    if step is None and (settings.needs_step or noisy):
+        raise _lacking_step(settings)
+    return (
+        settings,
+        settings.default_lr if lr is DEFAULT else check_rate(lr, device),
+        1.0 if scale is None else check_scale(scale, device),
+        LATER_STEP if step is None else check_step(step, device),
+    )
+
+
+def _lacking_step(settings: Settings) -> TypeError:
+    what = settings.rule.name if settings.needs_step else "stochastic rounding"
+    return TypeError(f"step: expected the step's number, from 1, since {what} depends on it; found None")
+
+
+def check_and_step(
+    settings: Settings, operands: tuple[Arrays, ...], step: Step, lr: Rate, scale: Any, backend: str | None
+) -> Repeatable | None:
+    """`operands` is the gradient, the weights, `update_out`, each state and the average."""
+    if step is None and settings.needs_step:
+        raise _lacking_step(settings)
+    arguments = arguments_of(settings.rule, settings.switches, scale is not None, backend, *map(type, operands))
+    flat: Sequence[Array] = without(operands, arguments.unused)
+    if flat[PARAM] is None:
+        check_weightless(settings.options)
+    count = len(flat[GRAD]) if arguments.listed else 1
+    label, zero_grad = arguments.label(count), arguments.switches.zero_grad
+    flat = flatten(flat, arguments.names) if arguments.listed else flat
+    arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
+    if arrays.selections:
+        _check_rows(settings.rule, arrays, count, zero_grad, label)
+    if arguments.listed and not arrays.selections:
+        checked = _checks_of_lists(arguments, tuple(arrays.layouts[count:])).of(arrays.layouts[:count])
+    else:
+        checked = (_check if arguments.listed else _check_arrays)(arguments, tuple(arrays.layouts), *arrays.selections)
+    if checked is None:  # There is no array, which would tell on which device a number should be.
+        _check_numbers(lr, scale, step)
+        return None
+    chosen, call, spans, written, rounded = checked
+    noisy = any(arrays.layouts[at] for at in rounded)
+    values = step_values(settings, lr, scale, step, chosen.device, noisy)
+    if settings.options.bounds:
+        check_bounds(settings.options.bounds, arrays.layouts[count : 2 * count], label, first=count)
+    if not all(arrays.layouts[:count]):
+        spans = [span for span in spans if arrays.layouts[span[2]]]
+    unshared = spans if operands[UPDATE] is None or zero_grad else _without_overwritten_grads(spans, arrays, count)
+    check_disjoint(arrays, unshared, written, label)
+    if call is None:
+        _step_rows(arguments, chosen, arrays, values, written)
+        return None
+    call(arrays.owners, arrays.addresses, values)
+    if arguments.listed:
+        return None
+    are_apart = apartness(unshared if operands[GRAD] is operands[UPDATE] else spans, chosen.device)
+    return Repeatable(call, are_apart, chosen.device, noisy)
+
+
+def _step_rows(
+    arguments: Arguments, backend: Backend, arrays: Descriptors, values: StepValues, written: list[bool]
+) -> None:
+    original, targets = arrays.split(count := len(arrays.layouts) // len(arguments.names))
+    with backend.active():
+        grads = sparse.distinct(original, targets.layouts, backend.coalesce, arguments.label(count))
+        plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, [arguments.switches])
+        backend.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
+        sparse.zero_originals(original, written)
+
+
+def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
+    checks: list[tuple[Callable[[Any, int], Any], Any, Any]]
+    checks = [(check_rate, lr, DEFAULT), (check_scale, scale, None), (check_step, step, None)]
+    for check, value, absent in checks:
+        if value is not absent and not is_array(value):
+            check(value, HOST)
+
+
+def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
+    for at in arrays.selections:
+        if arrays.layouts[UPDATE * count + at]:
+            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows")
+    sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
+
+
+def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
+    """`rows` holds the positions of sparse gradients, whose shapes were checked already."""
+    count = len(layouts) // len(arguments.names)
+    label, device = arguments.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
+    if device is None:
+        return None
+    written = [arguments.switches.zero_grad] * count + [True] * (len(layouts) - count)
+    for at, layout in enumerate(layouts):
+        if layout:
+            check_array(layout, device, written[at], label, at)
+    table = operands_of(arguments.rule)
+    for at, layout in enumerate(layouts):
+        if layout and at // count in table.scalars:
+            check_scalar(layout, label, at)
+        elif layout and layouts[at % count] and at not in rows:
+            lead = lead_of(table.elementwise(layouts[at % count :: count]))
+            check_match(layout, lead, label, at)
+    for at in range(count):
+        if layouts[at]:
+            check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
+    backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
+    grads = [RowsLayout(each) if each and at in rows else each for at, each in enumerate(layouts[:count])]
+    plan = make_plan(arguments.rule, grads, layouts[count:], switches)
+    noisy = [at for variant, slots in plan.batches.items() if variant.noisy for at in slots[:, 0].tolist()]
+    return _Checked(backend, None if rows else backend.stateless(plan), reaches(layouts), written, noisy)
+
+
+class _ChecksOfLists:
+    """For calls on lists whose other arrays have these layouts. An absent gradient keeps its place in the plan."""
+
+    def __init__(self, arguments: Arguments, targets: tuple[Layout | None, ...]) -> None:
+        self._arguments, self._targets = arguments, targets
+        self._recent: list[tuple[list[Layout | None], _Checked | None]] = []  #: two, for gradients that alternate
+
+    def of(self, grads: list[Layout | None]) -> _Checked | None:
+        recent = self._recent
+        for planned, checked in recent:
+            if not differing(grads, planned):
+                return checked
+        if recent:
+            grads = [new or old for new, old in zip(grads, recent[0][0], strict=True)]
+        checked = _check(self._arguments, (*grads, *self._targets))
+        self._recent = [(grads, checked), *recent[:1]]
+        return checked
+
+
+# A loop over a model's arrays needs many small entries, and a call on lists a few large ones.
+_check_arrays = lru_cache(maxsize=4096)(_check)
+_checks_of_lists = lru_cache(maxsize=16)(_ChecksOfLists)
+
+
+def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count: int) -> list[Interval]:
+    """A gradient that is its own `update_out` is checked as that, and only once."""
+    layouts, addresses = arrays.layouts, arrays.addresses
+    out = UPDATE * count
+    return [
+        (low, high, at)
+        for low, high, at in spans
+        if at >= count or addresses[at] != addresses[out + at] or layouts[at] != layouts[out + at]
+    ]
