@@ -72,7 +72,8 @@ class _CupyTracker(Tracker):
         ]
 
     def _compare(self, arrays: tuple[Array, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
-        addresses, present, others, ndarray = list[int](), layouts.copy(), [], sys.modules["cupy"].ndarray
+        addresses: list[int] = []
+        present, others, ndarray = layouts.copy(), [], sys.modules["cupy"].ndarray
         for array, mark in zip(arrays, marks, strict=True):
             if mark and type(array) is ndarray:
                 (shape, strides, dtype, device), memory = mark, array.data
@@ -97,7 +98,8 @@ def glance(arrays: tuple[Any, ...]) -> tuple[Any, Hashable]:
     """For a few plain NumPy or CuPy arrays and None: their addresses, and all their marks as one. Else no mark."""
     if scan.compiled and (scanned := scan.compiled.scan(arrays)):
         return scanned
-    addresses, marks, ndarray = [], list[object](), getattr(sys.modules.get("cupy"), "ndarray", None)
+    marks: list[object] = []
+    addresses, ndarray = [], getattr(sys.modules.get("cupy"), "ndarray", None)
     for array in arrays:
         if array is None:
             addresses.append(ABSENT)

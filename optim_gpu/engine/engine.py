@@ -168,7 +168,8 @@ class Engine:
             if not any(grads.layouts):  # No pass runs, and the loss scale learns nothing.
                 return self.state.clear_outcome() if self.measured else None
             self._run(program, grads)
-            sparse.zero_originals(original, self.written)
+            if original.selections:
+                sparse.zero_originals(original, self.written)
             bound = backend.device != HOST and self.bound and all(map(operator.is_, arrays, self.bound))
             if bound and not self._captured and all(rows.unique for rows in original.selections.values()):
                 self._ready, self._bound = program, grads

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, combinations
 from typing import Any, TypeAlias
 
@@ -111,20 +111,27 @@ class OverlapIndex:
         self._furthest = np.maximum.accumulate(np.append(0, ends[order]))  # of the first i targets
         self._disjoint = not (self._starts < self._furthest[:-1]).any()
 
+    @cached_property
+    def _as_lists(self) -> tuple[list[int], list[int]]:
+        return self._starts.tolist(), self._furthest.tolist()
+
     def clears(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
         """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
-        few = len(grads.layouts) <= 4
-        return self._disjoint and (
-            self._clears_few(grads, written) if few else self._clears_many(grads, spans, written)
-        )
+        clears = self._clears_few if len(grads.layouts) <= 4 and not grads.selections else self._clears_many
+        return self._disjoint and clears(grads, spans, written)
 
-    def _clears_few(self, grads: Descriptors, written: bool) -> bool:
+    def _clears_few(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
         """Each NumPy call would cost more than an array does here."""
-        reached = 0
-        for start, end in sorted(_intervals(grads.followed_by(grads.indices()) if grads.selections else grads)):
-            if self._furthest[bisect_left(self._starts, end)] > start or (written and start < reached):
-                return False
-            reached = end
+        seen: list[tuple[int, int]]
+        (starts, furthest), seen = self._as_lists, []
+        for address, low, high in zip(grads.addresses, *spans.tolist(), strict=True):
+            if address != ABSENT and high:
+                start, end = address + low, address + high
+                if furthest[bisect_left(starts, end)] > start or (
+                    written and any(a < end and start < b for a, b in seen)
+                ):
+                    return False
+                seen.append((start, end))
         return True
 
     def _clears_many(self, grads: Descriptors, spans: Spans, written: bool) -> bool:

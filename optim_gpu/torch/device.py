@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..arrays.descriptors import ABSENT, HOST, Descriptors, packed
+from ..arrays.descriptors import ABSENT, HOST, Descriptors
 from ..engine.edits import Edits
 from ..engine.engine import Engine
 from ..engine.parameters import Keyed, Parameters
@@ -21,7 +23,7 @@ from .entries import ParamInfo, Records
 from .gradients import Gradients
 from .options import ON_GPU, GroupValues
 from .state import TensorStore, cupy_memory
-from .tensors import device_number, is_plain, is_steppable, layout_of, on_stream, view
+from .tensors import device_number, has_memory, is_plain, is_steppable, layout_of, on_stream, view
 
 
 class DeviceEngine:
@@ -94,9 +96,8 @@ class DeviceEngine:
         weights, layouts, addresses, _ = self._weights.describe(self._local(self._params), _describe_weights)
         if (layouts is not self._layouts and layouts != self._layouts) or not self._state.finds_unchanged():
             return False
-        if packed(addresses) != packed(self._addresses):
-            moved = [at for at, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)) if new != old]
-            if not all(is_plain(weights[at]) for at in moved):
+        if addresses != self._addresses and (moved := list(compress(count(), map(ne, addresses, self._addresses)))):
+            if not all(has_memory(weights[at]) for at in moved):
                 return False
             self._engine.rebind({at: (view(weights[at], layout=layouts[at]), addresses[at]) for at in moved})
         self._layouts, self._addresses = layouts, addresses
@@ -106,23 +107,36 @@ class DeviceEngine:
         self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None
     ) -> object:
         """`groups` is torch's. `scale` is a number or a tensor. In a capture, it returns what the graph reads."""
+        if self.device == HOST:
+            return self._step(grads, groups, scale, found_inf, self._engine.step)
         with on_stream(self.device, cupy_memory) as stream:
-            if stream and stream.cuda_stream not in self._streams:
+            if stream.cuda_stream not in self._streams:
                 # torch would reuse these, once they are freed, without waiting for a stream that did not make them.
                 for tensor in self.store.own:
                     tensor.record_stream(stream)
                 self._streams.add(stream.cuda_stream)
-            for number in self._rates:
-                self._take_rate(number, groups[number]["lr"])
-            if self._common.switches.scaled:
-                _put(self._found_inf, 0 if found_inf is None else found_inf)
-                # The host checks a scale, and GradScaler's may have fallen to 0 in steps that it skips.
-                _put(self._scale, 1 if self.device == HOST and self._found_inf else scale)
-            gradients = self._gradients.take(grads)
-            torch.autograd.graph.increment_version(gradients.written)
-            program = (self._engine.record if self.store.backend.capturing() else self._engine.step)(gradients.arrays)
-            for grad in gradients.unreached:
-                grad.zero_()
+            take = self._engine.record if self.store.backend.capturing() else self._engine.step
+            return self._step(grads, groups, scale, found_inf, take)
+
+    def _step(
+        self,
+        grads: list[Any],
+        groups: Sequence[Mapping[str, Any]],
+        scale: Any,
+        found_inf: Tensor | None,
+        take: Callable[[Descriptors], object],
+    ) -> object:
+        for number in self._rates:
+            self._take_rate(number, groups[number]["lr"])
+        if self._common.switches.scaled:
+            _put(self._found_inf, 0 if found_inf is None else found_inf)
+            # The host checks a scale, and GradScaler's may have fallen to 0 in steps that it skips.
+            _put(self._scale, 1 if self.device == HOST and self._found_inf else scale)
+        arrays, written, unreached, _temporaries = self._gradients.take(grads)
+        torch.autograd.graph.increment_version(written)
+        program = take(arrays)
+        for grad in unreached:
+            grad.zero_()
         return program
 
     def _take_rate(self, number: int, lr: Tensor) -> None:

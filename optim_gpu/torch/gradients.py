@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,14 +18,9 @@ from .changes import Views
 from .entries import ParamInfo
 from .tensors import check_readable, check_steppable, layout_of, view
 
-
-class StepGradients(NamedTuple):
-    """One step's gradients."""
-
-    arrays: Descriptors
-    written: Sequence[Tensor]  #: the parameters that have one, and the gradients that the step zeroes
-    unreached: Sequence[Tensor]  #: those to be zeroed that the step sees only as copies, or whose indices would stay
-    temporaries: Sequence[Tensor]  #: which this keeps alive
+#: One step's gradients: their descriptors; the parameters that have one, with the gradients that the step zeroes; those
+#: to be zeroed that it sees only as copies, or whose indices would stay; and the temporaries that must stay alive.
+StepGradients: TypeAlias = tuple[Descriptors, Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
 
 
 class Gradients:
@@ -40,7 +35,8 @@ class Gradients:
         self._by_rows = [not self._rule.trial and not getattr(options, "momentum", 0) for options in groups]
 
     def take(self, given: list[Any]) -> StepGradients:
-        grads, temporaries = given, list[Tensor]()
+        temporaries: list[Tensor] = []
+        grads = given
         if self._distributed:
             pairs = zip(given, self._infos, strict=True)
             grads = [g if g is None else shards.local(shards.placed_like(g, h.param, h.label)) for g, h in pairs]
@@ -54,7 +50,7 @@ class Gradients:
             written = written + [given[at] for at in zeroed]
             copied = [at for at in zeroed if owners[at] is not given[at]]
             unreached = [given[at] for at in copied if owners[at] is not shards.local(given[at])]
-        return StepGradients(Descriptors(Views(owners), layouts, addresses, rows), written, unreached, temporaries)
+        return Descriptors(Views(owners), layouts, addresses, rows), written, unreached, temporaries
 
     def _describe(self, temporaries: list[Tensor], grads: list[Tensor], positions: list[int]) -> Descriptors:
         """A dense gradient's owner is its tensor."""

@@ -60,7 +60,7 @@ def is_steppable(tensor: Tensor) -> bool:
 
 def check_readable(tensor: Tensor, label: str) -> None:
     """torch itself would read freed memory."""
-    if tensor.layout == torch.strided and not tensor.is_nested and not _has_memory(tensor):
+    if tensor.layout == torch.strided and not tensor.is_nested and not has_memory(tensor):
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             found = f"the subclass {type(tensor).__name__}, which keeps its values elsewhere"
         else:
@@ -72,10 +72,10 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie at its address."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
         return False
-    return _has_memory(tensor)
+    return has_memory(tensor)
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     """A storage may have been resized to less than its tensors span."""
     if not (span := tensor.numel()):
         return True
