@@ -1,5 +1,6 @@
 import os
 import re
+from collections import Counter
 from functools import cache
 from importlib.util import find_spec
 
@@ -11,7 +12,10 @@ from optim_gpu.arrays import scan
 from optim_gpu.arrays.descriptors import HOST
 from optim_gpu.backends.native.compiler import compiler
 from optim_gpu.engine import calls
+from optim_gpu.engine.groups import Group
+from optim_gpu.engine.targets import Targets
 from optim_gpu.errors import BuildError
+from optim_gpu.plan.planner import Plan
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -142,3 +146,23 @@ def trace(cupy):
 def two_gpus(cupy):
     if cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("needs two GPUs")
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the repairs that cost more than a write into a table."""
+    counted = Counter()
+
+    def count(owner, name, **amounts):
+        usual = getattr(owner, name)
+
+        def counting(*arguments):
+            counted.update({what: amount(*arguments) for what, amount in amounts.items()})
+            return usual(*arguments)
+
+        monkeypatch.setattr(owner, name, counting)
+
+    count(Plan, "moved", **{"plans": lambda *_: 1, "arrays planned": lambda plan, grads: len(grads)})
+    count(Group, "check", **{"groups checked": lambda *_: 1})
+    count(Targets, "check_exactly", **{"exact overlap checks": lambda *_: 1})
+    return counted

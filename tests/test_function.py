@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
+from optim_gpu import function
 
 from .model import Model
 from .support import assert_close, host, normal, ones
@@ -144,3 +145,53 @@ def test_a_bad_call_is_refused_before_any_write(xp, call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(*arrays)
     assert [host(array).tolist() for array in arrays] == [[1] * 3, [1] * 3, [0] * 3, [0] * 3]
+
+
+def test_a_repeated_call_takes_each_new_value_without_a_full_check(xp, backend, monkeypatch):
+    def run():
+        p, g, b, ema = (ones(xp) for _ in range(4))
+        for step in range(1, 7):
+            yield
+            og.sgd_step(p, g, b, ema=ema, step=step, lr=1 / step, momentum=0.5, ema_decay=1 / step, maximize=step > 4)
+        yield [host(each).tolist() for each in (p, b, ema)]
+
+    *_, expected = (function._shortcuts.clear() or each for each in run())
+    steps = run()
+    for _ in range(3):
+        next(steps)
+    if backend != "numpy":  # which has no quick way to read arrays
+        monkeypatch.setattr(function, "check_and_step", None)
+    assert [*steps][-1] == expected
+
+
+def test_a_repeated_call_is_refused_like_a_first_one(xp):
+    memory = ones(xp, 12)
+    p, g, m, v = memory[:3], memory[3:6], memory[6:9], memory[9:]
+    usual = {"step": 1, "lr": 0.0, "betas": [0.9, 0.999], "weight_decay": 0.0, "maximize": False, "amsgrad": False}
+    for arrays, bad, message in (
+        ((p, g, m, memory[8:11]), {}, "overlaps"),
+        ((p, memory[2:5], m, v), {}, "overlaps"),
+        *(
+            ((p, g, m, v), {name: value}, name)
+            for name, value in (("step", 0), ("step", None), ("lr", -1.0), ("weight_decay", np.nan), ("maximize", 0))
+        ),
+        ((p, g, m, v), {"amsgrad": True}, "max_exp_avg_sq"),
+    ):
+        for _ in range(2):
+            og.adam_step(p, g, m, v, **usual)
+        before = host(memory)
+        with pytest.raises((TypeError, ValueError), match=message):
+            og.adam_step(*arrays, **usual | bad)
+        assert (host(memory) == before).all()
+    usual["betas"][0] = 1.5
+    with pytest.raises(ValueError, match=r"betas\[0\]"):
+        og.adam_step(p, g, m, v, **usual)
+
+
+def test_a_repeated_call_without_weights_refuses_a_decay(xp):
+    grad = ones(xp)
+    for _ in range(2):
+        og.sgd_step(None, grad, update_out=grad, lr=0.5, weight_decay=0.0)
+    with pytest.raises(ValueError, match="weight_decay needs"):
+        og.sgd_step(None, grad, update_out=grad, lr=0.5, weight_decay=0.1)
+    assert (host(grad) == 0.25).all()

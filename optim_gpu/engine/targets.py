@@ -36,8 +36,9 @@ class Targets:
 
     def check_apart(self, grads: Descriptors, spans: Spans, written: Sequence[bool] | None, label: Label) -> None:
         """Raise if one of them, or a gradient that is `written`, shares memory. `spans` are the dense gradients'."""
-        if not self._index.clears(grads, spans, written is not None):
+        if not (self._index.disjoint and self._index.clears(grads, spans, written is not None)):
             self.check_exactly(grads, written, label)
+            self._index.disjoint = True
 
     def check_exactly(self, grads: Descriptors, written: Sequence[bool] | None, label: Label) -> None:
         arrays, count = grads.followed_by(self.arrays), len(grads.layouts)

@@ -109,16 +109,17 @@ class OverlapIndex:
         order = starts.argsort(kind="stable")
         self._starts = starts[order]
         self._furthest = np.maximum.accumulate(np.append(0, ends[order]))  # of the first i targets
-        self._disjoint = not (self._starts < self._furthest[:-1]).any()
+        #: Whether they are known not to overlap each other. Interleaved ones take `check_disjoint` to tell.
+        self.disjoint = not (self._starts < self._furthest[:-1]).any()
 
     @cached_property
     def _as_lists(self) -> tuple[list[int], list[int]]:
         return self._starts.tolist(), self._furthest.tolist()
 
     def clears(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
-        """True if nothing overlaps. False only means that `check_disjoint` has to decide."""
+        """True if no gradient overlaps. False only means that `check_disjoint` has to decide."""
         clears = self._clears_few if len(grads.layouts) <= 4 and not grads.selections else self._clears_many
-        return self._disjoint and clears(grads, spans, written)
+        return clears(grads, spans, written)
 
     def _clears_few(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
         """Each NumPy call would cost more than an array does here."""

@@ -28,14 +28,19 @@ SHAPES = st.sampled_from([(5, 3), (7,), (2, 3, 2)])
 EDITS = [
     ("lr", 0.02),
     ("lr", og.schedules.linear(0.1, 0.01, 10)),
+    ("lr", 0.005),
     ("weight_decay", 0),
     ("weight_decay", 0.3),
     ("maximize", True),
     ("clip_value", 0.5),
+    ("weight_decay", 0.1),
     ("lr_mult", 2),
     ("ema_decay", 0.5),
+    ("ema_decay", 0.75),
     ("zero_grad", True),
 ]
+#: By parameter: the gradients of a step that are not dense float64 in C order.
+FORMS = st.dictionaries(st.integers(0, 3), st.sampled_from(["F", "float32", "rows"]), max_size=2)
 CLIP_NORM, GROWTH_INTERVAL = 4, 3
 
 
@@ -71,26 +76,57 @@ class Training(RuleBasedStateMachine):
         for options in (self.opt.param_groups, [model.options for model in self.models]):
             options[group % len(options)].update([edit])
 
-    @rule(
-        steps=st.lists(st.tuples(st.sets(st.integers(1, 3)), st.booleans(), st.integers(0, 3)), min_size=1, max_size=3)
-    )
+    @rule(edit=st.sampled_from([("lr", 0.01), ("weight_decay", 0.2)]))
+    def edit_every_group(self, edit):
+        for number, both in enumerate(zip(self.opt.param_groups, self.models, strict=True), 1):
+            both[0][edit[0]] = both[1].options[edit[0]] = edit[1] / number
+
+    @rule(at=st.integers(0, 3), factor=st.sampled_from([0.5, 3.0]))
+    def edit_a_factor(self, at, factor):
+        group = self.opt.param_groups[at := at % len(self.params)]
+        if not isinstance(group["lr_mult"], dict):
+            group["lr_mult"] = {}
+        group["lr_mult"][at] = self.models[at].options["lr_mult"] = factor
+
+    @rule(absent=st.sets(st.integers(0, 3)), transposed=st.booleans())
+    def zero_gradients(self, absent, transposed):
+        present = [at for at in range(len(self.params)) if at not in absent]
+        grads = {at: self.xp.ones(self.params[at].shape, order="F" if transposed else "C") for at in present}
+        self.opt.zero_grad(grads)
+        assert not any(host(grad).any() for grad in grads.values())
+
+    @rule(steps=st.lists(st.tuples(st.sets(st.integers(1, 3)), FORMS, st.integers(0, 3)), min_size=1, max_size=3))
     def step_or_skip(self, steps):
-        for absent, transposed, luck in steps:
-            values = {at: normal(self.rng, x.shape, "float64") for at, x in enumerate(self.params) if at not in absent}
+        for absent, forms, luck in steps:
+            values = {
+                at: normal(self.rng, x.shape).astype(float) for at, x in enumerate(self.params) if at not in absent
+            }
+            rows = {at: np.array([1, 0]) for at in values if forms.get(at) == "rows"}
+            values |= {at: values[at][:2] for at in rows}
             if skipped := luck == 3:
                 values[max(values)].flat[-1] = np.inf
-            grads = {at: self.xp.array(x * self.scale, order="F" if transposed else "C") for at, x in values.items()}
-            self.opt.step(grads)
+            arrays = {
+                at: self.xp.array(
+                    x * self.scale,
+                    "float32" if forms.get(at) == "float32" else "float64",
+                    order="F" if forms.get(at) == "F" else "C",
+                )
+                for at, x in values.items()
+            }
+            self.opt.step(arrays | {at: og.Rows(self.xp.array(rows[at]), arrays[at], unique=True) for at in rows})
             assert bool(self.opt.skipped) == skipped
-            for at, grad in grads.items():
+            for at, grad in arrays.items():
                 assert (host(grad) == (0 if self.models[at].options["zero_grad"] else values[at] * self.scale)).all()
-            self.follow({} if skipped else values)
+            self.follow({} if skipped else values, rows)
 
-    def follow(self, values):
+    def follow(self, values, rows):
         norm = np.sqrt(sum((each**2).sum() for each in values.values()))
         for at, grad in values.items():
-            lr = self.models[at].options["lr"]
-            self.models[at].step(grad, norm, lr=lr(self.calls) if callable(lr) else lr)
+            options = self.models[at].options
+            lr = options["lr"]
+            options["lr"] = lr(self.calls) if callable(lr) else lr
+            self.models[at].step_rows(rows[at], grad, norm) if at in rows else self.models[at].step(grad, norm)
+            options["lr"] = lr
         self.calls, self.streak = self.calls + 1, (self.streak + 1) % GROWTH_INTERVAL if values else 0
         self.scale *= 0.5 if not values else 1 if self.streak else 2
 

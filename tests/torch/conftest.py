@@ -16,3 +16,12 @@ def device(backend):
         pytest.skip("needs a CUDA build of torch")
     torch.manual_seed(0)
     return "cuda" if backend == "cuda" else "cpu"
+
+
+@pytest.fixture
+def put(cupy, trace, monkeypatch):
+    """Copies a tensor to a simulated GPU, or to the host for -1."""
+    from . import stand_ins
+
+    yield stand_ins.install(cupy, monkeypatch)
+    stand_ins.BLOCKS.clear()

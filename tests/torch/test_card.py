@@ -5,7 +5,7 @@ import torch
 
 import optim_gpu.torch as ours
 
-from .support import assert_agree, parameters, run
+from .support import assert_agree, give_gradients, parameters, run
 
 pytestmark = [pytest.mark.card, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")]
 
@@ -46,10 +46,46 @@ def test_a_model_on_the_gpu_and_the_host(cupy):
     assert_agree(opt, plain, 3)
 
 
-def test_a_capture_is_refused(cupy):
-    run(opt := ours.SGD(parameters("cuda")), steps=2)
+def test_a_capture_without_a_warm_up_is_refused(cupy):
+    give_gradients(opt := ours.Adam(parameters("cuda"), capturable=True), 0)
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         opt.step()
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "NAdam", "RMSprop"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_whole_training_step_replays_like_torchs(name, scaled, cupy):
+    """The gradients are first allocated during the capture, and a scheduler writes the tensor `lr`."""
+
+    def train(module, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1)).cuda()
+        opt = getattr(module, name)(model.parameters(), torch.tensor(0.01, device="cuda"), capturable=True, **options)
+        schedule, batch = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5), torch.randn(4, 8, device="cuda")
+        scaler = torch.amp.GradScaler(enabled=bool(options))
+
+        def step():
+            opt.zero_grad(set_to_none=True)
+            scaler.scale(model(batch).square().mean()).backward()
+            scaler.step(opt)
+            scaler.update()
+
+        (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                step()
+        torch.cuda.current_stream().wait_stream(stream)
+        opt.zero_grad(set_to_none=True)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        for _ in range(4):
+            batch.normal_()
+            graph.replay()
+            schedule.step()
+        assert all(entry["step"] == 7 for entry in opt.state.values())
+        return list(model.parameters())
+
+    torch.testing.assert_close(train(ours, **{"fused": True} if scaled else {}), train(torch.optim), atol=1e-5, rtol=0)
 
 
 def test_a_held_state_dict_follows_the_steps_and_no_memory_is_cupys(cupy):

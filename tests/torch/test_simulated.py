@@ -1,78 +1,17 @@
-"""The torch layer on the CUDA backend, without CUDA in torch: CPU tensors mirror the memory of CuPy arrays."""
+"""The torch layer on the CUDA backend, without CUDA in torch."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 import optim_gpu.torch as ours
-from optim_gpu.torch import state, tensors
+from optim_gpu.torch import tensors
 
 from ..support import assert_close
+from .stand_ins import Mirror
 from .support import flat, give_gradients, parameters
-
-BLOCKS = {}  #: by a storage's address: its bytes on the host and on the GPU
-
-
-def block_of(tensor):
-    return BLOCKS.get(tensor.untyped_storage().data_ptr()) if isinstance(tensor, Tensor) else None
-
-
-class Mirror(Tensor):
-    """It gives the GPU's address. torch's operations on it begin with a download and end with an upload."""
-
-    @classmethod
-    def __torch_function__(cls, func, types, args=(), kwargs=None):
-        with torch._C.DisableTorchFunctionSubclass():
-            blocks = [block for each in tree_leaves((args, kwargs)) if (block := block_of(each))]
-            if blocks and func in (Tensor.data_ptr, Tensor.get_device, Tensor.is_cpu.__get__):
-                here, there = blocks[0]
-                offset = args[0].data_ptr() - here.ctypes.data
-                return {Tensor.data_ptr: there.data.ptr + offset, Tensor.get_device: there.device.id}.get(func, False)
-            for here, there in blocks:
-                with there.device:
-                    there.get(out=here)
-            result = args[0].clone() if func is Tensor.cpu else func(*args, **kwargs or {})
-            for here, there in blocks:
-                with there.device:
-                    there.set(here)
-            results = list(result) if func is Tensor.unbind else [result]
-            for each in filter(block_of, results):
-                each.__class__ = cls
-            return results if func is Tensor.unbind else result
-
-
-def mirror(tensor, there):
-    here = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-    BLOCKS[here.ctypes.data] = here, there(here)
-    tensor.__class__ = Mirror
-    return tensor
-
-
-@pytest.fixture
-def put(cupy, trace, monkeypatch):
-    """Copies a tensor to a GPU, or to the host for -1."""
-    empty = tensors.empty
-
-    def put(tensor, device):
-        with cupy.cuda.Device(max(device, 0)), cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
-            return tensor.detach().clone() if device < 0 else mirror(tensor.detach().clone(), cupy.asarray)
-
-    def tensor_over(array):
-        if isinstance(array, np.ndarray):
-            return torch.from_numpy(array)
-        return mirror(torch.tensor(array.get()), lambda _: array.reshape(-1).view(np.uint8))
-
-    monkeypatch.setattr(state, "empty", lambda layout: put(empty((*layout[:3], -1)), layout[3]))
-    monkeypatch.setattr(tensors, "tensor_over", tensor_over)
-    monkeypatch.setattr(Mirror, "is_cuda", True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
-    yield put
-    BLOCKS.clear()
-
 
 SHAPES = [(5, 32), (33,), (3, 7)]
 
@@ -144,3 +83,31 @@ def test_a_rocm_tensor_is_refused_by_name(put, monkeypatch):
     w.grad = put(torch.ones(3), 0)
     with pytest.raises(ValueError, match=r"parameter 0: .*ROCm"):
         opt.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_rate_on_the_gpu_is_read_at_each_step_also_when_it_is_another_tensor(dtype, put):
+    opt = ours.SGD([w := put(torch.zeros(3), 0)], put(torch.tensor(1.0, dtype=dtype), 0))
+    w.grad = put(torch.ones(3), 0)
+    opt.step()
+    opt.param_groups[0]["lr"].fill_(2)
+    opt.step()
+    opt.param_groups[0]["lr"] = put(torch.tensor([4.0]), 0)
+    opt.step()
+    opt.param_groups[0].update(lr=put(torch.tensor(8.0), 1), maximize=True)
+    opt.step()
+    opt.param_groups[0]["lr"] = 16.0
+    opt.step()
+    assert w.tolist() == [17] * 3
+
+
+def test_a_rebound_weight_and_an_absent_gradient_cost_one_upload(put, trace):
+    opt = ours.SGD(params := [put(torch.zeros(3), 0) for _ in range(3)], 1)
+    for param in params:
+        param.grad = put(torch.ones(3), 0)
+    opt.step()
+    params[0].data, params[1].grad = put(torch.full((3,), 5.0), 0), None
+    with trace() as counts:
+        opt.step()
+    assert (len(counts.launches), counts.uploads, counts.syncs, counts.allocated_bytes) == (2, 1, 0, 0)
+    assert [param[0].item() for param in params] == [4, -1, -2]

@@ -1,0 +1,172 @@
+"""Steps of the torch classes in CUDA graphs, on stand-ins. test_card.py has the same with torch's own graphs."""
+
+import gc
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import optim_gpu.torch as ours
+
+from ..support import assert_close
+from .stand_ins import Mirror
+from .support import flat, give_gradients, parameters
+
+SHAPES = [(5, 32), (33,), (3, 7)]
+
+
+@pytest.fixture
+def capture(cupy, put, monkeypatch):
+    """Records a call on a stream that is torch's meanwhile, and returns the graph."""
+    monkeypatch.setattr(Mirror, "record_stream", lambda *_: None)
+
+    def record(call):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=stream.ptr))
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+            try:
+                call()
+            finally:
+                graph = stream.end_capture()
+        return graph
+
+    return record
+
+
+class Twins:
+    """An optimizer on a GPU after its warm-up, and one on the host that only takes ordinary steps."""
+
+    def __init__(self, put, name="AdamW", shapes=SHAPES, **options):
+        self.put, self.rates = put, (put(torch.tensor(0.1), 0), torch.tensor(0.1))
+        self.twins = parameters("cpu", shapes=shapes)
+        self.params = [put(each, 0) for each in self.twins]
+        self.opt, self.plain = (
+            getattr(ours, name)(
+                [{"params": params[:1], "lr": 0.05}, {"params": params[1:]}], lr, capturable=True, **options
+            )
+            for params, lr in zip((self.params, self.twins), self.rates, strict=True)
+        )
+        self.steps = 0
+        self.step()
+
+    def new_gradients(self):
+        for param in self.params:
+            param.grad = self.put(torch.zeros(param.shape), 0)
+        return [param.grad for param in self.params]
+
+    def step(self, graph=None, buffers=None):
+        """With a graph, the gradients are written into the buffers that it was captured with."""
+        give_gradients(self.plain, self.steps)
+        for twin, buffer in zip(self.twins, buffers or self.new_gradients(), strict=True):
+            twin.grad = None if buffer is None else twin.grad
+            if buffer is not None:
+                buffer.copy_(twin.grad)
+        graph.launch() if graph else self.opt.step()
+        self.plain.step()
+        self.steps += 1
+
+    def assert_agree(self):
+        assert_close(flat(self.params), flat(self.twins), self.steps)
+        assert [int(self.opt.state[p]["step"]) for p in self.params] == [
+            int(self.plain.state[p]["step"]) for p in self.twins
+        ]
+
+
+@pytest.mark.parametrize(("name", "options"), [("AdamW", {"clip_norm": 1.0}), ("NAdam", {}), ("LAMB", {})])
+def test_replays_follow_a_tensor_rate_and_gradients_that_no_step_has_seen(name, options, put, capture, trace):
+    both = Twins(put, name, **options)
+    buffers = both.new_gradients()
+    with trace() as counts:
+        graph = capture(both.opt.step)
+    assert (counts.syncs, counts.allocated_bytes, counts.modules_loaded) == (0, 0, 0)
+    both.assert_agree()  # A capture takes no step.
+    for _ in range(3):
+        for rate in both.rates:
+            rate.mul_(0.5)
+        both.step(graph, buffers)
+    both.assert_agree()
+    assert not options or float(both.opt.grad_norm) == pytest.approx(float(both.plain.grad_norm), rel=1e-12)
+
+
+def test_each_graph_keeps_its_gradients_and_numbers_beside_ordinary_steps(put, capture):
+    both, graphs = Twins(put), []
+    for decay in (0.5, 0.25):
+        both.opt.weight_decay = decay
+        buffers = both.new_gradients()
+        if decay == 0.25:
+            buffers[1] = both.params[1].grad = None
+        graphs.append((decay, capture(both.opt.step), buffers))
+    for decay, graph, buffers in [*graphs, (0.25, None, None), graphs[0], (0.25, None, None), graphs[1]]:
+        both.plain.weight_decay = decay
+        both.step(graph, buffers)
+    both.assert_agree()
+
+
+def test_a_graph_carries_tables_that_take_several_launches(put, capture):
+    both = Twins(put, shapes=[(2,)] * 200)
+    buffers = both.new_gradients()
+    graph = capture(both.opt.step)
+    both.step()
+    both.step(graph, buffers)
+    both.assert_agree()
+
+
+def test_a_graph_outlives_the_engine_that_it_was_captured_with(put, capture, cupy):
+    both = Twins(put, clip_norm=1.0)
+    buffers = both.new_gradients()
+    graph = capture(both.opt.step)
+    for opt in (both.opt, both.plain):
+        opt.state["note"] = "calls for new engines"
+    both.step()
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    both.step(graph, buffers)
+    both.assert_agree()
+
+
+def test_replays_advance_the_count_of_a_state_dict(put, capture):
+    both = Twins(put)
+    buffers, step = both.new_gradients(), both.opt.state[both.params[0]]["step"]
+    graph = capture(both.opt.step)
+    both.opt._records.count_copies[step] = put(torch.zeros(()), 0)  # A mirror cannot be cast.
+    both.opt._records.has_new_copies = True
+    saved = both.opt.state_dict()
+    both.step(graph, buffers)
+    assert saved["state"][0]["step"].item() == 2
+
+
+def _transposed(both):
+    both.params[0].grad = both.put(torch.ones(32, 5).t(), 0)
+
+
+def _tensor_betas(both):
+    both.opt.param_groups[0]["betas"] = both.put(torch.tensor(0.5), 0), 0.9
+
+
+REFUSED = {
+    "other state": lambda both: both.opt.state.clear(),
+    "another switch": lambda both: both.opt.param_groups[0].update(amsgrad=True),
+    "another layout": _transposed,
+    "a tensor that is read on the host": _tensor_betas,
+}
+
+
+@pytest.mark.parametrize("change", REFUSED.values(), ids=REFUSED.keys())
+def test_a_capture_that_needs_a_new_plan_or_a_wait_is_refused(change, put, capture):
+    change(both := Twins(put))
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        capture(both.opt.step)
+    assert_close(flat(both.params), flat(both.twins))
+
+
+@pytest.mark.parametrize("devices", [(0,), (0, -1), (0, 1)])
+def test_a_first_step_and_one_on_several_devices_are_refused(devices, put, capture):
+    opt = ours.SGD(params := [put(torch.zeros(3), device) for device in devices], 1)
+    for param, device in zip(params, devices, strict=True):
+        param.grad = put(torch.ones(3), device)
+    if warm := len(devices) > 1:
+        opt.step()
+    with pytest.raises(RuntimeError, match="only on one GPU" if warm else "only after an ordinary one"):
+        capture(opt.step)
+    assert (flat(params) == -int(warm)).all()
