@@ -228,12 +228,10 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
 
 
-def host_view(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], owner: object = None
-) -> Array:
-    """A NumPy array over memory that only `owner` keeps alive."""
+def host_view(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A NumPy array over memory that it does not keep alive."""
     interface = {"version": 3, "shape": shape, "strides": strides, "typestr": f"V{dtype.itemsize}"}
-    memory = SimpleNamespace(__array_interface__=interface | {"data": (address, False)}, owner=owner)
+    memory = SimpleNamespace(__array_interface__=interface | {"data": (address, False)})
     return np.asarray(memory).view(dtype)
 
 

@@ -43,6 +43,9 @@ def assign(engine: Engine, name: str, value: Any) -> None:
     scale, skips, defaults = engine.grad_scale, engine.skip_nonfinite, params.defaults
     if name == "grad_scale":
         scale = None if value is None else check_scale(value, params.device)
+        if scale is not None and params.common.switches.scaled:  # No switch changes.
+            store.grad_scale = scale
+            return engine.updates.take_scale()
     elif name == "skip_nonfinite":
         skips = value
     elif name in ("clip_norm", "clip_scope"):
@@ -56,7 +59,7 @@ def assign(engine: Engine, name: str, value: Any) -> None:
 
     if name == "grad_scale":
         store.grad_scale = 1.0 if scale is None else scale
-        engine.updates.forget_values()
+        engine.updates.take_scale()
     params.common, params.defaults = common, defaults
     params.edits.groups.update(range(len(params.groups)))
     for group, edit in zip(params.groups, edits, strict=True):

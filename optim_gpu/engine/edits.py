@@ -59,6 +59,11 @@ class WatchedDict(dict[Any, Any]):
         for key, value in dict(*args, **kwargs).items():
             self[key] = value
 
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
     def refilled(self, items: Mapping[Any, Any]) -> WatchedDict:
         """This dict with other items, which count as no edit."""
         dict.clear(self)
@@ -78,5 +83,5 @@ def _reporting(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault"):
+for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem"):
     setattr(WatchedDict, _name, _reporting(_name))

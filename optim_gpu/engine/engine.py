@@ -59,7 +59,8 @@ class Engine:
             vars(self).pop(name, None)
 
     def _forget_targets(self) -> None:
-        self._zeroing: tuple[Tracker, Programs] | None = None
+        #: For `zero`, with the positions that have had `Rows`, whose values it plans as a dense gradient.
+        self._zeroing: tuple[Tracker, Programs, set[int]] | None = None
         self._occupied: Occupied | None = None  #: by the targets and the bound gradients
         vars(self).pop("_targets", None)
 
@@ -214,13 +215,12 @@ class Engine:
             if self._zeroing is None:
                 nothing = _absent(count * operands_of(self.rule).average)
                 plan = make_plan(self.rule, [None] * count, nothing.layouts, [Switches(zero_grad=True)])
-                self._zeroing = (
-                    tracker_for(count, self.backend.device),
-                    Programs(self.backend, plan, nothing, Bookkeeping()),
-                )
-            (tracker, programs), written = self._zeroing, [True] * count
+                programs = Programs(self.backend, plan, nothing, Bookkeeping())
+                self._zeroing = tracker_for(count, self.backend.device), programs, set()
+            (tracker, programs, had_rows), written = self._zeroing, [True] * count
             grads = self._track(tracker, given or self.bound or [], written)
-            self._check_each(grads, grads.selections, written)
+            had_rows.update(grads.selections)
+            self._check_each(grads, had_rows, written)
             self._repair(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
             programs.current.program.run(grads._replace(selections={}), self.updates.values)
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from ..arrays import scan
-from ..arrays.descriptors import Descriptors, Label, describe, packed
+from ..arrays.descriptors import Descriptors, Label, Layout, describe, packed
 from ..plan.overlap import OverlapIndex, Spans, check_disjoint, reaches, spans_of
 from .parameters import Parameters
 from .state import StateStore
+from .storage import kept_layouts
 
 
 class Targets:
     def __init__(self, params: Parameters, state: StateStore) -> None:
-        self._keys, self._count = params.keys, len(params.keys)
+        self._params, self._count = params, len(params.keys)
         self._kept = [(name, list(arrays)) for name, arrays in state.arrays.items()]
         self._state = describe([x for arrays in state.arrays.values() for x in arrays.values()], str, lambda _: False)
         self._scanned: object = None  #: when they were last found sound
@@ -56,7 +57,7 @@ class Targets:
         if (scanned := self._scan()) and scanned == self._scanned:
             return False
         owners, layouts, addresses, _ = self.arrays
-        for at, (array, layout) in enumerate(zip(owners, layouts, strict=True)):
+        for at, (array, layout) in enumerate(zip(owners, self._expected(), strict=True)):
             if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
                 raise ValueError(
                     f"{self.label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
@@ -68,13 +69,22 @@ class Targets:
         self._scanned = scanned
         return False
 
+    def _expected(self) -> Iterator[Layout | None]:
+        """As they were handed over or made. State may have been edited before it was described here."""
+        params, weights = self._params, self.arrays.layouts[: self._count]
+        yield from weights
+        for name, positions in self._kept:
+            yield from (
+                kept_layouts(params.groups[params.group_of[at]].settings, weights[at])[name] for at in positions
+            )
+
     def _scan(self) -> object:
         return scan.compiled and scan.compiled.scan(tuple(self.arrays.owners))
 
     def label(self, at: int) -> str:
         if at < self._count:
-            return f"parameter {self._keys[at]!r}"
+            return f"parameter {self._params.keys[at]!r}"
         name, position = [(name, position) for name, positions in self._kept for position in positions][
             at - self._count
         ]
-        return f"{name} of parameter {self._keys[position]!r}"
+        return f"{name} of parameter {self._params.keys[position]!r}"

@@ -7,7 +7,6 @@ as a whole, which also words every refusal.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter, is_, not_
 from typing import Any
@@ -16,6 +15,7 @@ from ..options.checks import non_negative
 from ..options.table import Schedule
 from ..plan.settings import is_overwritable
 from ..plan.values import Values
+from ..rule import Options, Rule
 from .groups import Group, scheduled_value
 from .parameters import Parameters
 from .state import StateStore
@@ -40,8 +40,9 @@ class Updates:
                 found.setdefault(name, {})[group.number] = schedule
         return found
 
-    def forget_values(self) -> None:
-        vars(self).pop("values", None)
+    def take_scale(self) -> None:
+        if values := self._made_values():
+            values.put_scale(self._state.grad_scale)
 
     def take_edits(self, on_switch: Callable[[], None]) -> None:
         """A refused edit stays until it is mended."""
@@ -76,20 +77,16 @@ class Updates:
             return False
         if name in rule.calling_for_state and list(map(not_, old)) != list(map(not_, new)):
             return False
-        fits = False
-        try:
-            _set(options, name, new)
-            with suppress(TypeError, ValueError):
-                fits = name == "lr" or list(map(rule.check, options)).count(None) == len(options)
-        finally:
-            if not fits:
-                _set(options, name, old)
-        if fits and not all(map(is_, new, [group.view.get(name) for group in groups])):  # It shows the plain form.
+        _set(options, name, new)
+        if name != "lr" and not _pass_the_check(rule, options):
+            _set(options, name, old)
+            return False
+        if not all(map(is_, new, [group.view.get(name) for group in groups])):  # A view shows the plain form.
             for group, value in zip(groups, new, strict=True):
                 dict.__setitem__(group.view, name, value)
-        if fits and (values := self._made_values()):
+        if values := self._made_values():
             values.write(name, list(written), new)
-        return fits
+        return True
 
     def follow_schedules(self, on_switch: Callable[[], None]) -> None:
         """Take the schedules' values, each asked once for all groups."""
@@ -140,6 +137,13 @@ class Updates:
     def _made_values(self) -> Values | None:
         """The table is made for a step, so that groups can be added and edited without the cost of the others."""
         return vars(self).get("values")
+
+
+def _pass_the_check(rule: Rule, options: Iterable[Options]) -> bool:
+    try:
+        return {*map(rule.check, options)} == {None}
+    except Exception:  # The check of the whole group raises it again, with the group's name.
+        return False
 
 
 def _set(options: Iterable[object], name: str, values: Iterable[Any]) -> None:

@@ -64,6 +64,11 @@ class Values:
         self._table[np.fromiter(numbers, np.intp), column : column + words.shape[1]] = words
         self.rows_stamp = object()
 
+    def put_scale(self, scale: float | Array) -> None:
+        self.grad_scale = scale
+        self._table.view(np.int64)[:, _SCALE - 1 : _SCALE + 1] = np.frombuffer(_number(scale), np.int64)
+        self.rows_stamp = object()
+
     def put_factors(self, first: int, factors: Sequence[float]) -> None:
         assert self.factors
         struct.pack_into(f"{len(factors)}d", self.factors, 8 * first, *factors)

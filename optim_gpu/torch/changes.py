@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import compress
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,28 +32,34 @@ def scans_for(tensors: Sequence[Tensor], may_compile: bool) -> scan.Scans | None
     return scan.compiled if scan.compiled and scan.compiled.know_tensors(*_PLAIN_TYPES, exchange) else None
 
 
+class _WholeTest(NamedTuple):
+    marks: list[Any]  #: those that it stands for
+    passes: Callable[..., bool]
+    empty: int  #: the number of tensors without elements
+
+
 class TensorTracker(Tracker):
     """While every tensor is there and as it was, one test of them all tells so. Else each is compared with its mark."""
 
     def __init__(self, length: int, scans: scan.Scans | None) -> None:
         super().__init__(length)
         self._scans, self._any_complex = scans, False
-        self._whole: tuple[object, Callable[..., bool], int] = None, bool, 0  # its marks, its test, the empty tensors
+        self._whole: _WholeTest | None = None
 
     def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
         self._any_complex |= any(each is not None and each.is_complex() for each in arrays)
         return self._scans.marks(arrays) if self._scans else [None if x is None else _test_of(x) for x in arrays]
 
     def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
-        known, test, empty = self._whole
-        if known is marks and test(*arrays):  # A tensor whose memory was freed has the address 0.
+        whole = self._whole if self._whole and self._whole.marks is marks else None
+        if whole and whole.passes(*arrays):  # A tensor whose memory was freed has the address 0.
             if self._scans and (scanned := self._scans.addresses(arrays)):
                 return unpacked(scanned), layouts, []
-            if (addresses := list(map(Tensor.data_ptr, arrays))).count(0) == empty:
+            if (addresses := list(map(Tensor.data_ptr, arrays))).count(0) == whole.empty:
                 return addresses, layouts, []
         found = self._scan(self._scans, arrays, marks, layouts) if self._scans else _test_each(arrays, marks, layouts)
-        if known is not marks and all(found[1]):
-            self._whole = marks, _test_of(*arrays), list(found[0]).count(0)
+        if not whole and all(found[1]):
+            self._whole = _WholeTest(marks, _test_of(*arrays), list(found[0]).count(0))
         return found
 
     def _scan(self, scans: scan.Scans, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Any]) -> Comparison:

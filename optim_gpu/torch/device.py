@@ -15,7 +15,8 @@ from ..arrays.descriptors import ABSENT, HOST, Descriptors
 from ..engine.edits import Edits
 from ..engine.engine import Engine
 from ..engine.parameters import Keyed, Parameters
-from ..options.table import SAME_IN_ALL_GROUPS
+from ..errors import CaptureError
+from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.settings import Settings
 from . import shards
 from .changes import StateTracker, TensorTracker, scans_for
@@ -36,6 +37,9 @@ class DeviceEngine:
         records: Records,
     ) -> None:
         self.infos, self._params, self._common = infos, [each.param for each in infos], common
+        self._keys: list[list[Key]] = [[] for _ in values]  #: by group
+        for each in infos:
+            self._keys[each.group].append(each.key)
         self._local = shards.locals_of if any(map(shards.is_distributed, self._params)) else _as_they_are
         weights, rule = self._local(self._params), common.rule
         self.device, self._scans = device_number(weights[0]), scans_for(weights, backend != "numpy")
@@ -67,13 +71,13 @@ class DeviceEngine:
         if own["clip_scope"] == "global":
             del own["clip_norm"]
         if isinstance(factors := own["lr_mult"], Mapping):
-            keys = {each.key for each in self.infos if each.group == number}
-            own["lr_mult"] = {key: factor for key, factor in factors.items() if key in keys}
+            own["lr_mult"] = {key: factors[key] for key in self._keys[number] if key in factors}
         return own if values.lr is ON_GPU else own | {"lr": values.lr}
 
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
         """As `Updates.overwrite`."""
-        return self._engine.updates.overwrite(name, written)
+        was_on_gpu = name == "lr" and not self._rates.keys().isdisjoint(written)
+        return not was_on_gpu and self._engine.updates.overwrite(name, written)
 
     def edit(self, values: Sequence[GroupValues], edited: Iterable[int]) -> None:
         for number in edited:
@@ -115,8 +119,14 @@ class DeviceEngine:
                 for tensor in self.store.own:
                     tensor.record_stream(stream)
                 self._streams.add(stream.cuda_stream)
-            take = self._engine.record if self.store.backend.capturing() else self._engine.step
-            return self._step(grads, groups, scale, found_inf, take)
+            if not self.store.backend.capturing():
+                return self._step(grads, groups, scale, found_inf, self._engine.step)
+            for name in ("lr", "grad_scale"):
+                if any(isinstance(group.get(name), Tensor) and group[name].is_cpu for group in groups):
+                    raise CaptureError(
+                        f"{name}: expected a number or a GPU tensor, since a CUDA graph cannot read the CPU's"
+                    )
+            return self._step(grads, groups, scale, found_inf, self._engine.record)
 
     def _step(
         self,

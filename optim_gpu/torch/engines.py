@@ -113,11 +113,13 @@ class Engines:
             engine.edit(values, edited)
         self._values = values
 
-    def place_counts(self) -> None:
+    def place_counts(self, params: list[Tensor], state: Mapping[Tensor, Any]) -> None:
         """After a `state_dict` has made copies of the counts, which steps must keep up."""
+        if not self.follow(params, state):
+            self._known = []  # New engines will place them.
+            return
         for engine in self._engines:
             engine.take_note(new_copies=True)
-        self._records.has_new_copies = False
 
     def step(
         self, params: list[Tensor], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None

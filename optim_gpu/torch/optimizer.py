@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
@@ -161,8 +162,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         outline = [len(group["params"]) for group in groups], scaled
         if not (engines and outline == self._outline and engines.follow(params, self.state)):
             engines = None
-        if engines and self._records.has_new_copies:
-            engines.place_counts()
         edits = self._groups.edits(groups) if engines else None
         if edits is None:
             self._groups = GroupTracker(self._rule, self._names, groups)
@@ -184,10 +183,19 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             group = self.param_groups[-1]
             group.update({key: storable(self._rule, key, group[key]) for key in group.keys() & self._names.keys()})
             if self._built:
-                self._check(self.param_groups)
+                self._check_last_group()
         except Exception:
             self.param_groups.pop()
             raise
+
+    def _check_last_group(self) -> None:
+        """The first stands for the others, unless keys or the global norm are concerned. A step checks them all."""
+        groups = self.param_groups
+        with suppress(TypeError, ValueError):  # The whole check gives a refusal the right numbers.
+            if not any("lr_mult" in groups[at] for at in (0, -1)) and groups[0].get("clip_scope", "global") == "global":
+                self._check([groups[0], groups[-1]])
+                return
+        self._check(groups)
 
     def _check(self, groups: list[dict[str, Any]]) -> list[GroupValues]:
         keys, seen = keys_of(groups), dict[int, Key]()
@@ -298,9 +306,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if isinstance(entry, dict) and "step" in entry:
                 state[number] = saving.exported(self._rule, info.param, entry, self._records, self._begun_by_a_step)
         # A graph's replays must keep the new copies up too, and no step may come before them.
-        params = [info.param for info in infos]
-        if self._records.has_new_copies and (engines := self._engines) and engines.follow(params, self.state):
-            engines.place_counts()
+        if self._records.has_new_copies and self._engines:
+            self._engines.place_counts([info.param for info in infos], self.state)
+        self._records.has_new_copies = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -86,9 +86,17 @@ def checked(
 ) -> tuple[Settings, list[GroupValues]]:
     """What all groups share, and each one's values. In torch, the first stands in every group, so they must agree."""
     groups, shared = [], dict[str, Any]()
+    latest: list[Any] = [None, None]
+
+    def checked_factors(factors: Mapping[Any, Any]) -> dict[Key, float]:
+        """Groups mostly share the constructor's dict."""
+        if factors != latest[0]:
+            latest[:] = factors, check_factors(factors, keys, "this optimizer")
+        return dict(latest[1])
+
     for number, options in enumerate(given):
         with errors_naming(f"param_groups[{number}]"):
-            groups.append(values := _values(rule, dict(options), keys))
+            groups.append(values := _values(rule, dict(options), checked_factors))
             own = {name: options.get(name) for name in WHOLE}
             own |= {"clip_norm": options.get("clip_norm")} if values.settings.options.clip_scope == "global" else {}
             for name, value in own.items():
@@ -104,7 +112,7 @@ def checked(
     return replace(common, switches=common.switches.joined(measured)), groups
 
 
-def _values(rule: Rule, options: dict[str, Any], keys: Sequence[Key]) -> GroupValues:
+def _values(rule: Rule, options: dict[str, Any], checked_factors: Callable[[Any], object]) -> GroupValues:
     """An `lr_mult` by key stays among the settings' options."""
     if options.pop("differentiable", False):
         raise ValueError("differentiable: expected False, since autograd cannot see into a fused step; found True")
@@ -119,7 +127,7 @@ def _values(rule: Rule, options: dict[str, Any], keys: Sequence[Key]) -> GroupVa
             del options[name]
     settings = settle(rule, options)
     if factors is not None:
-        by_key = {"lr_mult": check_factors(factors, keys, "this optimizer")}
+        by_key = {"lr_mult": checked_factors(factors)}
         settings = replace(settings, options=Options(**vars(settings.options) | by_key))
     return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
@@ -12,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import HOST, Array, Layout, host_view
+from ..arrays.descriptors import HOST, Array, Layout
 from ..arrays.dtypes import FLOATS, DType, named
 from ..arrays.layouts import reach
 from ..rule import REMAINDER, SCALES
 
 _ON_HOST = nullcontext()
+_ANY_BYTES = ctypes.c_char * 2**56
 
 
 @cache
@@ -111,7 +113,9 @@ def view(tensor: Tensor, keep: bool = False, layout: Layout | None = None) -> Ar
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
     if 0 in shape:
         return np.empty(shape, dtype)
-    return host_view(tensor.data_ptr(), shape, strides, dtype, tensor if keep else None)
+    buffer: Any = _ANY_BYTES.from_address(tensor.data_ptr())
+    buffer.owner = tensor if keep else None
+    return np.ndarray(shape, dtype, buffer, 0, strides)
 
 
 def state_view(name: str, tensor: Tensor) -> Array:

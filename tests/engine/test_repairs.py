@@ -196,3 +196,32 @@ def test_all_those_changes_together_are_one_upload(cupy, trace):
         opt.lr, opt.param_groups[3]["lr_mult"][3], opt.param_groups[4]["weight_decay"] = 0.5, 2, 0.1
         opt.step(odd)
     assert (counts.uploads, counts.syncs, counts.allocated_bytes, counts.modules_loaded) == (1, 0, 0, 0)
+
+
+@pytest.mark.parametrize("before", ["load", "add"])
+@pytest.mark.parametrize("edit", [lambda x: x.resize(2, refcheck=False), lambda x: setattr(x, "dtype", "float64")])
+def test_state_that_is_edited_in_place_is_refused_also_before_it_was_described_anew(before, edit):
+    opt = og.Adam([np.ones((4, 4), "float32")])
+    opt.step({0: np.ones((4, 4))})
+    opt.load_state_dict(opt.state_dict()) if before == "load" else opt.add_param_group({"params": np.ones(1)})
+    edit(opt.state[0]["exp_avg"])
+    with pytest.raises(ValueError, match=r"exp_avg of parameter 0: expected it to stay .* shape \(4, 4\)"):
+        opt.step({0: np.ones((4, 4))})
+
+
+def test_zero_grad_takes_no_dense_gradient_for_the_values_of_earlier_rows(xp):
+    opt, values = og.SGD(ones(xp, (4, 4))), ones(xp, (2, 4))
+    opt.zero_grad(og.Rows(xp.arange(2), values))
+    with pytest.raises(ValueError, match="expected shape"):
+        opt.zero_grad(values)
+
+
+def test_a_new_scale_and_a_needless_setdefault_check_no_group(xp, work):
+    opt = og.SGD([{"params": (param := ones(xp))}], 1, grad_scale=2)
+    opt.step(ones(xp))
+    work.clear()
+    for scale in (4, xp.array([8.0]), 16.0):
+        opt.grad_scale = scale
+        opt.param_groups[0].setdefault("lr", 5)
+        opt.step(ones(xp))
+    assert (host(param)[0], work) == (1 / 16, {})

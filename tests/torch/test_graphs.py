@@ -136,6 +136,17 @@ def test_replays_advance_the_count_of_a_state_dict(put, capture):
     assert saved["state"][0]["step"].item() == 2
 
 
+def test_one_warm_up_is_enough_after_a_state_dict_without_engines(put, capture):
+    both = Twins(put)
+    both.opt._engines, both.opt._records.has_new_copies = None, True
+    both.opt._records.count_copies.update({x["step"]: put(torch.zeros(()), 0) for x in both.opt.state.values()})
+    both.opt.state_dict()
+    both.step()
+    buffers = both.new_gradients()
+    both.step(capture(both.opt.step), buffers)
+    both.assert_agree()
+
+
 def _transposed(both):
     both.params[0].grad = both.put(torch.ones(32, 5).t(), 0)
 
@@ -148,6 +159,7 @@ REFUSED = {
     "other state": lambda both: both.opt.state.clear(),
     "another switch": lambda both: both.opt.param_groups[0].update(amsgrad=True),
     "another layout": _transposed,
+    "a rate on the CPU": lambda both: both.opt.param_groups[0].update(lr=torch.tensor(0.05)),
     "a tensor that is read on the host": _tensor_betas,
 }
 

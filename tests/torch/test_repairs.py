@@ -121,3 +121,12 @@ def test_any_mix_of_habits_gives_torchs_float64_result(steps):
                 habit(opt, weights(opt)[at], value)
             opt.step()
     assert_agree(*both, len(steps))
+
+
+def test_adding_a_group_checks_two_and_still_names_a_bad_one(monkeypatch):
+    opt, checked = ours.SGD([{"params": torch.ones(1)} for _ in range(5)], clip_norm=1), []
+    with pytest.raises(ValueError, match=r"param_groups\[5\]: clip_norm"):
+        opt.add_param_group({"params": torch.ones(1), "clip_norm": 2})
+    monkeypatch.setattr(opt, "_check", checked.append)
+    opt.add_param_group({"params": torch.ones(1)})
+    assert list(map(len, checked)) == [2]

@@ -71,7 +71,8 @@ def test_a_step_on_the_gpu_advances_the_count_and_a_copy_of_it(put):
     w.grad = put(torch.ones(3), 0)
     opt.step()
     opt._records.count_copies[opt.state[w]["step"]] = put(torch.zeros(()), 0)  # A mirror cannot be cast.
-    opt._records.has_new_copies, saved = True, opt.state_dict()
+    opt._records.has_new_copies = True
+    saved = opt.state_dict()
     opt.state[w]["step"].add_(5)
     opt.step()
     assert saved["state"][0]["step"].item() == opt.state[w]["step"].item() == 7
@@ -111,3 +112,12 @@ def test_a_rebound_weight_and_an_absent_gradient_cost_one_upload(put, trace):
         opt.step()
     assert (len(counts.launches), counts.uploads, counts.syncs, counts.allocated_bytes) == (2, 1, 0, 0)
     assert [param[0].item() for param in params] == [4, -1, -2]
+
+
+def test_a_number_may_replace_a_rate_that_no_step_has_read(put):
+    opt = ours.SGD([w := put(torch.zeros(3), 0)], put(torch.tensor(1.0), 0), momentum=0.5)
+    opt.state[w]["momentum_buffer"] = put(torch.zeros(3), 0)
+    opt.step()
+    opt.param_groups[0]["lr"], w.grad = 2.0, put(torch.ones(3), 0)
+    opt.step()
+    assert w.tolist() == [-2] * 3
