@@ -9,6 +9,7 @@ import pytest
 from bench.gpu_check import supervisor
 from bench.gpu_check.parts import PARTS
 from bench.harness.machine import ROOT
+from bench.scenarios import habits, torch_habits
 
 pytestmark = pytest.mark.usefixtures("trace")  # so that the check does not run these itself
 OTHER_TESTS, OTHER_TIMINGS = PARTS[2][-1], PARTS[3][-1]
@@ -107,6 +108,8 @@ def test_no_measurement_hides_another(run):
     }
     found = run(stage, faults, tiny=True)
     assert statuses(found) == {
+        **{f"habits {name}": "passed" for name in habits.HABITS},
+        **{f"torch habits {name}": "skipped" for name in torch_habits.HABITS},
         "host time": "failed",
         "start": "failed",
         "torch resnet50 AdamW": "skipped",
