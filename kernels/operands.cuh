@@ -1,16 +1,19 @@
 // Loads and stores a step's arrays, each in its format.
 //
 // V is a variant, which optim_gpu/backends/assembly.py writes from the table in optim_gpu/plan/operands.py:
-//   T, Grad            the type that the rule computes in, and the gradient's in memory
+//   T, Grad, Weight    the type that the rule computes in, and the gradient's and the weights' in memory
 //   Rule, Options      a struct from rules/, and the options that its prepare() reads
 //   kOperands          the table's rows. For row k:
 //     Format<k>        a struct from formats/
 //     size(k)          the bytes of one number, or 0 if it is absent
 //     has(k)           whether it exists, and has an element for each weight
 //     is_addressed(k)  whether it exists, and the pass over the elements needs its address
+//     is_halved(k)     whether it has one real number for each complex weight, under kModulus
 //     companion(k)     the row of its format's second array, or k if there is none
 //   kWritten, kUsed    a bit for each row that a step writes; the bits that it sets in Count::used
 //   kScalars, kAverage the rows at which the rule's scalars begin and end. The second is the weights' average
+//   kRate, kLow, kHigh, kMask   the rows of arrays for lr_mult, the bounds and a mask, or -1
+//   kModulus           whether the rule takes the two parts of a complex number together
 //   kIndex             a last row at address 0, whose one-byte elements' addresses are their indices in C order.
 //                      Drivers walk it like any other. It is -1 where nothing needs noise
 //   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/dtypes.py
@@ -32,10 +35,19 @@ struct Nth : Nth<k - 1, Rest...> {};
 template <class First, class... Rest>
 struct Nth<0, First, Rest...> : First {};
 
-// It is 0 for what has no element for each weight, so that a driver leaves its address as it is.
+// The type in memory of an operand in the plain format.
+template <class V, int k>
+using PlainType = typename V::template Format<k>::Type;
+
+// The real numbers that are stepped as one.
+template <class V>
+constexpr int kParts = V::kModulus ? 2 : 1;
+
+// The bytes that go with each of the weights' real numbers. It is 0 for what has no element for each weight, so that
+// a driver leaves its address as it is.
 template <class V>
 INLINE constexpr int item_size(int k) {
-  return V::has(k) ? V::size(k) : k == V::kIndex;
+  return V::has(k) ? V::size(k) >> V::is_halved(k) : k == V::kIndex;
 }
 
 template <class V>
@@ -45,7 +57,8 @@ INLINE constexpr int widest(int k = 0) {
   return item_size<V>(k) > later ? item_size<V>(k) : later;
 }
 
-// N adjacent elements of each operand. With scales, those from `count` on do not exist, and lie in a buffer.
+// N adjacent real numbers of each operand, or half as many of a halved one. With scales,
+// those from `count` on do not exist, and lie in a buffer.
 template <class V, int N, class Access>
 struct Operands {
   using Values = typename V::T[V::kAverage + 1][N];
@@ -65,7 +78,8 @@ struct Operands {
   // From row k on. An absent operand reads as zero.
   template <int k = kGrad>
   INLINE void load_all(Values& x) const {
-    if constexpr (k != kUpdate && V::has(k)) V::template Format<k>::template decode<Access>(place<k>(), x[k]);
+    if constexpr (k != kUpdate && V::has(k) && V::kModulus) load_in_halves<k>(x[k]);
+    else if constexpr (k != kUpdate && V::has(k)) V::template Format<k>::template decode<Access>(place<k>(), x[k]);
     else if constexpr (k != kUpdate && k < V::kScalars)
       for (int i = 0; i < N; ++i) x[k][i] = 0;
     if constexpr (k < V::kAverage) load_all<k + 1>(x);
@@ -87,7 +101,27 @@ struct Operands {
 
   template <int k>
   INLINE void store_one(const Values& x, const unsigned* hashes) const {
-    if constexpr (V::has(k)) V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
+    if constexpr (V::has(k) && V::kModulus) store_in_halves<k>(x[k]);
+    else if constexpr (V::has(k)) V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
+  }
+
+  // A halved operand fills one access, and the others two. Complex numbers have only the plain format.
+  template <int k>
+  INLINE void load_in_halves(typename V::T (&values)[N]) const {
+    for (int half = 0; half < 2 - V::is_halved(k); ++half) {
+      typename V::T some[N / 2];
+      load<PlainType<V, k>, Access>(at[k] + half * (N / 2) * V::size(k), some);
+      for (int i = 0; i < N / 2; ++i) values[half * (N / 2) + i] = some[i];
+    }
+  }
+
+  template <int k>
+  INLINE void store_in_halves(const typename V::T (&values)[N]) const {
+    for (int half = 0; half < 2 - V::is_halved(k); ++half) {
+      typename V::T some[N / 2];
+      for (int i = 0; i < N / 2; ++i) some[i] = values[half * (N / 2) + i];
+      store<PlainType<V, k>, Access>(at[k] + half * (N / 2) * V::size(k), some);
+    }
   }
 };
 

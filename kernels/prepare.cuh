@@ -46,9 +46,10 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   if (V::kAddressing == kRows) task.rows = header.selections + slot.selection;
   for (int k = 0; k < V::kOperands; ++k)
     if (V::is_addressed(k)) task.address[k] = reinterpret_cast<char*>(addresses[k * header.params + slot.index]);
+  if constexpr (V::kMask >= 0) task.address[V::kMask] = const_cast<char*>(task.rows->indices);
 
   const Group<V>& group = groups[slot.group];
-  Tick tick = {group.lr.read() * group.options.lr_mult * (header.factors ? header.factors[slot.index] : 1)};
+  Tick tick = {group.lr.read() * group.options.lr_mult * (header.by_key ? header.by_key[slot.index].lr_mult : 1)};
   if (V::kConditioned) tick.factor = gradient_factor(slot, group, header);
   if (header.counts) {
     Count& count = header.counts[slot.index];
@@ -69,6 +70,10 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     task.step.noise = Noise::of(seed, slot.identity, tick.step).from(slot.first_index);
   }
   prepare_step(task.step, group.options, tick, addresses + slot.index, header.params);
+  if (V::kConditioned && header.by_key) {
+    task.step.low = maximum(task.step.low, typename V::T(header.by_key[slot.index].low));
+    task.step.high = minimum(task.step.high, typename V::T(header.by_key[slot.index].high));
+  }
   out = task;
 }
 

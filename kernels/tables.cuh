@@ -58,18 +58,31 @@ struct CountPlaces {
 
 // The rows that a sparse gradient has in this step.
 struct Selection {
-  int64 size;  // in real numbers
-  const char* indices;
-  int64 stride, item_size;
+  int64 size;           // in real numbers
+  const char* indices;  // or the mask
+  int64 stride;
+  int64 item_size;  // negative for an unsigned type
 
   INLINE int64 index(int64 row) const {
     const char* at = indices + row * stride;
 #ifdef __CUDACC__
-    return item_size == 4 ? *reinterpret_cast<const int*>(at) : *reinterpret_cast<const int64*>(at);
+    if (item_size == 8) return *reinterpret_cast<const int64*>(at);
+    if (item_size == 4) return *reinterpret_cast<const int*>(at);
 #else  // NumPy's may be misaligned.
-    return item_size == 4 ? read_unaligned<int>(at) : read_unaligned<int64>(at);
+    if (item_size == 8) return read_unaligned<int64>(at);
+    if (item_size == 4) return read_unaligned<int>(at);
 #endif
+    int byte = item_size < 0 ? -item_size : item_size;
+    if (item_size > 0 && at[byte - 1] & 0x80) return -1;
+    uint64 value = 0;
+    ROLLED while (byte--) value = value << 8 | (unsigned char)at[byte];
+    return value;
   }
+};
+
+// A parameter's own numbers, from options that are given by key.
+struct ByKey {
+  double lr_mult, low, high;
 };
 
 // What all launches of a step share.
@@ -77,7 +90,7 @@ struct Header {
   int64 params;
   Count* counts;  // null in a stateless call
   const CountPlaces* count_places;  // or null
-  const double* factors;  // for each parameter, from an lr_mult by key; or null
+  const ByKey* by_key;              // for each parameter; or null
   const Selection* selections;
   Squares* squares;  // for each parameter, and then their total; null if nothing is measured
   int64* parts_arrived;

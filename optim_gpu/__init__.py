@@ -1,7 +1,7 @@
 """Fused optimizer steps for CuPy and NumPy arrays. Importing it imports neither CuPy nor torch."""
 
 from . import schedules
-from .arrays import Rows
+from .arrays import Masked, Rows
 from .errors import BuildError
 from .factory import create, from_config
 from .function import step_function
@@ -14,5 +14,16 @@ from .threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 
-__all__ = [*__all__, "BuildError", "LossScaler", "Optimizer", "Rows", "Rule", "State", "create", "from_config"]
+__all__ = [
+    *__all__,
+    "BuildError",
+    "LossScaler",
+    "Masked",
+    "Optimizer",
+    "Rows",
+    "Rule",
+    "State",
+    "create",
+    "from_config",
+]
 __all__ += ["get_num_threads", "schedules", "set_num_threads", "step_function"]

@@ -21,6 +21,18 @@ class CaptureError(RuntimeError, ValueError):
         )
 
 
+class AveragedError(RuntimeError, ValueError):
+    """A call that would change the weights or their state while the average stands in their place."""
+
+    @classmethod
+    def of(cls, call: str) -> AveragedError:
+        return cls(f"{call}: expected it outside `with opt.averaged()`, where the weights are their average")
+
+
+class RowError(IndexError, ValueError):
+    """A row that a parameter does not have."""
+
+
 class FixedOptionError(AttributeError, ValueError):
     """An assignment to an option that only the constructor takes."""
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 from .arrays.changes import glance
 from .arrays.descriptors import Addresses, Array
 from .engine.arguments import Arrays, check_weightless
-from .engine.calls import Repeatable, check_and_step, settled, step_values
+from .engine.calls import Repeatable, check_and_step, settled, spread_in, step_values
 from .engine.calls import Step as Step
 from .options.checks import MAX_COUNT, Rate, is_immutable
 from .options.table import DEFAULT, SHARED, SharedOptions
@@ -64,7 +64,8 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
             if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
                 return
             settings = settled(rule, options)
-            if (checked := check_and_step(settings, operands, step, lr, grad_scale, backend)) and marks:
+            checked = check_and_step(settings, operands, step, lr, grad_scale, backend, spread_in(options))
+            if checked and marks:
                 if len(_shortcuts) >= 4096:
                     _shortcuts.clear()
                 _shortcuts[kinds] = _shortcut(checked, options, settings)
@@ -104,9 +105,9 @@ def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) 
     ) -> bool:
         now: Settings | None = settings
         if earlier and not all(map(is_, options.values(), earlier)):
-            now = varied(settings, given, options) or _if_alike(settled(settings.rule, options), settings)
+            now = varied(settings, given, options) or _settled_alike(options, settings)
             if now and operands[PARAM] is None:
-                check_weightless(now.options)
+                check_weightless(now)
         if now is None or not are_apart(addresses):
             return False
         if type(lr) is float and type(step) is int and scale is None and 0 <= lr < inf and 0 < step <= MAX_COUNT:
@@ -118,10 +119,11 @@ def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) 
     return take
 
 
-def _if_alike(settings: Settings, earlier: Settings) -> Settings | None:
+def _settled_alike(options: dict[str, Any], earlier: Settings) -> Settings | None:
     """The settings, if they ask the same of the arrays as the earlier ones."""
+    settings = settled(earlier.rule, options)
     alike = settings.switches == earlier.switches and settings.options.bounds == earlier.options.bounds
-    return settings if alike else None
+    return settings if alike and not spread_in(options) else None
 
 
 class FunctionOptions(SharedOptions, total=False):
@@ -129,5 +131,5 @@ class FunctionOptions(SharedOptions, total=False):
 
     grad_scale: float | Array | None
     weight_decay: float
-    lr_mult: float
+    lr_mult: float | Array
     ema: Array | Sequence[Array] | None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from . import backends
-from .arrays.descriptors import Array
+from .arrays.descriptors import HOST, Array, describe_one, is_array
+from .engine import changing
 from .engine.assignment import assign, option
 from .engine.edits import Edits
 from .engine.engine import Engine
@@ -17,8 +19,7 @@ from .engine.parameters import Grads, Parameters, Params, check_keyed, split_gro
 from .engine.state import ParamState, StateStore, when_made
 from .options.attributes import assigned, ordinary_attribute
 from .options.checks import Rate, check_rate, flag
-from .options.naming import key_hint
-from .options.table import DEFAULT, Key, Schedule, SharedOptions, documentation
+from .options.table import DEFAULT, SHARED, Key, Schedule, SharedOptions, documentation
 from .plan.settings import common_settings
 from .rule import Rule, check_rule
 from .saving import file
@@ -36,10 +37,10 @@ _MADE_ANEW = ("_backend_asked", "_state", "_engine")
 class ClassOptions(SharedOptions, total=False):
     """The keyword arguments that every optimizer class takes."""
 
-    grad_scale: float | Array | LossScaler | None
+    grad_scale: float | Array | LossScaler | Schedule | None
     skip_nonfinite: bool
     weight_decay: float | Schedule
-    lr_mult: float | Mapping[Any, float]
+    lr_mult: float | Array | Schedule | Mapping[Any, float | Array]
 
 
 class Optimizer:
@@ -53,7 +54,8 @@ class Optimizer:
     Parameters
     ----------
     params
-        An array, an iterable of arrays, a dict of them by name, or a list of groups.
+        An array, arrays in an iterable or a dict, which may be nested, (name, array) pairs, or a list of groups.
+        With ``[]``, the optimizer gets its groups later.
     lr
         The learning rate: a number, a schedule, or a one-element array on the parameters' device.
     grads
@@ -62,6 +64,7 @@ class Optimizer:
 
     __doc__ = f"{inspect.cleandoc(__doc__ or '')}\n\n{documentation()}"
     _rule: ClassVar[Rule]
+    _backend_asked: str | None
     _reordered = False  #: by `from_config`
 
     def __init_subclass__(cls, rule: Rule | None = None, **more: Any) -> None:
@@ -78,12 +81,23 @@ class Optimizer:
         defaults = {name: value for name, value in {"lr": lr, **options}.items() if value is not DEFAULT}
         self._backend_asked, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
         skips = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or isinstance(scale, LossScaler)
-        parameters = Parameters(
-            common_settings(self._rule, defaults, scale, skips), split_groups(params), defaults, Edits()
+        common, arrays = common_settings(self._rule, defaults, scale, skips), filter(is_array, (lr, scale))
+        device = next((describe_one(array, "lr")[1][3] for array in arrays), HOST)
+        parameters = Parameters(common, split_groups(params), defaults, Edits(), device)
+        self._start(parameters, grads, scale, None)
+
+    def _start(self, parameters: Parameters, grads: Grads | None, scale: Any, earlier: StateStore | None) -> None:
+        """The first array tells the device. Until there is one, a backend only stands in."""
+        if parameters.keys or parameters.device != HOST:
+            backend = backends.choose(self._backend_asked, parameters.device, self._rule)
+        else:
+            SHARED["backend"].check("backend", self._backend_asked)
+            backend = backends.for_copies(HOST)
+        state = StateStore(self._rule, backend, scale, earlier)
+        self._engine, self._state = (
+            Engine(parameters, state, None if grads is None else parameters.in_order(grads)),
+            state,
         )
-        backend = backends.choose(self._backend_asked, parameters.device, self._rule)
-        self._state = state = StateStore(self._rule, backend, scale)
-        self._engine = Engine(parameters, state, None if grads is None else parameters.in_order(grads))
         if state.scaler and state.scaling:
             state.scaler._attach(state.backend, state.scaling)
 
@@ -94,8 +108,8 @@ class Optimizer:
         ----------
         grads
             An array, a sequence in the parameters' order, or a dict by key. None, or a key left
-            out, skips that parameter, and `Rows` steps only some of its rows. Without this
-            argument the bound gradients are used.
+            out, skips that parameter, and `Rows` or `Masked` steps only a part of it. Without
+            this argument the bound gradients are used.
         """
         self._engine.step(self._in_order(grads))
 
@@ -122,21 +136,63 @@ class Optimizer:
             raise ValueError("grads: expected the new group's buffers, since the optimizer is bound; found None")
         if engine.bound is None and grads is not None:
             raise ValueError("grads: expected None, since the optimizer was made without grads=")
-        engine.add(group, grads)
+        if engine.params.keys:
+            return engine.add(group, grads)
+        engine.refresh()
+        with engine.params.adding([group]):
+            self._start(engine.params, grads, engine.grad_scale, engine.state)
+
+    def replace(self, key: Key, new: Array, rows: Any = None, *, grad: Any = None) -> None:
+        """Put another array in a parameter's place, as when points are pruned or split. The step count stays.
+
+        Parameters
+        ----------
+        key
+            The parameter's name or position.
+        new
+            The array that is stepped from now on.
+        rows
+            For each row of `new`, the old row whose state it takes, or -1 for starting state. Rows may repeat.
+            Without `rows`, the state is kept if the shape is the same, and starts afresh otherwise.
+        grad
+            The new gradient buffer, if the optimizer has bound gradients.
+
+        Examples
+        --------
+        >>> import numpy as np, optim_gpu as og
+        >>> opt = og.SGD({"x": (x := np.zeros(3))}, momentum=0.9)
+        >>> opt.step(np.array([1.0, 2.0, 3.0]))
+        >>> opt.replace("x", x[[2, 2, 0]], rows=[2, -1, 0])
+        >>> opt.state["x"]["momentum_buffer"]
+        array([3., 0., 1.])
+        """
+        changing.replace(self._engine, key, new, rows, grad)
+
+    def reset(self, key: Key | None = None, rows: Any = None) -> None:
+        """Return state to its starting values: all of it, one parameter's, or that of some of its rows.
+
+        Without `rows`, the step count returns to 0 too. `rows` is integers, or a boolean mask.
+        """
+        changing.reset(self._engine, key, rows)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within ``with opt.averaged():``, the weights hold their average from `ema_decay`, and a step is refused.
+
+        Afterwards they are restored to the bit, also after an exception. That takes a copy of them meanwhile.
+        """
+        return changing.averaged(self._engine)
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
         """A copy of a parameter's weights in the precision of its steps, with what compensated rounding has kept.
 
         With a `name`, it is that state instead, which for int8 is decoded. It waits for the device.
         """
-        positions = self._state.positions
-        if key not in positions:
-            raise ValueError(f"key: expected a parameter's, found {key!r}{key_hint(key, positions)}")
+        at = changing.position_of(self._engine, key)
         if name is not None:
             made = [each.name for each in self._rule.all_states if each.name in self._state[key]]
             if name not in made:
                 raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
-        return self._state.full_precision(positions[key], self._engine.params.arrays.owners[positions[key]], name)
+        return self._state.full_precision(at, self._engine.params.arrays.owners[at], name)
 
     def config(self) -> dict[str, Any]:
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
@@ -149,7 +205,9 @@ class Optimizer:
         """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
         return snapshot(self._engine, copy=True)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, options: bool = True) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, options: bool = True, strict: bool = True
+    ) -> list[Key] | None:
         """Take up what `state_dict` gave. If it does not fit, raise ValueError and change nothing.
 
         State is copied into the arrays that exist, and reset where the checkpoint has none. A
@@ -157,17 +215,20 @@ class Optimizer:
 
         The saved options replace this optimizer's, with a warning if you chose others. With
         ``options=False`` they are ignored, and the state is converted to this optimizer's formats.
+
+        With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
+        optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
         """
-        restore(self._engine, state_dict, "state_dict", options)
+        return restore(self._engine, state_dict, "state_dict", options, strict=strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
         file.write(path, snapshot(self._engine, copy=False))
 
-    def load(self, path: str | os.PathLike[str], *, options: bool = True) -> None:
+    def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
         """Take up a file that `save` wrote, as `load_state_dict` would."""
         with file.opened(path) as saved:
-            restore(self._engine, saved, os.fspath(path), options)
+            return restore(self._engine, saved, os.fspath(path), options, strict=strict)
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
@@ -186,6 +247,8 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
+        if not self._engine.params.groups:
+            return assign(self._engine, "lr", lr)
         lr = lr if callable(lr) else check_rate(lr, self._state.backend.device)
         for view in self._engine.params.views:
             view["lr"] = lr
@@ -207,7 +270,7 @@ class Optimizer:
     @property
     def backend(self) -> str:
         """`"cuda"`, `"native"` or `"numpy"`."""
-        return self._state.backend.name
+        return (not self._state and self._backend_asked) or self._state.backend.name
 
     def __repr__(self) -> str:
         counts = f"{len(self._engine.params.keys)} parameters in {len(self._engine.params.groups)} groups"

@@ -143,13 +143,22 @@ class Rule:
             _free("options", each): declared_option(each, default) for each, default in options.items()
         }
         self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
+        self.fixed = (*(name for name, each in self.shared.items() if each.fixed), "backend")  #: at construction
         self.later_shared = later_shared()
+        #: The states that add up squares, and are real under complex_mode="modulus". Without any, it is refused.
+        self.squares: tuple[str, ...] = ()
         self.all_states = (*self.states, AVERAGE)
         self.calling_for_state = {state.needed_by for state in self.states}  #: the options that do so unless they are 0
         self.formula, self.check, self.conventions, self.aliases = formula, check, dict(conventions), dict(aliases)
         self._check_states()
         self._check_names()
         self.columns = self._find_columns()
+        numbers = [name for name, each in self.all_options.items() if isinstance(each.default, float | tuple)]
+        #: What may be a schedule: every real number that is read at each step.
+        self.schedulable = {"lr", "clip_norm", "clip_value", "ema_decay", *numbers} - {
+            "bounds",
+            *(x.start for x in self.states),
+        }
         #: Whether the formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
         self.prepares_on_host = hasattr(formula, "prepare")
         self.needs_step = needs_step if callable(needs_step) else lambda options: bool(needs_step)
@@ -163,6 +172,11 @@ class Rule:
     def shared_value(self, options: Options, name: str) -> Any:
         """A shared option's value, which is its default if this rule has the name for itself."""
         return getattr(options, name) if name in self.shared else SHARED[name].default
+
+    def with_squares(self, *names: str) -> Rule:
+        """For a built-in rule whose formulas also take complex numbers."""
+        self.squares = names
+        return self
 
     def signed(self, *names: str) -> Rule:
         """This rule, but its learning rate and these options may be negative."""

@@ -89,9 +89,9 @@ class LossScaler:
     def _set_option(self, name: str, value: Any) -> None:
         raise FixedOptionError.of(name)
 
-    def _copy_to(self, backend: Backend) -> Scaling:
+    def _copy_to(self, backend: Backend, again: bool = False) -> Scaling:
         """The scaler on an optimizer's device. It stays free until `_attach`, in case the optimizer is refused."""
-        if self._taken:
+        if self._taken and not again:
             raise ValueError("grad_scale: expected a LossScaler of this optimizer's own, found one that another adapts")
         with backend.active():
             scale = backend.new((), "float32", _check_scale("scale", self.scale))

@@ -19,6 +19,8 @@ struct Place {
 
 template <class Stored>
 struct Plain {
+  using Type = Stored;
+
   template <class Access, class T, int N>
   static INLINE void decode(Place place, T (&values)[N]) { load<Stored, Access>(place.address, values); }
 

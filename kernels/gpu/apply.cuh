@@ -64,11 +64,24 @@ INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, i
 template <class V, int kBlock>
 INLINE void apply_singly(const Task<V> task, const Axis<V>* axes, int64 begin, int count) {
 #pragma unroll 1
-  for (int i = threadIdx.x; i < count; i += kBlock) {
+  for (int i = threadIdx.x * kParts<V>; i < count; i += kBlock * kParts<V>) {
     char* at[V::kOperands];
     if (!locate(at, task, axes, begin + i + (i < task.route.head ? 0 : task.route.in_runs), true)) continue;
-    if (task.route.bytewise) task.step.template apply<1, Bytewise>(at);
-    else task.step.template apply<1, Narrow>(at);
+    if (task.route.bytewise) task.step.template apply<kParts<V>, Bytewise>(at);
+    else task.step.template apply<kParts<V>, Narrow>(at);
+  }
+}
+
+// The step passes over what a mask hides, and zero_grad is for the whole gradient.
+template <class V, int kBlock>
+INLINE void zero_hidden(const Task<V>& task, const Axis<V>* axes, int64 begin, int64 end) {
+  const typename V::T zero[1] = {};
+#pragma unroll 1
+  for (int64 i = begin + threadIdx.x; i < end; i += kBlock) {
+    char* at[V::kOperands];
+    if (locate(at, task, axes, i, true)) continue;
+    if (task.route.bytewise) store<typename V::Grad, Bytewise>(at[kGrad], zero);
+    else store<typename V::Grad, Narrow>(at[kGrad], zero);
   }
 }
 
@@ -84,6 +97,8 @@ INLINE void apply(const Task<V>& task, const Axis<V>* all_axes) {
   }
   if constexpr (!V::kScaled)
     if (begin < singles) apply_singly<V, kBlock>(task, axes, begin, min(singles - begin, int64(kChunk)));
+  if constexpr (V::kMask >= 0 && V::kZeroGrad)
+    zero_hidden<V, kBlock>(task, axes, begin, min(begin + kChunk, task.size));
 }
 
 }  // namespace og

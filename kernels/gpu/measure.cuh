@@ -85,6 +85,7 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T gre
 #pragma unroll 1
   for (; i < count; i += (i + 1) % kRun ? 1 : (kBlock - 1) * kRun + 1) {
     char* at[V::kOperands] = {grad};
+    if constexpr (V::kMask >= 0) at[V::kMask] = const_cast<char*>(rows->indices);
     if (V::kAddressing == kDense) at[kGrad] += (begin + i) * sizeof(Grad);
     else if (!seek<V, unsigned long long>(at, begin + i, axes, rank, rows)) continue;
     if (has_runs && i % kRun == 0 && reinterpret_cast<int64>(at[kGrad]) % 16 == 0) {

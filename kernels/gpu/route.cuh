@@ -7,8 +7,9 @@ namespace og {
 
 // A thread steps a *run* of adjacent elements at a time: 16 bytes of the widest operand. With more, neighbouring
 // threads would leave gaps in that operand, and each access would use only a part of the sectors that it touches.
+// Under kModulus that is two accesses for each complex operand, so that a real one still has 16 bytes.
 template <class V>
-constexpr int kRun = 16 / widest<V>();
+constexpr int kRun = 16 / widest<V>() * kParts<V>;
 
 // The operands that may pass through shared memory. Where another one is in the way, elements are stepped one by one,
 // unless they share scales.
@@ -36,7 +37,7 @@ INLINE bool has_words(int k, const char* first, const Axis<V>* axes, int rank) {
     if (k != V::kIndex && axes[0].stride[k] != item_size<V>(k)) return false;
     for (int a = 1; a < rank; ++a) low_bits |= axes[a].stride[k];
   }
-  return k == V::kIndex || low_bits % (kRun<V> * item_size<V>(k)) == 0;
+  return k == V::kIndex || low_bits % min(kRun<V> * item_size<V>(k), 16) == 0;
 }
 
 // The operand whose alignment the runs follow: the weights, else the state, else the gradient.
@@ -57,8 +58,8 @@ INLINE Route find_route(const Task<V>& task, const Axis<V>* axes) {
   UNROLL for (int k = 0; k < V::kOperands; ++k) {
     if (!item_size<V>(k)) continue;
     unsigned low_bits = reinterpret_cast<uint64>(task.address[k]);
-    for (int a = 0; a < rank; ++a) low_bits |= axes[a].stride[k];
-    route.bytewise |= low_bits % item_size<V>(k) != 0;
+    for (int a = V::kModulus; a < rank; ++a) low_bits |= axes[a].stride[k];
+    route.bytewise |= low_bits % (kParts<V> * item_size<V>(k)) != 0;
     if (has_words(k, task.address[k] + route.head * item_size<V>(k), axes, rank)) {
       route.gapped |= !is_flat(k, axes, rank);
     } else if (is_stageable<V>(k)) {
@@ -70,6 +71,7 @@ INLINE Route find_route(const Task<V>& task, const Axis<V>* axes) {
     }
   }
   if (!V::kScaled && rank && route.staged && !route.transposed) singly = true;
+  if (V::kModulus && route.bytewise) singly = true, route.head = 0;  // The head could end inside a complex number.
   route.in_runs = V::kScaled ? task.size : singly ? 0 : max(task.size - route.head, int64(0)) & -kRun<V>;
   return route;
 }

@@ -62,6 +62,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
   Lanes lanes;
   char* start[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) start[k] = reinterpret_cast<char*>(job.addresses[slot.index]);
+  if constexpr (V::kMask >= 0) start[V::kMask] = const_cast<char*>(job.header.selections[slot.selection].indices);
   for_each_run<V>(start, begin, size_now<V>(job, slot), static_cast<const Axis<V>*>(batch.axes) + slot.first_axis,
                   slot.axes, job.header.selections + slot.selection, false,
                   [&](char* const* at, const int64* strides, int64 first, int64 count) {
@@ -162,9 +163,9 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
     return;
   }
   // formats/convert.cuh is quickest on many float16s, and on pairs of bfloat16s.
-  constexpr int N = V::kHasFloat16 && kConverted ? kFloat16sAtOnce : V::kAllBFloat16 ? 2 : 1;
+  constexpr int N = V::kHasFloat16 && kConverted ? kFloat16sAtOnce : V::kAllBFloat16 ? 2 : kParts<V>;
   apply_by<N>(step, start, 0, count, index_stride);
-  if constexpr (N > 1) apply_by<1>(step, start, count - count % N, count, index_stride);
+  if constexpr (N > kParts<V>) apply_by<kParts<V>>(step, start, count - count % N, count, index_stride);
 }
 
 template <class V>
@@ -179,10 +180,23 @@ INLINE void apply_short_rows(const Task<V>& task, const Axis<V>* axes, int64 beg
   const int64 width = row_width(axes, task.axes);
   if constexpr (V::kIndex < 0) {  // Noise needs evenly spaced indices, which gathered rows do not have.
     const auto step = [&](char* const* at, int64 count) { apply_adjacent(task.step, at, count, 0); };
-    if (width == 1) return in_gathered_rows(task, axes, begin, 1, step);  // As a constant, it takes the loops away.
+    if (!V::kModulus && width == 1)
+      return in_gathered_rows(task, axes, begin, 1, step);  // As a constant, it takes the loops away.
     if (width < kNarrow) return in_gathered_rows(task, axes, begin, width, step);
   }
   for_each_row(task, axes, begin, width, [&](char* const* at) { apply_run(task.step, at, axes[0].stride, width); });
+}
+
+// The step passes over what a mask hides, and zero_grad is for the whole gradient.
+template <class V>
+void zero_hidden(const Task<V>& task, const Axis<V>* axes, int64 begin) {
+  for (int64 first = begin, end = part_end(begin, task.size), count; first < end; first += count) {
+    count = minimum(end - first, axes[0].extent - first % axes[0].extent);
+    char* at[V::kOperands];
+    for (int k = 0; k < V::kOperands; ++k) at[k] = task.address[k];
+    if (seek<V, uint64>(at, first, axes, task.axes, task.rows)) continue;
+    for (int64 i = 0; i < count; ++i) __builtin_memset(at[kGrad] + i * axes[0].stride[kGrad], 0, item_size<V>(kGrad));
+  }
 }
 
 template <class V>
@@ -190,6 +204,7 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   if (begin >= task.size) return;
   const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
+  if constexpr (V::kMask >= 0 && V::kZeroGrad) zero_hidden(task, axes, begin);
   if constexpr (V::kAddressing == kRows && !V::kScaled)
     if (has_short_rows(axes, task.axes)) return apply_short_rows(task, axes, begin);
   const auto each_run = [&](auto visit) {

@@ -116,13 +116,13 @@ extern "C" const og::int64 og_part = og::kPart;
 
 BUILTIN(og_scratch_bytes) { return PyLong_FromLong(og::scratch_bytes(*og::contents<og::Program>(arguments[0]))); }
 
-// Takes the program, the addresses, the groups, the factors, the selections, the passes, the scratch memory if one
-// step takes several calls, the most threads, and whether subnormals may be flushed. It releases the GIL.
+// Takes the program, the addresses, the groups, the numbers by key, the selections, the passes, the scratch memory
+// if one step takes several calls, the most threads, and whether subnormals may be flushed. It releases the GIL.
 BUILTIN(og_step) {
   using namespace og;
   const Program& program = *contents<Program>(arguments[0]);
   Job job = {contents<int64>(arguments[1]), contents<char>(arguments[2]), program.header};
-  job.header.factors = contents<double>(arguments[3]);
+  job.header.by_key = contents<ByKey>(arguments[3]);
   job.header.selections = contents<Selection>(arguments[4]);
   const Pass* passes = contents<Pass>(arguments[5]);
   char* kept = contents<char>(arguments[6]);

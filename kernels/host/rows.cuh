@@ -13,7 +13,7 @@ INLINE bool has_short_rows(const Axis<V>* axes, int rank) {
   return rank <= 2 && row_width(axes, rank) <= kPiece;
 }
 
-// Calls visit(at) for each row that begins in a part and is in the table. Later rows are fetched meanwhile.
+// Calls visit(at) for each row that begins in a part and is to be stepped. Later rows are fetched meanwhile.
 template <class V, class Visit>
 INLINE void for_each_row(const Task<V>& task, const Axis<V>* axes, int64 begin, int64 width, Visit visit) {
   const int64 first = (begin + width - 1) / width, end = (part_end(begin, task.size) + width - 1) / width;
@@ -27,11 +27,24 @@ INLINE void for_each_row(const Task<V>& task, const Axis<V>* axes, int64 begin, 
     for (int k = 0; k < V::kOperands; ++k) at[k] = start[k];
     return seek<V, uint64>(at, row, &outermost, 1, &rows);
   };
-  for (int64 row = first - ahead; row < end; ++row) {
-    if (row + ahead < end && find(row + ahead))
-      UNROLL for (int k = kParam; k < V::kOperands; ++k)
-        if (V::has(k)) prefetch(at[k], 0, width * item_size<V>(k));
-    if (row >= first && find(row)) visit(at);
+  const auto go_through = [&](int64 from, int64 to, auto row_at) OG_INLINED {
+    for (int64 n = from - ahead; n < to; ++n) {
+      if (n + ahead < to && find(row_at(n + ahead)))
+        UNROLL for (int k = V::kMask < 0 ? kParam : kGrad; k < V::kOperands; ++k)
+          if (V::has(k)) prefetch(at[k], 0, width * item_size<V>(k));
+      if (n >= from && find(row_at(n))) visit(at);
+    }
+  };
+  if constexpr (V::kMask < 0) {
+    go_through(first, end, [](int64 row) OG_INLINED { return row; });
+  } else {  // The visible rows are listed first, without a branch that the mask would make unpredictable.
+    constexpr int kRoom = 1024;
+    int64 visible[kRoom];
+    for (int64 row = first, count = 0; row < end; count = 0) {
+      for (; row < end && count < kRoom; ++row)
+        visible[count] = row, count += start[V::kMask][row * outermost.stride[V::kMask]] != 0;
+      go_through(0, count, [&](int64 n) OG_INLINED { return visible[n]; });
+    }
   }
 }
 

@@ -7,11 +7,13 @@ namespace og {
 
 INLINE int64 part_end(int64 begin, int64 size) { return size < begin + kPart ? size : begin + kPart; }
 
-// The elements in each of a sparse gradient's rows.
+// The elements in each of a sparse gradient's rows, or under each element of a mask.
 template <class V>
 INLINE int64 row_width(const Axis<V>* axes, int rank) {
   int64 width = 1;
-  for (int a = 0; a + 1 < rank; ++a) width *= axes[a].extent;
+  for (int a = 0; a + 1 < rank; width *= axes[a++].extent)
+    if constexpr (V::kMask >= 0)
+      if (axes[a].stride[V::kMask]) break;
   return width;
 }
 
@@ -36,7 +38,8 @@ INLINE void for_each_run(char* const (&start)[V::kOperands], int64 begin, int64 
                          const Selection* rows, bool any_order, Visit visit) {
   const int64 end = part_end(begin, size);
   const int straight = rank - (V::kAddressing == kRows);  // the axes that have a stride
-  const bool across = any_order && straight > 1 && axes[0].extent < 16 && axes[0].extent < axes[1].extent;
+  constexpr bool kMayCross = !V::kModulus && V::kMask < 0;  // A run may part no complex number, nor span a mask's rows.
+  const bool across = kMayCross && any_order && straight > 1 && axes[0].extent < minimum(axes[1].extent, 16ll);
   const int64 pitch = across ? axes[0].extent : 1, extent = straight ? axes[across].extent : 1;
   int64 strides[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) strides[k] = rank ? axes[across].stride[k] : item_size<V>(k);

@@ -49,6 +49,10 @@ struct Mark {
 
   long bytes() const { return length * sizeof(int64); }
 
+  bool is(Object* known) const {
+    return bytes() == PyBytes_Size(known) && !__builtin_memcmp(words, PyBytes_AsString(known), bytes());
+  }
+
   bool read(Object* object) {
     if (object->type != array_type) return read_tensor(object);
     const Array& array = *static_cast<const Array*>(object);
@@ -99,7 +103,8 @@ BUILTIN(og_scan) {
     if (object->type == array_type) words += 2 * static_cast<const Array*>(object)->rank;
     else if (!is_none(object)) return none();
   }
-  Object *places = PyBytes_FromStringAndSize(nullptr, 8 * count), *marks = PyBytes_FromStringAndSize(nullptr, 8 * words);
+  Object* places = PyBytes_FromStringAndSize(nullptr, 8 * count);
+  Object* marks = PyBytes_FromStringAndSize(nullptr, 8 * words);
   if (!places || !marks) return Py_DecRef(places), Py_DecRef(marks), nullptr;
   int64 *addresses = contents<int64>(places), *out = contents<int64>(marks);
   for (long i = 0; i < count; ++i) {
@@ -136,8 +141,7 @@ BUILTIN(og_compare) {
     Object *object = PyTuple_GetItem(arguments[0], i), *known = PyList_GetItem(arguments[1], i);
     if (!known) return Py_DecRef(found), nullptr;
     Mark mark;
-    const bool alike = !is_none(object) && !is_none(known) && mark.read(object) && mark.bytes() == PyBytes_Size(known) &&
-                       !__builtin_memcmp(mark.words, PyBytes_AsString(known), mark.bytes());
+    const bool alike = !is_none(object) && !is_none(known) && mark.read(object) && mark.is(known);
     contents<int64>(places)[i] = alike ? mark.address : kAbsent;
     PyList_SetItem(present, i, alike ? new_reference(PyList_GetItem(arguments[2], i)) : none());
     if (alike || is_none(object)) continue;

@@ -7,7 +7,7 @@ namespace og {
 // Whether the gradient is adjacent along the second axis, so that each run would fetch all its lines anew.
 template <class V>
 INLINE bool transposed(const Axis<V>* axes, int rank) {
-  return V::kAddressing != kRows && rank > 1 && axes[1].stride[kGrad] == item_size<V>(kGrad) &&
+  return V::kAddressing != kRows && !V::kModulus && rank > 1 && axes[1].stride[kGrad] == item_size<V>(kGrad) &&
          axes[0].extent >= 64 && axes[1].extent >= 16;
 }
 

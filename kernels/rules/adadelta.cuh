@@ -11,11 +11,12 @@ struct Adadelta {
     eps = options.eps;
   }
 
-  INLINE T operator()(T grad, T& square_avg, T& acc_delta) const {
-    square_avg = fma(one_minus_rho * grad, grad, rho * square_avg);
+  template <class G>  // T, or Complex<T>
+  INLINE G operator()(G grad, T& square_avg, T& acc_delta) const {
+    square_avg = add_square(rho * square_avg, one_minus_rho, grad);
     // One root of the ratio would be cheaper, but the ratio underflows for large gradients.
-    const T delta = grad * (sqrt(acc_delta + eps) / sqrt(square_avg + eps));
-    acc_delta = fma(one_minus_rho * delta, delta, rho * acc_delta);
+    const G delta = grad * (sqrt(acc_delta + eps) / sqrt(square_avg + eps));
+    acc_delta = add_square(rho * acc_delta, one_minus_rho, delta);
     return lr * delta;
   }
 };

@@ -10,8 +10,9 @@ struct Adagrad {
     eps_outside = options.eps_in_sqrt ? 0 : options.eps;
   }
 
-  INLINE T operator()(T grad, T& sum) const {
-    sum = fma(grad, grad, sum);
+  template <class G>  // T, or Complex<T>
+  INLINE G operator()(G grad, T& sum) const {
+    sum = add_square(sum, grad);
     return lr * (grad / (sqrt(sum + eps_inside) + eps_outside));
   }
 };

@@ -17,9 +17,10 @@ struct Adam {
     eps = options.eps_hat ? options.eps : options.eps * root_c2;
   }
 
-  INLINE T operator()(T grad, T& exp_avg, T& exp_avg_sq, T& max_exp_avg_sq) const {
+  template <class G>  // T, or Complex<T>
+  INLINE G operator()(G grad, G& exp_avg, T& exp_avg_sq, T& max_exp_avg_sq) const {
     exp_avg = fma(one_minus_beta1, grad, beta1 * exp_avg);
-    exp_avg_sq = fma(one_minus_beta2 * grad, grad, beta2 * exp_avg_sq);
+    exp_avg_sq = add_square(beta2 * exp_avg_sq, one_minus_beta2, grad);
     if (kAmsgrad) max_exp_avg_sq = maximum(max_exp_avg_sq, exp_avg_sq);
     return step_size * (exp_avg / (sqrt(kAmsgrad ? max_exp_avg_sq : exp_avg_sq) + eps));
   }

@@ -14,15 +14,16 @@ struct RMSprop {
     momentum = options.momentum;
   }
 
-  INLINE T operator()(T grad, T& square_avg, T& momentum_buffer, T& grad_avg) const {
-    square_avg = fma(one_minus_rho * grad, grad, rho * square_avg);
+  template <class G>  // T, or Complex<T>
+  INLINE G operator()(G grad, T& square_avg, G& momentum_buffer, G& grad_avg) const {
+    square_avg = add_square(rho * square_avg, one_minus_rho, grad);
     T variance = square_avg;
     if (kCentered) {
       grad_avg = fma(one_minus_rho, grad, rho * grad_avg);
       // Rounding can take the difference below zero when the gradient is steady.
-      variance = maximum(fma(-grad_avg, grad_avg, square_avg), T(0));
+      variance = maximum(add_square(square_avg, T(-1), grad_avg), T(0));
     }
-    T direction = lr_inside * (grad / (sqrt(variance + eps_inside) + eps_outside));
+    G direction = lr_inside * (grad / (sqrt(variance + eps_inside) + eps_outside));
     if (kMomentum) direction = momentum_buffer = fma(momentum, momentum_buffer, direction);
     return lr_outside * direction;
   }

@@ -1,3 +1,5 @@
 """Takes the caller's arrays in, and describes them for the other layers."""
 
-from .descriptors import Rows as Rows  # Pickles know it by this path.
+# Pickles know them by this path.
+from .descriptors import Masked as Masked
+from .descriptors import Rows as Rows

@@ -35,9 +35,9 @@ class Rows:
     Parameters
     ----------
     indices
-        A 1-d array of int32 or int64. Repeated indices are summed first, in float64 and in a fixed order.
+        An array of integers, of any shape. Repeated indices are summed first, in float64 and in a fixed order.
     values
-        A row for each index, on the same device.
+        A row for each index, on the same device: its shape is that of the indices, and then that of a row.
     unique
         Promises valid and distinct indices, which saves a sort and a wait for the device. If the
         promise is broken, invalid rows are passed over and repeated ones get an unspecified result.
@@ -56,13 +56,38 @@ class Rows:
     unique: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Masked:
+    """A gradient of which only a part counts. The rest of the weights and state is neither read nor written.
+
+    Parameters
+    ----------
+    grad
+        A gradient of the parameter's shape. What is hidden counts for neither the norm nor the check for inf and NaN.
+    mask
+        A boolean array over the leading axes, on the same device, which is True where the parameter is stepped.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> points = np.zeros((3, 2))
+    >>> og.SGD(points, lr=1).step(og.Masked(np.ones((3, 2)), np.array([True, False, True])))
+    >>> points[:, 0]
+    array([-1.,  0., -1.])
+    """
+
+    grad: Array
+    mask: Array
+
+
 class Selection(NamedTuple):
-    """The descriptor of a sparse gradient's indices."""
+    """The descriptor of a sparse gradient's indices, or of a mask."""
 
     indices: Array
     layout: Layout
     address: int
     unique: bool
+    masks: bool = False
 
 
 class Descriptors(NamedTuple):
@@ -71,7 +96,7 @@ class Descriptors(NamedTuple):
     owners: Sequence[Array]
     layouts: list[Layout | None]
     addresses: Sequence[int]
-    #: By position, the indices of those arrays that are the values of `Rows`.
+    #: By position, the indices of those arrays that are the values of `Rows`, and the masks of `Masked` ones.
     selections: Mapping[int, Selection] = {}
 
     def split(self, at: int) -> tuple[Descriptors, Descriptors]:
@@ -102,7 +127,7 @@ def describe(
     """Describe arrays without copying them. Refuse what is no array, or is written but read-only.
 
     A NumPy scalar becomes a 0-d array on the device of the other arrays, or of those `beside` them.
-    The first `grads` arrays may be `Rows`.
+    The first `grads` arrays may be `Rows` or `Masked`.
     """
     if _plain_gpu_types.issuperset(map(type, arrays)):
         layouts: list[Layout | None] = []
@@ -141,10 +166,15 @@ def _read_layouts(arrays: tuple[Array, ...], key: bytes, scans: scan.Scans) -> t
 def _describe_others(
     arrays: Sequence[Array], label: Label, written: Callable[[int], bool], beside: Sequence[Array], grads: int
 ) -> Descriptors:
-    if sparse := {at: rows for at, rows in enumerate(arrays[:grads]) if isinstance(rows, Rows)}:
+    if sparse := {at: rows for at, rows in enumerate(arrays[:grads]) if isinstance(rows, Rows | Masked)}:
         selections = {at: _select(rows, label(at)) for at, rows in sparse.items()}
-        values = [sparse[at].values if at in sparse else array for at, array in enumerate(arrays)]
+        values = [_values_of(x) if at in sparse else x for at, x in enumerate(arrays)]
         found = describe(values, label, written, beside)
+        for at, rows in selections.items():
+            if not rows.masks and len(rows.layout[0]) > 1 and rows.unique:  # Only views can be stepped as they are.
+                selections[at] = rows._replace(
+                    unique=rows.indices.flags.c_contiguous and found.owners[at].flags.c_contiguous
+                )
         return found._replace(owners=list(found.owners), selections=selections)
     owners, scalars = list(arrays), []
     for at, given in enumerate(arrays):
@@ -171,10 +201,17 @@ def _describe_others(
     )
 
 
-def _select(rows: Rows, name: str) -> Selection:
-    for part in ("indices", "values"):
+def _values_of(part: Rows | Masked) -> Array:
+    return part.values if isinstance(part, Rows) else part.grad
+
+
+def _select(rows: Rows | Masked, name: str) -> Selection:
+    for part in ("indices", "values") if isinstance(rows, Rows) else ("grad", "mask"):
         if not is_array(found := getattr(rows, part)):
-            raise TypeError(f"{name}: expected the {part} of Rows to be an array, found {type(found).__name__}")
+            whole = type(rows).__name__
+            raise TypeError(f"{name}: expected the {part} of {whole} to be an array, found {type(found).__name__}")
+    if isinstance(rows, Masked):
+        return Selection(*describe_one(rows.mask, f"mask of {name}"), unique=True, masks=True)
     if not isinstance(rows.unique, bool | np.bool_):
         raise TypeError(f"{name}: expected unique to be True or False, found {rows.unique!r}")
     return Selection(*describe_one(rows.indices, f"indices of {name}"), bool(rows.unique))

@@ -48,3 +48,9 @@ def reach(layout: Layout) -> tuple[int, int]:
 def inner_to_outer(layout: Layout) -> list[int]:
     strides = layout[1]
     return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
+
+
+def spread(layout: Layout, shape: tuple[int, ...], leading: bool = False) -> Layout:
+    """The layout broadcast to a shape. Its axes are the last of that shape, or else the `leading` ones."""
+    strides, lacking = [s * (n > 1) for n, s in zip(*layout[:2], strict=True)], [0] * (len(shape) - len(layout[0]))
+    return shape, tuple(strides + lacking if leading else lacking + strides), layout[2], layout[3]

@@ -16,9 +16,7 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
         expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
         raise ValueError(f"backend: expected {expected} for arrays on {device_name(device)}, found {name!r}")
     if device != HOST:
-        from .cuda.backend import CudaBackend
-
-        return CudaBackend(device)
+        return for_copies(device)
     if name == "numpy":
         if rule.formula is None:
             raise ValueError(f"backend: expected 'native', since {rule.name} has no NumPy formula; found 'numpy'")
@@ -26,3 +24,12 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
     from .native.backend import NativeBackend
 
     return NativeBackend(required=name == "native" or rule.formula is None)
+
+
+def for_copies(device: int) -> Backend:
+    """One that need not take any step, and so compiles nothing."""
+    if device == HOST:
+        return NumpyBackend(HOST)
+    from .cuda.backend import CudaBackend
+
+    return CudaBackend(device)

@@ -10,13 +10,14 @@ from functools import cache
 from pathlib import Path
 
 from ..arrays.dtypes import REALS, named
-from ..plan.operands import GRAD, PARAM
+from ..plan.operands import GRAD, PARAM, SPREAD
 from ..plan.planner import Variant
 from ..source import KERNELS
 from .base import used_bits
 
 C_TYPES = {"float32": "float", "float64": "double", "float16": "og::Float16", "bfloat16": "og::BFloat16"}
 C_TYPES |= {"int8": "signed char", "uint8": "unsigned char", "int16": "short", "uint16": "unsigned short"}
+C_TYPES |= {"bool": "bool"}
 
 # <math.h> takes the host longer than all the rest, so built-in rules do without. The pragmas catch a missing return.
 _BEFORE_USERS_RULE = """#ifdef __CUDACC__
@@ -57,23 +58,29 @@ def _declare(variant: Variant) -> str:
     stored = [f"{types[k]}, {types[companions[k]]}" if k in companions else types[k] for k in types]
     formats = ", ".join(f"og::{each.format.struct}<{kinds}>" for each, kinds in zip(table, stored, strict=True))
     dtypes = {table[k].dtype for k in variant.walked}
+    rate, low, high = (k if k >= 0 and variant.has(k) else -1 for k in (table.row("option", name) for name in SPREAD))
+    addressed = {*variant.present} - {*table.scalars, (mask := table.row("mask", "mask"))}
+    halved = [k for k, each in enumerate(table) if each.halved]
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
   using Grad = {types[GRAD]};
+  using Weight = {types[PARAM]};
   using Rule = og::rules::{rule.struct}<T{switches}>;
   struct Options {{ double {options}; }};
   template <int k> using Format = og::Nth<k, {formats}>;
   static INLINE constexpr int size(int k) {{ return {_cases(sizes)}0; }}
   static INLINE constexpr int companion(int k) {{ return {_cases(companions)}k; }}
   static INLINE constexpr bool has(int k) {{ return {_bits(variant.walked)} >> k & 1; }}
-  static INLINE constexpr bool is_addressed(int k) {{ return {_bits({*variant.present} - {*table.scalars})} >> k & 1; }}
+  static INLINE constexpr bool is_addressed(int k) {{ return {_bits(addressed)} >> k & 1; }}
+  static INLINE constexpr bool is_halved(int k) {{ return {_bits(halved)} >> k & 1; }}
   static constexpr unsigned kWritten = {_bits(k for k in variant.present if table[k].written)};
   static constexpr int kUsed = {used_bits(variant)};
   static constexpr int kOperands = {len(table) + variant.noisy}, kIndex = {len(table) if variant.noisy else -1};
   static constexpr int kScalars = {[*table.scalars, table.average][0]}, kAverage = {table.average};
+  static constexpr int kRate = {rate}, kLow = {low}, kHigh = {high}, kMask = {mask};
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
-  static constexpr bool kTrial = {variant.trial:d}, kScaled = {variant.scaled:d};
+  static constexpr bool kTrial = {variant.trial:d}, kScaled = {variant.scaled:d}, kModulus = {variant.modulus:d};
   static constexpr bool kHasFloat16 = {"float16" in dtypes:d}, kAllBFloat16 = {dtypes == {"bfloat16"}:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};

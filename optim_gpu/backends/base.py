@@ -101,6 +101,10 @@ class Backend(ABC):
         `beside` may give for each the address of the weights that it will be stepped with.
         """
 
+    def aligned(self, array: Array) -> Array:
+        """The array, or a copy if the array module's own operations could not read it."""
+        return array
+
     def copy(self, target: Array, source: Array) -> None:
         target[...] = source
 

@@ -43,7 +43,7 @@ def batch(plan: Plan, variant: Variant, sparse: list[int], chunk: int, part: int
 
 
 def header(params: int, bookkeeping: Bookkeeping, places: Sequence[int] = (0,) * 5) -> bytes:
-    """`places` has the addresses of the factors, the selections, the squares, the arrivals and the trial's sums."""
+    """`places` has the addresses of the tables: by key, selections, squares, arrivals, and the trial's sums."""
     counts, skip_nonfinite, grad_norm, skipped, scaling, found_inf, combine, count_places = bookkeeping
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
     guard = (skip_nonfinite, _address(found_inf), _address(grad_norm), _address(skipped), *scaler)
@@ -54,9 +54,12 @@ def selection_rows(grads: Descriptors, params: list[int]) -> bytes:
     words: list[int] = []
     for param in params:
         rows, values = grads.selections.get(param), grads.layouts[param]
-        words += (
-            (real_size(values), rows.address, *rows.layout[1], rows.layout[2].itemsize) if rows and values else [0] * 4
-        )
+        if rows and values:
+            _, strides, dtype, _ = rows.layout
+            item = -dtype.itemsize if dtype.kind == "u" and dtype.itemsize < 8 else dtype.itemsize
+            words += real_size(values), rows.address, 0 if rows.masks else strides[0], item
+        else:
+            words += [0] * 4
     return packed(words)
 
 

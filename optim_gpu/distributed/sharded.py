@@ -10,6 +10,7 @@ import numpy as np
 
 from ..arrays.descriptors import HOST, Array, copy_beside, is_array
 from ..arrays.layouts import c_order, is_aligned
+from ..engine.by_key import LABELS
 from ..engine.groups import Group, as_given
 from ..engine.parameters import Grads, Params, split_groups
 from ..engine.state import ParamState
@@ -69,6 +70,8 @@ class Sharded:
             groups = split_groups(params)
             #: It takes no step, and so no memory. It checks the whole arrays, and zeroes them.
             self._whole = optimizer(groups, grads=grads, **options | {"grad_scale": None})
+            if not self._whole.state:
+                raise ValueError("params: expected at least one array in Sharded, found none")
             on_gpu = engine_of(self._whole).backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)
             self._agree_on_arrays()
@@ -137,7 +140,7 @@ class Sharded:
             for at in given.selections:
                 key = engine.params.keys[at]
                 raise ValueError(
-                    f"gradient of parameter {key!r}: expected a dense one, since Sharded cannot divide Rows"
+                    f"gradient of parameter {key!r}: expected a dense one, since Sharded cannot divide Rows or Masked"
                 )
             absent = [key for key, grad in zip(engine.params.keys, given.owners, strict=True) if grad is None]
             self._ranks.agree([("the parameters without a gradient", absent), *_options(self._own)])
@@ -308,7 +311,13 @@ def _options(optimizer: Optimizer) -> list[tuple[str, Any]]:
     ]
     for number, group in enumerate(params.groups):
         options = {**vars(group.options), "lr": plain(group.options.lr)}
-        if isinstance(group.view.get("lr_mult"), Mapping):
-            options["lr_mult"] = group.listed_factors()
+        if group.own.arrays:
+            raise ValueError(
+                f"{LABELS[next(iter(group.own.arrays))[0]]}: expected numbers, since Sharded cannot divide an array"
+            )
+        if "lr_mult" in group.watched:
+            options["lr_mult"] = [group.own.factors.get(key, 1.0) for key in group.keys]
+        if group.own.limits:
+            options["bounds"] = [group.own.limits.get(key) for key in group.keys]
         facts += [(f"{name} of param_groups[{number}]", value) for name, value in options.items()]
     return facts

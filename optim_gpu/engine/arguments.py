@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import NoneType
@@ -11,14 +11,15 @@ from typing import TypeAlias
 import numpy as np
 
 from ..arrays.descriptors import Array, Label, Layout
-from ..arrays.dtypes import computed, named
+from ..arrays.dtypes import computed, named, real_type
 from ..formats.plain import PLAIN
 from ..formats.table import WEIGHT_FORMATS, state_format, stored_as
 from ..options.table import Switches
 from ..plan.checks import check_state_dtype
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of
 from ..plan.planner import lead_of
-from ..rule import Options, Rule
+from ..plan.settings import Settings
+from ..rule import Rule
 
 #: One array, or a list with one for each parameter.
 Arrays: TypeAlias = Array | Sequence[Array]
@@ -93,10 +94,12 @@ def _in_lists(names: tuple[str, ...], count: int, at: int) -> str:
     return f"{names[at // count]}[{at % count}]"
 
 
-def check_weightless(options: Options) -> None:
-    coupled = options.weight_decay and not options.decoupled_weight_decay
-    averaged = options.ema_decay is not None
-    for name, on in (("weight_decay", coupled), ("bounds", options.bounds), ("ema_decay", averaged)):
+def check_weightless(settings: Settings, spread: Collection[str] = ()) -> None:
+    """`spread` names the options that are arrays."""
+    options = settings.options
+    needs = {"weight_decay": options.weight_decay and not options.decoupled_weight_decay, "bounds": options.bounds}
+    needs |= {"ema_decay": options.ema_decay is not None, "complex_mode": settings.switches.modulus}
+    for name, on in (needs | dict.fromkeys(spread, True)).items():
         if on:
             raise ValueError(f"param: expected the weights, which {name} needs; found None")
 
@@ -112,5 +115,6 @@ def check_formats(arguments: Arguments, arrays: Sequence[Layout | None], label: 
     told = (stored_as(dtype.name).dtype for k, dtype in dtypes.items() if k != table.average and usual == np.float32)
     compact = state_format(asked).dtype if asked else next(filter(None, told), None)
     for k, dtype in dtypes.items():
-        if dtype != (expected := named(compact) if compact and k != table.average else usual):
+        own = real_type(usual) if arguments.switches.modulus and table[k].name in arguments.rule.squares else usual
+        if dtype != (expected := named(compact) if compact and k != table.average else own):
             raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")

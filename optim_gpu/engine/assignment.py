@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from ..arrays.descriptors import is_array
 from ..errors import FixedOptionError
 from ..options.checks import check_scale
-from ..options.table import FIXED, OUTSIDE_GROUPS
+from ..options.table import OUTSIDE_GROUPS
 from ..plan.settings import common_settings
 from ..scaler import LossScaler
+from .by_key import narrowed, with_known_keys
+from .edits import Edits
 from .engine import Engine
-from .groups import check_factors, scheduled_value
+from .parameters import Parameters
+from .scheduling import is_scheduled, scheduled_value
 
 
 def option(engine: Engine, name: str) -> Any:
     """The first group's value, which for a schedule is the next step's."""
+    value = _as_given(engine, name)
+    return scheduled_value(engine.rule, name, value, engine.state.calls) if is_scheduled(value) else value
+
+
+def _as_given(engine: Engine, name: str) -> Any:
     if name in OUTSIDE_GROUPS:
         return engine.grad_scale if name == "grad_scale" else engine.skip_nonfinite
-    view = engine.params.groups[0].view
+    view = engine.params.groups[0].view if engine.params.groups else engine.params.inherited()
     if name not in view:  # It was deleted, which restores its default.
         engine.refresh()
-    return scheduled_value(name, view[name], engine.state.calls) if callable(view[name]) else view[name]
+    return view[name]
 
 
 def assign(engine: Engine, name: str, value: Any) -> None:
-    """Set every group's value. Groups that are added later take it only if it must be the same in all."""
+    """Set every group's value. Later groups take it only if it must be the same in all, or if there is none yet."""
     params, store = engine.params, engine.state
-    if name in FIXED:
+    if name in engine.rule.fixed:
         raise FixedOptionError.of(name)
     if name == "grad_scale" and value is engine.grad_scale and (store.scaler or is_array(value)):
         return  # as after `opt.grad_scale *= 2`
@@ -42,24 +49,27 @@ def assign(engine: Engine, name: str, value: Any) -> None:
 
     scale, skips, defaults = engine.grad_scale, engine.skip_nonfinite, params.defaults
     if name == "grad_scale":
-        scale = None if value is None else check_scale(value, params.device)
+        scale = value if value is None or callable(value) else check_scale(value, params.device)
         if scale is not None and params.common.switches.scaled:  # No switch changes.
-            store.grad_scale = scale
-            return engine.updates.take_scale()
+            return _set_scale(engine, scale)
     elif name == "skip_nonfinite":
         skips = value
     elif name in ("clip_norm", "clip_scope"):
-        clipping = {each: option(engine, each) for each in ("clip_norm", "clip_scope")} | {name: value}
+        clipping = {each: _as_given(engine, each) for each in ("clip_norm", "clip_scope")} | {name: value}
         defaults = defaults | (clipping if name == "clip_scope" else {name: value})
+    elif not params.groups:
+        defaults = defaults | {name: value}
     common = common_settings(engine.rule, defaults, scale, skips)
-    edits = _edits(engine, name, value)
+    if not params.groups:
+        defaults = Parameters(common, [], defaults, Edits(), params.device).defaults
+    value = with_known_keys(name, value, params.keys, "this optimizer")
+    edits = [{} if name in OUTSIDE_GROUPS else {name: narrowed(name, value, group.keys)} for group in params.groups]
     for group, edit in zip(params.groups, edits, strict=True):
         with group.named_in_errors():
             group.check(common, {**group.view, **edit}, params.device)
 
     if name == "grad_scale":
-        store.grad_scale = 1.0 if scale is None else scale
-        engine.updates.take_scale()
+        _set_scale(engine, scale)
     params.common, params.defaults = common, defaults
     params.edits.groups.update(range(len(params.groups)))
     for group, edit in zip(params.groups, edits, strict=True):
@@ -67,10 +77,8 @@ def assign(engine: Engine, name: str, value: Any) -> None:
         group.view.update(edit)
 
 
-def _edits(engine: Engine, name: str, value: Any) -> list[dict[str, Any]]:
-    """What each group takes."""
-    params = engine.params
-    if name == "lr_mult" and isinstance(value, Mapping):
-        factors = check_factors(value, params.keys, "this optimizer")
-        return [{name: {key: factors[key] for key in group.keys if key in factors}} for group in params.groups]
-    return [{} if name in OUTSIDE_GROUPS else {name: value}] * len(params.groups)
+def _set_scale(engine: Engine, scale: Any) -> None:
+    store = engine.state
+    store.scale_schedule = scale if callable(scale) else None
+    store.grad_scale = 1.0 if scale is None or callable(scale) else scale
+    engine.updates.take_scale()

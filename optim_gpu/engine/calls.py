@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import backends
 from ..arrays.changes import differing
 from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array
+from ..arrays.dtypes import real_type
 from ..backends.base import Backend, Bookkeeping, Call
 from ..options.checks import Rate, check_rate, check_scale, check_step
 from ..options.table import DEFAULT
 from ..plan import sparse
 from ..plan.checks import check_array, check_bounds, check_match, check_scalar
-from ..plan.operands import GRAD, PARAM, UPDATE, operands_of
+from ..plan.operands import GRAD, PARAM, UPDATE, operands_of, with_options
 from ..plan.overlap import Interval, apartness, check_disjoint, reaches
-from ..plan.planner import RowsLayout, lead_of, make_plan
+from ..plan.planner import lead_of, make_plan
 from ..plan.settings import LATER_STEP, Settings, StepValues, settle
 from ..plan.values import Values
 from ..rule import Rule
 from .arguments import Arguments, Arrays, arguments_of, check_formats, check_weightless, flatten, without
+from .by_key import LABELS, PARTS, for_all, has_arrays, parts_of, resolved
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 Step: TypeAlias = int | Array | None
@@ -40,7 +42,7 @@ class _Checked(NamedTuple):
     """What follows from a call's layouts."""
 
     backend: Backend
-    call: Call | None  #: None for `Rows`, whose sums decide the plan
+    call: Call | None  #: None for `Rows` and `Masked`, which are planned at each call
     spans: list[Interval]
     written: list[bool]
     noisy: list[int]  #: the parameters that are rounded stochastically
@@ -51,7 +53,17 @@ def settled(rule: Rule, options: dict[str, Any]) -> Settings:
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
-    return settle(rule, {"rounding": "nearest"} | options)
+    spread = {name: for_all(name, value) for name, value in spread_in(options).items()}
+    return settle(rule, {"rounding": "nearest"} | options | spread)
+
+
+def spread_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`lr_mult` and `bounds`, if they have arrays. A function has no keys, so a dict is left to be refused."""
+    given = {name: options[name] for name in PARTS if name in options and type(options[name]) is not float}
+    plain = {
+        x: value for x, value in given.items() if not any(isinstance(part, Mapping) for part in parts_of(x, value))
+    }
+    return {name: value for name, value in plain.items() if has_arrays(name, value)}
 
 
 def step_values(settings: Settings, lr: Rate, scale: Any, step: Step, device: int, noisy: bool) -> StepValues:
@@ -71,7 +83,13 @@ def _lacking_step(settings: Settings) -> TypeError:
 
 
 def check_and_step(
-    settings: Settings, operands: tuple[Arrays, ...], step: Step, lr: Rate, scale: Any, backend: str | None
+    settings: Settings,
+    operands: tuple[Arrays, ...],
+    step: Step,
+    lr: Rate,
+    scale: Any,
+    backend: str | None,
+    spread: Mapping[str, Any],
 ) -> Repeatable | None:
     """`operands` is the gradient, the weights, `update_out`, each state and the average."""
     if step is None and settings.needs_step:
@@ -79,7 +97,7 @@ def check_and_step(
     arguments = arguments_of(settings.rule, settings.switches, scale is not None, backend, *map(type, operands))
     flat: Sequence[Array] = without(operands, arguments.unused)
     if flat[PARAM] is None:
-        check_weightless(settings.options)
+        check_weightless(settings, spread)
     count = len(flat[GRAD]) if arguments.listed else 1
     label, zero_grad = arguments.label(count), arguments.switches.zero_grad
     flat = flatten(flat, arguments.names) if arguments.listed else flat
@@ -97,13 +115,17 @@ def check_and_step(
     noisy = any(arrays.layouts[at] for at in rounded)
     values = step_values(settings, lr, scale, step, chosen.device, noisy)
     if settings.options.bounds:
-        check_bounds(settings.options.bounds, arrays.layouts[count : 2 * count], label, first=count)
+        check_bounds(
+            settings.options.bounds, arrays.layouts[count : 2 * count], label, count, settings.switches.modulus
+        )
     if not all(arrays.layouts[:count]):
         spans = [span for span in spans if arrays.layouts[span[2]]]
     unshared = spans if operands[UPDATE] is None or zero_grad else _without_overwritten_grads(spans, arrays, count)
     check_disjoint(arrays, unshared, written, label)
-    if call is None:
-        _step_rows(arguments, chosen, arrays, values, written)
+    if call is None or spread:
+        _plan_and_step(
+            arguments, chosen, arrays, values, written, _spread_arrays(spread, settings, arrays, count, written, label)
+        )
         return None
     call(arrays.owners, arrays.addresses, values)
     if arguments.listed:
@@ -112,10 +134,36 @@ def check_and_step(
     return Repeatable(call, are_apart, chosen.device, noisy)
 
 
-def _step_rows(
-    arguments: Arguments, backend: Backend, arrays: Descriptors, values: StepValues, written: list[bool]
+def _spread_arrays(
+    options: Mapping[str, Any], settings: Settings, arrays: Descriptors, count: int, written: list[bool], label: Label
+) -> dict[tuple[str, int], Array]:
+    """By operand and position. As for `lr`, the values of a GPU's arrays are not read, which would wait for it."""
+    if not options:
+        return {}
+    params: Any = {at: arrays.layouts[count + at] for at in range(count) if arrays.layouts[at]}
+    on_host = all(layout[3] == HOST for layout in params.values())
+    found: Any = resolved(options, params, settings.switches.modulus, None, read=on_host).arrays
+    distinct = {id(given): (LABELS[row], array) for (row, _), (given, array) in found.items()}.values()
+    names, read = [name for name, _ in distinct], describe([array for _, array in distinct], str, lambda _: False)
+    every, size = arrays.followed_by(read), len(arrays.layouts)
+    spans = [span for span in reaches(every.layouts) if span[2] >= count or written[span[2]]]
+    check_disjoint(
+        every, spans, written + [False] * len(names), lambda at: label(at) if at < size else names[at - size]
+    )
+    return {place: array for place, (_, array) in found.items()}
+
+
+def _plan_and_step(
+    arguments: Arguments,
+    backend: Backend,
+    arrays: Descriptors,
+    values: StepValues,
+    written: list[bool],
+    spread: Mapping[tuple[str, int], Array],
 ) -> None:
+    """For a call whose plan depends on more than the layouts of its arguments."""
     original, targets = arrays.split(count := len(arrays.layouts) // len(arguments.names))
+    targets = with_options(arguments.rule, targets, count, spread) if spread else targets
     with backend.active():
         grads = sparse.distinct(original, targets.layouts, backend.coalesce, arguments.label(count))
         plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, [arguments.switches])
@@ -134,7 +182,7 @@ def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
 def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
     for at in arrays.selections:
         if arrays.layouts[UPDATE * count + at]:
-            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows")
+            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows or Masked")
     sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
 
 
@@ -154,12 +202,14 @@ def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int)
             check_scalar(layout, label, at)
         elif layout and layouts[at % count] and at not in rows:
             lead = lead_of(table.elementwise(layouts[at % count :: count]))
+            if arguments.switches.modulus and table[at // count].name in arguments.rule.squares:
+                lead = (*lead[:2], real_type(lead[2]), lead[3])
             check_match(layout, lead, label, at)
     for at in range(count):
         if layouts[at]:
             check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
     backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
-    grads = [RowsLayout(each) if each and at in rows else each for at, each in enumerate(layouts[:count])]
+    grads = [layouts[count + at] if at in rows else each for at, each in enumerate(layouts[:count])]
     plan = make_plan(arguments.rule, grads, layouts[count:], switches)
     noisy = [at for variant, slots in plan.batches.items() if variant.noisy for at in slots[:, 0].tolist()]
     return _Checked(backend, None if rows else backend.stateless(plan), reaches(layouts), written, noisy)

@@ -19,14 +19,15 @@ class Edits:
     def __init__(self) -> None:
         self.options: Journal = defaultdict(dict)
         self.factors: Journal = defaultdict(dict)  #: in an `lr_mult` by key
+        self.limits: Journal = defaultdict(dict)  #: in a side of `bounds` by key
         self.groups: set[int] = set()  #: those that must be checked as a whole
         self.locked = False
 
     def __bool__(self) -> bool:
-        return bool(self.options or self.factors or self.groups)
+        return bool(self.options or self.factors or self.limits or self.groups)
 
     def clear(self) -> None:
-        for each in (self.options, self.factors, self.groups):
+        for each in (self.options, self.factors, self.limits, self.groups):
             each.clear()
 
     def check(self) -> None:
@@ -38,7 +39,7 @@ class Edits:
 
 
 class WatchedDict(dict[Any, Any]):
-    """A group's options, or its `lr_mult` by key."""
+    """A group's options, or one of their dicts by key."""
 
     __slots__ = ("_edits", "_journal", "_number")
 

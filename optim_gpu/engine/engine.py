@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -10,20 +11,22 @@ from typing import Any
 from ..arrays.changes import Tracker, tracker_for
 from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Label, Layout, describe, packed
 from ..backends.base import Bookkeeping, Program
-from ..errors import CaptureError
+from ..errors import AveragedError, CaptureError
 from ..formats.table import state_format
 from ..options.checks import check_rate, check_scale
-from ..options.table import Switches
+from ..options.table import Schedule, Switches
 from ..plan import sparse
-from ..plan.checks import check_array, check_match
-from ..plan.operands import operands_of
-from ..plan.overlap import Occupied, spans_of
+from ..plan.checks import check_array, check_match, check_spread
+from ..plan.operands import operands_of, with_options
+from ..plan.overlap import Occupied, Spans, spans_of
 from ..plan.planner import RowsLayout, make_plan
 from ..rule import AVERAGE
 from ..scaler import LossScaler
+from .by_key import LABELS
 from .parameters import Grads, Parameters
 from .programs import Programs
 from .state import StateStore
+from .storage import kept_layouts, needed_names
 from .targets import Targets
 from .updates import Updates
 
@@ -38,6 +41,8 @@ class Engine:
         self.rule, self.backend = state.rule, state.backend
         #: What a graph replays. No other gradients may pass through its tables.
         self._captured: Program | None = None
+        self.averaging = False  #: whether the weights hold their average
+        state.engine = weakref.ref(self)
         self.restart(params)
         with self.backend.active():
             grads = _absent(len(params.keys)) if bound is None else self._describe(bound, self.written)
@@ -49,7 +54,6 @@ class Engine:
         self.params, self.state.positions = params, params.positions
         self.updates = Updates(params, self.state)
         self._forget_plan()
-        self._forget_targets()
 
     def _forget_plan(self) -> None:
         self._programs: Programs | None = None
@@ -57,6 +61,7 @@ class Engine:
         self._ready: Program | None = None
         for name in ("written", "measured", "_exclusive", "_tracker"):
             vars(self).pop(name, None)
+        self._forget_targets()
 
     def _forget_targets(self) -> None:
         #: For `zero`, with the positions that have had `Rows`, whose values it plans as a dense gradient.
@@ -86,9 +91,12 @@ class Engine:
         return Targets(self.params, self.state)
 
     @property
-    def grad_scale(self) -> float | Array | LossScaler | None:
+    def grad_scale(self) -> float | Array | LossScaler | Schedule | None:
         """As a constructor takes it."""
-        return (self.state.scaler or self.state.grad_scale) if self.params.common.switches.scaled else None
+        store = self.state
+        return (
+            (store.scaler or store.scale_schedule or store.grad_scale) if self.params.common.switches.scaled else None
+        )
 
     @property
     def skip_nonfinite(self) -> bool:
@@ -104,7 +112,7 @@ class Engine:
         """Take up the edits to `param_groups`, and the schedules' values."""
         if self.params.edits:
             self.updates.take_edits(self._forget_plan)
-        if scheduled and self.updates.schedules:
+        if scheduled and self.updates.has_schedules:
             self.updates.follow_schedules(self._forget_plan)
 
     def add(self, group: Mapping[str, Any], grads: Grads | None) -> None:
@@ -128,6 +136,36 @@ class Engine:
         self.restart(params)
         self._occupied = occupied
 
+    def prepare_to_change(self, call: str) -> None:
+        """Before weights or state are written outside a step."""
+        if self.averaging:
+            raise AveragedError.of(call)
+        self.refresh()
+        if self.backend.device == HOST and self.params.keys:
+            self._recheck_host_arrays()
+
+    def check_replacement(self, at: int, bound: Sequence[Array] | None) -> None:
+        """For a parameter that `params` has anew, and these bound gradients."""
+        grads = _absent(len(self.params.keys)) if bound is None else self._describe(bound, self.written)
+        try:
+            self._check_each(grads, [at], self.written)
+        except ValueError as error:
+            raise ValueError(f"{error}. A new parameter's bound gradient is given with grad=") from None
+        targets, exclusive = Targets(self.params, self.state), self._exclusive
+        targets.check_apart(grads, _dense_spans(grads), exclusive, self._label)
+
+    def state_layouts(self, at: int) -> dict[str, Layout]:
+        """The state that a parameter's next step would use."""
+        self.refresh()
+        settings = self.params.group_at(at).settings
+        needed = needed_names(self.rule, settings.switches.states)
+        return {name: x for name, x in kept_layouts(settings, self.params.arrays.layouts[at]).items() if name in needed}
+
+    def make_state(self, at: int) -> None:
+        self.prepare_to_change("state")
+        self._forget_plan()
+        self.state.make(self.params.arrays, {at: self.params.group_at(at).settings}, may_skip=True)
+
     def _find_occupied(self) -> Occupied:
         bound = self._describe(self.bound or [], self.written)
         return Occupied(bound.followed_by(self._targets.arrays).followed_by(bound.indices()))
@@ -145,6 +183,8 @@ class Engine:
     def step(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
         with self.state.lock:
+            if self.averaging:
+                raise AveragedError.of("step")
             try:
                 self._step(given)
             except KeyboardInterrupt:
@@ -159,6 +199,8 @@ class Engine:
             self._capture()
         with backend.active(capturable=given is None):
             self.refresh(scheduled=True)
+            if not self.params.keys:
+                return None
             if backend.device == HOST:
                 self._recheck_host_arrays()
             if given is None and (program := self._captured or self._ready):
@@ -188,7 +230,7 @@ class Engine:
     def _capture(self) -> None:
         if self._captured:
             return
-        if self.updates.schedules:
+        if self.updates.has_schedules:
             raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
         if self.params.edits or self._ready is None:
             raise CaptureError(
@@ -210,7 +252,8 @@ class Engine:
 
     def zero(self, given: Sequence[Array] | None) -> None:
         """Zero gradients, as a step that has no other operand."""
-        count = len(self.params.keys)
+        if not (count := len(self.params.keys)):
+            return
         with self.state.lock, self.backend.active():
             if self._zeroing is None:
                 nothing = _absent(count * operands_of(self.rule).average)
@@ -276,11 +319,16 @@ class Engine:
         params, store, self._programs = self.params, self.state, None
         groups, switches = params.group_of, [group.switches for group in params.groups]
         stepped = {at: params.groups[groups[at]].settings for at, grad in enumerate(layouts) if grad}
+        spread = params.spread()
+        for (row, at), array in spread.items():  # Either may have been replaced or resized since it was given.
+            check_spread(array, params.arrays.layouts[at], f"{LABELS[row]} of parameter {params.keys[at]!r}")
         try:
             state = store.provide(params.arrays, stepped, self.skip_nonfinite or store.found_inf is not None)
         finally:
             self._forget_targets()
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
+        if spread:
+            targets = with_options(self.rule, targets, len(layouts), spread)
         members = groups, params.keys, store.first_indices
         plan = make_plan(self.rule, layouts, targets.layouts, switches, *members, combined=store.combine is not None)
         programs = Programs(self.backend, plan, targets, store.bookkeeping(self.measured, self.skip_nonfinite))
@@ -308,8 +356,7 @@ class Engine:
 
     def _check(self, grads: Descriptors, written: list[bool]) -> None:
         self._check_each(grads, range(len(written)), written)
-        dense = [None if at in grads.selections else layout for at, layout in enumerate(grads.layouts)]
-        self._targets.check_apart(grads, spans_of(dense), written if any(written) else None, self._label)
+        self._targets.check_apart(grads, _dense_spans(grads), written if any(written) else None, self._label)
 
     def _check_each(self, grads: Descriptors, positions: Iterable[int], written: list[bool], first: int = 0) -> None:
         """Check some gradients against their parameters, which are those from position `first` on."""
@@ -319,8 +366,8 @@ class Engine:
         for at in positions:
             if (layout := grads.layouts[at]) and (lead := leads[at]):
                 if at in grads.selections:
-                    if state_format(params.groups[params.group_of[first + at]].switches.state_dtype).scaled:
-                        sparse.check_scaled(lead, label(at))
+                    if state_format(params.group_at(first + at).switches.state_dtype).scaled:
+                        sparse.check_scaled(lead, grads.selections[at], label(at))
                 elif layout != lead:  # The weights have passed these checks.
                     check_array(layout, self.backend.device, written[at], label, at)
                     check_match(layout, lead, label, at)
@@ -339,6 +386,10 @@ class Engine:
 
     def _label(self, at: int) -> str:
         return f"gradient of parameter {self.params.keys[at]!r}"
+
+
+def _dense_spans(grads: Descriptors) -> Spans:
+    return spans_of([None if at in grads.selections else layout for at, layout in enumerate(grads.layouts)])
 
 
 def _shifted(label: Label, first: int, at: int) -> str:

@@ -5,26 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from ..arrays.descriptors import Array, Layout, is_array
 from ..errors import errors_naming
-from ..options.checks import Rate, check_rate, non_negative
-from ..options.naming import key_hint
-from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Schedule, Switches
+from ..options.checks import Rate, check_rate
+from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Switches
 from ..plan.checks import check_bounds, check_state_dtype
 from ..plan.settings import Settings, derive, settle
 from ..plan.values import with_rate
 from ..rule import Options
+from .by_key import PARTS, ByKey, for_all, goes_by_key, has_arrays, parts_of, resolved, with_known_keys
 from .edits import Edits, WatchedDict
+from .scheduling import is_scheduled, stand_in
 
-SCHEDULABLE = ("lr", "momentum", "weight_decay")
 GLOBAL_CLIP_IN_GROUP = (
     "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
     "Assign to opt.clip_norm, or give the group its own with clip_scope='array'"
 )
+
+
+class Checked(NamedTuple):
+    """What a group's view comes to."""
+
+    settings: Settings
+    lr: Rate
+    schedules: dict[str, Any]
+    keyed: dict[str, Any]  #: `lr_mult` and `bounds`, if they have a dict or an array
+    own: ByKey
 
 
 class Group:
@@ -39,7 +47,7 @@ class Group:
         number: int,
         first: int,
         keys: Sequence[Key],
-        layouts: Sequence[Layout | None],
+        layouts: list[Layout | None],
         options: Mapping[str, Any],
         edits: Edits,
     ) -> None:
@@ -48,54 +56,71 @@ class Group:
         self._stated, self._unedited = set(options), dict[str, Any]()
         self._params, self._edits = options["params"], edits
         self.view = WatchedDict(options, edits, edits.options, number)
-        self.by_key: WatchedDict | None = None  #: the view's `lr_mult`, if that is a dict
-        self.factors: dict[Key, float] = {}  #: from that
+        self.watched: dict[str, WatchedDict] = {}  #: the view's dicts by key, under the names of their operands
+        self.own = ByKey({}, {}, {})
         self.switches = Switches()  #: those of the whole optimizer included
-        self.schedules: dict[str, Schedule] = {}
-        self.indirect: set[str] = set()  #: the options for which the view has a schedule or a dict
+        self.schedules: dict[str, Any] = {}
+        self.indirect: set[str] = set()  #: the options for which the view has a schedule, a dict or an array
 
-    def check(
-        self, common: Settings, view: Mapping[str, Any], device: int
-    ) -> tuple[Settings, Rate, dict[str, Schedule], Mapping[Any, Any] | None]:
-        """What such a view would give: settings, a learning rate, schedules, and `lr_mult` by key."""
-        options = dict(view)
+    def check(self, common: Settings, view: Mapping[str, Any], device: int) -> Checked:
+        options, rule = dict(view), common.rule
         if options.pop("params", None) is not self._params:
-            raise ValueError("params: a group's parameters are fixed; add_param_group adds others")
+            raise ValueError("params: a group's parameters are fixed; add_param_group and replace change them")
         for name in OUTSIDE_GROUPS:
             if name in options:
                 raise ValueError(not_in_a_group(name))
-        # A stand-in checks a scheduled option against the others. Nesterov then allows a momentum that passes 0.
-        schedules = {name: options[name] for name in SCHEDULABLE if callable(options.get(name))}
-        options |= dict.fromkeys(schedules, 1.0)
+        schedules = {
+            name: tuple(x) if type(x) is list else x
+            for name, x in options.items()
+            if type(x) is not float and name in rule.schedulable and is_scheduled(x)
+        }
+        options |= {name: stand_in(rule, name, schedule) for name, schedule in schedules.items()}
+        keyed = {
+            x: with_known_keys(x, options[x], self.keys, "this group") for x in PARTS if goes_by_key(x, options.get(x))
+        }
+        options |= {name: for_all(name, value) for name, value in keyed.items()}
         lr = options.pop("lr", DEFAULT)
-        by_key = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
-        settings = settle(common.rule, options)
-        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, common.rule.check_lr)
-        self._check_against_the_rest(common, settings)
-        return settings, lr, schedules, by_key
+        settings = settle(rule, options)
+        lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, rule.check_lr)
+        self._check_against_the_rest(common, settings, schedules.get("clip_norm", settings.options.clip_norm))
+        self._check_against_the_arrays(settings, "bounds" in keyed)
+        layouts: Any = dict(zip(self.keys, self._layouts, strict=False)) if keyed else {}
+        return Checked(settings, lr, schedules, keyed, resolved(keyed, layouts, settings.switches.modulus, self.own))
 
     def refresh(self, device: int) -> None:
         """Check the view and take its values."""
-        settings, lr, schedules, by_key = self.check(self.common, self.view, device)
-        self.factors = check_factors(by_key or {}, self.keys, "this group")
-        if by_key is not self.by_key:
-            self.by_key = None if by_key is None else WatchedDict({}, self._edits, self._edits.factors, self.number)
+        settings, lr, schedules, keyed, self.own = self.check(self.common, self.view, device)
         # The view shows the defaults too, and holds no list or plain dict that could change unseen.
         shown = {**vars(settings.options), "lr": lr, **schedules}
-        dict.update(
-            self.view, shown if self.by_key is None else shown | {"lr_mult": self.by_key.refilled(self.factors)}
-        )
+        dict.update(self.view, shown | self._watching(keyed))
         self._unedited = self._unedited or shown
         scheduled = {name: getattr(self.options, name) for name in schedules if name in self.schedules}
-        self.schedules, self.indirect = schedules, {*schedules, *["lr_mult"] * (by_key is not None)}
+        self.schedules, self.indirect = schedules, {*schedules, *keyed}
         self._take(settings, {"lr": lr} | scheduled)
 
+    def _watching(self, keyed: Mapping[str, Any], earlier: Group | None = None) -> dict[str, Any]:
+        """The options with dicts that report their edits. Those that the caller may hold go on doing so."""
+        held, self.watched, shown = (earlier or self).watched, {}, {}
+        for name, value in keyed.items():
+            parts = list(parts_of(name, value))
+            for number, (row, given) in enumerate(zip(PARTS[name], parts_of(name, self.view[name]), strict=True)):
+                if isinstance(given, Mapping):
+                    journal = self._edits.factors if name == "lr_mult" else self._edits.limits
+                    stays = row in held and (earlier or given is held[row])
+                    watched = held[row] if stays else WatchedDict({}, self._edits, journal, self.number)
+                    parts[number] = self.watched[row] = watched.refilled(parts[number])
+            shown[name] = tuple(parts) if name == "bounds" else parts[0]
+        return shown
+
     def vary(self, name: str, value: float) -> None:
-        """Take a schedule's value that may change which state is needed."""
+        """Take a schedule's value that changes more than its own numbers."""
         self._take(self.settings, vars(self.options) | {name: value})
 
-    def listed_factors(self) -> list[float]:
-        return [self.factors.get(key, 1.0) for key in self.keys] if self.factors else [1.0] * len(self.keys)
+    def put(self, at: int, array: Array, layout: Layout) -> None:
+        """Replace its parameter at this position among all."""
+        at -= self.first
+        self._params, self._layouts[at] = (*self._params[:at], array, *self._params[at + 1 :]), layout
+        dict.__setitem__(self.view, "params", self._params)
 
     def arrays(self) -> Any:
         return as_given(self.keys, self._params)
@@ -109,15 +134,16 @@ class Group:
 
     def chosen(self) -> dict[str, Any]:
         """The options that the caller stated or has edited, apart from schedules and arrays."""
-        plain = {name: x for name, x in self.view.items() if not (name == "params" or callable(x) or is_array(x))}
+        plain = {x: value for x, value in self.view.items() if x != "params" and not is_callers(x, value)}
         unedited = {name: x for name, x in self._unedited.items() if not is_array(x)}
         return {name: x for name, x in plain.items() if name in self._stated or x != unedited.get(name)}
 
     def succeed(self, earlier: Group) -> None:
         """Take over the dicts that the caller may hold, and the record of what the caller chose."""
-        if self.by_key is not None and earlier.by_key is not None:
-            self.by_key = earlier.by_key.refilled(self.by_key)
-            dict.update(self.view, lr_mult=self.by_key)
+        dict.update(
+            self.view,
+            self._watching({x: self.view[x] for x in PARTS if x in self.indirect - {*self.schedules}}, earlier),
+        )
         self.view, self._stated = earlier.view.refilled(self.view), earlier._stated
 
     def named_in_errors(self) -> AbstractContextManager[None]:
@@ -131,18 +157,21 @@ class Group:
         switches = _joined(settings.switches, self.common.switches)
         self.settings, self.options, self.switches = settings, with_rate(settings.options, lr), switches
 
-    def _check_against_the_rest(self, common: Settings, settings: Settings) -> None:
+    def _check_against_the_rest(self, common: Settings, settings: Settings, clip_norm: object) -> None:
         options = settings.options
         for name in SAME_IN_ALL_GROUPS:
             if getattr(options, name) != getattr(common.options, name):
                 raise ValueError(not_in_a_group(name))
-        for name in self._unedited.keys() & FIXED:
+        for name in self._unedited.keys() & {*common.rule.fixed}:
             if (value := getattr(options, name)) != self._unedited[name]:
                 raise ValueError(f"{name}: expected it to stay {self._unedited[name]!r}, found {value!r}")
-        if options.clip_scope == "global" and options.clip_norm != common.global_clip_norm:
+        if options.clip_scope == "global" and clip_norm != common.global_clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
-        if options.bounds:
-            check_bounds(options.bounds, self._layouts, self._label)
+
+    def _check_against_the_arrays(self, settings: Settings, bounds_by_key: bool) -> None:
+        options = settings.options
+        if options.bounds and not bounds_by_key:
+            check_bounds(options.bounds, self._layouts, self._label, modulus=settings.switches.modulus)
         if options.state_dtype:
             check_state_dtype(options.state_dtype, self._layouts, self._label)
 
@@ -162,16 +191,6 @@ def as_given(keys: Sequence[Key], arrays: Iterable[Array]) -> dict[Key, Array] |
     return dict(zip(keys, arrays, strict=True)) if keys and isinstance(keys[0], str) else list(arrays)
 
 
-def scheduled_value(name: str, schedule: Schedule, step: int) -> float:
-    value: Any = schedule(step)
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value.item()
-    return non_negative(f"{name} from its schedule at {step}", value)
-
-
-def check_factors(by_key: Mapping[Any, Any], keys: Iterable[Key], whose: str) -> dict[Key, float]:
-    known = {key: key for key in keys} if by_key else {}  # np.int64(1) becomes 1
-    for key in by_key:
-        if key not in known:
-            raise ValueError(f"lr_mult: expected a parameter of {whose}, found {key!r}{key_hint(key, known)}")
-    return {known[key]: non_negative(f"lr_mult[{key!r}]", factor) for key, factor in by_key.items()}
+def is_callers(name: str, value: Any) -> bool:
+    """Whether an option has a schedule or an array, which a load leaves in its place."""
+    return is_scheduled(value) or is_array(value) or has_arrays(name, value)

@@ -7,19 +7,21 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from ..arrays.descriptors import HOST, Array, Descriptors, Rows, describe, is_array
+from ..arrays.descriptors import HOST, Array, Descriptors, Layout, Masked, Rows, describe, is_array
 from ..options.naming import key_hint
 from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.checks import check_array
 from ..plan.settings import Settings
+from .by_key import PARTS, narrowed, with_known_keys
 from .edits import Edits
-from .groups import GLOBAL_CLIP_IN_GROUP, Group, check_factors, not_in_a_group
+from .groups import GLOBAL_CLIP_IN_GROUP, Group, not_in_a_group
+from .nesting import are_named, flattened, has_branches
 
-#: An array, an iterable of arrays, a dict of them by name, or a list of groups.
-Params: TypeAlias = Array | Iterable[Array] | Mapping[str, Array] | Iterable[Mapping[str, Any]]
-#: An array, a sequence in the parameters' order, or a dict by key. `Rows` may stand for an
-#: array, and None skips a parameter.
-Grads: TypeAlias = Array | Sequence[Array | None] | Mapping[Any, Array | None]
+#: An array, arrays in an iterable or a dict, which may be nested, (name, array) pairs, or a list of groups.
+Params: TypeAlias = Array | Iterable[Any] | Mapping[str, Any]
+#: An array, a sequence in the parameters' order, a dict by key, or nested like the parameters. `Rows` or `Masked`
+#: may stand for an array, and None skips a parameter.
+Grads: TypeAlias = Array | Sequence[Any] | Mapping[Any, Any]
 
 
 class Keyed(dict[Key, Array]):
@@ -30,8 +32,15 @@ class Parameters:
     """Adding groups extends its lists in place."""
 
     def __init__(
-        self, common: Settings, groups: Iterable[Mapping[str, Any]], defaults: Mapping[str, Any], edits: Edits
+        self,
+        common: Settings,
+        groups: Iterable[Mapping[str, Any]],
+        defaults: Mapping[str, Any],
+        edits: Edits,
+        expected_device: int = HOST,
     ) -> None:
+        """The expected device counts until there is an array."""
+        self._expected_device = expected_device
         self.common, self.edits = common, edits  # what all groups share
         self.defaults = dict(defaults)  #: the options that were given for all groups
         self.positions: dict[Key, int] = {}
@@ -39,24 +48,31 @@ class Parameters:
         self.group_of: list[int] = []
         self.arrays = Descriptors([], [], [])
         self.groups: list[Group] = []
+        self._nested = False  #: whether gradients could be
         self._extend(groups)
-        if isinstance(by_key := defaults.get("lr_mult"), Mapping):
-            self.defaults["lr_mult"] = check_factors(by_key, self.keys, "this optimizer")
+        for name in PARTS.keys() & defaults.keys():
+            self.defaults[name] = with_known_keys(name, defaults[name], self.keys, "this optimizer")
         # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
         checked = self.inherited()
         self.defaults.update({name: checked[name] for name in defaults})
 
     def inherited(self) -> Mapping[str, Any]:
         """Every option of a group that states none."""
-        group = Group(self.common, 0, 0, self.keys, (), {**self.defaults, "params": ()}, Edits())
+        group = Group(self.common, 0, 0, self.keys, [], {**self.defaults, "params": ()}, Edits())
         group.refresh(self.device)
         return group.view
 
     @property
     def device(self) -> int:
-        first = self.arrays.layouts[0]
-        assert first is not None
-        return first[3]
+        first = self.arrays.layouts[0] if self.keys else None
+        return first[3] if first else self._expected_device
+
+    def group_at(self, at: int) -> Group:
+        return self.groups[self.group_of[at]]
+
+    def spread(self) -> dict[tuple[str, int], Array]:
+        """The arrays among the options, by operand and position."""
+        return {(row, self.positions[key]): x for each in self.groups for (row, key), (_, x) in each.own.arrays.items()}
 
     @cached_property
     def views(self) -> tuple[dict[str, Any], ...]:
@@ -79,6 +95,26 @@ class Parameters:
         finally:
             vars(self).pop("views", None)
 
+    @contextmanager
+    def replacing(self, at: int, given: Array, array: Array, layout: Layout, address: int) -> Iterator[None]:
+        """Put another array in a parameter's place, and the old one back if its group or the caller raises."""
+        group = self.group_at(at)
+
+        def put(given: Array, *described: Any) -> None:
+            group.put(at, given, described[1])
+            for column, item in zip(self._columns(), described, strict=True):
+                column[at] = item
+
+        before = group.view["params"][at - group.first], *(column[at] for column in self._columns())
+        try:
+            put(given, array, layout, address)
+            group.check(self.common, group.view, self.device)
+            yield
+        except BaseException:
+            put(*before)
+            raise
+        self.edits.groups.add(group.number)  # Its bounds are rounded to the new dtype.
+
     def describe_anew(self) -> None:
         """After the caller has moved host arrays."""
         arrays = describe(self.arrays.owners, str, lambda _: False)
@@ -96,8 +132,7 @@ class Parameters:
                     raise ValueError(f"params: expected each name once, found {key!r} again")
                 positions[key] = len(positions)
             self.keys += keyed[-1][1]
-        if not positions:
-            raise ValueError("params: expected at least one array, found none")
+            self._nested = self._nested or any(isinstance(key, str) and "/" in key for key in keyed[-1][1])
 
         arrays = [array for _, arrays in keyed for array in arrays.values()]
         added = describe(arrays, lambda at: self._label(first + at), lambda _: True)
@@ -115,8 +150,9 @@ class Parameters:
 
     def _add_group(self, own: Mapping[str, Any], arrays: dict[Key, Array]) -> None:
         options = {**self.defaults, **own, "params": tuple(arrays.values())}
-        if "lr_mult" not in own and isinstance(inherited := options.get("lr_mult"), Mapping):
-            options["lr_mult"] = {key: inherited[key] for key in arrays if key in inherited}
+        options |= {
+            name: narrowed(name, options[name], arrays) for name in PARTS if name in options.keys() - own.keys()
+        }
         number, first = len(self.groups), len(self.group_of)
         layouts = self.arrays.layouts[first : first + len(arrays)]
         group = Group(self.common, number, first, list(arrays), layouts, options, self.edits)
@@ -141,8 +177,10 @@ class Parameters:
         if type(grads) is not list:
             if isinstance(grads, Mapping):
                 return self._by_key(grads, first)
-            single = is_array(grads) or isinstance(grads, Rows) or hasattr(grads, "dtype")
+            single = is_array(grads) or isinstance(grads, Rows | Masked) or hasattr(grads, "dtype")
             grads = [grads] if single else _listed(grads, "grads")
+        if grads and ((self._nested and has_branches(grads)) or (type(grads[0]) is tuple and are_named(grads))):
+            return self._by_key(flattened(grads, "grads"), first)
         if len(grads) != count:
             raise ValueError(f"grads: expected {count}, one for each parameter; found {len(grads)}")
         return grads
@@ -151,7 +189,11 @@ class Parameters:
         keys = self.keys[first:]
         if list(grads) == keys:
             return list(grads.values())
+        if self._nested and has_branches(grads.values()):
+            grads = flattened(grads, "grads")
         for key in grads.keys() - keys:
+            if grads[key] is None and any(isinstance(each, str) and each.startswith(f"{key}/") for each in keys):
+                continue  # None may stand for a whole branch.
             raise ValueError(f"grads: expected a parameter's key, found {key!r}{key_hint(key, keys)}")
         return list(map(grads.get, keys))
 
@@ -159,9 +201,12 @@ class Parameters:
 def split_groups(params: Params) -> list[Mapping[str, Any]]:
     """Whatever a constructor takes as `params`, as a list of groups."""
     if is_array(params) or isinstance(params, Mapping):
-        return [{"params": params}]
-    items = _listed(params, "params")
-    return items if items and isinstance(items[0], Mapping) else [{"params": items}]
+        return [{"params": params}] if is_array(params) or params else []
+    if not (items := _listed(params, "params")) and not isinstance(params, Sequence):
+        raise ValueError(
+            "params: expected at least one array, found an iterator that is used up; [] starts without any"
+        )
+    return items if not items or (isinstance(items[0], Mapping) and "params" in items[0]) else [{"params": items}]
 
 
 def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
@@ -172,11 +217,12 @@ def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
         raise ValueError(f"expected a group with the key 'params', found the keys {list(group)}")
     params = group["params"]
     if not isinstance(params, Mapping):
-        return dict(enumerate([params] if is_array(params) else _listed(params, "params"), first))
+        items = [params] if is_array(params) else _listed(params, "params")
+        return flattened(items, "params") if has_branches(items) else dict(enumerate(items, first))
     for name in params:
         if not isinstance(name, str) and not isinstance(params, Keyed):
             raise TypeError(f"params: expected names that are strings, found {type(name).__name__} {name!r}")
-    return dict(params)
+    return flattened(params, "params") if has_branches(params.values()) else dict(params)
 
 
 def check_keyed(grads: Grads | None) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ..arrays.descriptors import Array, Descriptors, Layout, describe
+from ..arrays.descriptors import Array, Descriptors, Layout, describe, describe_one
 from ..arrays.dtypes import computed, is_float, named
 from ..arrays.layouts import c_order
 from ..backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Bookkeeping, Combine, in_every_part
@@ -16,7 +16,7 @@ from ..formats.compensated import Compensated
 from ..formats.convert import decoded, encoded
 from ..formats.table import stored_as
 from ..options.checks import check_count, check_scale
-from ..options.table import Key
+from ..options.table import Key, Schedule
 from ..plan.checks import check_array, check_match
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
@@ -30,7 +30,8 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     exposed = True  #: whether the caller holds the arrays of weights and state, and so could reshape them
 
-    def __init__(self, rule: Rule, backend: Backend, grad_scale: object) -> None:
+    def __init__(self, rule: Rule, backend: Backend, grad_scale: Any, earlier: StateStore | None = None) -> None:
+        """`earlier` is that of the same optimizer while it was empty, and its device unknown."""
         self.rule, self.operands, self.backend, self.lock = rule, operands_of(rule), backend, threading.RLock()
         self.positions: Mapping[Key, int] = {}
         #: For each name of state, the arrays by their parameter's position.
@@ -40,11 +41,14 @@ class StateStore(Mapping[Key, "ParamState"]):
         #: The positions of averages that no step is known to have written.
         self.unstarted: set[int] = set()
         self.counts: Array | None = None
-        self.calls = 0  #: of `step`, which schedules go by
+        self.calls: int = earlier.calls if earlier is not None else 0  #: of `step`, which schedules go by
         self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
-        self.scaling = self.scaler._copy_to(backend) if self.scaler else None
-        given = self.scaling.scale if self.scaling else grad_scale
+        self.scaling = self.scaler._copy_to(backend, again=earlier is not None) if self.scaler else None
+        self.scale_schedule: Schedule | None = grad_scale if callable(grad_scale) else None
+        given = self.scaling.scale if self.scaling else None if self.scale_schedule else grad_scale
         self.grad_scale = 1.0 if given is None else check_scale(given, backend.device)
+        #: A weak reference to the engine, which can make a parameter's state before its first gradient.
+        self.engine: Callable[[], Any] = lambda: None
         # What the layers for torch and MPI may set before the first step.
         self.found_inf: Array | None = None
         self.count_places: Array | None = None
@@ -65,6 +69,17 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
+        users, names = self.make(params, stepped, may_skip), [*self.arrays]
+        while self.operands.kept[names[-1]].role == "companion" and not users[names[-1]]:
+            names.pop()
+        used: list[Array] = []
+        for name in names:
+            arrays, own = self.arrays[name], users[name]
+            used += [arrays[at] if at in own else None for at in range(len(self))] if own else [None] * len(self)
+        return describe(used, lambda _: "state", lambda _: True)
+
+    def make(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> dict[str, set[int]]:
+        """Return for each name of state the positions that use it."""
         alike: defaultdict[tuple[Settings, Layout | None], list[int]] = defaultdict(list)
         for at, settings in stepped.items():
             alike[settings, params.layouts[at]].append(at)
@@ -89,14 +104,7 @@ class StateStore(Mapping[Key, "ParamState"]):
             self.unstarted.update([at] if may_skip and name == AVERAGE.name else ())
             self.start_again(name, at, stepped[at], params.owners[at])
             self.reset.remove((name, at))
-        names = [*self.arrays]
-        while self.operands.kept[names[-1]].role == "companion" and not users[names[-1]]:
-            names.pop()
-        used: list[Array] = []
-        for name in names:
-            arrays, own = self.arrays[name], users[name]
-            used += [arrays[at] if at in own else None for at in range(len(self))] if own else [None] * len(self)
-        return describe(used, lambda _: "state", lambda _: True)
+        return users
 
     def allocate(self, name: str, layouts: Mapping[int, Layout], value: float, params: Descriptors) -> dict[int, Array]:
         """New arrays of some state by position, which are not yet among `arrays`."""
@@ -186,7 +194,7 @@ def used_bit(name: str) -> int:
 class ParamState(Mapping[str, Any]):
     """One parameter's live state arrays by name, and its count under "step".
 
-    Assigning a count or an array writes its value through; the arrays themselves never change.
+    Assigning a count or an array writes its value through; before the first gradient, that makes the state.
     """
 
     def __init__(self, store: StateStore, key: Key, position: int) -> None:
@@ -213,12 +221,18 @@ class ParamState(Mapping[str, Any]):
                 self._store.grow_counts()[self._at, STEPS] = count
                 backend.wait()
             return
-        if name not in self:
-            raise ValueError(f"{label}: expected one of {list(self)}; {when_made(name)}")
-        live = self[name]
-        (_, given), (lead, layout), *_ = describe([live, value], lambda _: label, lambda _: False)
-        if lead is None or layout is None:
+        engine = self._store.engine()
+        due = engine.state_layouts(self._at) if engine else {}
+        if name not in self and name not in due:
+            raise ValueError(
+                f"{label}: expected one of {list(dict.fromkeys([*self, *due]))}; the options call for no other"
+            )
+        (given,), (layout,), *_ = describe(
+            [value], lambda _: label, lambda _: False, engine.params.arrays.owners[:1] if engine else ()
+        )
+        if layout is None:
             raise TypeError(f"{label}: expected an array, found None")
+        lead = describe_one(self[name], label)[1] if name in self else due[name]
         coded = layout[2] != lead[2] and not is_float(lead[2])
         if coded and self._store.operands.kept[name].role == "companion":
             raise TypeError(f"{label}: expected dtype {lead[2]}, found {layout[2]}")
@@ -226,6 +240,9 @@ class ParamState(Mapping[str, Any]):
         check_array(as_stored, backend.device, False, lambda _: label, 0)
         check_match(layout, lead, lambda _: label, 0)
         with backend.active():
+            if name not in self:
+                engine.make_state(self._at)
+            live = self[name]
             if not coded:
                 backend.copy(live, given)
             else:

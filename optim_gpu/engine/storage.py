@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..arrays.descriptors import Layout
-from ..arrays.dtypes import computed, is_float, named
+from ..arrays.dtypes import computed, is_float, named, real_type
 from ..arrays.layouts import c_order, packed_like
 from ..formats.convert import companion_length, encoded
 from ..formats.plain import PLAIN
@@ -33,6 +33,8 @@ def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layo
         format = formats.get(k, PLAIN)
         if row.role in ("state", "average"):
             stored = named(format.dtype) if format.dtype else computed(dtype)
+            if switches.modulus and row.name in rule.squares:
+                stored = real_type(stored)
             elements = c_order(shape, stored, device) if format.scaled else packed_like(param, stored)
             found[row.name] = elements if row.extent == "element" else c_order((), named("float64"), device)
         if format.companion and row.companion:

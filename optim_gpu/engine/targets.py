@@ -8,6 +8,7 @@ from functools import cached_property
 from ..arrays import scan
 from ..arrays.descriptors import Descriptors, Label, Layout, describe, packed
 from ..plan.overlap import OverlapIndex, Spans, check_disjoint, reaches, spans_of
+from .by_key import LABELS
 from .parameters import Parameters
 from .state import StateStore
 from .storage import kept_layouts
@@ -17,13 +18,19 @@ class Targets:
     def __init__(self, params: Parameters, state: StateStore) -> None:
         self._params, self._count = params, len(params.keys)
         self._kept = [(name, list(arrays)) for name, arrays in state.arrays.items()]
-        self._state = describe([x for arrays in state.arrays.values() for x in arrays.values()], str, lambda _: False)
+        #: The arrays among the options, which are only read.
+        self._options = {id(array): (array, place) for place, array in params.spread().items()}
+        others = [
+            *(x for arrays in state.arrays.values() for x in arrays.values()),
+            *(x for x, _ in self._options.values()),
+        ]
+        self._others = describe(others, str, lambda _: False)
         self._scanned: object = None  #: when they were last found sound
         self.rebind(params.arrays)
 
     def rebind(self, weights: Descriptors) -> None:
         """The weights have the layouts that they had, and may lie elsewhere."""
-        arrays = weights.followed_by(self._state)
+        arrays = weights.followed_by(self._others)
         self.arrays = arrays._replace(owners=tuple(arrays.owners))
         vars(self).pop("_index", None)
 
@@ -43,7 +50,8 @@ class Targets:
 
     def check_exactly(self, grads: Descriptors, written: Sequence[bool] | None, label: Label) -> None:
         arrays, count = grads.followed_by(self.arrays), len(grads.layouts)
-        exclusive = [*(written or [False] * count), *[True] * len(self.arrays.layouts)]
+        exclusive = [*(written or [False] * count), *[True] * (len(self.arrays.layouts) - len(self._options))]
+        exclusive += [False] * len(self._options)
         check_disjoint(
             arrays, reaches(arrays.layouts), exclusive, lambda at: label(at) if at < count else self.label(at - count)
         )
@@ -77,6 +85,7 @@ class Targets:
             yield from (
                 kept_layouts(params.groups[params.group_of[at]].settings, weights[at])[name] for at in positions
             )
+        yield from [None] * len(self._options)  # A new plan checks them.
 
     def _scan(self) -> object:
         return scan.compiled and scan.compiled.scan(tuple(self.arrays.owners))
@@ -84,7 +93,6 @@ class Targets:
     def label(self, at: int) -> str:
         if at < self._count:
             return f"parameter {self._params.keys[at]!r}"
-        name, position = [(name, position) for name, positions in self._kept for position in positions][
-            at - self._count
-        ]
+        places = [(name, position) for name, positions in self._kept for position in positions]
+        name, position = [*places, *((LABELS[row], n) for _, (row, n) in self._options.values())][at - self._count]
         return f"{name} of parameter {self._params.keys[position]!r}"

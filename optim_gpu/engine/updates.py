@@ -12,12 +12,13 @@ from operator import attrgetter, is_, not_
 from typing import Any
 
 from ..options.checks import non_negative
-from ..options.table import Schedule
 from ..plan.settings import is_overwritable
 from ..plan.values import Values
 from ..rule import Options, Rule
-from .groups import Group, scheduled_value
+from .by_key import ByKey
+from .groups import Group
 from .parameters import Parameters
+from .scheduling import LENIENT, scheduled_value
 from .state import StateStore
 
 
@@ -28,17 +29,21 @@ class Updates:
     @cached_property
     def values(self) -> Values:
         groups = self._params.groups
-        factors = [factor for group in groups for factor in group.listed_factors()]
-        return Values(self._rule, [group.options for group in groups], self._state.grad_scale, factors=factors)
+        by_key = [number for group in groups for number in group.own.numbers(group.keys)]
+        return Values(self._rule, [group.options for group in groups], self._state.grad_scale, by_key=by_key)
 
     @cached_property
-    def schedules(self) -> dict[str, dict[int, Schedule]]:
+    def schedules(self) -> dict[str, dict[int, Any]]:
         """By option, and then by the group's number."""
-        found: dict[str, dict[int, Schedule]] = {}
+        found: dict[str, dict[int, Any]] = {}
         for group in self._params.groups:
             for name, schedule in group.schedules.items():
                 found.setdefault(name, {})[group.number] = schedule
         return found
+
+    @property
+    def has_schedules(self) -> bool:
+        return bool(self.schedules or self._state.scale_schedule)
 
     def take_scale(self) -> None:
         if values := self._made_values():
@@ -53,9 +58,10 @@ class Updates:
                 whole.update(written)
         for key, written in params.edits.factors.items():
             whole.update([number for number in written if not self._overwrite_factor(params.groups[number], key)])
+        whole.update(*params.edits.limits.values())
         for number in sorted(whole):
             group = params.groups[number]
-            before = group.switches, group.factors, group.schedules
+            before = group.switches, group.own, group.schedules
             with group.named_in_errors():
                 group.refresh(params.device)
             self._put(group, *before, on_switch)
@@ -64,7 +70,7 @@ class Updates:
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
         """Give some groups a new number for an option. False, with nothing changed, if it takes more than that."""
         rule, groups = self._rule, list(map(self._params.groups.__getitem__, written))
-        if (name != "lr" and name not in rule.columns) or any([name in group.indirect for group in groups]):  # noqa: C419
+        if (name != "lr" and name not in rule.columns) or True in [name in group.indirect for group in groups]:
             return False
         check = rule.check_lr if name == "lr" else rule.all_options[name].check
         try:
@@ -90,49 +96,62 @@ class Updates:
 
     def follow_schedules(self, on_switch: Callable[[], None]) -> None:
         """Take the schedules' values, each asked once for all groups."""
-        groups, known = self._params.groups, dict[int, float]()
+        groups, rule, step = self._params.groups, self._rule, self._state.calls
         for name, schedules in self.schedules.items():
+            known: dict[int, Any] = {}
             written = {}
             for number, schedule in schedules.items():
                 group = groups[number]
                 if (value := known.get(id(schedule))) is None:
                     with group.named_in_errors():
-                        value = known[id(schedule)] = scheduled_value(name, schedule, self._state.calls)
-                if name == "lr" or is_overwritable(self._rule, name, getattr(group.options, name), value):
+                        value = known[id(schedule)] = scheduled_value(rule, name, schedule, step)
+                if name == "lr" or is_overwritable(rule, name, getattr(group.options, name), value):
                     setattr(group.options, name, value)
                     written[number] = value
                 else:
-                    before = group.switches, group.factors, group.schedules
+                    before = group.switches, group.own, group.schedules
                     group.vary(name, value)
                     self._put(group, *before, on_switch)
             if written:
                 self.values.write(name, list(written), list(written.values()))
+            for number in schedules if name not in (*LENIENT, *rule.shared) else ():
+                with groups[number].named_in_errors():
+                    rule.check(groups[number].options)
+        if schedule := self._state.scale_schedule:
+            self._state.grad_scale = scheduled_value(rule, "grad_scale", schedule, step)
+            self.take_scale()
 
     def _overwrite_factor(self, group: Group, key: Any) -> bool:
         at = self._params.positions.get(key, -1) if type(key) in (int, str) else -1
-        if group.by_key is None or key not in group.by_key or not 0 <= at - group.first < len(group.keys):
+        by_key, own = group.watched.get("lr_mult"), group.own
+        if (
+            by_key is None
+            or key not in by_key
+            or ("lr_mult", key) in own.arrays
+            or not 0 <= at - group.first < len(group.keys)
+        ):
             return False
         try:
-            group.factors[key] = factor = non_negative("lr_mult", group.by_key[key])
+            own.factors[key] = factor = non_negative("lr_mult", by_key[key])
         except (TypeError, ValueError):
             return False
-        dict.__setitem__(group.by_key, key, factor)
+        dict.__setitem__(by_key, key, factor)
         if values := self._made_values():
-            values.put_factors(at, [factor])
+            values.put_by_key(at, [factor])
         return True
 
     def _put(
-        self, group: Group, switches: object, factors: object, schedules: object, on_switch: Callable[[], None]
+        self, group: Group, switches: object, own: ByKey, schedules: object, on_switch: Callable[[], None]
     ) -> None:
         """After a group was checked anew, given what it had before."""
-        if group.switches != switches:
+        if group.switches != switches or group.own.identities() != own.identities():
             on_switch()
-        if group.schedules or schedules:
+        if group.schedules is not schedules and (group.schedules or schedules):
             vars(self).pop("schedules", None)
         if values := self._made_values():
             values.put(group.number, group.options)
-            if group.factors != factors:
-                values.put_factors(group.first, group.listed_factors())
+            if group.own[:2] != own[:2]:
+                values.put_by_key(group.first, group.own.numbers(group.keys))
 
     def _made_values(self) -> Values | None:
         """The table is made for a step, so that groups can be added and edited without the cost of the others."""

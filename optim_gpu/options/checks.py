@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import repeat
 from typing import Any, TypeAlias
@@ -40,7 +40,7 @@ fraction = within("a number in [0, 1]", lambda x: 0 <= x <= 1)
 finite = within("a finite number", math.isfinite)
 below_one = within("a number in [0, 1)", lambda x: 0 <= x < 1)
 limit = within("a number > 0, or None", lambda x: x > 0)
-_bound = within("a number or None", lambda x: not math.isnan(x))
+bound = within("a number or None", lambda x: not math.isnan(x))
 
 
 def items_of(value: Any) -> list[Any] | None:
@@ -90,10 +90,11 @@ def check_pair_of_bounds(name: str, value: Any) -> tuple[float | None, float | N
     if value is None:
         return None
     if (sides := items_of(value)) is None:
-        raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {value!r}")
+        advice = '. Dicts go inside the pair, as in ({"w": 0}, None)' * isinstance(value, Mapping)
+        raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {value!r}{advice}")
     if len(sides) != 2:
         raise ValueError(f"{name}: expected (low, high), found {value!r}")
-    low, high = (or_none(_bound)(f"{name}[{side}]", sides[side]) for side in (0, 1))
+    low, high = (or_none(bound)(f"{name}[{side}]", sides[side]) for side in (0, 1))
     if not holds_finite((low, high), "float64"):
         raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {value!r}")
     return low, high
@@ -146,7 +147,7 @@ RATE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 #: The dtypes of one-element arrays, in the order of Number::Kind in kernels/tables.cuh.
 NUMBER_TYPES = (*RATE_TYPES, np.dtype(np.int32), np.dtype(np.int64))
 MAX_COUNT = 2**62  #: which leaves room to count on
-_positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
+positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
 
 
 def check_rate(lr: Any, device: int, check: Callable[[str, Any], float] = non_negative) -> Rate:
@@ -157,7 +158,7 @@ def check_rate(lr: Any, device: int, check: Callable[[str, Any], float] = non_ne
 
 
 def check_scale(scale: Any, device: int) -> float | Array:
-    return _number_or_array("grad_scale", scale, device, _positive)
+    return _number_or_array("grad_scale", scale, device, positive)
 
 
 def _number_or_array(name: str, given: Any, device: int, check: Callable[[str, Any], float]) -> float | Array:

@@ -75,6 +75,11 @@ class Switches(NamedTuple):
     skip_nonfinite: bool = False
     rounding: str = "nearest"
     state_dtype: str | None = None
+    complex_mode: str = "pairs"
+
+    @property
+    def modulus(self) -> bool:
+        return self.complex_mode == "modulus"
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Switches:
@@ -142,10 +147,12 @@ SHARED = {
         check_pair_of_bounds,
         lambda bounds: sum((inward(bounds, real) for real in REALS), ()),
         turns_on=("conditioned",),
-        doc="Clamp the weights to ``(low, high)``. Either may be None.",
+        doc="Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.",
     ),
     "ema_decay": Option(None, or_none(fraction), doc='Keep a moving average of the weights, as the state ``"ema"``.'),
-    "lr_mult": Option(1.0, non_negative, doc="Multiplies the learning rate: a number, or a dict by key."),
+    "lr_mult": Option(
+        1.0, non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
+    ),
     "weight_decay": Option(0.0, non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
     "decoupled_weight_decay": Option(False, flag, doc="Subtract lr·λ·p from the weight instead."),
     "maximize": Option(False, flag, doc="Negate the gradients."),
@@ -153,6 +160,13 @@ SHARED = {
     "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),
     "state_dtype": _word(
         None, *STATE_FORMATS, check=_state_dtype, fixed=True, doc="Compact state, which is rounded stochastically."
+    ),
+    "complex_mode": _word(
+        "pairs",
+        "pairs",
+        "modulus",
+        fixed=True,
+        doc='Step a complex number as two real ones, or with ``"modulus"`` as one whose square is |g|².',
     ),
     "seed": Option(
         0, check_seed, lambda seed: divmod(seed, 2**32), "optimizer", True, doc="Sets the noise of stochastic rounding."
@@ -175,7 +189,6 @@ SHARED = {
         None, "cuda", "native", "numpy", scope="outside", fixed=True, doc="By default it follows the arrays."
     ),
 }
-FIXED = tuple(name for name, each in SHARED.items() if each.fixed)
 OUTSIDE_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "outside")
 SAME_IN_ALL_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "optimizer")
 #: A rule that declares one of these only changes its default. The set never grows: a user's rule may already have an
@@ -227,12 +240,13 @@ class SharedOptions(TypedDict, total=False):
     clip_norm: float | None
     clip_scope: Literal["global", "array"]
     clip_value: float | None
-    bounds: tuple[float | None, float | None] | None
+    bounds: tuple[Any, Any] | None
     ema_decay: float | None
     decoupled_weight_decay: bool
     maximize: bool
     zero_grad: bool
     rounding: Rounding
     state_dtype: StateDtype | np.dtype[Any] | type | None
+    complex_mode: Literal["pairs", "modulus"]
     seed: int
     backend: Literal["cuda", "native", "numpy"] | None

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Label, Layout, device_name
-from ..arrays.dtypes import FLOATS, computed, is_float
+from ..arrays.descriptors import HOST, Array, Label, Layout, describe_one, device_name
+from ..arrays.dtypes import FLOATS, computed, is_float, real_type
+from ..arrays.layouts import is_aligned
 from ..options.checks import RATE_TYPES, holds_finite
 from .overlap import overlaps_itself
 
@@ -52,10 +53,39 @@ def check_state_dtype(state_dtype: str, params: Sequence[Layout | None], label: 
             raise TypeError(f"state_dtype: expected None beside {label(at)}, which is {dtype}; found {state_dtype!r}")
 
 
-def check_bounds(bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
+def check_bounds(
+    bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0, modulus: bool = False
+) -> None:
     """Check that bounds leave each parameter a value to take."""
     for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
-        if dtype.kind == "c":
-            raise TypeError(f"bounds: expected real parameters, but {label(at)} is {dtype}")
-        if not holds_finite(bounds, dtype.name):
+        if dtype.kind == "c" and not modulus:
+            raise TypeError(f"bounds: expected real parameters, or complex_mode='modulus', but {label(at)} is {dtype}")
+        if not holds_finite(bounds, real_type(dtype).name) or (dtype.kind == "c" and (bounds[1] or 0) < 0):
             raise ValueError(f"bounds: expected them to hold a finite {dtype}, for {label(at)}; found {bounds}")
+
+
+def check_spread(array: Array, param: Any, name: str) -> None:
+    """For an array with a rate or a bound for each of a parameter's elements."""
+    _, layout, address = describe_one(array, name)
+    check_array(layout, param[3], False, [name].__getitem__, 0)
+    shape, strides, dtype, device = layout
+    if dtype.kind == "c":
+        raise TypeError(f"{name}: expected a real dtype, found {dtype}")
+    if len(shape) > len(param[0]) or any(n not in (1, m) for n, m in zip(shape[::-1], param[0][::-1], strict=False)):
+        raise ValueError(f"{name}: expected a shape that broadcasts to {param[0]}, found {shape}")
+    if device != HOST and not is_aligned(address, strides, dtype.itemsize):  # CuPy's own kernels check its values.
+        raise ValueError(f"{name}: expected an array that is aligned to its dtype, found a misaligned one")
+
+
+def check_spread_values(name: str, parts: Sequence[Any], of_moduli: bool) -> None:
+    """For an `lr_mult`, or a low and a high bound, of which at least one is an array. It waits for the device."""
+    device = next(part.device for part in parts if getattr(part, "ndim", 0) or len(parts) == 1)
+    with np.errstate(all="ignore") if device == "cpu" else device:
+        if len(parts) == 1:
+            expected, fits = "finite numbers >= 0", (parts[0] >= 0) & (parts[0] < math.inf)
+        else:
+            low, high = (side if x is None else x for x, side in zip(parts, (-math.inf, math.inf), strict=True))
+            expected = f"{'0 <= high and ' * of_moduli}low <= high in every element, with a finite number between them"
+            fits = (low <= high) & (low < math.inf) & (high >= 0 if of_moduli else high > -math.inf)
+        if not fits.all():
+            raise ValueError(f"{name}: expected {expected}; found {fits.size - int(fits.sum())} that are not")

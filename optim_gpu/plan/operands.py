@@ -5,10 +5,11 @@ A rule has one table, and each kernel variant a copy that also says which operan
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Literal, NamedTuple, TypeVar
 
+from ..arrays.descriptors import Array, Descriptors, describe
 from ..arrays.dtypes import DType
 from ..formats.plain import PLAIN, Format
 from ..formats.table import state_format, weight_format
@@ -18,18 +19,21 @@ from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 T = TypeVar("T")
 #: The first rows of every table, as in kernels/operands.cuh. What an optimizer keeps follows from KEPT on.
 GRAD, PARAM, UPDATE, KEPT = range(4)
+#: The options that may be arrays with a number for each weight: `lr_mult`, and the two bounds.
+SPREAD = ("lr_mult", "low", "high")
 
 
 class Operand(NamedTuple):
     name: str
-    role: Literal["grad", "param", "update", "state", "average", "companion"]
-    #: It has a number for each weight, for every PER_SCALE of them, or for the whole array.
-    extent: Literal["element", "scale", "array"] = "element"
+    role: Literal["grad", "param", "update", "state", "average", "companion", "option", "mask"]
+    #: It has a number for each weight, for every PER_SCALE of them, for each row, or for the whole array.
+    extent: Literal["element", "scale", "row", "array"] = "element"
     companion: int | None = None  #: the row of the second array that its format may keep
     # The rest is a variant's.
     dtype: str | None = None  #: its real type, or None if it is absent
     format: Format = PLAIN
     written: bool = True
+    halved: bool = False  #: it has one real number for each complex weight, which the rule takes whole
 
 
 class Operands(tuple[Operand, ...]):
@@ -54,7 +58,11 @@ class Operands(tuple[Operand, ...]):
     @cached_property
     def kept(self) -> dict[str, Operand]:
         """By name: all that an optimizer may keep for a parameter."""
-        return {each.name: each for each in self[KEPT:]}
+        return {each.name: each for each in self[KEPT:] if each.role not in ("option", "mask")}
+
+    def row(self, role: str, name: str) -> int:
+        """Of an array that is an option or the mask, or -1 if a variant has none."""
+        return next((k for k, each in enumerate(self) if (each.role, each.name) == (role, name)), -1)
 
     def companion_of(self, name: str | None) -> str | None:
         """For some state, or with None for the weights."""
@@ -63,7 +71,7 @@ class Operands(tuple[Operand, ...]):
 
     def elementwise(self, arrays: Sequence[T | None]) -> list[T | None]:
         """One parameter's arrays, as a pass over its elements sees them."""
-        return [each if row.extent == "element" else None for row, each in zip(self, arrays, strict=False)]
+        return [each if row.extent in ("element", "row") else None for row, each in zip(self, arrays, strict=False)]
 
 
 @cache
@@ -76,10 +84,18 @@ def operands_of(rule: Rule) -> Operands:
     for k, companion in companions.items():
         rows[k] = rows[k]._replace(companion=len(rows))
         rows.append(companion)
-    return Operands(rows)
+    rows += [Operand(name, "option", written=False) for name in SPREAD]
+    return Operands([*rows, Operand("mask", "mask", "row", written=False)])
 
 
 def formats_of(operands: Operands, switches: Switches, weights: DType) -> dict[int, Format]:
     """By row, for those operands that may have another than the plain one."""
     state = state_format(switches.state_dtype)
     return {PARAM: weight_format(switches.rounding, state, weights)} | dict.fromkeys(operands.states, state)
+
+
+def with_options(rule: Rule, targets: Descriptors, params: int, arrays: Mapping[tuple[str, int], Array]) -> Descriptors:
+    """A step's targets, followed by the rows of these arrays, which go by operand and position."""
+    absent = [None] * ((operands_of(rule).row("option", SPREAD[0]) - PARAM) * params - len(targets.layouts))
+    rows = [arrays.get((name, at)) for name in SPREAD for at in range(params)]
+    return targets.followed_by(describe(absent + rows, str, lambda _: False))

@@ -75,11 +75,12 @@ def _with_indices(
 ) -> tuple[Descriptors, Sequence[Interval], Sequence[bool], Label]:
     """The indices of sparse gradients are read too."""
     count, owners, indices = len(arrays.layouts), list(arrays.selections), arrays.indices()
+    kinds = ["mask" if each.masks else "indices" for each in arrays.selections.values()]
     return (
         arrays.followed_by(indices)._replace(selections={}),
         [*spans, *((low, high, count + at) for low, high, at in reaches(indices.layouts))],
         [*written, *[False] * len(owners)],
-        lambda at: label(at) if at < count else f"indices of {label(owners[at - count])}",
+        lambda at: label(at) if at < count else f"{kinds[at - count]} of {label(owners[at - count])}",
     )
 
 

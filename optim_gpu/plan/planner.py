@@ -16,16 +16,17 @@ import numpy as np
 
 from ..arrays.descriptors import Array, Layout
 from ..arrays.dtypes import DType, computed, named, real_type
-from ..arrays.layouts import c_order
+from ..arrays.layouts import c_order, spread
 from ..formats.plain import PLAIN
 from ..formats.table import stored_as
 from ..options.table import Key, Switches
 from ..rule import GRADIENTS, Rule
-from .operands import GRAD, KEPT, PARAM, Operands, formats_of, operands_of
+from .operands import GRAD, KEPT, PARAM, Operand, Operands, formats_of, operands_of
 from .passes import Pass, passes_of
-from .walk import Walk, walk, walk_rows
+from .walk import Walk, walk, walk_masked, walk_rows
 
 Addressing: TypeAlias = Literal["dense", "strided", "rows"]
+_MOST_OPERANDS = 32  #: Kernels have a bit for each.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,11 @@ class Variant:
         """Whether elements share scales, and so must be stepped together and in C order."""
         return any(each.format.scaled for each in self.operands)
 
+    @cached_property
+    def modulus(self) -> bool:
+        """Whether the rule takes complex numbers whole."""
+        return any(each.halved for each in self.operands)
+
     @property
     def zero_grad(self) -> bool:
         return self.operands[GRAD].written
@@ -92,6 +98,7 @@ class RowsLayout(NamedTuple):
     """Stands for a sparse gradient in a plan. Any number of rows up to that of `values` fits."""
 
     values: Layout
+    mask: Layout | None = None  #: for a `Masked` gradient, whose values have all rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,31 +180,52 @@ def lead_of(arrays: Sequence[Layout | None]) -> Layout:
 def _classify(
     rule: Rule, grad: Layout | RowsLayout, targets: tuple[Layout | None, ...], switches: Switches
 ) -> tuple[Variant, Walk]:
-    table, layouts = operands_of(rule), [grad.values if isinstance(grad, RowsLayout) else grad, *targets]
-    while not layouts[-1] and table[len(layouts) - 1].role == "companion":
+    table, (values, mask) = operands_of(rule), grad if isinstance(grad, RowsLayout) else (grad, None)
+    layouts = [values, *targets]
+    if mask:
+        layouts += [None] * (len(table) - 1 - len(layouts)) + [mask]
+    while not layouts[-1] and len(layouts) - 1 > table.average:
         layouts.pop()
-    walked = table.elementwise(layouts)
-    shape, _, dtype, device = lead = lead_of(walked)
-    operands = _stored(table, tuple(real_type(each[2]) if each else None for each in layouts), switches)
+    shape, _, dtype, device = lead = lead_of(table.elementwise(layouts))
+    walked = [
+        spread(each, shape, row.role == "mask") if each and row.role in ("option", "mask") else each
+        for row, each in zip(table, table.elementwise(layouts), strict=False)
+    ]
+    modulus = switches.modulus and dtype.kind == "c"
+    operands = _stored(rule, tuple(real_type(each[2]) if each else None for each in layouts), switches, modulus)
+    items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]
     make = partial(variant_of, rule, real_type(computed(dtype)).name, operands, switches.conditioned)
     if (variant := make("rows")).noisy:
         walked.append(indices := c_order(shape, named("int8"), device))
+        items.append(1)
         lead = indices if variant.scaled else lead
+    if len(walked) > _MOST_OPERANDS:
+        raise ValueError(f"{rule.name} has too many states for a mask, or for an array as lr_mult or a bound")
+    if mask:
+        return variant, walk_masked(walked, lead, items, len(table) - 1, len(mask[0]))
     if isinstance(grad, RowsLayout):
-        return variant, walk_rows(walked, lead, grad.values[0][0])
-    route = walk(walked, lead)
+        return variant, walk_rows(walked, lead, items, values[0][0])
+    route = walk(walked, lead, items)
     return make("strided" if route.axes else "dense"), route
 
 
+def _item(row: Operand, layout: Layout | None, weights: DType) -> int:
+    """An array's stride from one of the weights' real numbers to the next. Both parts of a pair share a rate."""
+    if layout is None or row.role == "mask" or (row.role == "option" and weights.kind == "c" and not row.halved):
+        return 0
+    return real_type(layout[2]).itemsize >> row.halved
+
+
 @lru_cache(maxsize=256)
-def _stored(table: Operands, dtypes: tuple[DType | None, ...], switches: Switches) -> Operands:
+def _stored(rule: Rule, dtypes: tuple[DType | None, ...], switches: Switches, modulus: bool) -> Operands:
     """The table with these arrays' dtypes and formats. A function's state tells its format by its dtype."""
-    weights, rows = dtypes[PARAM], []
+    table, weights, rows = operands_of(rule), dtypes[PARAM], []
     formats = formats_of(table, switches, named("float32") if weights is None else weights)
     for k, (row, dtype) in enumerate(zip(table, dtypes, strict=False)):
         format = formats.get(k, PLAIN) if dtype is not None else PLAIN
         if dtype is not None and k in table.states and not switches.state_dtype:
             format = stored_as(dtype.name)
-        name = None if dtype is None else dtype.name
-        rows.append(row._replace(dtype=name, format=format, written=k != GRAD or switches.zero_grad))
+        name, written = None if dtype is None else dtype.name, row.written and (k != GRAD or switches.zero_grad)
+        halved = modulus and (row.role == "option" or row.name in rule.squares)
+        rows.append(row._replace(dtype=name, format=format, written=written, halved=halved))
     return Operands(rows)

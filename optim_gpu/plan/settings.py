@@ -42,7 +42,10 @@ StepValues: TypeAlias = tuple[Settings, Rate, float | Array, int | Array]
 
 def common_settings(rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Settings:
     """What all groups of an optimizer must agree with. Its switches are on in each of them."""
-    settings = settle(rule, {x: defaults[x] for x in ("clip_norm", "clip_scope", *SAME_IN_ALL_GROUPS) if x in defaults})
+    given = {name: defaults[name] for name in ("clip_norm", "clip_scope", *SAME_IN_ALL_GROUPS) if name in defaults}
+    schedule = {"clip_norm": given.pop("clip_norm")} if callable(given.get("clip_norm")) else {}
+    settings = settle(rule, given)
+    settings = replace(settings, options=Options(**vars(settings.options) | schedule))
     outside = {"grad_scale": grad_scale, "skip_nonfinite": flag("skip_nonfinite", skip_nonfinite)}
     return replace(settings, switches=Switches.of(outside))
 
@@ -109,6 +112,9 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
         setattr(options, name, option.check(name, defaults.get(name, option.default) if value is DEFAULT else value))
     if rule.owns_weight_decay and options.decoupled_weight_decay:
         raise ValueError(f"decoupled_weight_decay: expected False, since {rule.name} has its own decay; found True")
+    if rule.shared_value(options, "complex_mode") == "modulus" and not rule.squares:
+        having = "RMSprop, Adam, AdamW, Adagrad and Adadelta"
+        raise ValueError(f"complex_mode: expected 'pairs' for {rule.name}, since 'modulus' is for {having}")
     if (verdict := cast(Any, rule.check)(options)) is not None:
         raise TypeError(f"check of {rule.name}: expected it to raise or return None, found {verdict!r}")
     return derive(rule, options, Switches.of({name: getattr(options, name) for name in rule.switched_by}))

@@ -1,4 +1,4 @@
-"""Checks sparse gradients, and brings them into the form that a plan steps: distinct rows, at least one."""
+"""Checks `Rows` and `Masked`, and brings the first into the form that a plan steps: distinct rows, at least one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from .planner import RowsLayout
 #: `Backend.coalesce`.
 Coalesce: TypeAlias = Callable[[Array, Array, DType], tuple[Array, Array, tuple[int, int]]]
 
-_INDEX_TYPES = (np.dtype(np.int64), np.dtype(np.int32))
 _CHEAP_ROOM = 1 << 24  #: elements whose idle blocks cost far less than a new plan
 
 
@@ -30,21 +29,23 @@ def check_rows(
     for at, selection in grads.selections.items():
         values, param, name = grads.layouts[at], params[at], label(at)
         shape, _, dtype, device = selection.layout
+        kind, part = ("Masked", "a mask") if selection.masks else ("Rows", "indices")
         if rule.trial:
             raise ValueError(
-                f"{name}: expected a dense gradient, since {rule.name} takes whole arrays' norms; found Rows"
+                f"{name}: expected a dense gradient, since {rule.name} takes whole arrays' norms; found {kind}"
             )
-        if values is None or param is None or not param[0]:
-            raise ValueError(f"{name}: expected Rows only for weights that have rows, found no weights or 0-d ones")
-        if dtype not in _INDEX_TYPES:
-            raise TypeError(f"{name}: expected indices of int32 or int64, found {dtype}")
-        if len(shape) != 1:
-            raise ValueError(f"{name}: expected indices of one dimension, found shape {shape}")
+        if values is None or param is None or not (param[0] or selection.masks):
+            raise ValueError(f"{name}: expected {kind} only for weights that have rows, found no weights or 0-d ones")
+        if dtype.kind not in ("b" if selection.masks else "iu") or not dtype.isnative:
+            raise TypeError(f"{name}: expected {part} of {'bool' if selection.masks else 'integers'}, found {dtype}")
         if device != param[3]:
-            raise ValueError(
-                f"{name}: expected indices on {device_name(param[3])}, found them on {device_name(device)}"
-            )
+            raise ValueError(f"{name}: expected {part} on {device_name(param[3])}, found them on {device_name(device)}")
         check_array(values, device, written[at], label, at)
+        if selection.masks:
+            check_match(values, param, label, at)
+            if shape != param[0][: len(shape)]:
+                raise ValueError(f"{name}: expected a mask over the leading axes of {param[0]}, found shape {shape}")
+            continue
         check_match(values, ((*shape, *param[0][1:]), *param[1:]), label, at)
         # CuPy's own kernels sort and copy them.
         for layout, address in ((values, grads.addresses[at]), (selection.layout, selection.address)):
@@ -52,10 +53,13 @@ def check_rows(
                 raise ValueError(f"{name}: expected Rows that are aligned to their dtypes, found misaligned ones")
 
 
-def check_scaled(param: Layout, name: str) -> None:
+def check_scaled(param: Layout, selection: Selection, name: str) -> None:
     """For a parameter whose state shares scales."""
-    if (width := math.prod(param[0][1:])) % PER_SCALE:
-        raise ValueError(f"{name}: expected Rows of a multiple of {PER_SCALE} elements with int8 state, found {width}")
+    kind, rank = ("masked rows", len(selection.layout[0])) if selection.masks else ("Rows", 1)
+    if (width := math.prod(param[0][rank:])) % PER_SCALE:
+        raise ValueError(
+            f"{name}: expected {kind} of a multiple of {PER_SCALE} elements with int8 state, found {width}"
+        )
 
 
 def distinct(grads: Descriptors, params: Sequence[Layout | None], coalesce: Coalesce, label: Label) -> Descriptors:
@@ -63,14 +67,22 @@ def distinct(grads: Descriptors, params: Sequence[Layout | None], coalesce: Coal
     owners: Any  # torch's make their views only when they are read.
     owners, layouts, addresses, selections = copy(grads.owners), list(grads.layouts), list(grads.addresses), {}
     for at, selection in grads.selections.items():
+        if selection.masks:
+            selections[at] = selection
+            continue
         if not selection.indices.size:
             owners[at], layouts[at], addresses[at] = None, None, ABSENT
             continue
+        param = params[at]
+        assert param is not None
+        if selection.indices.ndim != 1:
+            flat = owners[at].reshape(selection.indices.size, *param[0][1:])
+            owners[at], layouts[at], addresses[at] = describe_one(flat, label(at))
+            selection = Selection(*describe_one(selection.indices.reshape(-1), label(at)), selection.unique)
         if not selection.unique:
-            param = params[at]
-            assert param is not None
-            rows = param[0][0]
-            indices, values, extremes = coalesce(selection.indices, owners[at], computed(param[2]))
+            rows, given = param[0][0], selection.indices
+            wide = given if given.dtype in (np.int32, np.int64) else given.astype(np.int64)
+            indices, values, extremes = coalesce(wide, owners[at], computed(param[2]))
             for index in extremes:
                 if not 0 <= index < rows:
                     raise IndexError(f"{label(at)}: expected indices from 0 to {rows - 1}, found {index}")
@@ -93,12 +105,15 @@ def planned_layouts(
 ) -> list[Layout | RowsLayout | None]:
     """What a plan needs to know of gradients. Rows get room to spare, so that one plan serves many steps."""
     layouts: list[Layout | RowsLayout | None] = [*grads.layouts]
-    for at in grads.selections:
+    for at, selection in grads.selections.items():
         values = grads.layouts[at]
         assert values is not None
+        if selection.masks:
+            layouts[at] = RowsLayout(values, selection.layout)
+            continue
         rows, *row_shape = values[0]
         room = max(64, 1 << rows.bit_length())
-        if earlier and isinstance(old := earlier[at], RowsLayout):
+        if earlier and isinstance(old := earlier[at], RowsLayout) and not old.mask:
             had = old.values[0][0]
             if rows <= had and (had <= 8 * room or math.prod(old.values[0]) <= _CHEAP_ROOM):
                 room = had

@@ -28,19 +28,19 @@ class Values:
         groups: Sequence[Options],
         grad_scale: float | Array = 1.0,
         step: int | Array = LATER_STEP,
-        factors: Sequence[float] = (),
+        by_key: Sequence[float] = (),
     ) -> None:
         self._rule, self.groups, self.grad_scale, self.step = rule, list(groups), grad_scale, step
         self.rows = bytearray().join(map(self._row, groups))
         self._table = np.frombuffer(self.rows).reshape(len(groups), -1)
-        #: Each parameter's factor from an `lr_mult` by key, as doubles. A function has none.
-        self.factors = bytearray(np.array(factors, np.float64).data) or None
+        #: Each parameter's own factor and two bounds, as doubles. A function may have none.
+        self.by_key = bytearray(np.array(by_key, np.float64).data) or None
         #: The rates that are arrays, by group.
         self.arrays: dict[int, Array] = {n: x.lr for n, x in enumerate(groups) if not isinstance(x.lr, float)}
         #: The groups whose steps must keep subnormal numbers.
         self.exact = {number for number, options in enumerate(groups) if needs_subnormals(options)}
         #: Each is another object after every write to its table.
-        self.rows_stamp, self.factors_stamp = object(), object()
+        self.rows_stamp, self.by_key_stamp = object(), object()
 
     @classmethod
     def of(cls, call: StepValues) -> Values:
@@ -69,10 +69,11 @@ class Values:
         self._table.view(np.int64)[:, _SCALE - 1 : _SCALE + 1] = np.frombuffer(_number(scale), np.int64)
         self.rows_stamp = object()
 
-    def put_factors(self, first: int, factors: Sequence[float]) -> None:
-        assert self.factors
-        struct.pack_into(f"{len(factors)}d", self.factors, 8 * first, *factors)
-        self.factors_stamp = object()
+    def put_by_key(self, first: int, numbers: Sequence[float]) -> None:
+        """From the row of the parameter at position `first` on."""
+        assert self.by_key
+        struct.pack_into(f"{len(numbers)}d", self.by_key, 24 * first, *numbers)
+        self.by_key_stamp = object()
 
     def read_host_arrays(self) -> None:
         """A kernel reads a GPU's one-element arrays itself. NumPy's could be resized, so their values are copied."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..arrays.descriptors import Layout
-from ..arrays.dtypes import real_type
 from ..arrays.layouts import inner_to_outer, real_size
 
 
@@ -19,30 +18,41 @@ class Walk(NamedTuple):
     axes: tuple[tuple[int, ...], ...]
 
 
-def walk(layouts: Sequence[Layout | None], lead: Layout) -> Walk:
-    size, axes = _merged_axes(layouts, lead)
+def walk(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int]) -> Walk:
+    """`items` has each array's stride from one real number to the next, where they are adjacent."""
+    size, axes = _merged_axes(layouts, lead, items, inner_to_outer(lead))
     if size == 0 or len(axes) == 1:
         return Walk(size, ())
     return Walk(size, tuple(tuple(axis) for axis in axes if axis[0] > 1))
 
 
-def walk_rows(layouts: Sequence[Layout | None], lead: Layout, rows: int) -> Walk:
+def walk_rows(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], rows: int) -> Walk:
     """A pass over some rows of the arrays. The last axis is theirs, with the extent of `lead`."""
 
     def one_row(layout: Layout) -> Layout:
         return layout[0][1:], layout[1][1:], layout[2], layout[3]
 
-    width, axes = _merged_axes([each and one_row(each) for each in layouts], one_row(lead))
+    row = one_row(lead)
+    width, axes = _merged_axes([each and one_row(each) for each in layouts], row, items, inner_to_outer(row))
     outermost = (lead[0][0], *(each[1][0] if each else 0 for each in layouts))
     return Walk(rows * width, (*(tuple(axis) for axis in axes if axis[0] > 1), outermost))
 
 
-def _merged_axes(layouts: Sequence[Layout | None], lead: Layout) -> tuple[int, list[list[int]]]:
-    """Order the axes as `lead` lies in memory, and merge those that every array allows."""
+def walk_masked(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], mask: int, rank: int) -> Walk:
+    """The array in column `mask` varies along `rank` leading axes. Those come last, after at least one other."""
+    size, axes = _merged_axes(layouts, lead, items, sorted(inner_to_outer(lead), key=lambda axis: axis < rank))
+    if axes[0][0] == 1 and len(axes) > 1 and not axes[1][1 + mask]:
+        del axes[0]
+    return Walk(size, tuple(map(tuple, axes + [[1] + [0] * len(layouts)] * (len(axes) == 1))))
+
+
+def _merged_axes(
+    layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], order: list[int]
+) -> tuple[int, list[list[int]]]:
+    """Take the axes in this order, and merge those that every array allows."""
     shape, _, dtype, _ = lead
-    items = [real_type(each[2]).itemsize if each else 0 for each in layouts]
     axes = [[2 if dtype.kind == "c" else 1, *items]]
-    for axis in inner_to_outer(lead):
+    for axis in order:
         if shape[axis] > 1:
             strides = [each[1][axis] if each else 0 for each in layouts]
             extent, *inner = axes[-1]

@@ -51,7 +51,7 @@ RULE = Rule(
         "keras": {"lr": 1e-3, "rho": 0.95, "eps": 1e-7, "decoupled_weight_decay": True},
         "optax": {},
     },
-)
+).with_squares("square_avg", "acc_delta")
 
 
 @forwards_arguments

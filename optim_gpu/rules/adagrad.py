@@ -15,7 +15,7 @@ from ..options.checks import Rate
 from ..options.table import Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
-from .arithmetic import root
+from .arithmetic import root, square
 
 
 class Formula(NamedTuple):
@@ -29,7 +29,7 @@ class Formula(NamedTuple):
         return cls(tick.lr / (1 + (tick.step - 1) * options.lr_decay), *eps)
 
     def apply(self, grad: Chunk, sum: Chunk, out: Chunk, spare: Chunk) -> None:
-        sum += np.square(grad, out=out)
+        sum += square(grad, out)
         np.divide(grad, root(sum, self.eps_inside, self.eps_outside, out), out=out)
         out *= self.lr
 
@@ -55,7 +55,7 @@ RULE = Rule(
         "keras": {**_OPTAX, "lr": 1e-3, "decoupled_weight_decay": True},
         "optax": _OPTAX,
     },
-)
+).with_squares("sum")
 
 
 @forwards_arguments

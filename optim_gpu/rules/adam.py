@@ -75,7 +75,7 @@ ADAM = _adam(
         "keras": {"eps": 1e-7, "eps_hat": True, "decoupled_weight_decay": True},
         "optax": {},
     },
-)
+).with_squares("exp_avg_sq", "max_exp_avg_sq")
 ADAMW = _adam(
     "AdamW",
     options={**_OPTIONS, "weight_decay": 0.01, "decoupled_weight_decay": True},
@@ -84,7 +84,7 @@ ADAMW = _adam(
         "keras": {**ADAM.conventions["keras"], "weight_decay": 0.004},
         "optax": {"weight_decay": 1e-4},
     },
-)
+).with_squares("exp_avg_sq", "max_exp_avg_sq")
 
 
 @forwards_arguments

@@ -16,11 +16,16 @@ def average(mean: Chunk, keep: float, take: float, x: Chunk, spare: Chunk) -> No
 
 
 def average_square(mean: Chunk, keep: float, take: float, x: Chunk, spare: Chunk) -> None:
-    """mean ← keep·mean + (take·x)·x, an order that overflows later than take·x²."""
+    """mean ← keep·mean + (take·x)·x̄, an order that overflows later than take·|x|²."""
     np.multiply(x, take, out=spare)
-    spare *= x
+    spare *= x.conj()
     mean *= keep
-    mean += spare
+    mean += spare.real
+
+
+def square(x: Chunk, out: Chunk) -> Chunk:
+    """|x|², in the real part of `out`."""
+    return np.multiply(x, x.conj(), out=out).real
 
 
 def root(x: Chunk, eps_inside: float, eps_outside: float, out: Chunk) -> Chunk:

@@ -15,7 +15,7 @@ from ..options.checks import Rate, flag, fraction
 from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
-from .arithmetic import average, average_square, root
+from .arithmetic import average, average_square, root, square
 
 
 class Formula(NamedTuple):
@@ -47,7 +47,7 @@ class Formula(NamedTuple):
         if grad_avg is not None:
             average(grad_avg, self.rho, self.one_minus_rho, grad, spare)
             # Rounding can take the difference below zero when the gradient is steady.
-            variance = np.maximum(np.subtract(square_avg, np.square(grad_avg, out=out), out=out), 0, out=out)
+            variance = np.maximum(np.subtract(square_avg, square(grad_avg, out), out=out), 0, out=out)
         direction = np.divide(grad, root(variance, self.eps_inside, self.eps_outside, out), out=out)
         if self.lr_inside != 1:
             direction *= self.lr_inside
@@ -89,7 +89,7 @@ RULE = Rule(
         "optax": _INSIDE,
     },
     aliases={"alpha": "rho"},
-)
+).with_squares("square_avg")
 
 
 @forwards_arguments

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import schedules
 from ..arrays.descriptors import is_array
+from ..engine.by_key import PARTS
 from ..engine.engine import Engine
 from ..options.checks import non_negative
 from ..scaler import LossScaler
@@ -19,7 +20,7 @@ def configuration(engine: Engine) -> dict[str, Any]:
     """A lone group's options stand at the top. Several groups list where they depart from the constructor's."""
     engine.refresh()
     params, state = engine.params, engine.state
-    top = params.inherited() if len(params.groups) > 1 else params.groups[0].view
+    top = params.inherited() if len(params.groups) != 1 else params.groups[0].view
     with state.backend.active():
         state.backend.wait()
         shared = plain_options(top)
@@ -42,12 +43,15 @@ def plain(name: str, value: Any) -> Any:
     """A checked value as JSON, which has no infinity, no tuple, and no key but text."""
     if value is None or isinstance(value, bool | int | str):
         return value
+    if is_array(value) and name in PARTS:
+        raise TypeError(f"{name}: expected numbers, which can be written down; found an array")
     if is_array(value):
         return non_negative(name, value.item())
     if isinstance(value, tuple | list):
         return [plain(name, each) for each in value]
     if isinstance(value, Mapping):
-        return dict(value) if all(isinstance(key, str) for key in value) else [list(pair) for pair in value.items()]
+        pairs = [[key, plain(name, item)] for key, item in value.items()]
+        return dict(pairs) if all(isinstance(key, str) for key in value) else pairs
     if isinstance(value, LossScaler):
         return {"type": "LossScaler", **value._arguments()}
     if type(value) in SCHEDULES.values():

@@ -15,15 +15,18 @@ from ..engine.engine import Engine
 from ..engine.parameters import Parameters
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import kept_layouts
+from ..errors import AveragedError
 from ..formats.compensated import in_other_width
 from ..formats.convert import decoded, encoded
 from ..formats.table import stored_as
 from ..options.checks import check_count, flag
+from ..options.table import Key
 from ..plan.checks import check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
 from ..rule import AVERAGE, REMAINDER, SCALES
 from ..threads import in_threads
+from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
 from .snapshot import Unread, check_version, dtype_name, field
 
@@ -34,9 +37,13 @@ def restore(
     source: str,
     with_options: bool = True,
     checked: Callable[[], None] = lambda: None,
-) -> None:
-    """`checked` is called between the checks and the first change, and may raise."""
+    strict: bool = True,
+) -> list[Key] | None:
+    """`checked` is called between the checks and the first change. Unless `strict`, return what was reset."""
     read_options = SavedOptions if flag("options", with_options) else LiveOptions
+    lacking = None if flag("strict", strict) else list[Key]()
+    if engine.averaging:
+        raise AveragedError.of("load")
     engine.refresh()
     store, backend = engine.state, engine.state.backend
     with backend.active():
@@ -45,8 +52,11 @@ def restore(
             check_version(field(saved, "format_version", int))
             if saved.get("type") != store.rule.type:
                 raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {saved.get('type')!r}")
+            formats = field(saved, "param_groups", list)
+            if not strict:
+                saved, formats, lacking = fitted(engine, saved)
             state, options = _State(engine.params, saved), read_options(engine, saved)
-            state.check_arrays(options.params, saved)
+            state.check_arrays(options.params, formats)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{source}: {error}") from None
         for message in options.warnings(engine):
@@ -56,14 +66,19 @@ def restore(
         state.write(store, options.params)
         options.write(engine)
         backend.wait()
+    return lacking
 
 
-def _saved_formats(params: Parameters, saved: Mapping[str, Any]) -> list[Settings]:
-    """For each parameter, settings with the `rounding` and `state_dtype` that shaped its saved state."""
+def _saved_formats(params: Parameters, groups: list[Any]) -> list[Settings]:
+    """For each parameter, settings with the fixed options that shaped its saved state."""
     by_key: dict[Any, Settings] = {}
-    for group in field(saved, "param_groups", list):
+    for group in groups:
         keys = field(group, "params", list)
-        formats = {name: group[name] for name in ("rounding", "state_dtype") if name in group}
+        formats: dict[str, Any] = {
+            name: group[name]
+            for name in ("rounding", "state_dtype", "complex_mode")
+            if name in group and name in params.common.rule.fixed
+        }
         by_key |= dict.fromkeys(keys, settle(params.common.rule, formats))
     for key, layout in zip(params.keys, params.arrays.layouts, strict=True):
         if key not in by_key:
@@ -95,11 +110,20 @@ class _State:
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
         self._names = [state[key].keys() - {"step"} for key in params.keys]
 
-    def check_arrays(self, params: Parameters, saved: Mapping[str, Any]) -> None:
-        """Their formats follow from the saved options. A file's are read once here, for their checksums."""
+    def check_arrays(self, params: Parameters, groups: list[Any]) -> None:
+        """Their formats follow from the saved groups. A file's are read once here, for their checksums."""
         always = {each.name for each in params.common.rule.states if not each.needed_by}
-        for at, formats in enumerate(_saved_formats(params, saved)):
+        for at, formats in enumerate(_saved_formats(params, groups)):
             key, found = params.keys[at], self._names[at]
+            mode = formats.switches.complex_mode
+            if (
+                found
+                and mode != params.group_at(at).switches.complex_mode
+                and params.arrays.owners[at].dtype.kind == "c"
+            ):
+                raise ValueError(
+                    f"complex_mode: expected the saved {mode!r} for {key!r}, whose state cannot be converted"
+                )
             allowed = kept_layouts(formats, params.arrays.layouts[at])
             parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
             if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):

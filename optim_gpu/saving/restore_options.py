@@ -9,12 +9,13 @@ import numpy as np
 
 from ..arrays.descriptors import Array, is_array
 from ..engine.engine import Engine
-from ..engine.groups import SCHEDULABLE
+from ..engine.groups import is_callers
 from ..engine.parameters import Parameters
 from ..options.checks import check_count, check_rate, check_scale, flag
 from ..plan.settings import common_settings, numbers_of
+from ..rule import Rule
 from ..scaler import LossScaler
-from .snapshot import SCHEDULE, field
+from .snapshot import MARKERS, SCHEDULE, field, marker
 from .spelling import read_option
 
 
@@ -23,7 +24,7 @@ class LiveOptions:
 
     def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         self.params, self._streak = engine.params, check_count("streak", saved.get("streak"), 0)
-        self._scaler = read_option(engine.state.rule, "grad_scale", saved.get("grad_scale"))
+        self._scaler = _read_scale(engine.rule, saved)
         groups = {key: group for group in field(saved, "param_groups", list) for key in field(group, "params", list)}
         pairs = [(group.view, groups.get(key, {})) for group in self.params.groups for key in group.keys]
         names = [name for name, each in engine.rule.all_options.items() if each.shapes_state]
@@ -49,8 +50,7 @@ class SavedOptions:
         self._streak = check_count("streak", saved.get("streak"), 0)
         self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
         self._unlike: set[str] = set()  #: the options in which this run will part from the saved one
-        scale = read_option(self._rule, "grad_scale", saved.get("grad_scale"))
-        self.scale = self._check_scale(scale, engine.grad_scale)
+        self.scale = self._check_scale(_read_scale(self._rule, saved), engine.grad_scale)
 
         if len(listed) != len(live.groups):
             raise ValueError(f"param_groups: expected {len(live.groups)}, as in this optimizer; found {len(listed)}")
@@ -61,21 +61,26 @@ class SavedOptions:
                     raise ValueError(f"expected the same parameters, found {key!r} on one side only")
                 if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
                     self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
-                groups.append(self._merged(own, group.view) | {"params": group.arrays()})
-            self._unlike |= {name for name in SCHEDULABLE if own.get(name) == SCHEDULE} ^ group.schedules.keys()
+                groups.append(self._merged(own, group.remaking()) | {"params": group.arrays()})
+            self._note_unlike(own, group.remaking())
         defaults = self._merged(field(saved, "defaults", dict), live.defaults)
+        self._note_unlike(
+            {"clip_norm": saved["defaults"].get("clip_norm")}, {"clip_norm": live.defaults.get("clip_norm")}
+        )
         lr, saved_lr = defaults.get("lr"), saved["defaults"].get("lr", SCHEDULE)
         if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
             self._write_later("lr", lr, check_rate(saved_lr, self._device))
         skips = flag("skip_nonfinite", saved.get("skip_nonfinite")) or isinstance(self.scale, LossScaler)
-        self.params = Parameters(common_settings(self._rule, defaults, self.scale, skips), groups, defaults, live.edits)
+        self.params = Parameters(
+            common_settings(self._rule, defaults, self.scale, skips), groups, defaults, live.edits, live.device
+        )
 
     def warnings(self, engine: Engine) -> Iterator[str]:
         """It raises if a captured graph would ignore these options."""
         if _replayed(self.params, self.scale) != _replayed(engine.params, engine.grad_scale):
             engine.params.edits.check()
         if unlike := ", ".join(sorted(self._unlike)):
-            yield f"only one of the two runs has a schedule or scaler for {unlike}, which stays as it is"
+            yield f"only one of the two runs has a schedule, a scaler or arrays for {unlike}, which stays as it is"
         if replaced := {name: f"{name}={old!r} by {new!r}" for name, old, new in self._replaced(engine) if old != new}:
             listed = ", ".join(replaced.values())
             yield f"the saved options replace {listed}. If you meant to change them, use load(..., options=False)"
@@ -87,7 +92,7 @@ class SavedOptions:
             for name, value in old.chosen().items():
                 # Where both runs were made alike, the saved one has edited the option since. That is a plain resume.
                 made = [each.defaults.get(name, SCHEDULE) for each in (live, saved)]
-                if any(is_array(each) or each != value for each in made):
+                if any(is_callers(name, each) or each != value for each in made):
                     yield name, value, new.view[name]
         if isinstance(engine.grad_scale, float):
             yield "grad_scale", engine.grad_scale, self.scale
@@ -99,8 +104,10 @@ class SavedOptions:
             if not isinstance(live, LossScaler):
                 raise ValueError("grad_scale: expected a LossScaler, as the saved optimizer had; found none")
             return saved
-        if isinstance(live, LossScaler):
+        if isinstance(live, LossScaler) or callable(live) != (saved == SCHEDULE):
             self._unlike.add("grad_scale")
+        if callable(live) or saved == SCHEDULE:
+            return live
         if saved is not None:
             saved = check_scale(saved, self._device)
             if is_array(live):
@@ -108,10 +115,13 @@ class SavedOptions:
         return live if isinstance(live, LossScaler) or is_array(live) else saved
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-        scheduled = {name for name in SCHEDULABLE if saved.get(name) == SCHEDULE}
-        stay = {name: value for name, value in live.items() if callable(value) or is_array(value) or name in scheduled}
-        taken = [name for name in saved if name not in (*stay, *scheduled, "params")]
+        stay = {name: x for name, x in live.items() if is_callers(name, x) or saved.get(name) in MARKERS}
+        taken = [name for name, value in saved.items() if name not in (*stay, "params") and value not in MARKERS]
         return stay | {name: read_option(self._rule, name, saved[name]) for name in taken}
+
+    def _note_unlike(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
+        marked = {name: value for name, value in saved.items() if value in MARKERS}
+        self._unlike |= {name for name, value in live.items() if marker(name, value) != marked.get(name)}
 
     def _write_later(self, name: str, array: Array, number: float) -> None:
         if isinstance(array, np.ndarray) and not array.flags.writeable:
@@ -129,11 +139,16 @@ class SavedOptions:
             scaling.streak.fill(self._streak)
             store.scaling = self.scale._scaling._replace(scale=scaling.scale, streak=scaling.streak)
             store.scaler._attach(store.backend, store.scaling)
-        elif isinstance(store.grad_scale, float):
+        elif isinstance(store.grad_scale, float) and not store.scale_schedule:
             store.grad_scale = self.scale or 1.0
         for group, earlier in zip(self.params.groups, engine.params.groups, strict=True):
             group.succeed(earlier)
         engine.restart(self.params)
+
+
+def _read_scale(rule: Rule, saved: Mapping[str, Any]) -> Any:
+    scale = saved.get("grad_scale")
+    return scale if scale == SCHEDULE else read_option(rule, "grad_scale", scale)
 
 
 def _replayed(params: Parameters, scale: object) -> object:
@@ -143,5 +158,8 @@ def _replayed(params: Parameters, scale: object) -> object:
         return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
 
     rule = params.common.rule
-    groups = [(numbers_of(rule, x.options), x.switches, x.factors, fixed(x.options.lr)) for x in params.groups]
+    groups = [
+        (numbers_of(rule, x.options), x.switches, x.own[:2], x.own.identities(), fixed(x.options.lr))
+        for x in params.groups
+    ]
     return groups, fixed(scale)

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..arrays.descriptors import Array
 from ..backends.base import STEPS, USED
+from ..engine.by_key import has_arrays
 from ..engine.engine import Engine
+from ..engine.scheduling import is_scheduled
 from ..engine.state import used_bit
-from .config import plain, plain_options
+from .config import plain_options
 
 VERSION = 1
-SCHEDULE = "schedule"  #: stands for a callable, which a checkpoint does not carry
+#: These stand for a schedule, and for an `lr_mult` or `bounds` with arrays. Like the weights, those are the caller's.
+SCHEDULE, ARRAYS = MARKERS = "schedule", "arrays"
 T = TypeVar("T")
 #: NumPy takes microseconds to spell a dtype.
 dtype_name: Callable[[Any], str] = lru_cache(maxsize=32, typed=True)(str)
@@ -54,15 +57,20 @@ def _options(engine: Engine) -> dict[str, Any]:
     params, store = engine.params, engine.state
     return {
         "skip_nonfinite": engine.skip_nonfinite,
-        "grad_scale": plain("grad_scale", engine.grad_scale),
+        "grad_scale": carried({"grad_scale": engine.grad_scale})["grad_scale"],
         "streak": int(store.scaling.streak) if store.scaling else 0,
-        "defaults": _carried(params.defaults),
-        "param_groups": [{"params": list(group.keys), **_carried(group.remaking())} for group in params.groups],
+        "defaults": carried(params.defaults),
+        "param_groups": [{"params": list(group.keys), **carried(group.remaking())} for group in params.groups],
     }
 
 
-def _carried(options: Mapping[str, Any]) -> dict[str, Any]:
-    return plain_options({name: SCHEDULE if callable(value) else value for name, value in options.items()})
+def carried(options: Mapping[str, Any]) -> dict[str, Any]:
+    return plain_options({name: marker(name, value) or value for name, value in options.items()})
+
+
+def marker(name: str, value: Any) -> str | None:
+    """What stands for an option that a checkpoint does not carry."""
+    return SCHEDULE if is_scheduled(value) else ARRAYS if has_arrays(name, value) else None
 
 
 def check_version(version: object) -> None:

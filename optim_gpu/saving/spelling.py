@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
+from ..arrays.descriptors import is_array
 from ..errors import errors_naming
 from ..options.checks import items_of
 from ..options.naming import OTHER_NAMES, folded, hint, spellings, squeezed
@@ -100,10 +101,19 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
     if option and option.words:
         return choice(name, value, option.words) if isinstance(value, str) else value
     if name == "bounds" or isinstance(default, tuple):
-        return _read_list(name, value, read_number, pair=default is None or len(default) == 2)
-    if name == "lr_mult" and (isinstance(value, Mapping) or items_of(value) is not None):
-        return _read_factors(value)
+        read = _read_by_key if name == "bounds" else _read_scheduled
+        return _read_list(name, value, read, pair=default is None or len(default) == 2)
+    return _read_by_key(name, value) if name == "lr_mult" and not _is_schedule(value) else _read_scheduled(name, value)
+
+
+def _read_scheduled(name: str, value: Any) -> Any:
     return _read_made(name, value) if isinstance(value, Mapping) else read_number(name, value)
+
+
+def _is_schedule(value: Any) -> bool:
+    """A parameter may be called "type" too, but its factor is no schedule's name."""
+    kinds = [kind for key, kind in value.items() if squeezed(key) == "type"] if isinstance(value, Mapping) else []
+    return any(isinstance(kind, str) and squeezed(kind) in map(squeezed, SCHEDULES) for kind in kinds)
 
 
 def read_flag(name: str, value: Any) -> Any:
@@ -154,18 +164,21 @@ def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: boo
     return value
 
 
-def _read_factors(value: Any) -> dict[Any, Any]:
-    """JSON has no integer keys, so factors by position come as pairs."""
-    pairs: list[Any] = [items_of(pair) or () for pair in (value.items() if isinstance(value, Mapping) else value)]
+def _read_by_key(name: str, value: Any) -> Any:
+    """JSON has no integer keys, so numbers by position come as pairs."""
+    if is_array(value) or not (isinstance(value, Mapping) or items_of(value) is not None):
+        return read_number(name, value)
+    pairs: list[Any] = list(value.items()) if isinstance(value, Mapping) else [items_of(pair) or () for pair in value]
     keyed = all(len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
     if not keyed or len(dict(pairs)) < len(pairs):
-        raise ValueError(f"lr_mult: expected a number, or [key, factor] pairs with each key once; found {value!r}")
-    return {key: read_number(f"lr_mult[{key!r}]", factor) for key, factor in pairs}
+        what = "factor" if name == "lr_mult" else "bound"
+        raise ValueError(f"{name}: expected a number, or [key, {what}] pairs with each key once; found {value!r}")
+    return {key: read_number(f"{name}[{key!r}]", item) for key, item in pairs}
 
 
 def _read_made(name: str, mapping: Mapping[Any, Any]) -> Any:
     """A schedule or a loss scaler."""
-    kind, pairs = take_type(mapping, ["LossScaler"] if name == "grad_scale" else SCHEDULES, name)
+    kind, pairs = take_type(mapping, _MADE if name == "grad_scale" else SCHEDULES, name)
     signature = inspect.signature(_MADE[kind])
     with errors_naming(name):
         given = by_name(pairs, signature.parameters, kind, refusals := Refusals())

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress, count
 from operator import ne
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import backends
 from ..arrays.descriptors import ABSENT, HOST, Descriptors
+from ..engine.by_key import PARTS, narrowed
 from ..engine.edits import Edits
 from ..engine.engine import Engine
 from ..engine.parameters import Keyed, Parameters
@@ -25,6 +26,15 @@ from .gradients import Gradients
 from .options import ON_GPU, GroupValues
 from .state import TensorStore, cupy_memory
 from .tensors import device_number, has_memory, is_plain, is_steppable, layout_of, on_stream, view
+
+
+class StepInputs(NamedTuple):
+    """What a step takes beside the gradients."""
+
+    groups: Sequence[Mapping[str, Any]]  #: torch's
+    scale: Any  #: a number or a tensor
+    found_inf: Tensor | None
+    masks: Mapping[Tensor, Tensor] | None
 
 
 class DeviceEngine:
@@ -70,8 +80,7 @@ class DeviceEngine:
         own = {name: x for name, x in vars(values.settings.options).items() if name not in SAME_IN_ALL_GROUPS}
         if own["clip_scope"] == "global":
             del own["clip_norm"]
-        if isinstance(factors := own["lr_mult"], Mapping):
-            own["lr_mult"] = {key: factors[key] for key in self._keys[number] if key in factors}
+        own |= {name: narrowed(name, own[name], self._keys[number]) for name in PARTS}
         return own if values.lr is ON_GPU else own | {"lr": values.lr}
 
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
@@ -83,7 +92,8 @@ class DeviceEngine:
         for number in edited:
             self._engine.params.groups[number].view.update(self._options(number, values[number]))
         self._gradients.follow([each.settings.options for each in values])
-        self._engine.refresh()
+        with on_stream(self.device, cupy_memory):  # It reads tensors that are new among the options.
+            self._engine.refresh()
 
     def take_note(self, new_copies: bool = False) -> None:
         """Of where the state lies."""
@@ -107,12 +117,10 @@ class DeviceEngine:
         self._layouts, self._addresses = layouts, addresses
         return True
 
-    def step(
-        self, grads: list[Any], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None
-    ) -> object:
-        """`groups` is torch's. `scale` is a number or a tensor. In a capture, it returns what the graph reads."""
+    def step(self, grads: list[Any], given: StepInputs) -> object:
+        """In a capture, it returns what the graph reads."""
         if self.device == HOST:
-            return self._step(grads, groups, scale, found_inf, self._engine.step)
+            return self._step(grads, given, self._engine.step)
         with on_stream(self.device, cupy_memory) as stream:
             if stream.cuda_stream not in self._streams:
                 # torch would reuse these, once they are freed, without waiting for a stream that did not make them.
@@ -120,29 +128,23 @@ class DeviceEngine:
                     tensor.record_stream(stream)
                 self._streams.add(stream.cuda_stream)
             if not self.store.backend.capturing():
-                return self._step(grads, groups, scale, found_inf, self._engine.step)
+                return self._step(grads, given, self._engine.step)
             for name in ("lr", "grad_scale"):
-                if any(isinstance(group.get(name), Tensor) and group[name].is_cpu for group in groups):
+                if any(isinstance(group.get(name), Tensor) and group[name].is_cpu for group in given.groups):
                     raise CaptureError(
                         f"{name}: expected a number or a GPU tensor, since a CUDA graph cannot read the CPU's"
                     )
-            return self._step(grads, groups, scale, found_inf, self._engine.record)
+            return self._step(grads, given, self._engine.record)
 
-    def _step(
-        self,
-        grads: list[Any],
-        groups: Sequence[Mapping[str, Any]],
-        scale: Any,
-        found_inf: Tensor | None,
-        take: Callable[[Descriptors], object],
-    ) -> object:
+    def _step(self, grads: list[Any], given: StepInputs, take: Callable[[Descriptors], object]) -> object:
+        groups, scale, found_inf, masks = given
         for number in self._rates:
             self._take_rate(number, groups[number]["lr"])
         if self._common.switches.scaled:
             _put(self._found_inf, 0 if found_inf is None else found_inf)
             # The host checks a scale, and GradScaler's may have fallen to 0 in steps that it skips.
             _put(self._scale, 1 if self.device == HOST and self._found_inf else scale)
-        arrays, written, unreached, _temporaries = self._gradients.take(grads)
+        arrays, written, unreached, _temporaries = self._gradients.take(grads, masks)
         torch.autograd.graph.increment_version(written)
         program = take(arrays)
         for grad in unreached:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import repeat
 from operator import is_, is_not
 from typing import Any
@@ -15,7 +15,7 @@ from ..errors import CaptureError
 from ..plan.settings import Settings
 from . import shards
 from .combine import DeviceSums, ShardSums
-from .device import DeviceEngine
+from .device import DeviceEngine, StepInputs
 from .entries import ParamInfo, Records
 from .options import GroupValues, frame
 from .state import step_on_meta
@@ -121,20 +121,20 @@ class Engines:
         for engine in self._engines:
             engine.take_note(new_copies=True)
 
-    def step(
-        self, params: list[Tensor], groups: Sequence[Mapping[str, Any]], scale: Any, found_inf: Tensor | None
-    ) -> dict[object, object]:
-        """The last three arguments are those of `DeviceEngine.step`. In a capture, it returns what the graph reads."""
+    def step(self, params: list[Tensor], given: StepInputs) -> dict[object, object]:
+        """In a capture, it returns what the graph reads."""
         grads, self.reporting = [param.grad for param in params], None
         if self._shared and any(is_capturing(engine.device) for engine in self._engines):
             raise CaptureError("a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks")
-        if found_inf is not None:
-            found_inf = self._sums.over_ranks(torch.as_tensor(found_inf, dtype=torch.float32))
+        if given.masks is not None:
+            self._check_masks(given.masks)
+        if given.found_inf is not None:
+            found_inf = self._sums.over_ranks(torch.as_tensor(given.found_inf, dtype=torch.float32))
+            given = given._replace(found_inf=found_inf)
         recorded: dict[object, object] = {}
-        arguments = groups, scale, found_inf
         if self._shared:
-            self._step_together(grads, arguments)
-        elif self._engines and (program := self._take(0, grads, arguments)):
+            self._step_together(grads, given)
+        elif self._engines and (program := self._take(0, grads, given)):
             recorded[program] = self._engines[0].store
         for at, each in self._on_meta.items():
             if grads[at] is not None:
@@ -145,19 +145,40 @@ class Engines:
                 self._note_entries()
         return recorded
 
-    def _take(self, number: int, grads: list[Any], arguments: tuple[Any, ...]) -> object:
+    @cached_property
+    def _ids(self) -> set[int]:
+        return {*map(id, self._params)}
+
+    def _check_masks(self, masks: object) -> None:
+        if not isinstance(masks, Mapping):
+            raise TypeError(f"masks: expected a dict by parameter, found {type(masks).__name__}")
+        for param, mask in masks.items():
+            if id(param) not in self._ids:
+                raise ValueError(
+                    f"masks: expected this optimizer's tensors as keys, found another {type(param).__name__}"
+                )
+            if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and is_plain(mask)):
+                raise TypeError(
+                    f"masks: expected strided tensors of bool, found {getattr(mask, 'dtype', type(mask).__name__)}"
+                )
+            if shards.is_distributed(param) or shards.is_flattened(param) or getattr(param.grad, "is_sparse", False):
+                raise ValueError(
+                    "masks: expected them for whole parameters with dense gradients, found one for another"
+                )
+
+    def _take(self, number: int, grads: list[Any], given: StepInputs) -> object:
         engine, places = self._engines[number], self._places[number]
         own = grads if len(places) == len(grads) else [grads[at] for at in places]
         if not any(map(is_not, own, _NONES)):
             return None
         self.reporting = engine if self.common.switches.measured else None
-        return engine.step(own, *arguments)
+        return engine.step(own, given)
 
-    def _step_together(self, grads: list[Any], arguments: tuple[Any, ...]) -> None:
-        self._sums.run([partial(self._take, number, grads, arguments) for number in range(len(self._engines))])
+    def _step_together(self, grads: list[Any], given: StepInputs) -> None:
+        self._sums.run([partial(self._take, number, grads, given) for number in range(len(self._engines))])
         if self._stand_in and self._sums.total is None:
             self.reporting = self._stand_in
-            self._sums.run([partial(self._stand_in.step, [self._stand_in.infos[0].param], *arguments)])
+            self._sums.run([partial(self._stand_in.step, [self._stand_in.infos[0].param], given)])
 
 
 def _is_offloaded(info: ParamInfo) -> bool:

@@ -105,7 +105,9 @@ def conformed(settings: Settings, info: ParamInfo, own: Mapping[str, Any], recor
     rule, entry = settings.rule, {name: value for name, value in info.entry.items() if value is not None}
     always = [each.name for each in rule.states if not each.needed_by]
     lacking = [name for name in [*always, *["step"] * settings.needs_step] if always and name not in entry]
-    if entry and lacking:
+    if lacking and type(info.entry) is UnsteppedEntry and entry and "step" not in entry:
+        entry["step"] = 0  # It was assigned before the first step, which makes the rest.
+    elif entry and lacking:
         raise ValueError(f"state of {info.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
     given = {name: entry.pop(name) for name in operands_of(rule).kept if name in entry}
     converter = _Converter(settings, info, own, records)
@@ -231,8 +233,8 @@ class _Converter:
     def _elementwise(self, name: str, value: Any, pair: tuple[int, ...] = ()) -> Tensor:
         label, param = self._label(name), self._info.param
         if isinstance(value, Tensor):
-            if value.shape != (*param.shape, *pair) or value.is_complex() != param.is_complex():
-                expected = f"{param.dtype} of shape {tuple(param.shape)}"
+            if value.shape != (*param.shape, *pair) or value.is_complex() != (self._layouts[name][2].kind == "c"):
+                expected = f"{param.dtype} of shape {tuple(param.shape)}{' and its complex_mode' * param.is_complex()}"
                 found = f"{value.dtype} of shape {tuple(value.shape)}"
                 raise ValueError(f"{label}: expected it to go with {expected}, found {found}")
             value = shards.placed_like(value, param, label)

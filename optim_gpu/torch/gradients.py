@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..arrays.changes import Tracker
-from ..arrays.descriptors import Descriptors, Rows, describe
+from ..arrays.descriptors import Descriptors, Rows, Selection, describe
 from ..rule import Options, Rule
 from . import shards
 from .changes import Views
@@ -28,19 +28,26 @@ class Gradients:
         self._rule, self._infos, self._params, self._tracker = rule, infos, [each.param for each in infos], tracker
         self._distributed = any(map(shards.is_distributed, self._params))
 
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(param): at for at, param in enumerate(self._params)}
+
     def follow(self, groups: Sequence[Options]) -> None:
         """Take note of the options that bear on gradients."""
         self._zeroed = [at for at, each in enumerate(self._infos) if groups[each.group].zero_grad]
         # In torch, momentum goes on moving the other rows. A trial needs whole arrays.
         self._by_rows = [not self._rule.trial and not getattr(options, "momentum", 0) for options in groups]
 
-    def take(self, given: list[Any]) -> StepGradients:
+    def take(self, given: list[Any], masks: Mapping[Tensor, Tensor] | None) -> StepGradients:
         temporaries: list[Tensor] = []
         grads = given
         if self._distributed:
             pairs = zip(given, self._infos, strict=True)
             grads = [g if g is None else shards.local(shards.placed_like(g, h.param, h.label)) for g, h in pairs]
         owners, layouts, addresses, rows = self._tracker.describe(grads, partial(self._describe, temporaries))
+        if masks:
+            places = ((self._positions.get(id(param)), mask) for param, mask in masks.items())
+            rows = {**rows, **{at: _selection(mask) for at, mask in places if at is not None and layouts[at]}}
         written = self._params if all(layouts) else list(compress(self._params, layouts))
         if self._distributed:
             written = written + shards.locals_of(written)
@@ -71,6 +78,10 @@ class Gradients:
                 described.append((grad, layout_of(grad), grad.data_ptr()))
         owners, layouts, addresses = map(list, zip(*described, strict=True))
         return Descriptors(owners, layouts, addresses, selections)
+
+
+def _selection(mask: Tensor) -> Selection:
+    return Selection(view(mask), layout_of(mask), mask.data_ptr(), unique=True, masks=True)
 
 
 def _with_a_row(grad: Tensor) -> Tensor:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ..arrays.dtypes import computed
-from ..errors import FixedOptionError
+from ..errors import AveragedError, FixedOptionError
 from ..formats.compensated import Compensated
 from ..formats.convert import decoded
 from ..options.attributes import assigned, ordinary_attribute
@@ -21,8 +21,9 @@ from ..options.naming import no_option
 from ..options.table import DEFAULT, SHARED, Key
 from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, Rule, check_rule
-from . import saving, shards
+from . import changing, saving, shards
 from .amp import FusedUnscaling
+from .device import StepInputs
 from .engines import Engines
 from .entries import ParamInfo, Records, UnsteppedEntry, conformed, drop_outgrown
 from .groups import GroupTracker
@@ -31,10 +32,12 @@ from .options import (
     IMPLEMENTATIONS,
     WHOLE,
     GroupValues,
-    check_factors_are_named,
+    check_keys_are_names,
     checked,
+    dicts_in,
     frame,
     read,
+    rekeyed,
     spellings,
     storable,
     twice_multiplied,
@@ -83,6 +86,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     state: defaultdict[Tensor, Any]
     _engines: Engines | None
     _groups: GroupTracker  #: has the options that `_engines` has taken
+    _averaging = False  #: whether the weights hold their average
     _outline: object  #: the lengths of its groups, and whether it unscales
     _recorded: dict[object, object]  #: what CUDA graphs read, which must outlive the engines
 
@@ -131,17 +135,22 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return {key: usual[names[key]] if x is DEFAULT else storable(rule, key, x) for key, x in shown.items()}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step, after calling `closure` if there is one, and return what that returned."""
+    def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
+        """Take one step, after calling `closure` if there is one, and return what that returned.
+
+        `masks` may have for some parameters a boolean tensor over their leading axes, as in `optim_gpu.Masked`.
+        """
+        if self._averaging:
+            raise AveragedError.of("step")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with self._lock, torch.set_grad_enabled(False):
-            self._step()
+            self._step(masks)
         return loss
 
-    def _step(self) -> None:
+    def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
         groups = self.param_groups
         params = [param for group in groups for param in group["params"]]
         attributes: Any = vars(self)  # Writing here spares `__setattr__`.
@@ -151,9 +160,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         engines, attributes["_engines"] = self._engines, None
         engines = self._brought_up_to_date(engines, params, outer_scale is not None or found_inf is not None)
         scale = 1 if (own := groups[0].get("grad_scale")) is None else own
-        self._recorded.update(
-            engines.step(params, groups, scale if outer_scale is None else outer_scale * scale, found_inf)
-        )
+        given = StepInputs(groups, scale if outer_scale is None else outer_scale * scale, found_inf, masks)
+        self._recorded.update(engines.step(params, given))
         attributes["_engines"] = engines
 
     def _brought_up_to_date(self, engines: Engines | None, params: list[Tensor], scaled: bool) -> Engines:
@@ -192,7 +200,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """The first stands for the others, unless keys or the global norm are concerned. A step checks them all."""
         groups = self.param_groups
         with suppress(TypeError, ValueError):  # The whole check gives a refusal the right numbers.
-            if not any("lr_mult" in groups[at] for at in (0, -1)) and groups[0].get("clip_scope", "global") == "global":
+            if (
+                not ("lr_mult" in groups[0] | groups[-1] or dicts_in(groups[0]) or dicts_in(groups[-1]))
+                and groups[0].get("clip_scope", "global") == "global"
+            ):
                 self._check([groups[0], groups[-1]])
                 return
         self._check(groups)
@@ -248,8 +259,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _checked_options(
         self, given: list[dict[str, Any]], keys: list[Key], scaled: bool = False
     ) -> tuple[Settings, list[GroupValues]]:
+        given = saving.by_keys(given, self.param_groups)
         if self._process_group is not None:
-            check_factors_are_named(given)
+            check_keys_are_names(given)
         try:
             return checked(self._rule, list(map(self._as_torch_takes, given)) if self._built else given, keys, scaled)
         except (TypeError, ValueError) as error:
@@ -279,6 +291,59 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         engine = self._engines and self._engines.reporting
         return engine.store.skipped if engine else None
 
+    def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
+        """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
+        with self._changing("replace", param) as ((info, settings),):
+            if new is not param and any(new is each for group in self.param_groups for each in group["params"]):
+                raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
+            changing.carry(info, new, rows, settings, self._records)
+            listed = self.param_groups[info.group]["params"]
+            listed[[each is param for each in listed].index(True)] = new
+            if self.state.pop(param, None):
+                self.state[new] = info.entry
+            for options in (self.defaults, *self.param_groups):
+                if any(param in part for part in dicts_in(options)):
+                    options.update(rekeyed(options, lambda key: new if key is param else key))
+
+    def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
+        """Return state to its starting values, as in `optim_gpu.Optimizer.reset`."""
+        if param is None and rows is not None:
+            raise ValueError("param: expected the parameter that the rows belong to, found None")
+        with self._changing("reset", param) as chosen:
+            for info, settings in chosen:
+                if rows is not None:
+                    changing.restart_rows(info, rows, settings, self._records)
+                elif info.entry:
+                    changing.restart(info, settings, self._records)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within it, the weights hold their average from `ema_decay`. They are restored to the bit afterwards."""
+        if self._averaging:
+            raise AveragedError.of("averaged")
+        if not any(on := [group.get("ema_decay") is not None for group in self.param_groups]):
+            raise ValueError("averaged: expected an optimizer that keeps an average, found one without ema_decay")
+        with changing.averaged([each for each in self._infos(self.param_groups, self.state) if on[each.group]]):
+            try:
+                self._averaging = True
+                yield
+            finally:
+                del self._averaging
+
+    @contextmanager
+    def _changing(self, call: str, param: Tensor | None) -> Iterator[list[tuple[ParamInfo, Settings]]]:
+        """Yields one parameter, or with None all, each with its group's settings. The next step makes new engines."""
+        if self._averaging:
+            raise AveragedError.of(call)
+        with self._lock, torch.no_grad():
+            infos = [x for x in self._infos(self.param_groups, self.state) if param is None or x.param is param]
+            if param is not None and not infos:
+                raise ValueError(
+                    f"param: expected one of this optimizer's tensors, found another {type(param).__name__}"
+                )
+            values, self._engines = self._check(self.param_groups), None
+            yield [(each, values[each.group].settings) for each in infos]
+
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of a parameter in the precision of its steps, with what compensated rounding has kept."""
         if not any(param is each for group in self.param_groups for each in group["params"]):
@@ -299,6 +364,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _export(self, saved: dict[str, Any]) -> None:
         state = saved["state"] = dict(saved["state"])
+        saved["param_groups"] = saving.by_keys(saved["param_groups"], self.param_groups)
         for number, info in enumerate(infos := self._infos(self.param_groups, self.state)):
             if isinstance(entry := state.get(number), dict):
                 state[number] = entry = dict(entry)

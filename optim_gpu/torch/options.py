@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import HOST
-from ..engine.groups import check_factors
+from ..arrays.descriptors import HOST, Array
+from ..engine.by_key import PARTS, for_all, mapped, parts_of, with_known_keys
 from ..errors import CaptureError, errors_naming
 from ..options.checks import check_rate, check_scale, items_of
-from ..options.table import DEFAULT, FIXED, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
+from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
 from ..plan.settings import Settings, common_settings, settle
 from ..rule import Options, Rule
 from ..scaler import LossScaler
-from .tensors import device_number, is_capturing, name_of
+from .tensors import check_steppable, device_number, is_capturing, is_plain, layout_of, name_of, view
 
 #: torch's choices of implementation. `fused` only tells GradScaler, and `differentiable` is refused.
 IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
@@ -36,6 +37,23 @@ class GroupValues(NamedTuple):
 
     settings: Settings
     lr: Any  #: a number, or ON_GPU
+
+
+class Spread:
+    """A tensor in `lr_mult` or `bounds`, which is read where it lies. It equals itself while it has not moved."""
+
+    def __init__(self, key: str, tensor: Tensor) -> None:
+        if not is_plain(tensor) or not tensor.is_floating_point():
+            check_steppable(tensor, key)
+            raise TypeError(f"{key}: expected a real tensor, found {tensor.dtype}")
+        self._tensor, self._place = tensor, (id(tensor), tensor.data_ptr(), layout_of(tensor))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spread) and self._place == other._place
+
+    @cached_property
+    def array(self) -> Array:
+        return view(self._tensor.detach(), keep=True)
 
 
 def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
@@ -62,10 +80,23 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
     """A value that no later edit can reach, and that compares cheaply."""
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
+    if key in PARTS and parts_of(key, value := storable(rule, key, value)):
+        return mapped(key, value, partial(_frozen_part, key))
     if type(value) is tuple and {*map(type, value)} == {float}:
         return value
     if isinstance(value, tuple | list) or isinstance(value := storable(rule, key, value), tuple):
         return tuple([frozen(rule, key, each) for each in value])
+    return _frozen_item(key, value)
+
+
+def _frozen_part(key: str, part: Any) -> Any:
+    if isinstance(part, Mapping):
+        plain = {*map(type, part.values())} <= {float, int}
+        return dict(part) if plain else {each: _frozen_part(key, item) for each, item in part.items()}
+    return Spread(key, part) if isinstance(part, Tensor) and part.numel() != 1 else _frozen_item(key, part)
+
+
+def _frozen_item(key: str, value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         if (size := math.prod(value.shape)) != 1:
             raise ValueError(f"{key}: expected a number or a tensor of one element, found {size} elements")
@@ -86,17 +117,17 @@ def checked(
 ) -> tuple[Settings, list[GroupValues]]:
     """What all groups share, and each one's values. In torch, the first stands in every group, so they must agree."""
     groups, shared = [], dict[str, Any]()
-    latest: list[Any] = [None, None]
+    latest: dict[str, tuple[Any, Any]] = {}
 
-    def checked_factors(factors: Mapping[Any, Any]) -> dict[Key, float]:
-        """Groups mostly share the constructor's dict."""
-        if factors != latest[0]:
-            latest[:] = factors, check_factors(factors, keys, "this optimizer")
-        return dict(latest[1])
+    def checked_keys(name: str, value: Any) -> Any:
+        """Groups mostly share the constructor's dicts."""
+        if name not in latest or value != latest[name][0]:
+            latest[name] = value, with_known_keys(name, mapped(name, value, _with_arrays), keys, "this optimizer")
+        return latest[name][1]
 
     for number, options in enumerate(given):
         with errors_naming(f"param_groups[{number}]"):
-            groups.append(values := _values(rule, dict(options), checked_factors))
+            groups.append(values := _values(rule, dict(options), checked_keys))
             own = {name: options.get(name) for name in WHOLE}
             own |= {"clip_norm": options.get("clip_norm")} if values.settings.options.clip_scope == "global" else {}
             for name, value in own.items():
@@ -112,8 +143,8 @@ def checked(
     return replace(common, switches=common.switches.joined(measured)), groups
 
 
-def _values(rule: Rule, options: dict[str, Any], checked_factors: Callable[[Any], object]) -> GroupValues:
-    """An `lr_mult` by key stays among the settings' options."""
+def _values(rule: Rule, options: dict[str, Any], checked_keys: Callable[[str, Any], Any]) -> GroupValues:
+    """An `lr_mult` or `bounds` with dicts or arrays stays among the settings' options."""
     if options.pop("differentiable", False):
         raise ValueError("differentiable: expected False, since autograd cannot see into a fused step; found True")
     lr, scale = options.pop("lr", DEFAULT), options.get("grad_scale")
@@ -121,32 +152,58 @@ def _values(rule: Rule, options: dict[str, Any], checked_factors: Callable[[Any]
         check_rate(lr, HOST, rule.check_lr)
     if scale not in (None, ON_GPU):
         check_scale(scale, HOST)
-    factors = options.pop("lr_mult") if isinstance(options.get("lr_mult"), Mapping) else None
+    keyed = {name: checked_keys(name, options[name]) for name in PARTS if _goes_by_key(name, options.get(name))}
+    options |= {name: for_all(name, value) for name, value in keyed.items()}
     for name in options.keys() & WHOLE:
         if name in OUTSIDE_GROUPS or options[name] is None:
             del options[name]
     settings = settle(rule, options)
-    if factors is not None:
-        by_key = {"lr_mult": checked_factors(factors)}
-        settings = replace(settings, options=Options(**vars(settings.options) | by_key))
+    if keyed:
+        settings = replace(settings, options=Options(**vars(settings.options) | keyed))
     return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr)
+
+
+def _goes_by_key(name: str, value: Any) -> bool:
+    return any(isinstance(part, Mapping | Spread) for part in parts_of(name, value))
+
+
+def _with_arrays(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {key: _with_arrays(item) for key, item in part.items()}
+    return part.array if isinstance(part, Spread) else part
+
+
+def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str, Any]:
+    """Those of a group's options that have dicts by key, with other keys."""
+
+    def change(part: Any) -> Any:
+        return {new_key(key): item for key, item in part.items()} if isinstance(part, Mapping) else part
+
+    return {name: mapped(name, group[name], change) for name in PARTS if dicts_in({name: group.get(name)})}
+
+
+def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
+    return [part for name in PARTS for part in parts_of(name, group.get(name)) if isinstance(part, Mapping)]
 
 
 def frame(common: Settings, groups: Sequence[GroupValues]) -> object:
     """What an engine cannot take up as an edit."""
-    fixed = attrgetter("clip_scope", *(name for name in FIXED if name in common.rule.all_options))
+    fixed = attrgetter("clip_scope", *(name for name in common.rule.fixed if name != "backend"))
     return common.switches, common.numbers, [(fixed(each.settings.options), each.lr is ON_GPU) for each in groups]
 
 
-def check_factors_are_named(given: Sequence[Mapping[str, Any]]) -> None:
+def check_keys_are_names(given: Sequence[Mapping[str, Any]]) -> None:
     """For ranks that hold different parameters."""
-    by_key = [options["lr_mult"] for options in given if isinstance(options.get("lr_mult"), Mapping)]
-    for key in (key for factors in by_key for key in factors if not isinstance(key, str)):
-        raise ValueError(f"lr_mult: expected names, since each rank counts its own parameters; found {key!r}")
+    for name in PARTS:
+        keys = (key for options in given for part in dicts_in({name: options.get(name)}) for key in part)
+        for key in (key for key in keys if not isinstance(key, str)):
+            raise ValueError(f"{name}: expected names, since each rank counts its own parameters; found {key!r}")
 
 
 def twice_multiplied(groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> int | None:
     """The first group whose own `lr_mult` seems to be in its `lr` already, where mmengine and Megatron put it."""
+    if any(isinstance(each.get("lr_mult"), Tensor) for each in (defaults, *groups)):
+        return None
     rates: list[Any] = [each.get("lr") for each in (defaults, *groups) if each.get("lr_mult", 1) == 1]
     rates = [rate for rate in rates if isinstance(rate, int | float)]
     for number, group in enumerate(groups):

@@ -17,6 +17,7 @@ from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
 from .entries import CODES, ParamInfo, Records
+from .options import dicts_in, rekeyed
 from .tensors import is_plain, numpy_dtype, on_host
 
 
@@ -94,13 +95,29 @@ def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
 def with_fitting_names(
     merged: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """As in torch, saved names replace the live ones, unless an `lr_mult` goes by those. A saved one follows."""
-    if any(isinstance(group.get("lr_mult"), Mapping) for group in live):
+    """As in torch, saved names replace the live ones, unless an option goes by those. A saved one follows."""
+    if any(map(dicts_in, live)):
         for group, own in zip(merged, live, strict=True):
             group.pop("param_names", None)
             group.update({"param_names": own["param_names"]} if "param_names" in own else {})
     renamed = dict(zip(keys_of(saved), keys_of(merged), strict=True))
     for group, own in zip(merged, saved, strict=True):
-        if isinstance(factors := own.get("lr_mult"), Mapping):
-            group["lr_mult"] = {renamed.get(key, key): factor for key, factor in factors.items()}
+        group.update(rekeyed(own, lambda key: renamed.get(key, key)))
     return merged
+
+
+def by_keys(options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Some groups' options, where a parameter of these `groups` that stood for its key has given way to that."""
+    kinds = {kind for each in options for part in dicts_in(each) for kind in {*map(type, part)}}
+    if not any(issubclass(kind, Tensor) for kind in kinds):
+        return [dict(each) for each in options]
+    keys = dict(zip((id(param) for group in groups for param in group["params"]), keys_of(groups), strict=True))
+
+    def key_of(key: Any) -> Any:
+        if isinstance(key, Tensor) and id(key) not in keys:
+            raise ValueError(
+                f"expected a parameter as the key of an option, found another tensor of shape {tuple(key.shape)}"
+            )
+        return keys[id(key)] if isinstance(key, Tensor) else key
+
+    return [{**each, **rekeyed(each, key_of)} for each in options]

@@ -26,6 +26,7 @@ from . import kernels
 from .program import CudaProgram, Launches
 
 _STATE_ALIGNMENT = 256
+_OWN_ALLOCATION = 1 << 20  #: bytes
 _PIECE = 1 << 18  #: elements
 _LEAST_RADIX = 32  #: So few terms take less time than one more launch.
 _WORD = np.dtype(np.complex128)
@@ -48,26 +49,36 @@ class CudaBackend(Backend):
         cupy.cuda.Device(self.device).synchronize()
 
     def allocate(self, layouts: Sequence[Layout], value: float, beside: Iterable[int] = ()) -> list[Array]:
-        # One allocation and one fill for each dtype, however many arrays there are.
-        ends: dict[np.dtype[Any], int] = {}
-        offsets = []
-        for (shape, _, dtype, _), neighbour in zip_longest(layouts, beside):
+        # Small arrays share one allocation and one fill for each dtype. A large one can be freed by itself.
+        ends: dict[tuple[np.dtype[Any], int], int] = {}
+        places = []
+        for number, ((shape, _, dtype, _), neighbour) in enumerate(zip_longest(layouts, beside)):
+            slab = dtype, number if (size := math.prod(shape) * dtype.itemsize) >= _OWN_ALLOCATION else -1
             # A run is one word of each operand, so all must reach a boundary at the same element.
             shift = (neighbour or 0) % 16 // dtype.itemsize * dtype.itemsize
-            offsets.append(-(-ends.get(dtype, 0) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT + shift)
-            ends[dtype] = offsets[-1] + math.prod(shape) * dtype.itemsize
+            places.append((slab, offset := -(-ends.get(slab, 0) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT + shift))
+            ends[slab] = offset + size
         slabs = {
-            dtype: cupy.full(end // dtype.itemsize, in_every_part(value, dtype), dtype) for dtype, end in ends.items()
+            slab: cupy.full(end // slab[0].itemsize, in_every_part(value, slab[0]), slab[0])
+            for slab, end in ends.items()
         }
         return [
-            cupy.ndarray(shape, dtype, slabs[dtype].data + offset, strides)
-            for (shape, strides, dtype, _), offset in zip(layouts, offsets, strict=True)
+            cupy.ndarray(shape, dtype, slabs[slab].data + offset, strides)
+            for (shape, strides, dtype, _), (slab, offset) in zip(layouts, places, strict=True)
         ]
 
+    def aligned(self, array: Array) -> Array:
+        if _is_aligned(array):
+            return array
+        copy = cupy.empty(array.shape, array.dtype)
+        _octets(copy)[...] = _octets(array)
+        return copy
+
     def copy(self, target: Array, source: Array) -> None:
-        if not is_aligned(source.data.ptr, source.strides, source.itemsize):
-            source = _realigned(source)
-        target[...] = source
+        if _is_aligned(target):
+            target[...] = self.aligned(source)
+        else:
+            _octets(target)[...] = _octets(self.aligned(source).astype(target.dtype))
 
     def download(self, array: Array) -> Array:
         values = np.empty(array.shape, array.dtype)
@@ -145,9 +156,12 @@ def _pieces(array: Array, values: Array, mode: str) -> Iterator[tuple[Array, Arr
             yield flat[start : (start := start + len(piece))], piece
 
 
-def _realigned(array: Array) -> Array:
-    """A copy that is made byte by byte."""
+def _is_aligned(array: Array) -> bool:
+    return is_aligned(array.data.ptr, array.strides, array.itemsize)
+
+
+def _octets(array: Array) -> Array:
+    """A view of its bytes along one more axis. CuPy makes none with negative strides, so those are turned meanwhile."""
     flips = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
     forwards = array[flips]
-    octets = cupy.ndarray((*array.shape, array.itemsize), np.uint8, forwards.data, (*forwards.strides, 1))
-    return octets.copy().view(array.dtype)[..., 0][flips]
+    return cupy.ndarray((*array.shape, array.itemsize), np.uint8, forwards.data, (*forwards.strides, 1))[flips]

@@ -202,7 +202,7 @@ def _resident_threads(variant: Variant) -> int:
     tiled = variant.addressing == "strided"
     needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
     needs.append(tiled and variant.conditioned and variant.real == "float64")
-    return (1024, 768, 640, 512, 384, 256, 256)[sum(needs)]
+    return (1024, 768, 640, 512, 384, 256)[min(sum(needs) + 2 * variant.modulus, 5)]
 
 
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:

@@ -122,9 +122,9 @@ class CudaProgram:
 
     def _stage(self, tables: Tables, grads: Descriptors, values: Values) -> None:
         staged, params = {} if self._recorded else self._staged, self._launches.plan.params
-        if staged.get("factors") is not values.factors_stamp:
-            tables.write("factors", values.factors or b"")
-            staged["factors"] = values.factors_stamp
+        if staged.get("by key") is not values.by_key_stamp:
+            tables.write("by key", values.by_key or b"")
+            staged["by key"] = values.by_key_stamp
         if staged.get("groups") is not values.rows_stamp:
             tables.write("groups", values.rows)
             staged["groups"], self._numbers = (
@@ -145,7 +145,7 @@ class CudaProgram:
         launches, params = self._launches, self._launches.plan.params
         # What changes comes first and side by side, so that no upload covers what kernels have written.
         lengths: dict[Hashable, int] = {
-            "factors": len(values.factors or b"") // 8,
+            "by key": len(values.by_key or b"") // 8,
             "groups": len(values.rows) // 8,
             "selections": 4 * len(launches.sparse),
             "addresses": params + len(self._targets.addresses),
@@ -157,8 +157,8 @@ class CudaProgram:
             tables.write(key, words)
 
         sums = [tables.address(key) if key in launches.constants else 0 for key in (GRADIENTS, "arrived", TRIAL)]
-        factors = tables.address("factors") if values.factors else 0
-        tables.write("header", header(params, self._bookkeeping, (factors, tables.address("selections"), *sums)))
+        by_key = tables.address("by key") if values.by_key else 0
+        tables.write("header", header(params, self._bookkeeping, (by_key, tables.address("selections"), *sums)))
         self._calls = [*self._list_calls(tables)]
         return tables
 

@@ -116,7 +116,7 @@ class NativeProgram:
 
     def run(self, grads: Descriptors, values: Values) -> None:
         selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
-        read = self._program, packed(grads.addresses) + self._targets, values.rows, values.factors, selections
+        read = self._program, packed(grads.addresses) + self._targets, values.rows, values.by_key, selections
         how = 1 if self._small else get_num_threads(), not values.exact
         if self._combine:
             self._run_in_stages(self._combine, lambda passes, scratch: self._step(*read, passes, scratch, *how))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -65,10 +64,7 @@ def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: D
         elif slot.size:
             step = steps[slot.param]
             if rows := grads.selections.get(slot.param):
-                height, *row = operands[PARAM].shape
-                for k in {*variant.operands.rows(extent="scale")} & {*variant.present}:
-                    operands[k] = operands[k].reshape(height, math.prod(row) // PER_SCALE)
-                parts = selected(rows.indices, operands, split.length, variant.zero_grad, partial(split, step.key))
+                parts = selected(variant, rows, operands, split.length, partial(split, step.key))
             else:
                 parts = split(step.key, operands)
             for chunks in parts:
@@ -81,10 +77,13 @@ class _Splitter:
     def __init__(self, variant: Variant, arrays: Stepped) -> None:
         self._variant, self._real = variant, np.dtype(variant.real)
         self.length = min(CHUNK_BYTES // self._real.itemsize, max([PER_SCALE, *(slot.size for _, slot in arrays)]))
-        self.scratch = np.empty((3, self.length), self._real)
+        self.scratch = np.empty(
+            (3, self.length), np.result_type(self._real, np.complex64) if variant.modulus else self._real
+        )
         self._converts = any(each.format != PLAIN for each in variant.operands)
         alike = variant.addressing == "dense" and {variant.operands[k].dtype for k in variant.walked} == {variant.real}
-        self._plain = sliced if alike else buffered
+        general = partial(buffered, options=variant.operands.rows("option"), whole=variant.modulus)
+        self._plain: Callable[..., Chunks] = sliced if alike and not variant.modulus else general
 
     def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
         """Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""

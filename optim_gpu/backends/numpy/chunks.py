@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...arrays.descriptors import Array
-from ...arrays.dtypes import PER_SCALE, real_type
+from ...arrays.descriptors import HOST, Array, Selection
+from ...arrays.dtypes import PER_SCALE
+from ...arrays.layouts import real_size
 from ...formats.noise import noise
 from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.planner import Variant
@@ -30,15 +32,28 @@ def sliced(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: b
     return ([None if array is None else array[at : at + length] for array in flat] for at in range(0, size, length))
 
 
-def buffered(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Chunks:
-    """Any arrays. NumPy gathers, converts and scatters what needs it."""
+def buffered(
+    operands: list[Array],
+    real: np.dtype[Any],
+    length: int,
+    zero_grad: bool,
+    options: Collection[int] = (),
+    whole: bool = False,
+) -> Chunks:
+    """Any arrays. NumPy gathers, converts and scatters what needs it.
+
+    The arrays at `options` are only read. With `whole`, complex numbers stay so, and are not cut into their parts.
+    """
     present = [k for k, array in enumerate(operands) if array is not None]
     modes: dict[int, Any] = {GRAD: "readwrite" if zero_grad else "readonly", UPDATE: "writeonly"}
+    modes |= dict.fromkeys(options, "readonly")
+    paired = operands[GRAD].dtype.kind == "c" and not whole
+    arrays = [_as_reals(operands[k]) if paired else operands[k] for k in present]
     with np.nditer(
-        [_as_reals(operands[k]) for k in present],
+        arrays,
         ["external_loop", "buffered"],
         [[modes.get(k, "readwrite")] for k in present],
-        [real] * len(present),
+        [np.result_type(real, np.complex64) if array.dtype.kind == "c" else real for array in arrays],
         casting="same_kind",
         buffersize=length,
     ) as iterator:
@@ -82,29 +97,43 @@ def _flat(array: Array) -> Array:
 
 
 def selected(
-    indices: Array, operands: list[Array], length: int, zero_grad: bool, split: Callable[[list[Array], Array], Chunks]
+    variant: Variant,
+    selection: Selection,
+    operands: list[Array],
+    length: int,
+    split: Callable[[list[Array], Array], Chunks],
 ) -> Chunks:
-    """The rows that a sparse gradient has. `split` cuts copies of some, and is told which they are."""
+    """The rows that a sparse gradient has, or a mask shows. `split` cuts copies of some, and is told which they are."""
     grad, *targets = operands
-    for rows, taken in valid_rows(indices, grad, len(operands[PARAM]), length):
-        parts = [None if array is None else array[rows] for array in targets]
+    leading = operands[PARAM].shape[: selection.indices.ndim]
+    for k in {*variant.operands.rows(extent="scale")} & {*variant.present}:
+        targets[k - PARAM] = operands[k].reshape(*leading, operands[k].size // math.prod(leading))
+    for rows, there, taken in valid_rows(selection, grad, leading, length):
+        parts = [None if array is None else array[there] for array in targets]
         yield from split([grad[taken], *parts], rows)
-        for array, part in zip(targets, parts, strict=True):
-            if array is not None:
-                array[rows] = part
-        if zero_grad:
+        for row, array, part in zip(variant.operands[PARAM:], targets, parts, strict=True):
+            if array is not None and row.written:
+                array[there] = part
+        if variant.zero_grad:
             grad[taken] = 0
+    if variant.zero_grad and selection.masks:
+        grad.fill(0)
 
 
-def valid_rows(indices: Array, values: Array, extent: int, length: int) -> Iterator[tuple[Array, Array]]:
-    """About a chunk's worth at a time: the indices that lie in the table, and their places among the values."""
-    count = max(1, length * real_type(values.dtype).itemsize // values[:1].nbytes)
+def valid_rows(
+    selection: Selection, values: Array, leading: tuple[int, ...], length: int
+) -> Iterator[tuple[Array, Any, Any]]:
+    """About a chunk's worth at a time: the rows' numbers, their index into the weights, and that into the values."""
+    indices = np.flatnonzero(selection.indices) if selection.masks else selection.indices
+    count = max(1, length // max(real_size((values.shape[len(leading) :], (), values.dtype, HOST)), 1))
     for start in range(0, len(indices), count):
-        rows = indices[start : start + count]
-        (places,) = np.nonzero((rows >= 0) & (rows < extent))
-        if places.size:
-            yield rows[places], start + places
+        rows = indices[start : start + count].astype(np.int64, copy=False)
+        if selection.masks:
+            yield rows, (there := np.unravel_index(rows, leading) if leading else None), there
+        elif (places := np.flatnonzero((rows >= 0) & (rows < leading[0]))).size:
+            yield rows[places], rows[places], start + places
 
 
 def _as_reals(array: Array) -> Array:
-    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+    """With one more axis, along which a real array is broadcast."""
+    return array[..., None].view(array.real.dtype)

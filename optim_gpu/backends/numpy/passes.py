@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, host_view
@@ -44,9 +47,16 @@ class Passes:
 
     def _operands(self, variant: Variant, slot: Slot) -> list[Array]:
         operands = [self._grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
-        for k in variant.operands.scalars:
+        table, weights = variant.operands, operands[PARAM]
+        operands = [*operands, *[None] * len(table)][: len(table)]
+        for k in table.scalars:
             operands[k] = None
-        return operands[: len(variant.operands)]
+        for k in [k for k in table.rows("option") if variant.has(k)]:
+            values = (
+                operands[k] if table[k].name == "lr_mult" else _inward(operands[k], weights.real.dtype, table[k].name)
+            )
+            operands[k] = np.broadcast_to(values, weights.shape)
+        return operands
 
     def sum_gradients(self) -> None:
         squares = self.sums[GRADIENTS]
@@ -61,8 +71,9 @@ class Passes:
         if grad.size:
             length, parts = CHUNK_BYTES // 8, iter([grad])
             if variant.addressing == "rows":
-                rows = valid_rows(self._grads.selections[slot.param].indices, grad, len(operands[PARAM]), length)
-                parts = (grad[places] for _, places in rows)
+                selection = self._grads.selections[slot.param]
+                rows = valid_rows(selection, grad, operands[PARAM].shape[: selection.indices.ndim], length)
+                parts = (grad[taken] for *_, taken in rows)
             plain = variant.addressing == "dense" and variant.operands[GRAD].dtype == variant.real
             for part in parts:
                 for (chunk,) in (sliced if plain else buffered)([part], real, length, False):
@@ -82,14 +93,15 @@ class Passes:
     def prepare(self) -> None:
         """Advance the count of each array, and work out its scalars."""
         counts = None if self._bookkeeping.counts is None else self._bookkeeping.counts.tolist()
-        lr_mults = memoryview(self._values.factors or b"").cast("d")
+        by_key = np.frombuffer(self._values.by_key or b"").reshape(-1, 3).tolist()
         for variant, arrays in self._batches.items():
             if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
                 continue
             in_use, shareable = used_bits(variant), not (variant.operands.scalars or variant.trial)
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
             for _, slot in arrays:
-                options, lr_mult = self._values.groups[slot.group], lr_mults[slot.param] if lr_mults else 1.0
+                options = self._values.groups[slot.group]
+                lr_mult, low, high = by_key[slot.param] if by_key else (1.0, -math.inf, math.inf)
                 if counts is None:
                     step = _read(self._values.step)
                     used = AVERAGE_USED | RULE_STATE_USED * (step != 1)
@@ -104,10 +116,12 @@ class Passes:
                     lr = _read(options.lr) * options.lr_mult * lr_mult
                     tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
                     known[key] = self._prepared(variant, options, tick, slot.param)
-                self._steps[slot.param] = known[key]
+                made = self._steps[slot.param] = known[key]
+                if low > made.low or high < made.high:
+                    made = self._steps[slot.param] = made._replace(low=max(low, made.low), high=min(high, made.high))
                 if variant.noisy:
                     noise = noise_key(options.seed, slot.identity, step, slot.first_index)
-                    self._steps[slot.param] = known[key]._replace(key=noise)
+                    self._steps[slot.param] = made._replace(key=noise)
         if self._bookkeeping.counts is not None:
             self._bookkeeping.counts[...] = counts
 
@@ -144,6 +158,15 @@ RUNNERS = {
     FINISH_TRIAL: Passes.finish_trial,
     APPLY: Passes.apply,
 }
+
+
+def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:
+    """As in kernels/bounds.cuh."""
+    if bounds.dtype == dtype:
+        return bounds
+    near, (is_outside, inner) = bounds.astype(dtype), (np.less, np.inf) if side == "low" else (np.greater, -np.inf)
+    outside = is_outside(near.astype(np.float64), bounds.astype(np.float64))
+    return np.where(outside, np.nextafter(near, dtype.type(inner)), near)
 
 
 def _read(number: float | Array) -> float:

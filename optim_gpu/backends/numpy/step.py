@@ -85,11 +85,12 @@ class Step(NamedTuple):
             if factor != 1:
                 grad = np.multiply(grad, factor, out=conditioned)
         if self.clip_value < math.inf:
-            grad = np.clip(grad, -self.clip_value, self.clip_value, out=conditioned)
+            grad = _clamp(grad, -self.clip_value, self.clip_value, conditioned)
         if self.l2:
             grad = np.add(grad, np.multiply(param, self.l2, out=spare), out=conditioned)
         if self.decay and param is not None:
-            param -= np.multiply(param, self.decay, out=spare)
+            rate = _option(variant, chunks, "lr_mult", None)
+            param -= np.multiply(param, self.decay if rate is None else self.decay * rate, out=spare)
         inputs = (grad, param) if variant.rule.reads_weights else (grad,)
         self.rule.apply(*inputs, *map(chunks.__getitem__, variant.operands.states), out=update, spare=spare)
         return update
@@ -105,10 +106,13 @@ class Step(NamedTuple):
         """`advanced` says that a trial has kept what `take` wrote."""
         param, update_out, ema = chunks[PARAM], chunks[UPDATE], chunks[variant.operands.average]
         update, spare = (self.take_again if advanced else self.take)(variant, chunks, scratch), scratch[-1]
+        if (rate := _option(variant, chunks, "lr_mult", None)) is not None:
+            update *= rate
         if param is not None:
             param -= update
-            if self.low > -math.inf or self.high < math.inf:
-                np.clip(param, self.low, self.high, out=param)
+            low, high = _option(variant, chunks, "low", self.low), _option(variant, chunks, "high", self.high)
+            if isinstance(low, np.ndarray) or isinstance(high, np.ndarray) or low > -math.inf or high < math.inf:
+                _clamp(param, low, high, param)
         if ema is not None and self.ema_take == 1:
             ema[...] = param
         elif ema is not None:
@@ -117,3 +121,19 @@ class Step(NamedTuple):
             update_out[...] = update
         if variant.zero_grad:
             chunks[GRAD].fill(0)
+
+
+def _option(variant: Variant, chunks: list[Any], name: str, otherwise: Any) -> Any:
+    """The chunk of an option that is an array."""
+    k = variant.operands.row("option", name) if variant.operands[-1].role in ("option", "mask") else -1
+    return otherwise if k < 0 or chunks[k] is None else chunks[k]
+
+
+def _clamp(x: Chunk, low: Any, high: Any, out: Chunk) -> Chunk:
+    """Of a complex number, it is the modulus that is clamped."""
+    if x.dtype.kind != "c":
+        return np.clip(x, low, high, out=out)
+    modulus = np.abs(x)
+    wanted = np.clip(modulus, low, high)
+    out[...] = np.where((modulus < low) | (modulus > high), np.where(modulus > 0, x * (wanted / modulus), wanted), x)
+    return out

@@ -1,0 +1,43 @@
+"""Flattens nested dicts and lists of arrays. Their keys and positions are joined with "/"."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+
+def is_branch(value: object) -> bool:
+    """A list of numbers is rather meant as an array, and is refused as that."""
+    return isinstance(value, Mapping) or (
+        isinstance(value, list | tuple) and not (value and isinstance(value[0], Number))
+    )
+
+
+def has_branches(items: Iterable[Any]) -> bool:
+    kinds = {*map(type, items)}
+    return any(issubclass(kind, Mapping | list | tuple) for kind in kinds) and any(map(is_branch, items))
+
+
+def are_named(items: Sequence[Any]) -> bool:
+    """Whether they are (name, array) pairs."""
+    return bool(items) and all(isinstance(x, tuple | list) and len(x) == 2 and isinstance(x[0], str) for x in items)
+
+
+def flattened(tree: Any, what: str) -> dict[Any, Any]:
+    flat: dict[str, Any] = {}
+    for key, leaf in _leaves(tree, ""):
+        if key in flat:
+            raise ValueError(f"{what}: expected each name once, found {key!r} again")
+        flat[key] = leaf
+    return flat
+
+
+def _leaves(branch: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, item in (
+        branch.items() if isinstance(branch, Mapping) else branch if are_named(branch) else enumerate(branch)
+    ):
+        if is_branch(item):
+            yield from _leaves(item, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", item

@@ -1,0 +1,135 @@
+"""Changes between a torch optimizer's steps: other parameters, fresh state, and the average in the weights' place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..arrays.descriptors import Array, Layout
+from ..engine.carrying import Carrier, checked_rows
+from ..engine.changing import STATE_LOST
+from ..engine.storage import first_values
+from ..plan.checks import check_match, check_state_dtype
+from ..plan.operands import operands_of
+from ..plan.settings import Settings
+from ..rule import AVERAGE, REMAINDER
+from . import shards
+from .entries import ParamInfo, Records, conformed, drop_outgrown, paired
+from .state import cupy_memory
+from .tensors import check_readable, check_steppable, device_number, empty, layout_of, on_stream, state_view, view
+
+
+def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: Records) -> None:
+    """Make the parameter's entry fit `new`."""
+    label = f"the new {info.label}"
+    if not isinstance(new, Tensor):
+        raise TypeError(f"{label}: expected a tensor, found {type(new).__name__}")
+    for tensor in (info.param, new):
+        _check_whole(tensor, "replace", label if tensor is new else info.label)
+    old, layout = layout_of(info.param), layout_of(new)
+    if not (new.is_leaf or new.retains_grad) or layout[3] != old[3]:
+        raise ValueError(f"{label}: expected a leaf tensor on {info.param.device}, found another on {new.device}")
+    check_match(layout, (layout[0], *old[1:]), [label].__getitem__, 0)
+    if settings.switches.state_dtype:
+        check_state_dtype(settings.switches.state_dtype, [layout], [label].__getitem__)
+    entry, made = info.entry, dict[str, tuple[Tensor, Array]]()
+
+    def enter_finished() -> None:
+        entry.update({name: made.pop(name)[0] for name in [*made] if carrier.kept.get(name) is made[name][1]})
+
+    def allocate(name: str, layout: Layout) -> Array:
+        enter_finished()
+        made[name] = (tensor := empty(paired(layout))), state_view(name, tensor)
+        if operands_of(settings.rule).kept[name].extent == "scale":
+            records.coded_shapes[tensor] = new.shape
+        return made[name][1]
+
+    with on_stream(layout[3], cupy_memory):
+        rows = None if rows is None else checked_rows(_as_array(rows), old[0], view(new), sources=True)
+        carrier = _carrier(info, new, settings, records)
+        before = {name: id(entry[name]) for name in carrier.kept}
+        try:
+            carrier.carry(rows, rows is None and layout[0] != old[0], allocate)
+        except BaseException as error:
+            if any(id(entry[name]) != known for name, known in before.items()):
+                entry.clear()
+                error.add_note(STATE_LOST)
+            raise
+    enter_finished()
+    for name in before.keys() - carrier.kept.keys():
+        del entry[name]
+    if REMAINDER in entry and layout[2] != old[2]:
+        entry[REMAINDER].zero_()
+
+
+def restart_rows(info: ParamInfo, rows: Any, settings: Settings, records: Records) -> None:
+    _check_whole(info.param, "reset with rows", info.label)
+    with on_stream(device_number(info.param), cupy_memory):
+        rows = checked_rows(_as_array(rows), tuple(info.param.shape), view(info.param), sources=False)
+        _carrier(info, info.param, settings, records).restart(rows)
+
+
+def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
+    """In place, so that a CUDA graph or a `state_dict` that holds the tensors follows."""
+    _conform(info, settings, records)
+    for name in info.entry.keys() & operands_of(settings.rule).kept.keys():
+        tensor, start = shards.local(info.entry[name]), first_values(settings)[name]
+        if name == AVERAGE.name:
+            tensor.copy_(shards.local(info.param))
+        elif tensor.dtype == torch.uint8:  # pairs of bytes
+            tensor[..., 0], tensor[..., 1] = int(start) & 0xFF, int(start) >> 8
+        else:
+            tensor.fill_(complex(start, start) if tensor.is_complex() else start)
+    if "step" in info.entry:
+        info.entry["step"].zero_()
+
+
+@contextmanager
+def averaged(infos: Sequence[ParamInfo]) -> Iterator[None]:
+    """For the parameters whose groups keep an average."""
+    pairs = [
+        (each.param.detach(), each.entry[AVERAGE.name])
+        for each in infos
+        if AVERAGE.name in each.entry and each.entry.get("step", 1)
+    ]
+    for weights, average in pairs:
+        check_readable(shards.local(average), "the average")
+        check_readable(shards.local(weights), "a parameter")
+        if average.shape != weights.shape:
+            raise ValueError(f"the average: expected shape {tuple(weights.shape)}, found {tuple(average.shape)}")
+    copies = [weights.clone() for weights, _ in pairs]
+    try:
+        for weights, average in pairs:
+            weights.copy_(average)
+        yield
+    finally:
+        for (weights, _), copy in zip(pairs, copies, strict=True):
+            weights.copy_(copy)
+
+
+def _conform(info: ParamInfo, settings: Settings, records: Records) -> None:
+    drop_outgrown(settings.rule, info, records)
+    entry = conformed(settings, info, info.entry, records)
+    info.entry.clear()
+    info.entry.update(entry)
+
+
+def _carrier(info: ParamInfo, weights: Tensor, settings: Settings, records: Records) -> Carrier:
+    _conform(info, settings, records)
+    kept = {name: state_view(name, x) for name, x in info.entry.items() if name in operands_of(settings.rule).kept}
+    return Carrier(backends.for_copies(device_number(weights)), settings, view(weights), layout_of(weights), kept)
+
+
+def _check_whole(tensor: Tensor, call: str, label: str) -> None:
+    if shards.is_distributed(tensor) or shards.is_flattened(tensor):
+        raise ValueError(f"{call}: expected a whole tensor as {label}, found a shard, whose rows lie on several ranks")
+    check_steppable(tensor, label)
+
+
+def _as_array(rows: Any) -> Any:
+    return view(rows.contiguous(), keep=True) if isinstance(rows, Tensor) else rows
