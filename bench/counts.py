@@ -13,7 +13,7 @@ from .harness.machine import Machine, optional
 from .harness.timing import Step
 from .harness.workloads import Shape, elements, random, workloads
 from .report import table
-from .scenarios import layouts, sparse_rows, whole_step
+from .scenarios import fitting, layouts, sparse_rows, whole_step
 from .scenarios.by_hand import CASES
 from .scenarios.formats import FLOAT32, FORMATS
 
@@ -50,6 +50,12 @@ def _steps(cupy: Any, tiny: bool) -> Iterator[Counted]:
         grad = og.Rows(cupy.asarray(rows), values, unique=name == "unique")
         step = og.Adam(cupy.ones((height, 64), np.float32), grads=grad).step
         yield Counted(f"Adam, {name} rows of 64", step, values.size, least)
+
+    (values,) = random(cupy, [(200 if tiny else 20_000, fitting.WIDTH)])
+    for name, kind in fitting.KINDS.items():
+        yield Counted(
+            f"Adam on rows of 45, {name}", fitting.checked_step(cupy, name, values), values.size, kind.least_bytes
+        )
 
 
 def _count(cudasim: Any, name: str, step: Step, size: int, least: float) -> tuple[str, ...]:

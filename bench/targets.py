@@ -10,6 +10,7 @@ from .scenarios import (
     ceiling,
     checkpoints,
     drop_in,
+    fitting,
     formats,
     habits,
     layouts,
@@ -46,6 +47,9 @@ def targets(results: Results) -> list[Target]:
             found += _sweep_targets(workload, rows)
         elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
+        elif workload == "fitting":
+            speed = rows[fitting.DENSE].seconds / rows[fitting.MASKED].seconds
+            found.append(Target(f"Adam, {fitting.MASKED}: speed over the dense step", speed, 3))
         elif workload == "habits":
             time = rows[habits.CHANGING].seconds / rows[habits.STEADY].seconds
             found.append(Target(f"{rule}: time over a steady call", time, habits.HABITS[rule].most, at_most=True))

@@ -14,3 +14,7 @@ def array_module() -> Any:
         return cupy if cupy.cuda.runtime.getDeviceCount() else np
     except cupy.cuda.runtime.CUDARuntimeError:
         return np
+
+
+def on_host(array: Any) -> Any:
+    return array if isinstance(array, np.ndarray) else array.get()

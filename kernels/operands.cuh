@@ -53,8 +53,8 @@ INLINE constexpr int item_size(int k) {
 template <class V>
 INLINE constexpr int widest(int k = 0) {
   if (k == V::kOperands) return 1;
-  const int later = widest<V>(k + 1);
-  return item_size<V>(k) > later ? item_size<V>(k) : later;
+  const int own = item_size<V>(k) << V::is_halved(k), later = widest<V>(k + 1);
+  return own > later ? own : later;
 }
 
 // N adjacent real numbers of each operand, or half as many of a halved one. With scales,

@@ -8,8 +8,10 @@ from typing import Any
 
 from . import schedules
 from .arrays.descriptors import Array
+from .engine.by_key import goes_by_key
 from .engine.groups import as_given
 from .engine.parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
+from .engine.scheduling import is_scheduled
 from .errors import errors_naming
 from .optimizer import CLASSES, Optimizer
 from .options.checks import items_of
@@ -125,7 +127,8 @@ def _read(
     for name, value in given.items():
         with refusals.gathered():
             options[name] = value = value if name in _STRUCTURE else read_option(rule, name, value)
-            if type(value) in (int, float, tuple) and (name == "lr" or name in declared):
+            plain = type(value) in (int, float, tuple) and not (is_scheduled(value) or goes_by_key(name, value))
+            if plain and (name == "lr" or name in declared):
                 (rule.check_lr if name == "lr" else declared[name].check)(name, value)
     refusals.raise_any()
     for part, whole in (("beta1", "betas"), ("beta2", "betas"), ("torch_ref", "eps_hat")):

@@ -29,3 +29,23 @@ def test_embeddings_learn_and_resume_to_the_same_bits(xp, tmp_path):
     resumed, later = train(xp, CONFIG, tmp_path / "broken", stop=60)
     assert (resumed == table).all()
     assert later == losses[25:]
+
+
+def test_gaussians_fit_a_photograph_as_well_as_with_a_hand_written_optimizer(xp, tmp_path):
+    pytest.importorskip("sklearn"), pytest.importorskip("matplotlib")
+    from gaussians import run
+    from hand_written import HandWrittenAdam
+
+    psnr, _ = run(xp, picture := tmp_path / "gaussians.png", shrink=12, steps=120)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert 22 < psnr == pytest.approx(run(np, picture, shrink=12, steps=120, make=HandWrittenAdam)[0], abs=0.5)
+
+
+def test_a_complex_object_is_recovered_as_with_a_hand_written_optimizer(xp, tmp_path):
+    pytest.importorskip("sklearn"), pytest.importorskip("matplotlib")
+    from diffraction import run
+    from hand_written import HandWrittenAdam
+
+    error, _ = run(xp, picture := tmp_path / "diffraction.png", size=24, steps=150)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert 0.1 > error == pytest.approx(run(np, picture, size=24, steps=150, make=HandWrittenAdam)[0], rel=0.01)

@@ -46,6 +46,7 @@ _FIRST_TIMINGS = [
     _speed("each format", "^formats"),
     _speed("transposed gradients and other layouts", "^(transposed|layouts) "),
     _speed("sparse rows", "^(many |repeated )?rows "),
+    _speed("masks, rates for each element and moduli", "^fitting "),
 ]
 _HUGE_TESTS = [CodePath("arrays beyond 2³¹ elements", label="slow", without_card=_NOWHERE)]
 _OTHER_TESTS = [
@@ -54,6 +55,7 @@ _OTHER_TESTS = [
     CodePath("checkpoints", "checkpoint"),
     CodePath("16-bit and int8 formats", "formats|precision"),
     CodePath("sparse rows", "sparse"),
+    CodePath("masks, options for each element, moduli and changing models", "masks|by_element|modulus|changing"),
     CodePath("scaling, clipping, bounds and the average", "whole_step|norm|scaler"),
     CodePath("each rule, convention and layout", "rules/|conventions|function|layouts|routes"),
     CodePath("the other GPU tests"),

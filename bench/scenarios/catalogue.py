@@ -16,6 +16,7 @@ from . import (
     ceiling,
     checkpoints,
     drop_in,
+    fitting,
     formats,
     habits,
     host_time,
@@ -106,6 +107,9 @@ def _comparisons(
         shapes = layouts.matrices(every["gpt2"]) * (12 if machine.on_gpu else 1)
         yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
     yield from _of_rows(machine, tiny) if "rows" in only else ()
+    if "fitting" in only:
+        shape = (200 if tiny else 10**6, fitting.WIDTH)
+        yield Comparison("fitting", "Adam", elements([shape]), partial(_fitting, shape), _fitting_bytes)
     many = 20 if tiny else 1000
     for habit in habits.HABITS if "habits" in only else ():
         yield Comparison("habits", habit, 0, partial(_habit, habit, many))
@@ -222,6 +226,14 @@ def _layouts(name: str, shapes: list[Shape], machine: Machine) -> dict[str, Step
 def _checkpoint(shapes: list[Shape], folder: Path, machine: Machine) -> dict[str, Step]:
     params, grads = _arrays(machine, shapes, 2)
     return checkpoints.checked_contenders(machine.xp, params, grads, folder)
+
+
+def _fitting(shape: Shape, machine: Machine) -> dict[str, Step]:
+    return fitting.checked_contenders(machine, *_arrays(machine, [shape], 1)[0])
+
+
+def _fitting_bytes(contender: str) -> float:
+    return fitting.KINDS[contender].least_bytes if contender in fitting.KINDS else 0
 
 
 def _habit(habit: str, arrays: int, machine: Machine) -> dict[str, Step]:

@@ -47,7 +47,9 @@ def checked_rows(rows: Any, old: tuple[int, ...], weights: Array, sources: bool)
     if not isinstance(given, np.ndarray) and (isinstance(weights, np.ndarray) or given.device != weights.device):
         given = given.get()
     return (
-        (copy_beside(weights, given) if isinstance(given, np.ndarray) else given).astype(np.int64, copy=False).ravel()
+        (copy_beside(weights, given) if type(given) is not type(weights) else given)
+        .astype(np.int64, copy=False)
+        .ravel()
     )
 
 

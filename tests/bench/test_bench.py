@@ -44,6 +44,7 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
         *((workload, "Adam") for workload in ("rows", "rows of 1", "rows of 3", "rows of 45")),
         ("repeated rows", "SGD"),
         ("checkpoint", "Adam"),
+        ("fitting", "Adam"),
         *(("growth", growth) for growth in ("arrays", "elements", "groups added")),
         *(("habits", habit) for habit in habits.HABITS),
         *((f"function{habit}", rule) for habit in ("", ", new lr", ", new ema_decay") for rule in CASES),

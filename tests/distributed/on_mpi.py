@@ -310,3 +310,17 @@ def test_a_damaged_array_that_one_rank_reads_stops_all(xp, path):
     with pytest.raises(ValueError, match="checksum"):
         sharded.load(path)
     assert everything(sharded) == before
+
+
+def test_moduli_and_bounds_by_key_are_divided_and_arrays_are_refused(xp):
+    options = {"lr": 0.1, "complex_mode": "modulus", "bounds": (None, {"table": 0.5})}
+    params, twins = weights(xp, "complex64"), weights(xp, "complex64")
+    sharded, plain = Sharded(og.Adam, params, **options), og.Adam(twins, **options)
+    run(xp, params, range(2), sharded, plain)
+    sharded.load_state_dict(plain.state_dict())
+    run(xp, params, [2], sharded, plain)
+    assert_same(sharded, params, plain, twins)
+    with pytest.raises(ValueError, match="Sharded cannot divide an array"):
+        Sharded(og.SGD, weights(xp), lr_mult=xp.ones(()))
+    with pytest.raises(ValueError, match="Sharded cannot divide Rows or Masked"):
+        sharded.step({"bias": og.Masked(xp.ones(7, "complex64"), xp.ones(7, bool))})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from optim_gpu.torch import entries, state, tensors
+from optim_gpu.torch import changing, entries, state, tensors
 
 #: These read no values, and so need no copies, which a capture would refuse.
 LOOKS = {"__get__", "__set__", "stride", "numel", "element_size", "storage_offset", "untyped_storage", "record_stream"}
@@ -65,7 +65,8 @@ def install(cupy, monkeypatch):
         return mirror(torch.tensor(array.get()), lambda _: array.reshape(-1).view(np.uint8))
 
     monkeypatch.setattr(state, "empty", lambda layout: put(empty((*layout[:3], -1)), layout[3]))
-    monkeypatch.setattr(entries, "empty", state.empty)
+    for module in (changing, entries):
+        monkeypatch.setattr(module, "empty", state.empty)
     monkeypatch.setattr(tensors, "tensor_over", tensor_over)
     monkeypatch.setattr(Mirror, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
