@@ -17,7 +17,8 @@ INLINE bool has_short_rows(const Axis<V>* axes, int rank) {
 template <class V, class Visit>
 INLINE void for_each_row(const Task<V>& task, const Axis<V>* axes, int64 begin, int64 width, Visit visit) {
   const int64 first = (begin + width - 1) / width, end = (part_end(begin, task.size) + width - 1) / width;
-  const int64 ahead = 4 + 1024 / (kRowWork + width);  // enough work to cover the memory's latency
+  // Enough work to cover the memory's latency. A mask leaves few rows in a part, and the first ones have no lead.
+  const int64 ahead = V::kMask < 0 ? 4 + 1024 / (kRowWork + width) : 2 + 128 / (kRowWork + width);
   // As copies, these need not be read again after each store.
   const Axis<V> outermost = axes[task.axes - 1];
   const Selection rows = *task.rows;
