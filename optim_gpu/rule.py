@@ -155,9 +155,8 @@ class Rule:
         self.columns = self._find_columns()
         numbers = [name for name, each in self.all_options.items() if isinstance(each.default, float | tuple)]
         #: What may be a schedule: every real number that is read at each step.
-        self.schedulable = {"lr", "clip_norm", "clip_value", "ema_decay", *numbers} - {
-            "bounds",
-            *(x.start for x in self.states),
+        self.schedulable = {"lr", "clip_norm", "clip_value", "bounds", "ema_decay", *numbers} - {
+            x.start for x in self.states
         }
         #: Whether the formula is a NamedTuple with the struct's fields, which lets the host prepare for a GPU.
         self.prepares_on_host = hasattr(formula, "prepare")

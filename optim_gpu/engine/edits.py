@@ -33,8 +33,8 @@ class Edits:
     def check(self) -> None:
         if self.locked:
             raise CaptureError(
-                "options and groups are fixed once a step was captured in a CUDA graph, since a replay would "
-                "ignore the change; pass lr as a device array and write to that"
+                "options, groups and parameters are fixed once a step was captured in a CUDA graph, since a replay "
+                "would ignore the change; to change lr, pass it as a device array and write to that"
             )
 
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from ..arrays.changes import Tracker, tracker_for
-from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Label, Layout, describe, packed
+from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Layout, packed
 from ..backends.base import Bookkeeping, Program
 from ..errors import AveragedError, CaptureError
-from ..formats.table import state_format
 from ..options.checks import check_rate, check_scale
 from ..options.table import Schedule, Switches
 from ..plan import sparse
-from ..plan.checks import check_array, check_match, check_spread
+from ..plan.checks import check_spread
 from ..plan.operands import operands_of, with_options
 from ..plan.overlap import Occupied, Spans, spans_of
 from ..plan.planner import RowsLayout, make_plan
 from ..rule import AVERAGE
 from ..scaler import LossScaler
 from .by_key import LABELS
+from .gradients import Gradients
 from .parameters import Grads, Parameters
 from .programs import Programs
 from .state import StateStore
@@ -45,14 +45,14 @@ class Engine:
         state.engine = weakref.ref(self)
         self.restart(params)
         with self.backend.active():
-            grads = _absent(len(params.keys)) if bound is None else self._describe(bound, self.written)
+            grads = _absent(len(params.keys)) if bound is None else self._grads.describe(bound, self.written)
         self._check(grads, self.written)
         self._note_sound()
 
     def restart(self, params: Parameters) -> None:
         """Go on with these options for the same arrays, and with whatever state there is now."""
         self.params, self.state.positions = params, params.positions
-        self.updates = Updates(params, self.state)
+        self.updates, self._grads = Updates(params, self.state), Gradients(params)
         self._forget_plan()
 
     def _forget_plan(self) -> None:
@@ -124,13 +124,15 @@ class Engine:
             with params.adding([group]):
                 added, weights = params.groups[-1], params.arrays.after(first)
                 given = [None] * len(added.keys) if self.bound is None else params.in_order(grads, first)
-                label, written = partial(_shifted, self._label, first), [added.switches.zero_grad] * len(given)
-                described = describe(given, label, written.__getitem__, params.arrays.owners[:1], len(given))
-                self._check_each(described, range(len(given)), written, first)
+                written = [added.switches.zero_grad] * len(given)
+                described = self._grads.describe(given, written, first)
+                self._grads.check(described, range(len(given)), written, first)
                 if not occupied.claims(described.followed_by(weights).followed_by(described.indices())):
                     every = [*(self.bound or [None] * first), *given]
                     zeroed = [each.switches.zero_grad for each in params.groups for _ in each.keys]
-                    Targets(params, self.state).check_exactly(self._describe(every, zeroed), zeroed, self._label)
+                    Targets(params, self.state).check_exactly(
+                        self._grads.describe(every, zeroed), zeroed, self._grads.label
+                    )
         if self.bound is not None:
             self.bound += given
         self.restart(params)
@@ -146,13 +148,13 @@ class Engine:
 
     def check_replacement(self, at: int, bound: Sequence[Array] | None) -> None:
         """For a parameter that `params` has anew, and these bound gradients."""
-        grads = _absent(len(self.params.keys)) if bound is None else self._describe(bound, self.written)
+        grads = _absent(len(self.params.keys)) if bound is None else self._grads.describe(bound, self.written)
         try:
-            self._check_each(grads, [at], self.written)
+            self._grads.check(grads, [at], self.written)
         except ValueError as error:
             raise ValueError(f"{error}. A new parameter's bound gradient is given with grad=") from None
         targets, exclusive = Targets(self.params, self.state), self._exclusive
-        targets.check_apart(grads, _dense_spans(grads), exclusive, self._label)
+        targets.check_apart(grads, _dense_spans(grads), exclusive, self._grads.label)
 
     def state_layouts(self, at: int) -> dict[str, Layout]:
         """The state that a parameter's next step would use."""
@@ -167,7 +169,7 @@ class Engine:
         self.state.make(self.params.arrays, {at: self.params.group_at(at).settings}, may_skip=True)
 
     def _find_occupied(self) -> Occupied:
-        bound = self._describe(self.bound or [], self.written)
+        bound = self._grads.describe(self.bound or [], self.written)
         return Occupied(bound.followed_by(self._targets.arrays).followed_by(bound.indices()))
 
     def rebind(self, weights: Mapping[int, tuple[Array, int]]) -> None:
@@ -206,7 +208,9 @@ class Engine:
             if given is None and (program := self._captured or self._ready):
                 return self._run(program, self._bound)
             arrays, self._ready = given or self.bound or [], None
-            original = arrays if isinstance(arrays, Descriptors) else self._track(self._tracker, arrays, self.written)
+            original = (
+                arrays if isinstance(arrays, Descriptors) else self._grads.track(self._tracker, arrays, self.written)
+            )
             program, grads = self._fit(original)
             if not any(grads.layouts):  # No pass runs, and the loss scale learns nothing.
                 return self.state.clear_outcome() if self.measured else None
@@ -261,9 +265,9 @@ class Engine:
                 programs = Programs(self.backend, plan, nothing, Bookkeeping())
                 self._zeroing = tracker_for(count, self.backend.device), programs, set()
             (tracker, programs, had_rows), written = self._zeroing, [True] * count
-            grads = self._track(tracker, given or self.bound or [], written)
+            grads = self._grads.track(tracker, given or self.bound or [], written)
             had_rows.update(grads.selections)
-            self._check_each(grads, had_rows, written)
+            self._grads.check(grads, had_rows, written)
             self._repair(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
             programs.current.program.run(grads._replace(selections={}), self.updates.values)
 
@@ -271,7 +275,7 @@ class Engine:
         """Describe and check gradients, or else the bound ones, as a step would."""
         if self.backend.device == HOST:
             self._recheck_host_arrays()
-        grads = self._describe(given or self.bound or [], written)
+        grads = self._grads.describe(given or self.bound or [], written)
         self._check(grads, written)
         return grads
 
@@ -281,8 +285,8 @@ class Engine:
         layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
         planned = programs.current.plan.grads if programs else [None] * len(layouts)
         if original.selections:
-            sparse.check_rows(self.rule, original, self.params.arrays.layouts, self.written, self._label)
-            grads = sparse.distinct(original, self.params.arrays.layouts, self.backend.coalesce, self._label)
+            sparse.check_rows(self.rule, original, self.params.arrays.layouts, self.written, self._grads.label)
+            grads = sparse.distinct(original, self.params.arrays.layouts, self.backend.coalesce, self._grads.label)
             layouts = sparse.planned_layouts(grads, planned)
         misfits = programs.misfits(layouts) if programs else []
         if programs and all(map(planned.__getitem__, misfits)):
@@ -305,14 +309,14 @@ class Engine:
     ) -> None:
         """Move the parameters whose gradients have other layouts, and check new addresses for overlap."""
         if misfits:
-            self._check_each(grads, misfits, written)
+            self._grads.check(grads, misfits, written)
             if not programs.turn_back(layouts):
                 self._refuse_in_capture()
                 programs.move({at: layouts[at] for at in misfits})
         if (
             addresses := None if grads.selections else packed(grads.addresses)
         ) is None or addresses != programs.cleared:
-            self._targets.check_apart(grads, programs.current.spans, exclusive, self._label)
+            self._targets.check_apart(grads, programs.current.spans, exclusive, self._grads.label)
             programs.cleared = addresses
 
     def _replan(self, layouts: list[Layout | RowsLayout | None]) -> Programs:
@@ -344,33 +348,9 @@ class Engine:
         if self.backend.capturing():
             raise CaptureError.needing_a_warm_up()
 
-    def _track(self, tracker: Tracker, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
-        def closely(arrays: list[Array], positions: list[int]) -> Descriptors:
-            label, beside = lambda n: self._label(positions[n]), self.params.arrays.owners[:1]
-            return describe(arrays, label, lambda n: written[positions[n]], beside, len(arrays))
-
-        return tracker.describe(grads, closely)
-
-    def _describe(self, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
-        return describe(grads, self._label, written.__getitem__, self.params.arrays.owners[:1], len(grads))
-
     def _check(self, grads: Descriptors, written: list[bool]) -> None:
-        self._check_each(grads, range(len(written)), written)
-        self._targets.check_apart(grads, _dense_spans(grads), written if any(written) else None, self._label)
-
-    def _check_each(self, grads: Descriptors, positions: Iterable[int], written: list[bool], first: int = 0) -> None:
-        """Check some gradients against their parameters, which are those from position `first` on."""
-        params, label = self.params, partial(_shifted, self._label, first)
-        leads = params.arrays.layouts[first:] if first else params.arrays.layouts
-        sparse.check_rows(self.rule, grads, leads, written, label)
-        for at in positions:
-            if (layout := grads.layouts[at]) and (lead := leads[at]):
-                if at in grads.selections:
-                    if state_format(params.group_at(first + at).switches.state_dtype).scaled:
-                        sparse.check_scaled(lead, grads.selections[at], label(at))
-                elif layout != lead:  # The weights have passed these checks.
-                    check_array(layout, self.backend.device, written[at], label, at)
-                    check_match(layout, lead, label, at)
+        self._grads.check(grads, range(len(written)), written)
+        self._targets.check_apart(grads, _dense_spans(grads), written if any(written) else None, self._grads.label)
 
     def _recheck_host_arrays(self) -> None:
         """The caller may have written a bad number into a rate or a scale, or edited an array's layout."""
@@ -384,16 +364,9 @@ class Engine:
             check_scale(values.grad_scale, HOST)
             values.read_host_arrays()
 
-    def _label(self, at: int) -> str:
-        return f"gradient of parameter {self.params.keys[at]!r}"
-
 
 def _dense_spans(grads: Descriptors) -> Spans:
     return spans_of([None if at in grads.selections else layout for at, layout in enumerate(grads.layouts)])
-
-
-def _shifted(label: Label, first: int, at: int) -> str:
-    return label(first + at)
 
 
 def _absent(count: int) -> Descriptors:

@@ -112,8 +112,10 @@ class Group:
             shown[name] = tuple(parts) if name == "bounds" else parts[0]
         return shown
 
-    def vary(self, name: str, value: float) -> None:
+    def vary(self, name: str, value: Any) -> None:
         """Take a schedule's value that changes more than its own numbers."""
+        if name == "bounds":
+            check_bounds(value, self._layouts, self._label, modulus=self.switches.modulus)
         self._take(self.settings, vars(self.options) | {name: value})
 
     def put(self, at: int, array: Array, layout: Layout) -> None:

@@ -206,7 +206,12 @@ def split_groups(params: Params) -> list[Mapping[str, Any]]:
         raise ValueError(
             "params: expected at least one array, found an iterator that is used up; [] starts without any"
         )
-    return items if not items or (isinstance(items[0], Mapping) and "params" in items[0]) else [{"params": items}]
+    return items if not items or _is_a_group(items[0]) else [{"params": items}]
+
+
+def _is_a_group(item: object) -> bool:
+    """A dict with a number in it is no branch of arrays, and is refused as a group that lacks its "params"."""
+    return isinstance(item, Mapping) and ("params" in item or any(isinstance(x, int | float) for x in item.values()))
 
 
 def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:

@@ -67,10 +67,10 @@ def check_bounds(
 def check_spread(array: Array, param: Any, name: str) -> None:
     """For an array with a rate or a bound for each of a parameter's elements."""
     _, layout, address = describe_one(array, name)
-    check_array(layout, param[3], False, [name].__getitem__, 0)
     shape, strides, dtype, device = layout
-    if dtype.kind == "c":
-        raise TypeError(f"{name}: expected a real dtype, found {dtype}")
+    if dtype.kind == "c" or not is_float(dtype):
+        raise TypeError(f"{name}: expected a real dtype, such as float32; found {dtype}")
+    check_array(layout, param[3], False, [name].__getitem__, 0)
     if len(shape) > len(param[0]) or any(n not in (1, m) for n, m in zip(shape[::-1], param[0][::-1], strict=False)):
         raise ValueError(f"{name}: expected a shape that broadcasts to {param[0]}, found {shape}")
     if device != HOST and not is_aligned(address, strides, dtype.itemsize):  # CuPy's own kernels check its values.

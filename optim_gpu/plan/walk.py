@@ -21,7 +21,8 @@ class Walk(NamedTuple):
 def walk(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int]) -> Walk:
     """`items` has each array's stride from one real number to the next, where they are adjacent."""
     size, axes = _merged_axes(layouts, lead, items, inner_to_outer(lead))
-    if size == 0 or len(axes) == 1:
+    broadcast = any(layout and not item for layout, item in zip(layouts, items, strict=True))
+    if size == 0 or (len(axes) == 1 and not broadcast):
         return Walk(size, ())
     return Walk(size, tuple(tuple(axis) for axis in axes if axis[0] > 1))
 

@@ -103,7 +103,7 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
     if name == "bounds" or isinstance(default, tuple):
         read = _read_by_key if name == "bounds" else _read_scheduled
         return _read_list(name, value, read, pair=default is None or len(default) == 2)
-    return _read_by_key(name, value) if name == "lr_mult" and not _is_schedule(value) else _read_scheduled(name, value)
+    return (_read_by_key if name == "lr_mult" else _read_scheduled)(name, value)
 
 
 def _read_scheduled(name: str, value: Any) -> Any:
@@ -166,8 +166,8 @@ def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: boo
 
 def _read_by_key(name: str, value: Any) -> Any:
     """JSON has no integer keys, so numbers by position come as pairs."""
-    if is_array(value) or not (isinstance(value, Mapping) or items_of(value) is not None):
-        return read_number(name, value)
+    if is_array(value) or _is_schedule(value) or not (isinstance(value, Mapping) or items_of(value) is not None):
+        return _read_scheduled(name, value)
     pairs: list[Any] = list(value.items()) if isinstance(value, Mapping) else [items_of(pair) or () for pair in value]
     keyed = all(len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
     if not keyed or len(dict(pairs)) < len(pairs):

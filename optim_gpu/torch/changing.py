@@ -17,9 +17,10 @@ from ..engine.storage import first_values
 from ..plan.checks import check_match, check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER
+from ..rule import AVERAGE, REMAINDER, SCALES
 from . import shards
 from .entries import ParamInfo, Records, conformed, drop_outgrown, paired
+from .options import dicts_in, rekeyed
 from .state import cupy_memory
 from .tensors import check_readable, check_steppable, device_number, empty, layout_of, on_stream, state_view, view
 
@@ -32,8 +33,10 @@ def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: 
     for tensor in (info.param, new):
         _check_whole(tensor, "replace", label if tensor is new else info.label)
     old, layout = layout_of(info.param), layout_of(new)
-    if not (new.is_leaf or new.retains_grad) or layout[3] != old[3]:
-        raise ValueError(f"{label}: expected a leaf tensor on {info.param.device}, found another on {new.device}")
+    if not (new.is_leaf or new.retains_grad):
+        raise ValueError(f"{label}: expected a leaf tensor, found the result of an operation; wrap it in nn.Parameter")
+    if layout[3] != old[3]:
+        raise ValueError(f"{label}: expected a tensor on {info.param.device}, found one on {new.device}")
     check_match(layout, (layout[0], *old[1:]), [label].__getitem__, 0)
     if settings.switches.state_dtype:
         check_state_dtype(settings.switches.state_dtype, [layout], [label].__getitem__)
@@ -54,7 +57,7 @@ def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: 
         carrier = _carrier(info, new, settings, records)
         before = {name: id(entry[name]) for name in carrier.kept}
         try:
-            carrier.carry(rows, rows is None and layout[0] != old[0], allocate)
+            carrier.carry(rows, fresh := rows is None and layout[0] != old[0], allocate)
         except BaseException as error:
             if any(id(entry[name]) != known for name, known in before.items()):
                 entry.clear()
@@ -65,6 +68,21 @@ def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: 
         del entry[name]
     if REMAINDER in entry and layout[2] != old[2]:
         entry[REMAINDER].zero_()
+    for state in settings.rule.all_states if fresh else ():
+        if state.needed_by:  # A step would take it for begun, since the count stays. So it makes it anew.
+            for name in (state.name, state.name + SCALES):
+                entry.pop(name, None)
+
+
+def put_in_place(optimizer: torch.optim.Optimizer, info: ParamInfo, new: Tensor) -> None:
+    """In its group, in `state`, and wherever it is the key of an option."""
+    listed = optimizer.param_groups[info.group]["params"]
+    listed[[each is info.param for each in listed].index(True)] = new
+    if optimizer.state.pop(info.param, None):
+        optimizer.state[new] = info.entry
+    for options in (optimizer.defaults, *optimizer.param_groups):
+        if any(info.param in part for part in dicts_in(options)):
+            options.update(rekeyed(options, lambda key: new if key is info.param else key))
 
 
 def restart_rows(info: ParamInfo, rows: Any, settings: Settings, records: Records) -> None:

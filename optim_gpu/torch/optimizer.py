@@ -37,10 +37,10 @@ from .options import (
     dicts_in,
     frame,
     read,
-    rekeyed,
     spellings,
     storable,
     twice_multiplied,
+    with_tensors,
 )
 from .saving import keys_of
 from .tensors import check_readable, numpy_dtype, on_host, torch_dtype
@@ -297,13 +297,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if new is not param and any(new is each for group in self.param_groups for each in group["params"]):
                 raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
             changing.carry(info, new, rows, settings, self._records)
-            listed = self.param_groups[info.group]["params"]
-            listed[[each is param for each in listed].index(True)] = new
-            if self.state.pop(param, None):
-                self.state[new] = info.entry
-            for options in (self.defaults, *self.param_groups):
-                if any(param in part for part in dicts_in(options)):
-                    options.update(rekeyed(options, lambda key: new if key is param else key))
+            changing.put_in_place(self, info, new)
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
         """Return state to its starting values, as in `optim_gpu.Optimizer.reset`."""
@@ -378,8 +372,13 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""
+        if self._averaging:
+            raise AveragedError.of("load")
+        staying = list(map(with_tensors, self.param_groups))  # The caller may go on editing those in place.
         with self.register_load_state_dict_pre_hook(Optimizer._checked), torch.no_grad():
             super().load_state_dict(state_dict)
+        for group, own in zip(self.param_groups, staying, strict=True):
+            group.update(own)
 
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
         saved = in_torchs_form(saved)
@@ -387,7 +386,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if [len(group["params"]) for group in listed] != [len(group["params"]) for group in live]:
             return saved  # which torch refuses
         groups = saving.with_fitting_names([self._merged(*x) for x in zip(listed, live, strict=True)], listed, live)
-        as_live = [group | {"params": own["params"]} for group, own in zip(groups, live, strict=True)]
+        as_live = [
+            group | with_tensors(own) | {"params": own["params"]} for group, own in zip(groups, live, strict=True)
+        ]
         values, state = self._check(as_live), dict(saved["state"])
         numbers = (number for group in listed for number in group["params"])
         for number, info in zip(numbers, self._infos(as_live, {}), strict=True):

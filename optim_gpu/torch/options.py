@@ -182,6 +182,19 @@ def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str
     return {name: mapped(name, group[name], change) for name in PARTS if dicts_in({name: group.get(name)})}
 
 
+def with_tensors(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a group's options that have a tensor with a number for each element."""
+
+    def has_one(part: Any) -> bool:
+        return (
+            any(map(has_one, part.values()))
+            if isinstance(part, Mapping)
+            else isinstance(part, Tensor) and part.numel() != 1
+        )
+
+    return {name: group[name] for name in PARTS if any(map(has_one, parts_of(name, group.get(name))))}
+
+
 def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
     return [part for name in PARTS for part in parts_of(name, group.get(name)) if isinstance(part, Mapping)]
 

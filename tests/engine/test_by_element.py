@@ -179,3 +179,10 @@ def test_a_rate_for_each_element_moves_the_least_bytes_in_words(cupy, trace):
     assert (
         32 << 18 <= sum(x.bytes_in_16_byte_accesses for x in counts.launches) <= counts.bytes_moved <= 1.03 * (32 << 18)
     )
+
+
+@pytest.mark.parametrize(("size", "shape"), [(4, ()), (4, (1,)), (1, (1,))])
+def test_one_rate_serves_both_parts_of_all_complex_weights(xp, size, shape):
+    rate = xp.array([2.0, 7, 7, 7, 7, 7, 7, 7], "float32")[:1].reshape(shape)
+    og.SGD(param := xp.zeros(size, "complex64"), 1, lr_mult=rate).step(xp.full(size, 1 + 1j, "complex64"))
+    assert (host(param) == -2 - 2j).all()

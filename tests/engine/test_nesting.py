@@ -53,7 +53,10 @@ def test_joined_keys_that_collide_are_refused():
 
 FALLING = og.schedules.linear(0.8, 0.2, 3)
 SCHEDULED = [
-    *(("adam-l2", name) for name in ("eps", "clip_norm", "clip_value", "ema_decay", "lr_mult", "grad_scale", "betas")),
+    *(
+        ("adam-l2", name)
+        for name in ("eps", "clip_norm", "clip_value", "ema_decay", "lr_mult", "grad_scale", "betas", "bounds")
+    ),
     ("sgd-dampened", "dampening"),
     ("rmsprop-momentum", "rho"),
     ("adagrad-decayed", "lr_decay"),
@@ -64,7 +67,7 @@ SCHEDULED = [
 @pytest.mark.parametrize(("case", "name"), SCHEDULED)
 def test_any_number_may_be_a_schedule_also_through_a_checkpoint_and_a_configuration(xp, case, name):
     def value(x):
-        return (x, 0.9) if name == "betas" else x
+        return (x, 0.9) if name in ("betas", "bounds") else x
 
     def groups():
         return [{"params": xp.ones(3)}, {"params": xp.ones(2), "lr": 0.05}]
@@ -100,3 +103,8 @@ def test_a_schedule_that_leaves_its_range_stops_the_step():
     assert host(param) == -1.5
     with pytest.raises(TypeError, match="initial_accumulator_value"):
         og.Adagrad(param, initial_accumulator_value=FALLING)
+
+
+def test_a_group_with_a_misspelt_key_is_not_taken_for_a_branch():
+    with pytest.raises(ValueError, match=r"expected a group with the key 'params', found the keys \['param', 'lr'\]"):
+        og.SGD([{"param": [np.ones(1)], "lr": 0.1}])

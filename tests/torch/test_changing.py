@@ -131,3 +131,26 @@ def test_on_a_gpu_a_mask_and_a_rate_are_read_there_and_rows_are_carried(put):
     new.grad = put(torch.ones(2, 2), 0)
     opt.step()
     assert new.tolist() == [[-1, -2], [-1.5, -3]]
+
+
+def test_another_shape_without_rows_starts_afresh_as_on_arrays(device):
+    opt = ours.SGD([w := torch.ones(3, device=device)], 1, momentum=0.9, dampening=0.5, ema_decay=0.5)
+    run(opt, steps=2)
+    opt.replace(w, new := torch.ones(4, device=device))
+    new.fill_(5).grad = torch.ones_like(new)
+    opt.step()
+    assert {name: x.flatten()[0].item() for name, x in opt.state[new].items()} == {
+        "step": 3,
+        "momentum_buffer": 1,
+        "ema": 4,
+    }
+
+
+def test_a_load_leaves_a_live_rate_in_its_place(device):
+    w, rate = torch.zeros(2, device=device), torch.ones(2, device=device)
+    opt, w.grad = ours.SGD([w], 1, lr_mult={w: rate}), torch.ones_like(w)
+    opt.step()
+    opt.load_state_dict(through_a_file(opt.state_dict()))
+    rate[0] = 0
+    opt.step()
+    assert w.tolist() == [-1, -2]
