@@ -313,16 +313,15 @@ class Engine:
             if not programs.turn_back(layouts):
                 self._refuse_in_capture()
                 programs.move({at: layouts[at] for at in misfits})
-        if (
-            addresses := None if grads.selections else packed(grads.addresses)
-        ) is None or addresses != programs.cleared:
+        addresses = None if grads.selections else packed(grads.addresses)
+        if addresses is None or addresses != programs.cleared:
             self._targets.check_apart(grads, programs.current.spans, exclusive, self._grads.label)
             programs.cleared = addresses
 
     def _replan(self, layouts: list[Layout | RowsLayout | None]) -> Programs:
         params, store, self._programs = self.params, self.state, None
         groups, switches = params.group_of, [group.switches for group in params.groups]
-        stepped = {at: params.groups[groups[at]].settings for at, grad in enumerate(layouts) if grad}
+        stepped = {at: params.group_at(at).settings for at, grad in enumerate(layouts) if grad}
         spread = params.spread()
         for (row, at), array in spread.items():  # Either may have been replaced or resized since it was given.
             check_spread(array, params.arrays.layouts[at], f"{LABELS[row]} of parameter {params.keys[at]!r}")

@@ -222,7 +222,7 @@ class ParamState(Mapping[str, Any]):
                 backend.wait()
             return
         engine = self._store.engine()
-        due = engine.state_layouts(self._at) if engine else {}
+        due = engine.state_layouts(self._at) if engine and name not in self else {}
         if name not in self and name not in due:
             raise ValueError(
                 f"{label}: expected one of {list(dict.fromkeys([*self, *due]))}; the options call for no other"
