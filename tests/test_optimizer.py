@@ -166,7 +166,7 @@ def test_a_bad_gradient_is_refused_before_any_write(xp, grads, message, earlier)
 @pytest.mark.parametrize(
     ("params", "message"),
     [
-        ([], "at least one array"),
+        (iter([]), "at least one array"),
         (None, "found NoneType"),
         ("weights", "found str"),
         ([1.0, 2.0], "parameter 0: .*found float"),

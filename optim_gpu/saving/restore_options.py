@@ -15,7 +15,7 @@ from ..options.checks import check_count, check_rate, check_scale, flag
 from ..plan.settings import common_settings, numbers_of
 from ..rule import Rule
 from ..scaler import LossScaler
-from .snapshot import MARKERS, SCHEDULE, field, marker
+from .snapshot import ARRAYS, MARKERS, SCHEDULE, field, marker
 from .spelling import read_option
 
 
@@ -50,6 +50,7 @@ class SavedOptions:
         self._streak = check_count("streak", saved.get("streak"), 0)
         self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
         self._unlike: set[str] = set()  #: the options in which this run will part from the saved one
+        self._arrays: set[str] = set()  #: those of them that are arrays in either run
         self.scale = self._check_scale(_read_scale(self._rule, saved), engine.grad_scale)
 
         if len(listed) != len(live.groups):
@@ -79,8 +80,9 @@ class SavedOptions:
         """It raises if a captured graph would ignore these options."""
         if _replayed(self.params, self.scale) != _replayed(engine.params, engine.grad_scale):
             engine.params.edits.check()
-        if unlike := ", ".join(sorted(self._unlike)):
-            yield f"only one of the two runs has a schedule, a scaler or arrays for {unlike}, which stays as it is"
+        for what, names in (("a schedule or scaler", self._unlike - self._arrays), ("arrays", self._arrays)):
+            if names:
+                yield f"only one of the two runs has {what} for {', '.join(sorted(names))}, which stays as it is"
         if replaced := {name: f"{name}={old!r} by {new!r}" for name, old, new in self._replaced(engine) if old != new}:
             listed = ", ".join(replaced.values())
             yield f"the saved options replace {listed}. If you meant to change them, use load(..., options=False)"
@@ -121,7 +123,11 @@ class SavedOptions:
 
     def _note_unlike(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
         marked = {name: value for name, value in saved.items() if value in MARKERS}
-        self._unlike |= {name for name, value in live.items() if marker(name, value) != marked.get(name)}
+        for name, value in live.items():
+            if len(kinds := {marker(name, value), marked.get(name)}) > 1:
+                self._unlike.add(name)
+                if ARRAYS in kinds:
+                    self._arrays.add(name)
 
     def _write_later(self, name: str, array: Array, number: float) -> None:
         if isinstance(array, np.ndarray) and not array.flags.writeable:

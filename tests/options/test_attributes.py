@@ -39,7 +39,7 @@ def test_an_assignment_changes_the_next_step(xp, made_with, name, value, expecte
 def test_every_option_reads_as_it_was_given_and_can_be_set_again(case):
     opt = case.optimizer(np.ones(1), **AROUND)
     config = opt.config()
-    for name in config.keys() - {"type", "zero_grad", "convention", "rounding", "state_dtype", "seed"}:
+    for name in config.keys() - {"type", "zero_grad", "convention", "rounding", "state_dtype", "seed", "complex_mode"}:
         assert getattr(opt, name) == opt.param_groups[0].get(name, config[name])
         assert name in dir(opt)
         setattr(opt, name, getattr(opt, name))
@@ -88,7 +88,10 @@ def test_a_schedule_reads_as_its_next_value_and_an_array_is_written_in_place(xp)
         ("bounds", (0, 1), r"param_groups\[1\]: bounds: expected real parameters"),
         ("lr_mult", {"a": 1}, "have no names"),
         ("grad_scale", og.LossScaler(), "fixed at construction"),
-        *((name, None, f"{name}: it is fixed") for name in ("convention", "rounding", "state_dtype", "seed")),
+        *(
+            (name, None, f"{name}: it is fixed")
+            for name in ("convention", "rounding", "state_dtype", "seed", "complex_mode")
+        ),
         ("backend", "numpy", "no setter"),
         ("zero_grad", True, "that is a method"),
     ],

@@ -63,7 +63,7 @@ def test_every_option_refuses_a_bad_value_by_name(case, value):
         (og.SGD, {"bounds": (float("inf"), None)}, "bounds: expected low <= high"),
         (og.SGD, {"bounds": (0, float("nan"))}, r"bounds\[1\]: expected"),
         (og.SGD, {"bounds": (0,)}, r"bounds: expected \(low, high\)"),
-        (og.Adam, {"eps": lambda step: 1}, "eps: expected"),
+        (og.Adam, {"eps": [1e-8]}, "eps: expected"),
         (og.SGD, {"update_out": np.ones(1)}, "no option 'update_out'"),
     ],
 )

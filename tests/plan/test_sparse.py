@@ -166,9 +166,9 @@ def test_a_broken_promise_writes_nothing_out_of_bounds(xp):
 @pytest.mark.parametrize(
     ("grad", "message"),
     [
-        (lambda xp, p: rows(xp, [0], [[1, 1]], "float32"), "indices of int32 or int64, found float32"),
-        (lambda xp, p: rows(xp, [0], [[1, 1]], "uint8"), "indices of int32 or int64, found uint8"),
-        (lambda xp, p: rows(xp, [[0]], [[1, 1]]), "one dimension"),
+        (lambda xp, p: rows(xp, [0], [[1, 1]], "float32"), "indices of integers, found float32"),
+        (lambda xp, p: rows(xp, [0], [[1, 1]], "bool"), "indices of integers, found bool"),
+        (lambda xp, p: rows(xp, [[0]], [[1, 1]]), r"expected shape \(1, 1, 2\), found \(1, 2\)"),
         (lambda xp, p: rows(xp, [0, 1], [[1, 1]]), r"expected shape \(2, 2\), found \(1, 2\)"),
         (lambda xp, p: rows(xp, [0], [[1]]), r"expected shape \(1, 2\), found \(1, 1\)"),
         (lambda xp, p: rows(xp, [0], np.ones((1, 2), "int32")), "found int32"),

@@ -107,7 +107,9 @@ def selected(
     grad, *targets = operands
     leading = operands[PARAM].shape[: selection.indices.ndim]
     for k in {*variant.operands.rows(extent="scale")} & {*variant.present}:
-        targets[k - PARAM] = operands[k].reshape(*leading, operands[k].size // math.prod(leading))
+        targets[k - PARAM] = operands[k].reshape(
+            *leading, math.prod(operands[PARAM].shape[len(leading) :]) // PER_SCALE
+        )
     for rows, there, taken in valid_rows(selection, grad, leading, length):
         parts = [None if array is None else array[there] for array in targets]
         yield from split([grad[taken], *parts], rows)
