@@ -98,6 +98,7 @@ def test_rows_and_functions_agree_with_the_class(xp):
 
 
 def test_a_checkpoint_brings_its_mode_and_none_is_converted(xp, tmp_path):
+    pytest.importorskip("safetensors")
     (opt := og.Adam(ones(xp, 3, "complex64"), **MODULUS)).step(1j * ones(xp, 3, "complex64"))
     opt.save(path := tmp_path / "saved")
     other = og.Adam(opt.param_groups[0]["params"][0].copy())

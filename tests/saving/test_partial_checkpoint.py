@@ -24,6 +24,7 @@ def saved(xp):
 @pytest.mark.parametrize("options", [True, False])
 @pytest.mark.parametrize("from_a_file", [True, False])
 def test_what_matches_is_loaded_and_the_rest_is_reset(xp, saved, options, from_a_file, tmp_path):
+    pytest.importorskip("safetensors")
     params = {"new": ones(xp), "kept": ones(xp), "grown": ones(xp, 4), "wider": ones(xp, 3, "float64")}
     groups = [{"params": {key: params[key] for key in keys}} for keys in (["new"], ["grown", "kept"], ["wider"])]
     opt = og.NAdam(groups, 0.125, ema_decay=0.5, lr_mult={"grown": 5})
