@@ -154,6 +154,7 @@ def test_an_array_that_is_written_or_resized_is_refused_at_the_step():
 
 def test_arrays_stay_the_callers_through_checkpoints_and_numbers_are_saved(xp, tmp_path):
     pytest.importorskip("safetensors")
+
     def make(**options):
         return og.SGD([xp.zeros(2), xp.zeros(2)], 1, **options)
 
