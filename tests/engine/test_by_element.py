@@ -64,6 +64,8 @@ def test_they_have_any_layout_beside_any_weights(xp, layout):
 )
 def test_equal_elements_give_the_bits_of_a_number_in_every_format(xp, dtype, options):
     """Wider bounds are rounded inward, as numbers are. A power of two as the rate rounds nothing."""
+    if dtype == "bfloat16":
+        pytest.importorskip("ml_dtypes")
     bounds, results = (None, None) if dtype == "complex64" else (-0.3, 0.7), []
     for spread in (lambda x: x, lambda x: x and xp.full((9, 32), x)):
         rng = np.random.default_rng(0)

@@ -51,6 +51,7 @@ def test_rows_take_their_state_along_and_the_run_goes_on(xp, name):
 
 @pytest.mark.parametrize("width", [32, 5])
 def test_remainders_and_int8_state_follow(xp, width):
+    pytest.importorskip("ml_dtypes")
     opt, param = stepped(
         xp, lambda x: og.Adagrad(x, 0.1, initial_accumulator_value=0.5, state_dtype="int8"), (5, width), "bfloat16"
     )

@@ -96,6 +96,8 @@ def test_masks_of_any_rank_on_any_layout(xp, layout, role):
     ids=["int8", "stochastic", "pairs", "modulus"],
 )
 def test_every_format_has_the_bits_of_a_dense_step(xp, dtype, options):
+    if "state_dtype" in options:
+        pytest.importorskip("ml_dtypes")
     values = normal(np.random.default_rng(0), (40, 3, 16), named(dtype))
     masks = [*masks_of(40)[:1], *masks_of((40, 3))[:1]]
     assert_like_a_dense_step(xp, lambda param: og.Adam(param, 0.1, **options), values, masks)
