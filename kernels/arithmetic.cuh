@@ -99,6 +99,27 @@ INLINE T clamp(T x, T low, T high) {
 // 1 - base^exponent, without the cancellation that costs hundreds of ulps when base is near 1.
 INLINE double one_minus_power(double base, double exponent) { return -expm1(exponent * log(base)); }
 
+// A call, which on a CPU keeps a loop from being vectorised.
+#ifdef __CUDACC__
+INLINE float power(float base, float exponent) { return powf(base, exponent); }
+INLINE double power(double base, double exponent) { return pow(base, exponent); }
+#else
+INLINE float power(float base, float exponent) { return __builtin_powf(base, exponent); }
+INLINE double power(double base, double exponent) { return __builtin_pow(base, exponent); }
+#endif
+
+// The distance from 1 to the next number, and the least number that is not subnormal.
+template <class T>
+constexpr double kEpsilon = sizeof(T) == 4 ? 0x1p-23 : 0x1p-52;
+template <class T>
+constexpr double kLeastNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+
+// What one element adds to each of a rule's sums.
+template <class T, int N>
+struct Terms {
+  T term[N];
+};
+
 // Where one array stands in its run.
 struct Tick {
   double lr;           // lr_mult included
@@ -106,6 +127,8 @@ struct Tick {
   bool first;          // no step has used the rule's state yet
   bool first_average;  // nor the weights' average
   double factor;       // unscales and clips the gradient
+  // These are set for a rule that takes its parameters as matrices.
+  double ndim, size, rows, columns;
 };
 
 }  // namespace og

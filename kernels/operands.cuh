@@ -10,7 +10,10 @@
 //     is_addressed(k)  whether it exists, and the pass over the elements needs its address
 //     is_halved(k)     whether it has one real number for each complex weight, under kModulus
 //     companion(k)     the row of its format's second array, or k if there is none
-//   kWritten, kUsed    a bit for each row that a step writes; the bits that it sets in Count::used
+//   kRead, kWritten    a bit for each row that the apply pass reads, and writes
+//   kArguments, kSummed   the same for the states that operator() takes, and for what terms() takes after the gradient
+//   kRowStates, kColumnStates   the same for the states in matrices.cuh. With kRowMean, row kMeanOf has a mean too
+//   kUsed              the bits that a step sets in Count::used
 //   kScalars, kAverage the rows at which the rule's scalars begin and end. The second is the weights' average
 //   kRate, kLow, kHigh, kMask   the rows of arrays for lr_mult, the bounds and a mask, or -1
 //   kModulus           whether the rule takes the two parts of a complex number together
@@ -18,7 +21,10 @@
 //                      Drivers walk it like any other. It is -1 where nothing needs noise
 //   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/dtypes.py
 //   kScaled            whether some format has scales, so that kPerScale elements are stepped together
-//   kReadsWeights, kOwnsDecay, kTrial   as the rule declares them
+//   kReadsWeights, kSetsWeights, kFollows, kOwnsDecay, kTrial, kHasMatrices   as the rule declares them
+//   kTerms, kNorms, kOverAll   how many sums the rule has; whether they are norms; and whether of all arrays together
+//   kGlobals           the number of the rule's states that the whole optimizer shares
+//   kStage             which part of a step the apply pass takes
 //   kConditioned       whether the step may scale, clip, bound or skip
 //   kHasFloat16, kAllBFloat16   of the rows that has(k)
 //   kZeroGrad, kAddressing
@@ -29,6 +35,8 @@ namespace og {
 
 enum Operand { kGrad, kParam, kUpdate, kState };  // the first rows of every table
 enum Addressing { kDense, kStrided, kRows };
+// A rule's transform comes between two passes. The first leaves the rule's step in kUpdate, and the second subtracts it.
+enum Part { kWholeStep, kBeforeTransform, kAfterTransform };
 
 template <int k, class First, class... Rest>
 struct Nth : Nth<k - 1, Rest...> {};
@@ -75,14 +83,19 @@ struct Operands {
   template <int k>
   INLINE Place place() const { return {at[k], at[V::companion(k)], index(), count}; }
 
-  // From row k on. An absent operand reads as zero.
-  template <int k = kGrad>
+  // The rows that have a bit in kWanted, from k on. Any other operand reads as zero.
+  template <unsigned kWanted, int k = kGrad>
   INLINE void load_all(Values& x) const {
-    if constexpr (k != kUpdate && V::has(k) && V::kModulus) load_in_halves<k>(x[k]);
-    else if constexpr (k != kUpdate && V::has(k)) V::template Format<k>::template decode<Access>(place<k>(), x[k]);
+    if constexpr (V::has(k) && kWanted >> k & 1) load_one<k>(x);
     else if constexpr (k != kUpdate && k < V::kScalars)
       for (int i = 0; i < N; ++i) x[k][i] = 0;
-    if constexpr (k < V::kAverage) load_all<k + 1>(x);
+    if constexpr (k < V::kAverage) load_all<kWanted, k + 1>(x);
+  }
+
+  template <int k>
+  INLINE void load_one(Values& x) const {
+    if constexpr (V::kModulus) load_in_halves<k>(x[k]);
+    else V::template Format<k>::template decode<Access>(place<k>(), x[k]);
   }
 
   INLINE void store_all(const Values& x, Noise noise) const {
@@ -101,8 +114,9 @@ struct Operands {
 
   template <int k>
   INLINE void store_one(const Values& x, const unsigned* hashes) const {
-    if constexpr (V::has(k) && V::kModulus) store_in_halves<k>(x[k]);
-    else if constexpr (V::has(k)) V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
+    if constexpr (!(V::has(k) && V::kWritten >> k & 1)) return;
+    else if constexpr (V::kModulus) store_in_halves<k>(x[k]);
+    else V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
   }
 
   // A halved operand fills one access, and the others two. Complex numbers have only the plain format.

@@ -14,18 +14,22 @@ INLINE double gradient_factor(const Slot& slot, const Group<V>& group, const Hea
   return norm.clip_factor(group.options.clip_norm, header.verdict.scale);
 }
 
-// Hands the rule its scalars as doubles, and keeps what it makes of them unless the step is skipped.
+// Hands the rule its scalars as doubles, and keeps what it makes of them unless the step is skipped. Copies of the
+// shared state follow them.
 template <class V, class... Scalars>
 INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick tick, const int64* address,
-                         int64 pitch, Scalars&... scalars) {
+                         int64 pitch, const double* globals, Scalars&... scalars) {
   constexpr int k = V::kScalars + sizeof...(Scalars);
-  if constexpr (k == Step<V>::kAverage) {
+  if constexpr (k == V::kAverage + V::kGlobals) {
     step.prepare(options, tick, scalars...);
+  } else if constexpr (k >= V::kAverage) {
+    double value = globals ? globals[k - V::kAverage] : 0;
+    prepare_step(step, options, tick, address, pitch, globals, scalars..., value);
   } else {
     constexpr bool is_single = V::size(k) == sizeof(float), is_double = V::size(k) == sizeof(double);
     char* at = reinterpret_cast<char*>(address[k * pitch]);
     double value = is_single ? read_unaligned<float>(at) : is_double ? read_unaligned<double>(at) : 0;
-    prepare_step(step, options, tick, address, pitch, scalars..., value);
+    prepare_step(step, options, tick, address, pitch, globals, scalars..., value);
     if (is_single && !step.skipped) write_unaligned<float>(at, value);
     if (is_double && !step.skipped) write_unaligned<double>(at, value);
   }
@@ -38,6 +42,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
   const bool skipped = V::kConditioned && (header.verdict.skipped || header.guard.overflowed());
   if (addresses[kGrad * header.params + slot.index] == kAbsent || (skipped && !V::kZeroGrad)) {
     out.size = out.route.in_runs = out.first_chunk = out.first_axis = 0;
+    if constexpr (V::kTerms || V::kHasMatrices) out.extras.stepped = false;
     return;
   }
 
@@ -69,7 +74,16 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     const uint64 seed = uint64(group.options.seed[0]) << 32 | uint64(group.options.seed[1]);
     task.step.noise = Noise::of(seed, slot.identity, tick.step).from(slot.first_index);
   }
-  prepare_step(task.step, group.options, tick, addresses + slot.index, header.params);
+  if constexpr (V::kTerms || V::kHasMatrices) task.extras.stepped = !skipped;
+  if constexpr (V::kTerms > 0)
+    for (int n = 0; n < V::kGlobals; ++n) task.extras.globals[n] = header.globals[n];
+  if constexpr (V::kHasMatrices) {
+    const Matrices& shape = *(task.extras.matrices = header.matrices + slot.index);
+    task.extras.work = reinterpret_cast<typename V::T*>(header.work + shape.first_byte);
+    tick.ndim = shape.ndim, tick.rows = shape.rows, tick.columns = shape.columns;
+    tick.size = shape.count * shape.rows * shape.columns;
+  }
+  prepare_step(task.step, group.options, tick, addresses + slot.index, header.params, header.globals);
   if (V::kConditioned && header.by_key) {
     task.step.low = maximum(task.step.low, typename V::T(header.by_key[slot.index].low));
     task.step.high = minimum(task.step.high, typename V::T(header.by_key[slot.index].high));

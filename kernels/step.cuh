@@ -18,6 +18,24 @@ struct MaybeNoise<false> {
   static constexpr Noise noise = {};
 };
 
+// Stands for the row and column state of some elements, where a rule has none. The drivers have the others.
+struct NoMargins {
+  INLINE NoMargins from(int64) const { return {}; }
+  template <class Values>
+  INLINE void fill(Values&) const {}
+};
+
+// Until the step takes its place, this row of an element's values holds the mean of its matrix's row state.
+constexpr int kMean = kUpdate;
+
+// Calls call(arguments..., x[k][i]...) for the rows k that have a bit in kWanted.
+template <unsigned kWanted, int k = 0, class Call, class Values, class... Arguments>
+INLINE auto call_with(Call call, Values& x, int i, Arguments&... arguments) {
+  if constexpr (kWanted >> k == 0) return call(arguments...);
+  else if constexpr (kWanted >> k & 1) return call_with<kWanted, k + 1>(call, x, i, arguments..., x[k][i]);
+  else return call_with<kWanted, k + 1>(call, x, i, arguments...);
+}
+
 template <class V>
 struct Step : MaybeNoise<(V::kIndex >= 0)> {
   using T = typename V::T;
@@ -35,7 +53,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   INLINE void prepare(const typename V::Options& options, Tick tick, Scalars&... scalars) {
     sign = options.maximize ? -1 : 1;
     l2 = V::kOwnsDecay || options.decoupled_weight_decay ? 0 : options.weight_decay;
-    decay = options.decoupled_weight_decay ? tick.lr * options.weight_decay : 0;
+    decay = !V::kOwnsDecay && options.decoupled_weight_decay ? tick.lr * options.weight_decay : 0;
     rule.prepare(options, tick, scalars...);
     if (V::kConditioned) {
       // Clipping a huge gradient can take a factor that float cannot hold.
@@ -49,20 +67,24 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
     if (V::has(kAverage)) ema_take = tick.first_average ? 1 : 1 - options.ema_decay;
   }
 
-  template <int N, class Access>
-  INLINE void apply(char* const (&at)[V::kOperands], int count = N, unsigned index_stride = 1) const {
-    // Without a gradient to zero, prepare leaves a skipped array no elements at all.
-    if (!(V::kConditioned && V::kZeroGrad && skipped)) advance(Operands<V, N, Access>{at, count, index_stride});
+  // Without a gradient to zero, prepare leaves a skipped array no elements at all.
+  INLINE bool sits_out() const { return V::kConditioned && (V::kZeroGrad || V::kStage == kAfterTransform) && skipped; }
+
+  template <int N, class Access, class Margins = NoMargins>
+  INLINE void apply(char* const (&at)[V::kOperands], int count = N, unsigned index_stride = 1,
+                    const Margins& margins = {}) const {
+    if (!sits_out()) advance(Operands<V, N, Access>{at, count, index_stride}, margins);
     const T zeros[N] = {};
     if constexpr (V::kZeroGrad && V::kModulus) Operands<V, N, Access>{at, count}.template store_in_halves<kGrad>(zeros);
     else if constexpr (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
   }
 
-  // What the rule sees, and each element's factor for its step, if there are any.
-  template <int N, class Access>
-  INLINE void take_in(Operands<V, N, Access> operands, Values<N>& x, T (&rate)[N / kParts<V>]) const {
-    operands.load_all(x);
-    if constexpr (V::kRate >= 0) load<PlainType<V, V::kRate>, Access>(operands.at[V::kRate], rate);
+  // Loads the rows that have a bit in kWanted, and brings the gradient through the shared options.
+  template <unsigned kWanted, int N, class Access>
+  INLINE void take_in(Operands<V, N, Access> operands, Values<N>& x) const {
+    operands.template load_all<kWanted | 1u << kGrad>(x);
+    if constexpr (V::has(kParam) && !(kWanted >> kParam & 1))
+      if (l2 != 0) operands.template load_one<kParam>(x);
     T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam];
     if constexpr (V::kConditioned && V::kModulus) {
       for (int i = 0; i < N; ++i) grad[i] = grad[i] * factor * second_factor;
@@ -76,48 +98,85 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
     // A decay of 0 is left out, or it would turn an infinite weight into NaN.
     if (l2 != 0)
       for (int i = 0; i < N; ++i) grad[i] = fma(l2, param[i], grad[i]);
+  }
+
+  // The decoupled decay. It also loads each element's factor for its step, if there are any.
+  template <int N, class Access>
+  INLINE void decay_weights(Operands<V, N, Access> operands, T (&param)[N], T (&rate)[N / kParts<V>]) const {
+    if constexpr (V::kRate >= 0) load<PlainType<V, V::kRate>, Access>(operands.at[V::kRate], rate);
     if (decay != 0)
       for (int i = 0; i < N; ++i)
         param[i] = fma(V::kRate < 0 ? -decay : -decay * rate[i / kParts<V>], param[i], param[i]);
   }
 
-  // The weights and the step that they would take. Nothing is stored.
+  // What each element adds to the means of its row and its column.
   template <int N, class Access>
-  INLINE void try_out(char* const (&at)[V::kOperands], T* weights, T* update, int count = N) const {
+  INLINE void find_margin_terms(char* const (&at)[V::kOperands], T* terms) const {
     Values<N> x;
-    T rate[N];
-    take_in(Operands<V, N, Access>{at, count}, x, rate);
-    for (int i = 0; i < N; ++i) weights[i] = x[kParam][i], update[i] = call_rule(x[kGrad][i], x, i);
+    take_in<0>(Operands<V, N, Access>{at, N}, x);
+    for (int i = 0; i < N; ++i) terms[i] = rule.margin_term(x[kGrad][i]);
+  }
+
+  // What each element adds to the rule's sums. For a trial, that is the weight and the step that it would take.
+  template <int N, class Access, class Margins = NoMargins>
+  INLINE void find_terms(char* const (&at)[V::kOperands], Terms<T, V::kTerms + !V::kTerms> (&terms)[N], int count = N,
+                         const Margins& margins = {}) const {
+    const Operands<V, N, Access> operands = {at, count};
+    Values<N> x;
+    take_in<V::kSummed>(operands, x);
+    margins.fill(x);
+    if constexpr (V::kTrial) {
+      T rate[N];
+      decay_weights(operands, x[kParam], rate);
+      for (int i = 0; i < N; ++i) terms[i] = {x[kParam][i], call_rule(x[kGrad][i], x, i)};
+    } else {
+      for (int i = 0; i < N; ++i) terms[i] = call_terms(x, i);
+    }
+  }
+
+  template <int N, class Access, class Margins>
+  INLINE void advance(Operands<V, N, Access> operands, const Margins& margins) const {
+    Values<N> x;
+    if constexpr (V::kStage == kAfterTransform) operands.template load_all<V::kRead>(x);
+    else take_in<V::kRead>(operands, x);
+    margins.fill(x);
+    if constexpr (V::kStage != kBeforeTransform) move_weights(operands, x);
+    else for (int i = 0; i < N; ++i) x[kUpdate][i] = call_rule(x[kGrad][i], x, i);
+    operands.store_all(x, Noise{this->noise.key});
   }
 
   template <int N, class Access>
-  INLINE void advance(Operands<V, N, Access> operands) const {
+  INLINE void move_weights(Operands<V, N, Access> operands, Values<N>& x) const {
     constexpr int kNumbers = N / kParts<V>;
-    Values<N> x;
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate], (&average)[N] = x[kAverage];
     T rate[kNumbers], lows[kNumbers], highs[kNumbers];
-    take_in(operands, x, rate);
+    decay_weights(operands, param, rate);
     find_bounds<V::kLow, true, Access>(operands.at, low, lows);
     find_bounds<V::kHigh, false, Access>(operands.at, high, highs);
-    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate], (&average)[N] = x[kAverage];
     for (int n = 0; n < kNumbers; ++n) {
       const int first = n * kParts<V>, last = first + kParts<V> - 1;
       if constexpr (V::kModulus) {
         const Complex<T> z = call_rule(Complex<T>{grad[first], grad[last]}, x, n);
         update[first] = z.re, update[last] = z.im;
+      } else if constexpr (V::kStage == kAfterTransform) {
+        update[n] = rule.finish(update[n]);
       } else {
         update[n] = call_rule(grad[n], x, n);
       }
       for (int i = first; i <= last; ++i) {
         if constexpr (V::kRate >= 0) update[i] *= rate[n];
-        param[i] -= update[i];
+        const T given = update[i];
+        if constexpr (V::kSetsWeights) update[i] = param[i] - given, param[i] = given;
+        else param[i] -= given;
       }
       if constexpr (V::kConditioned && V::kModulus) clamp_modulus(param[first], param[last], lows[n], highs[n]);
       else if constexpr (V::kConditioned) param[n] = clamp(param[n], lows[n], highs[n]);
+      if constexpr (V::kFollows)
+        call_with<V::kArguments>([&](auto&... state) OG_INLINED { rule.follow(T(param[n]), state...); }, x, n);
       // As floats, d and 1 - d do not add up to 1, so d·e + (1 - d)·p would drift away from steady weights.
       for (int i = first; V::has(kAverage) && i <= last; ++i)
         average[i] = ema_take == 1 ? param[i] : fma(ema_take, param[i] - average[i], average[i]);
     }
-    operands.store_all(x, Noise{this->noise.key});
   }
 
   // From the array in row k, or else all the same.
@@ -128,22 +187,31 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       for (int i = 0; i < N; ++i) bounds[i] = same;
   }
 
-  // Spreads element i of each state array into the rule's arguments.
-  template <int N, class G, class... State>
+  // Spreads element i of each state array, from row k on, into the rule's arguments.
+  template <int k = kState, int N, class G, class... State>
   INLINE G call_rule(G grad, Values<N>& x, int i, State&... state) const {
-    constexpr int next = kState + sizeof...(State);
-    if constexpr (next < V::kScalars && V::kModulus && !V::is_halved(next)) {
-      G z = {x[next][2 * i], x[next][2 * i + 1]};
-      const G update = call_rule(grad, x, i, state..., z);
-      x[next][2 * i] = z.re, x[next][2 * i + 1] = z.im;
+    if constexpr (k < V::kScalars && !(V::kArguments >> k & 1)) {
+      return call_rule<k + 1>(grad, x, i, state...);
+    } else if constexpr (k < V::kScalars && V::kModulus && !V::is_halved(k)) {
+      G z = {x[k][2 * i], x[k][2 * i + 1]};
+      const G update = call_rule<k + 1>(grad, x, i, state..., z);
+      x[k][2 * i] = z.re, x[k][2 * i + 1] = z.im;
       return update;
-    } else if constexpr (next < V::kScalars) {
-      return call_rule(grad, x, i, state..., x[next][i]);
+    } else if constexpr (k < V::kScalars + V::kRowMean) {
+      return call_rule<k + 1>(grad, x, i, state..., x[k < V::kScalars ? k : kMean][i]);
     } else if constexpr (V::kReadsWeights) {
       return rule(grad, T(x[kParam][i]), state...);
     } else {
       return rule(grad, state...);
     }
+  }
+
+  template <int N>
+  INLINE auto call_terms(Values<N>& x, int i) const {
+    return call_with<V::kSummed>([&](auto&... read) OG_INLINED {
+      if constexpr (V::kRowMean) return rule.terms(T(x[kGrad][i]), read..., x[kMean][i]);
+      else return rule.terms(T(x[kGrad][i]), read...);
+    }, x, i);
   }
 };
 

@@ -1,6 +1,7 @@
 // The rows of the tables that optim_gpu/backends/tables.py and plan/values.py fill.
 // Every host-written field is 8 bytes.
 #pragma once
+#include "matrices.cuh"
 #include "step.cuh"
 #include "verdict.cuh"
 
@@ -94,7 +95,10 @@ struct Header {
   const Selection* selections;
   Squares* squares;  // for each parameter, and then their total; null if nothing is measured
   int64* parts_arrived;
-  Squares* tried;  // for each parameter, the trial's sums of the weights and of the step
+  Squares* own_sums;         // for each parameter, those that the rule declares
+  const Matrices* matrices;  // for each parameter, if the rule takes them so
+  char* work;                // the room that those point into
+  double* globals;           // the rule's state that the whole optimizer shares
   int64 combined;  // other programs' sums join these before anything follows from them
   Guard guard;
   // These start at zero, and the measure pass writes them.
@@ -132,6 +136,18 @@ struct alignas(16) Route {
   bool bytewise;       // some element is not aligned to its type
 };
 
+// A task's part for a rule that has sums, or takes its parameters as matrices.
+template <class V, bool = V::kTerms || V::kHasMatrices>
+struct Extras {
+  bool stepped;  // even if it has no elements
+  const Matrices* matrices;
+  typename V::T* work;
+  double globals[V::kGlobals + !V::kGlobals];  // as they were before this step
+};
+
+template <class V>
+struct Extras<V, false> {};
+
 // All that a block needs to know about its array: prepare writes it and apply reads it.
 template <class V>
 struct alignas(16) Task {
@@ -142,10 +158,25 @@ struct alignas(16) Task {
   char* address[V::kOperands];
   const Selection* rows;
   int axes;
+  Extras<V> extras;
 
-  // Tells the rule what its trial found.
-  INLINE void adapt(Squares weights, Squares steps) {
-    if (size) step.rule.adapt(weights.norm().value(), steps.norm().value());
+  // Tells the rule its sums. Those over all arrays also advance the shared state: each array's task works out the
+  // same new values, from the same old ones and the first group's options.
+  template <class... Numbers>
+  INLINE void adapt(const Squares* sums, const typename V::Options& first, double* globals, Numbers&... numbers) {
+    constexpr int n = sizeof...(Numbers);
+    if constexpr (n < V::kTerms) {
+      double sum = V::kNorms ? sums[n].norm().value() : sums[n].usual;
+      if (extras.stepped) adapt(sums, first, globals, numbers..., sum);
+    } else if constexpr (n < V::kTerms + V::kGlobals) {
+      double value = extras.globals[n - V::kTerms];
+      adapt(sums, first, globals, numbers..., value);
+      globals[n - V::kTerms] = value;
+    } else if constexpr (V::kOverAll) {
+      step.rule.adapt(first, numbers...);
+    } else {
+      step.rule.adapt(numbers...);
+    }
   }
 };
 

@@ -29,6 +29,10 @@ class AveragedError(RuntimeError, ValueError):
         return cls(f"{call}: expected it outside `with opt.averaged()`, where the weights are their average")
 
 
+class ComplexError(TypeError, ValueError, RuntimeError):
+    """A complex parameter for a rule that takes only real ones. torch's optimizers raise either of the last two."""
+
+
 class RowError(IndexError, ValueError):
     """A row that a parameter does not have."""
 

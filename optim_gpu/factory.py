@@ -118,7 +118,7 @@ def _read(
 ) -> dict[str, Any]:
     """Options under our names, from those of any framework."""
     declared = rule.all_options
-    parts = ["decay_rate", "decay_steps", *["beta1", "beta2"] * ("betas" in declared)]
+    parts = ["decay_rate", "decay_steps", *(f"beta{n}" for n in range(1, 1 + _betas(rule)))]
     parts += ["torch_ref"] * ("eps_hat" in declared)
     parts = [part for part in parts if part not in declared]
     known_names, options = ["lr", *declared, *others, *parts], {}
@@ -131,7 +131,8 @@ def _read(
             if plain and (name == "lr" or name in declared):
                 (rule.check_lr if name == "lr" else declared[name].check)(name, value)
     refusals.raise_any()
-    for part, whole in (("beta1", "betas"), ("beta2", "betas"), ("torch_ref", "eps_hat")):
+    halves = [part for part in split if part.startswith("beta")]
+    for part, whole in (*((part, "betas") for part in halves), ("torch_ref", "eps_hat")):
         if part in split and whole in options:
             raise ValueError(f"{whole}: expected it once, found it also as {part!r}")
     if options.get("weight_decay", 0) is None:  # as Keras writes it
@@ -140,7 +141,7 @@ def _read(
     if "torch_ref" in split:
         torch_ref = read_flag("torch_ref", split["torch_ref"])
         options["eps_hat"] = not declared["eps_hat"].check("torch_ref", torch_ref)
-    if "beta1" in split or "beta2" in split:
+    if halves:
         betas = settle(rule, {name: known[name] for name in ("convention", "betas") if name in known}).options.betas
         options["betas"] = [read_number(f"beta{i}", split.get(f"beta{i}", beta)) for i, beta in enumerate(betas, 1)]
     if "decay_rate" in split or "decay_steps" in split:
@@ -151,6 +152,12 @@ def _read(
         with errors_naming("lr, decay_rate and decay_steps make no schedule"):
             options["lr"] = schedules.exponential(start, rate, steps)
     return options
+
+
+def _betas(rule: Rule) -> int:
+    """How many a configuration may give one by one."""
+    default = getattr(rule.all_options.get("betas"), "default", None)
+    return len(default) if isinstance(default, tuple) else 0
 
 
 def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:

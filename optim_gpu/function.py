@@ -63,8 +63,8 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
             kinds = marks, rule, backend, grad_scale is None, update_out is arrays[1], *options
             if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
                 return
-            settings = settled(rule, options)
-            checked = check_and_step(settings, operands, step, lr, grad_scale, backend, spread_in(options))
+            settings = settled(rule, options, spread := spread_in(options))
+            checked = check_and_step(settings, operands, step, lr, grad_scale, backend, spread)
             if checked and marks:
                 if len(_shortcuts) >= 4096:
                     _shortcuts.clear()
@@ -78,6 +78,8 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
 def step_function(rule: Rule) -> Callable[..., None]:
     """Make a rule's stateless step, with the arguments of the built-in ones: ``(param, grad, *state, **options)``."""
     check_rule(rule)
+    if rule.global_states:
+        raise ValueError(f"rule: expected one whose state is each parameter's own, but {rule.name} needs its class")
 
     def declared(
         param: Arrays | None,
@@ -121,9 +123,9 @@ def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) 
 
 def _settled_alike(options: dict[str, Any], earlier: Settings) -> Settings | None:
     """The settings, if they ask the same of the arrays as the earlier ones."""
-    settings = settled(earlier.rule, options)
+    settings = settled(earlier.rule, options, spread := spread_in(options))
     alike = settings.switches == earlier.switches and settings.options.bounds == earlier.options.bounds
-    return settings if alike and not spread_in(options) else None
+    return settings if alike and not spread else None
 
 
 class FunctionOptions(SharedOptions, total=False):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from . import backends
 from .arrays.descriptors import HOST, Array, describe_one, is_array
-from .engine import changing
+from .engine import averaging, changing
 from .engine.assignment import assign, option
 from .engine.edits import Edits
 from .engine.engine import Engine
@@ -175,12 +175,16 @@ class Optimizer:
         """
         changing.reset(self._engine, key, rows)
 
-    def averaged(self) -> AbstractContextManager[None]:
-        """Within ``with opt.averaged():``, the weights hold their average from `ema_decay`, and a step is refused.
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within ``with opt.averaged():``, the weights hold their average, and a step is refused.
 
-        Afterwards they are restored to the bit, also after an exception. That takes a copy of them meanwhile.
+        That is the average of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
+        the weights are restored to the bit, also after an exception. That takes a copy of them meanwhile.
         """
-        return changing.averaged(self._engine)
+        averaging.check_averaging([self._rule], averaging.has_ema(self._engine))
+        with averaging.averaged(self._engine):
+            yield
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
         """A copy of a parameter's weights in the precision of its steps, with what compensated rounding has kept.

@@ -20,8 +20,10 @@ class Source(NamedTuple):
     built_in: bool = False
 
     @classmethod
-    def of(cls, cuda: str | os.PathLike[str], name: str) -> Source:
-        """A file, or text that stands in one of the callers' files."""
+    def of(cls, cuda: str | os.PathLike[str] | None, name: str) -> Source:
+        """A file, or text that stands in one of the callers' files. For None the text is empty."""
+        if cuda is None:
+            return cls("", "")
         if isinstance(cuda, os.PathLike):
             built_in = (path := Path(cuda)).parent == KERNELS / "rules"
             file = f"kernels/rules/{path.name}" if built_in else str(path)

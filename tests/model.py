@@ -15,6 +15,25 @@ DEFAULTS = {
     "RAdam": _ADAM,
     "Lion": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 1e-3, "decoupled_weight_decay": True},
     "LAMB": _ADAM | {"eps": 1e-6},
+    "Rprop": {"lr": 1e-2, "etas": (0.5, 1.2), "step_sizes": (1e-6, 50)},
+    "ASGD": {"lr": 1e-2, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6},
+    "Adafactor": {"lr": 1e-2, "beta2_decay": -0.8, "d": 1, "relative_step": True, "decoupled_weight_decay": True},
+    "Muon": {"lr": 1e-3, "momentum": 0.95, "nesterov": True, "ns_coefficients": (3.4445, -4.775, 2.0315), "ns_steps": 5}
+    | {"eps": 1e-7, "weight_decay": 0.1, "decoupled_weight_decay": True},
+    "ScheduleFreeAdamW": _ADAM | {"lr": 2.5e-3, "weight_lr_power": 2},
+    "Prodigy": _ADAM
+    | {
+        "lr": 1,
+        "bias_correction": False,
+        "d0": 1e-6,
+        "d_coef": 1,
+        "growth_rate": np.inf,
+        "decoupled_weight_decay": True,
+    },
+    "AdEMAMix": _ADAM | {"betas": (0.9, 0.999, 0.9999), "alpha": 5, "decoupled_weight_decay": True},
+    "FTRL": {"lr": 1e-3, "lr_power": -0.5, "initial_accumulator_value": 0.1, "decoupled_weight_decay": True},
+    "RowwiseAdagrad": {"lr": 1e-2, "eps": 1e-10},
+    "LARS": {"lr": 1, "momentum": 0.9, "trust_coefficient": 1e-3},
     "Yogi": _ADAM | {"lr": 1e-2, "eps": 1e-3},
 }
 
@@ -38,7 +57,7 @@ class Model:
         self.param, self.state, self.t = reals(param), {}, 0
 
     def step(self, grad, norm=None, **changes):
-        """`norm` is that of all gradients, if there are others. Returns the rule's step."""
+        """`norm` is that of all gradients, if there are others, and `rates` an array as lr_mult. Returns the step."""
         o = _Zeros(self.options | changes)
         self.t += 1
         g, lr = reals(grad) / (o["grad_scale"] or 1), o["lr"] * o["lr_mult"]
@@ -49,12 +68,16 @@ class Model:
             g = np.clip(g, -o["clip_value"], o["clip_value"])
         if o["maximize"]:
             g = -g
-        if o["decoupled_weight_decay"]:
-            self.param = self.param * (1 - lr * o["weight_decay"])
-        elif self.rule != "LAMB":
+        self.undecayed = self.param
+        if o["decoupled_weight_decay"] and self.rule != "Prodigy":
+            self.param = self.param * (1 - lr * o["weight_decay"] * o.get("rates", 1))
+        elif not o["decoupled_weight_decay"] and self.rule not in ("LAMB", "ScheduleFreeAdamW"):
             g = g + o["weight_decay"] * self.param
-        update = getattr(self, self.rule.lower())(g, lr, o)
+        update = getattr(self, self.rule.lower())(g, lr, o) * o.get("rates", 1)
         self.param = np.clip(self.param - update, *(o["bounds"] or (-np.inf, np.inf)))
+        if self.rule == "ASGD":
+            self.average("ax", self.param, 1 - self.state.get("mu", 1))
+            self.keep("mu", 1 / max(1, self.t - o["t0"]))
         if "ema_decay" in o:
             self.average("ema", self.param, o["ema_decay"], start=self.param)
         return update
@@ -66,9 +89,10 @@ class Model:
         param, state = self.param, dict(self.state)
         self.step(grad, norm)
         self.param[~touched] = param[~touched]
-        starts = {"ema": param} | dict.fromkeys(("square_avg", "sum"), self.options["initial_accumulator_value"])
-        for name in self.state.keys() - {"mu_product"}:
-            self.state[name][~touched] = np.broadcast_to(state.get(name, starts.get(name, 0)), grad.shape)[~touched]
+        starts = dict.fromkeys(("ema", "ax", "z"), param)
+        starts |= dict.fromkeys(("square_avg", "sum", "accumulator"), self.options["initial_accumulator_value"])
+        for name, values in [(name, x) for name, x in self.state.items() if np.ndim(x)]:
+            values[~touched] = np.broadcast_to(state.get(name, starts.get(name, 0)), values.shape)[~touched]
 
     def keep(self, name, value):
         self.state[name] = value
@@ -149,10 +173,97 @@ class Model:
         norms = np.linalg.norm(self.param), np.linalg.norm(u)
         return lr * u * (norms[0] / norms[1] if all(norms) else 1)
 
+    def rprop(self, g, lr, o):
+        turn, size = np.sign(g) * np.sign(self.state.get("prev", 0)), self.state.get("step_size", 0)
+        factor = np.select([turn < 0, turn > 0], o["etas"], 1)
+        size = self.keep("step_size", np.clip(np.where(size == 0, lr, size) * factor, *o["step_sizes"]))
+        return size * np.sign(self.keep("prev", np.where(turn < 0, 0, g)))
+
+    def asgd(self, g, lr, o):
+        eta = self.state.get("eta", lr)
+        self.keep("eta", lr / (1 + o["lambd"] * lr * self.t) ** o["alpha"])
+        return eta * (o["lambd"] * self.param + g)
+
+    def adafactor(self, g, lr, o):
+        """The tests state eps, whose default depends on the dtype."""
+        rho, (eps1, eps2) = 1 - self.t ** o["beta2_decay"], o["eps"]
+        if g.ndim > 1:
+            rows = self.average("row_var", (g**2).mean(-1, keepdims=True), rho)
+            columns = self.average("col_var", (g**2).mean(-2, keepdims=True), rho)
+            v = rows * columns / np.maximum(rows.mean(-2, keepdims=True), eps1)
+        else:
+            v = self.average("variance", g**2, rho)
+        u = g / np.sqrt(np.maximum(v, eps1**2))
+        alpha = max(eps2, _rms(self.undecayed)) * min(lr, self.t**-0.5) if o["relative_step"] else lr
+        return alpha * u / max(1, _rms(u) / o["d"])
+
+    def muon(self, g, lr, o):
+        """The iteration acts on each singular value alone."""
+        m, (rows, columns) = self.average("momentum_buffer", g, o["momentum"]), g.shape
+        x = (1 - o["momentum"]) * g + o["momentum"] * m if o["nesterov"] else m
+        left, s, right = np.linalg.svd(x / max(np.linalg.norm(x), o["eps"]), full_matrices=False)
+        for _ in range(o["ns_steps"]):
+            s = sum(each * s ** (2 * n + 1) for n, each in enumerate(o["ns_coefficients"]))
+        matched = o["adjust_lr_fn"] == "match_rms_adamw"
+        return lr * (0.2 * max(rows, columns) ** 0.5 if matched else max(1, rows / columns) ** 0.5) * (left * s) @ right
+
+    def schedulefreeadamw(self, g, lr, o):
+        """In the paper's form, where the weights lie between z and the average x."""
+        lr, beta = lr * min(1, self.t / max(o["warmup_steps"], 1)), o["betas"][0]
+        weight = self.t ** o["r"] * self.keep("lr_max", max(self.state.get("lr_max", 0), lr)) ** o["weight_lr_power"]
+        share = weight / self.keep("weight_sum", self.state.get("weight_sum", 0) + weight)
+        v, z = self.average("exp_avg_sq", g**2, o["betas"][1]), self.state.get("z", self.param)
+        x = (self.param - (1 - beta) * z) / beta
+        u = g / (np.sqrt(v / self.corrections(o)[1]) + o["eps"]) + o["weight_decay"] * self.param
+        z = self.keep("z", z - lr * u)
+        return self.param - ((1 - beta) * z + beta * (x + share * (z - x)))
+
+    def prodigy(self, g, lr, o):
+        """As the optimizer's only parameter."""
+        d, beta3, (c1, c2) = self.state.get("d", o["d0"]), o["beta3"] or o["betas"][1] ** 0.5, self.corrections(o)
+        rate, first, (m, v) = d * lr * c2**0.5 / c1, self.state.setdefault("p0", self.param), self.moments(d * g, o)
+        gain = d / o["d0"] * (d if o["safeguard_warmup"] else rate)
+        s = self.keep("s", beta3 * self.state.get("s", 0) + gain * g)
+        progress = beta3 * self.state.get("d_numerator", 0) + d / o["d0"] * rate * (g * (first - self.param)).sum()
+        estimate = o["d_coef"] * self.keep("d_numerator", progress) / abs(s).sum()
+        most = self.keep("d_max", max(self.state.get("d_max", o["d0"]), estimate))
+        d = self.keep("d", min(most, (max(d, estimate) if d == o["d0"] else d) * o["growth_rate"]))
+        self.keep("k", self.t)
+        decay = o["weight_decay"] * self.param * o["decoupled_weight_decay"]
+        return rate * (decay + m / (np.sqrt(v) + d * o["eps"]))
+
+    def ademamix(self, g, lr, o):
+        (m, v), (c1, c2, _), (beta1, _, beta3) = self.moments(g, o), self.corrections(o), o["betas"]
+        alpha, part = (min(1, self.t / max(o[name], 1)) for name in ("t_alpha", "t_beta3"))
+        s = self.average("exp_avg_slow", g, np.exp(1 / ((1 - part) / np.log(beta1) + part / np.log(beta3))))
+        return lr * (m / c1 + o["alpha"] * alpha * s) / (np.sqrt(v / c2) + o["eps"])
+
+    def ftrl(self, g, lr, o):
+        n, k = self.state.get("accumulator", o["initial_accumulator_value"]), -o["lr_power"]
+        after = self.keep("accumulator", n + g**2) ** k
+        change = g + 2 * o["l2_shrinkage"] * self.param - (after - n**k) * self.param / lr
+        z = self.keep("linear", self.state.get("linear", 0) + change)
+        return self.param - (np.clip(z, -o["l1"], o["l1"]) - z) / ((after + o["beta"]) / lr + 2 * o["l2"])
+
+    def rowwiseadagrad(self, g, lr, o):
+        mean = (g**2).mean(tuple(range(1, g.ndim)), keepdims=True)
+        s = self.keep("sum", self.state.get("sum", o["initial_accumulator_value"]) + mean)
+        return lr / (1 + (self.t - 1) * o["lr_decay"]) * g / _root(s, o)
+
+    def lars(self, g, lr, o):
+        norms = np.linalg.norm(self.undecayed.ravel()), np.linalg.norm(g.ravel())
+        u = lr * g * (o["trust_coefficient"] * norms[0] / (norms[1] + o["eps"]) if all(norms) else 1)
+        b = self.keep("momentum_buffer", o["momentum"] * self.state.get("momentum_buffer", 0) + u)
+        return o["momentum"] * b + u if o["nesterov"] else b
+
     def yogi(self, g, lr, o):
         v = self.state.get("v", 0)
         v = self.keep("v", v - (1 - o["betas"][1]) * np.sign(v - g**2) * g**2)
         return lr * self.average("m", g, o["betas"][0]) / (np.sqrt(v) + o["eps"])
+
+
+def _rms(x):
+    return np.sqrt((x**2).mean())
 
 
 def _root(v, o):

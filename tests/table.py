@@ -1,4 +1,8 @@
-"""Every rule and option set. A row here is enrolled in each test that takes `case`."""
+"""Every rule and option set.
+
+A row of CASES is enrolled in each test that takes `case`. One of PAIRED_CASES is tried in rules/test_pairs.py, which
+compiles far fewer kernels. Both are tried against the manual's table of features.
+"""
 
 from typing import NamedTuple
 
@@ -93,12 +97,55 @@ CASES = {
     "yogi": Case("Yogi", {}, ("m", "v")),
 }
 
+PAIRED_CASES = {
+    "rprop": Case("Rprop", {"lr": 0.03, "etas": (0.6, 1.5), "step_sizes": (0.015, 0.06)}, ("prev", "step_size")),
+    "asgd": Case("ASGD", {"lr": 0.1, "lambd": 0.5, "alpha": 0.6, "t0": 1}, ("ax", "eta", "mu")),
+    "adafactor": Case(
+        "Adafactor", {"lr": 0.6, "beta2_decay": -0.5, "eps": (0.3, 1.5), "d": 1.02}, ("row_var", "col_var", "variance")
+    ),
+    # Rounding errors grow by the first coefficient in each of the iteration's steps.
+    "muon": Case(
+        "Muon",
+        {"lr": 0.3, "momentum": 0.7, "nesterov": False, "ns_coefficients": (2, -1.5, 0.5), "ns_steps": 3}
+        | {"adjust_lr_fn": "match_rms_adamw"},
+        BUFFER,
+    ),
+    "schedulefreeadamw": Case(
+        "ScheduleFreeAdamW",
+        {**ADAPTIVE, "warmup_steps": 3, "r": 0.5, "weight_lr_power": 1},
+        ("z", "exp_avg_sq", "lr_max", "weight_sum"),
+    ),
+    "prodigy": Case(
+        "Prodigy",
+        {"lr": 0.5, "betas": (0.7, 0.9), "beta3": 0.6, "eps": 0.1, "bias_correction": True, "safeguard_warmup": True}
+        | {"d0": 0.1, "d_coef": 8, "growth_rate": 1.2},
+        (*MOMENTS, "s", "p0"),
+    ),
+    "ademamix": Case(
+        "AdEMAMix",
+        {**ADAPTIVE, "betas": (0.5, 0.9, 0.95), "alpha": 2, "t_alpha": 3, "t_beta3": 4},
+        (*MOMENTS, "exp_avg_slow"),
+    ),
+    "ftrl": Case(
+        "FTRL",
+        {"lr": 0.5, "initial_accumulator_value": 0.5, "l1": 0.5, "l2": 0.2, "l2_shrinkage": 0.1, "beta": 0.3},
+        ("accumulator", "linear"),
+    ),
+    "rowwiseadagrad": Case(
+        "RowwiseAdagrad",
+        {"lr": 0.1, "eps": 0.1, "lr_decay": 0.2, "eps_in_sqrt": True, "initial_accumulator_value": 0.5},
+        ("sum",),
+    ),
+    "lars": Case("LARS", {"lr": 0.5, "momentum": 0.7, "nesterov": True, "trust_coefficient": 0.1, "eps": 2}, BUFFER),
+}
+
 #: The options around the rule, each tight enough to act on standard normal gradients that were scaled by 8.
 AROUND = {"grad_scale": 8, "clip_norm": 6, "clip_value": 0.5, "bounds": (-1.25, 1.5), "ema_decay": 0.75}
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 #: Each rule with its defaults, for what does not depend on options.
 every_rule = pytest.mark.parametrize("case", [CASES[name] for name in CASES if "-" not in name], ids=lambda c: c.rule)
+every_paired_case = pytest.mark.parametrize("case", PAIRED_CASES.values(), ids=PAIRED_CASES.keys())
 
 
 def halves(state):

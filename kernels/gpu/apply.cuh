@@ -72,19 +72,6 @@ INLINE void apply_singly(const Task<V> task, const Axis<V>* axes, int64 begin, i
   }
 }
 
-// The step passes over what a mask hides, and zero_grad is for the whole gradient.
-template <class V, int kBlock>
-INLINE void zero_hidden(const Task<V>& task, const Axis<V>* axes, int64 begin, int64 end) {
-  const typename V::T zero[1] = {};
-#pragma unroll 1
-  for (int64 i = begin + threadIdx.x; i < end; i += kBlock) {
-    char* at[V::kOperands];
-    if (locate(at, task, axes, i, true)) continue;
-    if (task.route.bytewise) store<typename V::Grad, Bytewise>(at[kGrad], zero);
-    else store<typename V::Grad, Narrow>(at[kGrad], zero);
-  }
-}
-
 template <class V, int kBlock, int kChunk>
 INLINE void apply(const Task<V>& task, const Axis<V>* all_axes) {
   const Axis<V>* axes = V::kAddressing == kDense ? nullptr : all_axes + task.first_axis;
@@ -98,7 +85,8 @@ INLINE void apply(const Task<V>& task, const Axis<V>* all_axes) {
   if constexpr (!V::kScaled)
     if (begin < singles) apply_singly<V, kBlock>(task, axes, begin, min(singles - begin, int64(kChunk)));
   if constexpr (V::kMask >= 0 && V::kZeroGrad)
-    zero_hidden<V, kBlock>(task, axes, begin, min(begin + kChunk, task.size));
+#pragma unroll 1
+    for (int64 i = begin + threadIdx.x; i < min(begin + kChunk, task.size); i += kBlock) zero_if_hidden(task, axes, i);
 }
 
 }  // namespace og

@@ -38,10 +38,10 @@ INLINE bool arrive(Squares sum, Squares& place, int64& arrived, unsigned blocks)
 
 // Other multiprocessors wrote these, so they are read past the L1 cache.
 template <int kBlock>
-INLINE Squares gather(const Squares* sums, int64 count) {
+INLINE Squares gather(const Squares* sums, int64 count, int stride = 1) {
   Squares own = {};
 #pragma unroll 4
-  for (int64 i = threadIdx.x; i < count; i += kBlock)
+  for (int64 i = threadIdx.x * stride; i < count * stride; i += kBlock * stride)
     own.add(Squares{__ldcg(&sums[i].tiny), __ldcg(&sums[i].usual), __ldcg(&sums[i].huge)});
   return block_sum<kBlock>(own);
 }

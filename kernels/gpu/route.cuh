@@ -2,6 +2,7 @@
 // pass does this at each step, and no plan knows it.
 #pragma once
 #include "../walk.cuh"
+#include "access.cuh"
 
 namespace og {
 
@@ -76,6 +77,9 @@ INLINE Route find_route(const Task<V>& task, const Axis<V>* axes) {
   return route;
 }
 
+// Whether every whole run from the first element on is an aligned word in every operand.
+INLINE bool is_in_runs(Route route) { return !route.head && !route.staged && route.in_runs; }
+
 // Moves `at` to an element of the operands that are not staged. Returns false if its row is not in the table.
 template <class V>
 INLINE bool locate(char* (&at)[V::kOperands], const Task<V>& task, const Axis<V>* axes, int64 element, bool gapped) {
@@ -84,6 +88,16 @@ INLINE bool locate(char* (&at)[V::kOperands], const Task<V>& task, const Axis<V>
     return seek<V, uint64>(at, element, axes, task.axes, task.rows);
   for (int k = 0; k < V::kOperands; ++k) at[k] += element * item_size<V>(k);
   return true;
+}
+
+// The step passes over what a mask hides, and zero_grad is for the whole gradient.
+template <class V>
+INLINE void zero_if_hidden(const Task<V>& task, const Axis<V>* axes, int64 element) {
+  const typename V::T zero[1] = {};
+  char* at[V::kOperands];
+  if (locate(at, task, axes, element, true)) return;
+  if (task.route.bytewise) store<typename V::Grad, Bytewise>(at[kGrad], zero);
+  else store<typename V::Grad, Narrow>(at[kGrad], zero);
 }
 
 // How far apart in C order the elements of a run are.

@@ -23,6 +23,7 @@ struct Loops;
 // The arrays of one variant, as optim_gpu/backends/native/backend.py lists them.
 struct Batch {
   const Loops* loops;
+  const Loops* after_transform;  // null unless the rule has one
   const Slot* slots;
   const void* axes;
   int64 count;
@@ -36,10 +37,12 @@ struct Loops {
   int64 (*work)(const Job&, const Batch&, const Slot&);  // as a number of dense elements
   Squares (*measure)(const Job&, const Batch&, const Slot&, int64 begin);
   void (*prepare)(const Job&, const Batch&, void* tasks);
-  // These two are null unless the rule asks for a trial. Its sums are the weights' and the step's.
-  void (*trial)(const Batch&, const void* task, int64 begin, Squares* sums);
-  void (*adapt)(void* task, const Squares* sums);
   void (*apply)(const Batch&, const void* task, int64 begin);
+  // Each pair is null unless the rule has row or column state, or sums of its own.
+  void (*sum_margins)(const Batch&, const void* task, int64 begin);
+  void (*finish_margins)(const Batch&, const void* task);
+  void (*sum_terms)(const Batch&, const void* task, int64 begin, Squares* sums);
+  void (*adapt)(const Job&, void* task, const Squares* sums);
 };
 
 }  // namespace og

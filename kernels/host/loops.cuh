@@ -1,41 +1,13 @@
 // A variant's loops on a CPU. Each covers one part of one array.
 #pragma once
 #include "../prepare.cuh"
+#include "adjacent.cuh"
+#include "margins.cuh"
 #include "rows.cuh"
 #include "runs.cuh"
 #include "tiles.cuh"
 
 namespace og {
-
-// Element i joins sum i % kCount, which vectorises, and gives the same bits for any strides.
-struct Lanes {
-  static constexpr int kCount = 32;
-  double tiny[kCount] = {}, usual[kCount] = {}, huge[kCount] = {};
-
-  // Calls visit(lane, i) for element first + i.
-  template <class Visit>
-  static INLINE void deal(int64 first, int64 count, Visit visit) {
-    for (int64 i = 0; i < count; ++i) {
-      if ((first + i) % kCount == 0)
-        for (; i + kCount <= count; i += kCount)
-          for (int lane = 0; lane < kCount; ++lane) visit(lane, i + lane);
-      if (i < count) visit((first + i) % kCount, i);
-    }
-  }
-
-  template <class T>
-  INLINE void add(int lane, T x) {
-    Squares sum = {tiny[lane], usual[lane], huge[lane]};
-    sum.add(x);
-    tiny[lane] = sum.tiny, usual[lane] = sum.usual, huge[lane] = sum.huge;
-  }
-
-  INLINE Squares total() const {
-    Squares sum = {};
-    for (int lane = 0; lane < kCount; ++lane) sum.add(Squares{tiny[lane], usual[lane], huge[lane]});
-    return sum;
-  }
-};
 
 template <class V>
 int64 size_now(const Job& job, const Slot& slot) {
@@ -82,90 +54,59 @@ void prepare_batch(const Job& job, const Batch& batch, void* tasks) {
             static_cast<Task<V>*>(tasks)[i]);
 }
 
-// Element i of adjacent operands. Only 32 bits of its index in C order count, and a loop is quicker with no more.
 template <class V>
-INLINE void locate(char* (&at)[V::kOperands], char* const* start, int64 i, unsigned index) {
-  for (int k = 0; k < V::kOperands; ++k) at[k] = start[k] + i * item_size<V>(k);
-  if constexpr (V::kIndex >= 0) at[V::kIndex] = reinterpret_cast<char*>(uint64(index));
+INLINE const Axis<V>* axes_of(const Batch& batch, const Task<V>& task) {
+  return static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
 }
 
 template <class V>
-void trial_part(const Batch& batch, const void* prepared, int64 begin, Squares* sums) {
+void sum_margins_part(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
-  sums[0] = sums[1] = {};
-  if (begin >= task.size) return;
-  const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
-  const Step<V> step = task.step;
-  Lanes weights, steps;
-  if constexpr (V::kScaled) {
+  if (task.size && task.extras.stepped && !sums_as_it_applies(task))
+    sum_margins(task, axes_of(batch, task), patch_of_part(task, begin));
+}
+
+template <class V>
+void finish_margins_of(const Batch& batch, const void* prepared) {
+  const Task<V>& task = *static_cast<const Task<V>*>(prepared);
+  if (task.size && task.extras.stepped) finish_margins(task, axes_of(batch, task));
+}
+
+template <class V>
+void sum_terms_part(const Batch& batch, const void* prepared, int64 begin, Squares* sums) {
+  const Task<V>& task = *static_cast<const Task<V>*>(prepared);
+  for (int n = 0; n < V::kTerms; ++n) sums[n] = {};
+  if (!task.size || !task.extras.stepped) return;
+  const Axis<V>* axes = axes_of(batch, task);
+  Lanes lanes[V::kTerms];
+  if constexpr (kHasMargins<V>) {
+    with_margins(task, axes, patch_of_part(task, begin), 0,
+                 [&](char* const* at, int64 first, int64 count, unsigned, const auto& margins) {
+      add_adjacent(task.step, at, first, count, lanes, margins);
+    });
+  } else if constexpr (V::kScaled) {
+    const Step<V> step = task.step;
     in_scaled_pieces(task, axes, begin, 0, [&](char* const (&at)[V::kOperands], int64 first, int count) OG_INLINED {
-      typename V::T weight[kPiece], update[kPiece];
-      step.template try_out<kPiece, Unaligned>(at, weight, update, count);
+      Terms<typename V::T, V::kTerms> terms[kPiece];
+      step.template find_terms<kPiece, Unaligned>(at, terms, count);
       Lanes::deal(first, count, [&](int lane, int64 i) OG_INLINED {
-        weights.add(lane, weight[i]), steps.add(lane, update[i]);
+        UNROLL for (int n = 0; n < V::kTerms; ++n) add_term<V>(lanes[n], lane, terms[i].term[n]);
       });
     });
   } else {
     for_each_run<V>(task.address, begin, task.size, axes, task.axes, nullptr, false,
                     [&](char* const* run, const int64* strides, int64 first, int64 count) OG_INLINED {
-      in_pieces<V>(run, strides, count, 0, [&](char* const* start, int64 offset, int64 length) OG_INLINED {
-        Lanes::deal(first + offset, length, [&](int lane, int64 i) OG_INLINED {
-          char* at[V::kOperands];
-          locate<V>(at, start, i, 0);
-          typename V::T weight, update;
-          step.template try_out<1, Unaligned>(at, &weight, &update);
-          weights.add(lane, weight), steps.add(lane, update);
-        });
+      in_pieces<V>(run, strides, count, 0, [&](char* const* at, int64 offset, int64 length) OG_INLINED {
+        add_adjacent(task.step, at, first + offset, length, lanes);
       });
     });
   }
-  sums[0] = weights.total(), sums[1] = steps.total();
+  for (int n = 0; n < V::kTerms; ++n) sums[n] = lanes[n].total();
 }
 
 template <class V>
-void adapt(void* prepared, const Squares* sums) {
-  static_cast<Task<V>*>(prepared)->adapt(sums[0], sums[1]);
-}
-
-// Steps N elements at a time, from `first` on while so many are left. Operands are disjoint, or else the update is
-// exactly the gradient, so no element depends on another.
-template <int N, class V>
-INLINE void apply_by(const Step<V>& step, char* const* start, int64 first, int64 count, unsigned index_stride) {
-  unsigned index = uint64(start[V::kOperands - 1]) + first * index_stride;
-#ifdef __clang__
-#pragma clang loop vectorize(assume_safety)
-#else
-#pragma GCC ivdep
-#endif
-  for (int64 i = first; i <= count - N; i += N, index += N * index_stride) {
-    char* at[V::kOperands];
-    locate<V>(at, start, i, index);
-    step.template apply<N, Unaligned>(at, N, index_stride);
-  }
-}
-
-// Fewer leave a compiler's loops too short, and with more, GCC's AVX-512 code is slower.
-#if defined(__AVX512F__) && !defined(__clang__)
-constexpr int kFloat16sAtOnce = 64;
-#else
-constexpr int kFloat16sAtOnce = 128;
-#endif
-
-// Every layout comes to this one function, which keeps a build short.
-template <class V>
-__attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* const* from, int64 count,
-                                              unsigned index_stride) {
-  const Step<V> step = scalars;
-  char* start[V::kOperands];
-  for (int k = 0; k < V::kOperands; ++k) start[k] = from[k];
-  if (V::kConditioned && V::kZeroGrad && step.skipped) {
-    __builtin_memset(start[kGrad], 0, count * item_size<V>(kGrad));
-    return;
-  }
-  // formats/convert.cuh is quickest on many float16s, and on pairs of bfloat16s.
-  constexpr int N = V::kHasFloat16 && kConverted ? kFloat16sAtOnce : V::kAllBFloat16 ? 2 : kParts<V>;
-  apply_by<N>(step, start, 0, count, index_stride);
-  if constexpr (N > kParts<V>) apply_by<kParts<V>>(step, start, count - count % N, count, index_stride);
+void adapt(const Job& job, void* prepared, const Squares* sums) {
+  static_cast<Task<V>*>(prepared)->adapt(sums, static_cast<const Group<V>*>(job.groups)->options, job.header.globals);
 }
 
 template <class V>
@@ -203,7 +144,7 @@ template <class V>
 void apply_part(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   if (begin >= task.size) return;
-  const Axis<V>* axes = static_cast<const Axis<V>*>(batch.axes) + task.first_axis;
+  const Axis<V>* axes = axes_of(batch, task);
   if constexpr (V::kMask >= 0 && V::kZeroGrad) zero_hidden(task, axes, begin);
   if constexpr (V::kAddressing == kRows && !V::kScaled)
     if (has_short_rows(axes, task.axes)) return apply_short_rows(task, axes, begin);
@@ -230,9 +171,26 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
 }
 
 template <class V>
+void apply_patch(const Batch& batch, const void* prepared, int64 begin) {
+  const Task<V>& task = *static_cast<const Task<V>*>(prepared);
+  if (!task.size) return;
+  const Axis<V>* axes = axes_of(batch, task);
+  const Patch patch = patch_of_part(task, begin);
+  if constexpr (V::kMask >= 0 && V::kZeroGrad) zero_hidden(task, axes, begin);
+  if (task.extras.stepped && sums_as_it_applies(task)) sum_margins(task, axes, patch);
+  with_margins(task, axes, patch, V::kWritten,
+               [&](char* const* at, int64, int64 count, unsigned index_stride, const auto& margins) {
+    apply_adjacent(task.step, at, count, index_stride, margins);
+  });
+}
+
+template <class V>
 constexpr Loops loops() {
-  Loops all = {sizeof(Task<V>), work<V>, measure_part<V>, prepare_batch<V>, nullptr, nullptr, apply_part<V>};
-  if constexpr (V::kTrial) all.trial = trial_part<V>, all.adapt = adapt<V>;
+  Loops all = {sizeof(Task<V>), work<V>, measure_part<V>, prepare_batch<V>};
+  if constexpr (kHasMargins<V>) all.apply = apply_patch<V>;
+  else all.apply = apply_part<V>;
+  if constexpr (kHasMargins<V>) all.sum_margins = sum_margins_part<V>, all.finish_margins = finish_margins_of<V>;
+  if constexpr (V::kTerms > 0) all.sum_terms = sum_terms_part<V>, all.adapt = adapt<V>;
   return all;
 }
 

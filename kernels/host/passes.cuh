@@ -9,7 +9,9 @@ namespace og {
 // All that is fixed about a step. `count` batches follow it.
 struct Program {
   Header header;
-  int64 measured, count;
+  int64 measured;
+  int64 terms, over_all;  // of the rule's own sums
+  int64 work_bytes, count;
 
   const Batch* begin() const { return reinterpret_cast<const Batch*>(this + 1); }
   const Batch* end() const { return begin() + count; }
@@ -48,43 +50,56 @@ inline void measure(const Job& job, const Program& program, int64 threads, Squar
   for (int64 i = 0; i < header.params; ++i) header.squares[header.params].add(header.squares[i]);
 }
 
-// Takes each array's step without storing it, and leaves its two sums in the header.
-inline void trial(const Job& job, const Batch& batch, int64 threads, bool flush, const char* tasks, Squares* parts) {
+// Leaves each array's own sums in the header.
+inline void sum_terms(const Job& job, const Batch& batch, int64 terms, int64 threads, bool flush, const char* tasks,
+                      Squares* parts) {
   const Loops& loops = *batch.loops;
   for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
-    loops.trial(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart, parts + 2 * part);
+    loops.sum_terms(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart, parts + terms * part);
   });
   for (const Slot* slot = batch.slots; slot < batch.slots + batch.count; ++slot) {
-    Squares* sums = job.header.tried + 2 * slot->index;
-    sums[0] = sums[1] = {};
-    for (int64 n = 0; n < 2 * slot->parts; ++n) sums[n % 2].add(parts[2 * slot->first_part + n]);
+    Squares* sums = job.header.own_sums + terms * slot->index;
+    for (int64 n = 0; n < terms * slot->parts; ++n) sums[n % terms].add(parts[terms * slot->first_part + n]);
   }
 }
 
-inline void adapt(const Job& job, const Batch& batch, char* tasks) {
-  for (int64 i = 0; i < batch.count; ++i)
-    batch.loops->adapt(tasks + i * batch.loops->task_size, job.header.tried + 2 * batch.slots[i].index);
+// `totals` is null unless the sums are over all arrays.
+inline void adapt(const Job& job, const Batch& batch, int64 terms, char* tasks, const Squares* totals) {
+  for (int64 i = 0; i < batch.count; ++i) {
+    const Squares* sums = totals ? totals : job.header.own_sums + terms * batch.slots[i].index;
+    batch.loops->adapt(job, tasks + i * batch.loops->task_size, sums);
+  }
 }
 
-inline void apply(const Job& job, const Batch& batch, int64 threads, bool flush, char* tasks) {
-  const Loops& loops = *batch.loops;
+template <class Loop>
+void on_each_part(const Job& job, const Batch& batch, int64 threads, bool flush, const char* tasks, Loop loop) {
   for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
-    loops.apply(batch, tasks + i * loops.task_size, (part - batch.slots[i].first_part) * kPart);
+    loop(batch, tasks + i * batch.loops->task_size, (part - batch.slots[i].first_part) * kPart);
   });
 }
 
-// A step's scratch memory holds the header's squares and its tried sums, the parts' sums, and then the tasks.
-inline int64 bytes_before_tasks(const Program& program) {
-  int64 parts = 0;  // of one batch at a time
-  for (const Batch& batch : program) parts = maximum(parts, 2 * batch.parts());
-  return ((3 * program.header.params + 1 + parts) * sizeof(Squares) + 15) / 16 * 16;
+inline void margins(const Job& job, const Batch& batch, int64 threads, bool flush, const char* tasks) {
+  const Loops& loops = *batch.loops;
+  on_each_part(job, batch, threads, flush, tasks, loops.sum_margins);
+  on_each_part(job, batch, threads, flush, tasks, [&](const Batch&, const char* task, int64 begin) {
+    if (begin == 0) loops.finish_margins(batch, task);
+  });
 }
 
-// As in optim_gpu/backends/native/backend.py. The caller runs those that combine sums.
-enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kSumTrial, kFinishTrial, kApply };
+// A step's scratch memory holds the header's squares and the rule's sums, the parts' sums, the room for work, and
+// then the tasks.
+inline int64 bytes_before_work(const Program& program) {
+  int64 parts = 0;  // of one batch at a time
+  for (const Batch& batch : program) parts = maximum(parts, batch.parts());
+  const int64 sums = program.header.params + 1 + program.terms * program.header.params;
+  return ((sums + maximum(program.terms, 1ll) * maximum(parts, 1ll)) * sizeof(Squares) + 15) / 16 * 16;
+}
+
+// As in optim_gpu/backends/native/backend.py. The caller runs those that combine sums, and a rule's transform.
+enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kSubtract };
 
 inline int64 scratch_bytes(const Program& program) {
-  int64 bytes = bytes_before_tasks(program);
+  int64 bytes = bytes_before_work(program) + program.work_bytes;
   for (const Batch& batch : program) bytes += batch.count * batch.loops->task_size;
   return bytes;
 }
@@ -92,19 +107,27 @@ inline int64 scratch_bytes(const Program& program) {
 inline void run(const Program& program, Job job, int threads, bool flush, const Pass* passes, char* scratch) {
   const FloatMode mode(false);
   Header& header = job.header;
+  const int64 terms = program.terms, sums = terms * header.params;
   header.squares = program.measured ? reinterpret_cast<Squares*>(scratch) : nullptr;
-  header.tried = reinterpret_cast<Squares*>(scratch) + header.params + 1;
-  Squares* parts = header.tried + 2 * header.params;
+  header.own_sums = reinterpret_cast<Squares*>(scratch) + header.params + 1;
+  header.work = scratch + bytes_before_work(program);
+  Squares* parts = header.own_sums + sums;
   for (; *passes != kEnd; ++passes) {
     if (*passes == kSumGradients) measure(job, program, threads, parts);
     if (*passes == kFinishGradients)
       header.verdict = header.guard.conclude(header.squares[header.params], job.grad_scale());
-    char* tasks = scratch + bytes_before_tasks(program);
+    for (int64 n = 0; *passes == kSumOwn && n < sums; ++n) header.own_sums[n] = {};
+    Squares* totals = *passes == kFinishOwn && program.over_all ? parts : nullptr;
+    for (int64 n = 0; totals && n < terms; ++n) totals[n] = {};
+    for (int64 n = 0; totals && n < sums; ++n) totals[n % terms].add(header.own_sums[n]);
+    char* tasks = header.work + program.work_bytes;
     for (const Batch& batch : program) {
       if (*passes == kPrepare) batch.loops->prepare(job, batch, tasks);
-      if (*passes == kSumTrial && batch.loops->trial) trial(job, batch, threads, flush, tasks, parts);
-      if (*passes == kFinishTrial && batch.loops->trial) adapt(job, batch, tasks);
-      if (*passes == kApply) apply(job, batch, threads, flush, tasks);
+      if (*passes == kMargins) margins(job, batch, threads, flush, tasks);
+      if (*passes == kSumOwn) sum_terms(job, batch, terms, threads, flush, tasks, parts);
+      if (*passes == kFinishOwn) adapt(job, batch, terms, tasks, totals);
+      if (*passes == kApply) on_each_part(job, batch, threads, flush, tasks, batch.loops->apply);
+      if (*passes == kSubtract) on_each_part(job, batch, threads, flush, tasks, batch.after_transform->apply);
       tasks += batch.count * batch.loops->task_size;
     }
   }

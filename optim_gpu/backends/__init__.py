@@ -15,9 +15,12 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
     if name is not None and (name == "cuda") != (device != HOST):
         expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
         raise ValueError(f"backend: expected {expected} for arrays on {device_name(device)}, found {name!r}")
+    if not rule.source.text and (device != HOST or name == "native"):
+        found = "'native'" if device == HOST else f"arrays on {device_name(device)}"
+        raise ValueError(f"backend: expected NumPy, since {rule.name} was declared with cuda=None; found {found}")
     if device != HOST:
         return for_copies(device)
-    if name == "numpy":
+    if name == "numpy" or not rule.source.text:
         if rule.formula is None:
             raise ValueError(f"backend: expected 'native', since {rule.name} has no NumPy formula; found 'numpy'")
         return NumpyBackend(device)

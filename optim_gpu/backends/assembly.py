@@ -28,7 +28,7 @@ _BEFORE_USERS_RULE = """#ifdef __CUDACC__
 #endif
 """
 _AFTER_USERS_RULE = (
-    "INLINE void og_check(og::Step<V>& step, const V::Options& options) { check_contract(step, options); }\n"
+    "INLINE void og_check(og::Task<V>& task, const V::Options& options) { check_contract(task, options); }\n"
 )
 
 
@@ -47,7 +47,8 @@ def _declare(variant: Variant) -> str:
     """kernels/operands.cuh describes it."""
     rule, table = variant.rule, variant.operands
     optional = [k for k, state in zip(table.rows("state"), rule.states, strict=True) if state.needed_by]
-    switches = "".join(", true" if variant.has(k) else ", false" for k in optional)
+    flags = [*map(variant.has, optional), *(variant.special or [False] * len(rule.special))]
+    switches = "".join(", true" if on else ", false" for on in flags)
     fields = rule.all_options | {f"shared_{name}": each for name, each in rule.later_shared.items()}
     values = {name: each.encode(each.default) for name, each in fields.items()}
     arrays = {name for name, each in fields.items() if isinstance(each.default, tuple) or values[name][1:]}
@@ -73,6 +74,7 @@ def _declare(variant: Variant) -> str:
   static INLINE constexpr bool has(int k) {{ return {_bits(variant.walked)} >> k & 1; }}
   static INLINE constexpr bool is_addressed(int k) {{ return {_bits(addressed)} >> k & 1; }}
   static INLINE constexpr bool is_halved(int k) {{ return {_bits(halved)} >> k & 1; }}
+  static constexpr unsigned kRead = {_bits(k for k in variant.walked if table[k].read)};
   static constexpr unsigned kWritten = {_bits(k for k in variant.present if table[k].written)};
   static constexpr int kUsed = {used_bits(variant)};
   static constexpr int kOperands = {len(table) + variant.noisy}, kIndex = {len(table) if variant.noisy else -1};
@@ -80,11 +82,29 @@ def _declare(variant: Variant) -> str:
   static constexpr int kRate = {rate}, kLow = {low}, kHigh = {high}, kMask = {mask};
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
-  static constexpr bool kTrial = {variant.trial:d}, kScaled = {variant.scaled:d}, kModulus = {variant.modulus:d};
+  static constexpr bool kScaled = {variant.scaled:d}, kModulus = {variant.modulus:d};
   static constexpr bool kHasFloat16 = {"float16" in dtypes:d}, kAllBFloat16 = {dtypes == {"bfloat16"}:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
-}};
+{_declare_passes(variant)}}};
+"""
+
+
+def _declare_passes(variant: Variant) -> str:
+    """The part of `V` about what the rule asks for beyond one pass over the elements."""
+    rule, table, sums, weighted = variant.rule, variant.operands, variant.sums, variant.has(PARAM)
+    states = dict(zip(table.rows("state"), rule.states, strict=True))
+    rows, columns = ([k for k in variant.margins if table[k].extent == per] for per in ("row", "column"))
+    summed = [k for k in (PARAM, *table.states) if sums and table[k].name in sums.reads]
+    mean_of = next((k for k, state in states.items() if state.with_mean), 0)
+    return f"""  static constexpr unsigned kArguments = {_bits(k for k in table.states if not states[k].only_summed)};
+  static constexpr unsigned kSummed = {_bits(summed)}, kRowStates = {_bits(rows)}, kColumnStates = {_bits(columns)};
+  static constexpr int kMeanOf = {mean_of}, kTerms = {sums.number if sums else 0}, kGlobals = {len(rule.global_states)};
+  static constexpr bool kRowMean = kMeanOf > 0, kHasMatrices = {rule.takes_matrices and weighted:d};
+  static constexpr bool kTrial = {rule.trial and weighted:d}, kNorms = {bool(sums and sums.norms):d};
+  static constexpr bool kOverAll = {bool(sums and sums.over == "all"):d};
+  static constexpr bool kSetsWeights = {rule.sets_weights:d}, kFollows = {rule.follows_weights:d};
+  static constexpr og::Part kStage = og::k{variant.stage};
 """
 
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, packed, unpacked
+from ..plan.passes import TRANSFORM, SumKind
 from ..plan.planner import Plan, Variant
 from ..plan.settings import StepValues
 from ..plan.values import Values
-from ..rule import Sums
+from .transforming import Stacks
 
 #: Takes one step on all of a plan's arrays, given their addresses too. It ignores any array that the plan lacks.
 Call: TypeAlias = Callable[[Sequence[Array], Addresses, StepValues], None]
@@ -38,7 +39,7 @@ class Scaling(NamedTuple):
 
 
 #: Adds other devices' or ranks' sums to these, in place and in stream order. They are float64 on the program's device.
-Combine: TypeAlias = Callable[[Sums, Array], None]
+Combine: TypeAlias = Callable[[SumKind, Array], None]
 
 
 class Bookkeeping(NamedTuple):
@@ -53,6 +54,10 @@ class Bookkeeping(NamedTuple):
     combine: Combine | None = None
     #: For each parameter, the CountPlaces of kernels/tables.cuh: where the caller keeps its count.
     count_places: Array | None = None
+    global_state: Array | None = None  #: a float64 for each of the rule's states that the whole optimizer shares
+    #: Gives an array as one of the library that a rule's transform is to work with.
+    convert: Callable[[Array], Any] = lambda array: array
+    transform: Callable[[Values], None] | None = None  #: `Backend.load` sets it
 
 
 def used_bits(variant: Variant) -> int:
@@ -73,6 +78,20 @@ class Program(Protocol):
 
     def rebind(self, targets: Descriptors) -> None:
         """Go on with weights and state that have the same layouts, and may lie elsewhere."""
+
+
+class _Transforming:
+    """A program for a rule with a transform, and the stacks that it works on."""
+
+    def __init__(self, program: Program, stacks: Stacks) -> None:
+        self._program, self._stacks = program, stacks
+
+    def run(self, grads: Descriptors, values: Values) -> None:
+        self._stacks.try_out(values)
+        self._program.run(grads, values)
+
+    def rebind(self, targets: Descriptors) -> None:
+        self._program.rebind(self._stacks.among(targets))
 
 
 class Backend(ABC):
@@ -123,9 +142,17 @@ class Backend(ABC):
         They may include -1, for rows that are to be passed over. Without repeats, they may be the given arrays.
         """
 
-    @abstractmethod
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         """Bind every operand but the gradients. Without counts, the values' `step` is used."""
+        if TRANSFORM not in plan.passes:
+            return self._program(plan, targets, bookkeeping)
+        stacks = Stacks(plan, self.allocate, bookkeeping.convert)
+        program = self._program(plan, stacks.among(targets), bookkeeping._replace(transform=stacks.transform))
+        return _Transforming(program, stacks)
+
+    @abstractmethod
+    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+        """The backend's own part of `load`."""
 
     def record(self, program: Program, grads: Descriptors, values: Values) -> None:
         """Capture a step in a graph that carries these gradients' addresses and these values itself."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.descriptors import Array
-from ..rule import Sums
+from ..plan.passes import SumKind
 
 try:
     from mpi4py import MPI
@@ -63,7 +63,7 @@ class Ranks:
                 raise kind(f"rank {rank}: {text}")
             raise ValueError(_difference([each for _, each in told]))
 
-    def combine(self, kind: Sums, sums: Array) -> None:
+    def combine(self, kind: SumKind, sums: Array) -> None:
         """The step's `Combine`. Every rank has a piece of every array, so all sums are simply added."""
         self.agree()
         with self._reachable(sums.reshape(-1), sums.reshape(-1)) as (buffer, _):

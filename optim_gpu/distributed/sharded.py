@@ -72,6 +72,10 @@ class Sharded:
             self._whole = optimizer(groups, grads=grads, **options | {"grad_scale": None})
             if not self._whole.state:
                 raise ValueError("params: expected at least one array in Sharded, found none")
+            if (rule := engine_of(self._whole).rule).takes_matrices:
+                raise ValueError(
+                    f"optimizer: Sharded cuts arrays anywhere, and {rule.name} needs whole rows or matrices"
+                )
             on_gpu = engine_of(self._whole).backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)
             self._agree_on_arrays()

@@ -15,14 +15,24 @@ from ..backends.base import Backend, Bookkeeping, Call
 from ..options.checks import Rate, check_rate, check_scale, check_step
 from ..options.table import DEFAULT
 from ..plan import sparse
-from ..plan.checks import check_array, check_bounds, check_match, check_scalar
+from ..plan.checks import check_array, check_bounds, check_match, check_rates_by_element, check_scalar
 from ..plan.operands import GRAD, PARAM, UPDATE, operands_of, with_options
 from ..plan.overlap import Interval, apartness, check_disjoint, reaches
 from ..plan.planner import lead_of, make_plan
 from ..plan.settings import LATER_STEP, Settings, StepValues, settle
 from ..plan.values import Values
 from ..rule import Rule
-from .arguments import Arguments, Arrays, arguments_of, check_formats, check_weightless, flatten, without
+from .arguments import (
+    Arguments,
+    Arrays,
+    arguments_of,
+    check_formats,
+    check_margins,
+    check_margins_aligned,
+    check_weightless,
+    flatten,
+    without,
+)
 from .by_key import LABELS, PARTS, for_all, has_arrays, parts_of, resolved
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
@@ -48,13 +58,13 @@ class _Checked(NamedTuple):
     noisy: list[int]  #: the parameters that are rounded stochastically
 
 
-def settled(rule: Rule, options: dict[str, Any]) -> Settings:
+def settled(rule: Rule, options: dict[str, Any], spread: Mapping[str, Any]) -> Settings:
+    """`spread` is `spread_in(options)`."""
     if "skip_nonfinite" in options:
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
-    spread = {name: for_all(name, value) for name, value in spread_in(options).items()}
-    return settle(rule, {"rounding": "nearest"} | options | spread)
+    return settle(rule, {"rounding": "nearest"} | options | {name: for_all(name, x) for name, x in spread.items()})
 
 
 def spread_in(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,7 +110,7 @@ def check_and_step(
         check_weightless(settings, spread)
     count = len(flat[GRAD]) if arguments.listed else 1
     label, zero_grad = arguments.label(count), arguments.switches.zero_grad
-    flat = flatten(flat, arguments.names) if arguments.listed else flat
+    flat = flatten(flat, arguments) if arguments.listed else flat
     arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
     if arrays.selections:
         _check_rows(settings.rule, arrays, count, zero_grad, label)
@@ -122,13 +132,14 @@ def check_and_step(
         spans = [span for span in spans if arrays.layouts[span[2]]]
     unshared = spans if operands[UPDATE] is None or zero_grad else _without_overwritten_grads(spans, arrays, count)
     check_disjoint(arrays, unshared, written, label)
+    check_margins_aligned(settings.rule, arrays, count, label)
     if call is None or spread:
         _plan_and_step(
             arguments, chosen, arrays, values, written, _spread_arrays(spread, settings, arrays, count, written, label)
         )
         return None
     call(arrays.owners, arrays.addresses, values)
-    if arguments.listed:
+    if arguments.listed or settings.rule.margins:  # A shortcut would not check their alignment.
         return None
     are_apart = apartness(unshared if operands[GRAD] is operands[UPDATE] else spans, chosen.device)
     return Repeatable(call, are_apart, chosen.device, noisy)
@@ -140,6 +151,8 @@ def _spread_arrays(
     """By operand and position. As for `lr`, the values of a GPU's arrays are not read, which would wait for it."""
     if not options:
         return {}
+    if "lr_mult" in options:
+        check_rates_by_element(settings.rule)
     params: Any = {at: arrays.layouts[count + at] for at in range(count) if arrays.layouts[at]}
     on_host = all(layout[3] == HOST for layout in params.values())
     found: Any = resolved(options, params, settings.switches.modulus, None, read=on_host).arrays
@@ -200,13 +213,14 @@ def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int)
     for at, layout in enumerate(layouts):
         if layout and at // count in table.scalars:
             check_scalar(layout, label, at)
-        elif layout and layouts[at % count] and at not in rows:
+        elif layout and layouts[at % count] and at not in rows and at // count not in table.margins:
             lead = lead_of(table.elementwise(layouts[at % count :: count]))
             if arguments.switches.modulus and table[at // count].name in arguments.rule.squares:
                 lead = (*lead[:2], real_type(lead[2]), lead[3])
             check_match(layout, lead, label, at)
     for at in range(count):
         if layouts[at]:
+            check_margins(arguments.rule, layouts[at::count], label, range(at, len(layouts), count))
             check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
     backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
     grads = [layouts[count + at] if at in rows else each for at, each in enumerate(layouts[:count])]

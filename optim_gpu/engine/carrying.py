@@ -18,9 +18,10 @@ from ..backends.base import Backend, in_every_part
 from ..errors import RowError
 from ..formats.convert import decoded, encoded
 from ..formats.table import stored_as
+from ..plan.matrices import averaged_axes
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER, SCALES
+from ..rule import REMAINDER, SCALES
 from .storage import first_values, kept_layouts
 
 _PIECE = 1 << 18  #: the elements that are gathered at a time
@@ -65,21 +66,25 @@ class Carrier(NamedTuple):
     def carry(self, rows: Array | None, fresh: bool, allocate: Callable[[str, Layout], Array]) -> None:
         """Row i takes the state of the old row `rows[i]`. Each old array is let go before the next new one is made."""
         layouts, kept = kept_layouts(self.settings, self.layout), self.kept
+        had_margins = any(map(self._is_margin, kept))
         for name, operand in operands_of(self.settings.rule).kept.items():
-            if name not in kept or operand.extent != "element":
+            if self._is_margin(name) and name in layouts and name not in kept and had_margins:
+                kept[name] = allocate(name, layouts[name])  # The parameter has another number of axes now.
+                kept[name].fill(self._start(name, ...))
+            elif name not in kept or not (operand.extent == "element" or self._is_margin(name)):
                 continue
-            if name not in layouts:  # the remainder, beside wider weights
+            elif name not in layouts:  # as the remainder beside wider weights
                 del kept[name]
             elif fresh or rows is not None or _layout_of(kept[name]) != layouts[name][:3]:
                 made = {each: allocate(each, layouts[each]) for each in self._with_scales(name)}
-                self._fill(name, made, rows, fresh)
+                self._fill(name, made, rows if self._has_rows(name) else None, fresh)
                 kept.update(made)
                 del made
 
     def restart(self, rows: Array) -> None:
         """These rows of the state take their first values."""
-        for name, operand in operands_of(self.settings.rule).kept.items():
-            if name in self.kept and operand.extent == "element":
+        for name in operands_of(self.settings.rule).kept:
+            if name in self.kept and self._has_rows(name):
                 if self._shares_scales(name):
                     self._restart_on_host(name, rows)
                     continue
@@ -90,7 +95,9 @@ class Carrier(NamedTuple):
         height = len(self.kept[name]) if self.kept[name].ndim else 0
         if fresh or (rows is not None and not height):
             for each, array in made.items():
-                self.backend.copy(array, self.weights) if each == AVERAGE.name else array.fill(self._start(each, ...))
+                self.backend.copy(array, self.weights) if each in self.settings.rule.copies else array.fill(
+                    self._start(each, ...)
+                )
         elif rows is None:
             for each, array in made.items():
                 self.backend.copy(array, self.kept[each])
@@ -128,7 +135,7 @@ class Carrier(NamedTuple):
 
     def _start(self, name: str, rows: Any) -> Any:
         """What some rows of an array start as."""
-        if name == AVERAGE.name:
+        if name in self.settings.rule.copies:
             return self.backend.aligned(self.weights)[rows]
         return in_every_part(first_values(self.settings)[name], kept_layouts(self.settings, self.layout)[name][2])
 
@@ -137,6 +144,14 @@ class Carrier(NamedTuple):
 
     def _decoded(self, name: str) -> Array:
         return decoded(stored_as("int8"), *(self.backend.download(self.kept[x]) for x in self._with_scales(name)))
+
+    def _is_margin(self, name: str) -> bool:
+        return operands_of(self.settings.rule).kept[name].extent in ("row", "column")
+
+    def _has_rows(self, name: str) -> bool:
+        """Whether a state's first axis is the parameter's. A matrix's column state belongs to all of its rows."""
+        rule, extent = self.settings.rule, operands_of(self.settings.rule).kept[name].extent
+        return 0 not in averaged_axes(rule, extent, self.weights.ndim) if self._is_margin(name) else extent == "element"
 
     def _with_scales(self, name: str) -> list[str]:
         second = None if name == REMAINDER else operands_of(self.settings.rule).companion_of(name)

@@ -1,17 +1,14 @@
-"""Changes to an optimizer on arrays between its steps: other weights, fresh state, and the average in their place."""
+"""Changes to an optimizer on arrays between its steps: other weights, and fresh state."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ..arrays.descriptors import Array, Layout, describe
-from ..arrays.layouts import packed_like
 from ..backends.base import USED
 from ..options.naming import key_hint
 from ..options.table import Key
-from ..plan.checks import check_array, check_match
+from ..plan.checks import check_array, check_match, check_param
 from ..rule import AVERAGE, REMAINDER
 from .carrying import Carrier, checked_rows
 from .engine import Engine
@@ -39,6 +36,7 @@ def replace(engine: Engine, key: Key, new: Array, rows: Any, grad: Any) -> None:
             raise TypeError(f"{label(0)}: expected a NumPy or CuPy array, found None")
         check_array(layout, backend.device, True, label, 0)
         check_match(layout, (layout[0], *old[1:]), label, 0)
+        check_param(engine.rule, layout[0], layout[2].kind == "c", label(0))
         rows = None if rows is None else checked_rows(rows, old[0], weights, sources=True)
         bound = engine.bound and [grad if n == at and grad is not None else x for n, x in enumerate(engine.bound)]
         with params.replacing(at, new, weights, layout, address):
@@ -107,34 +105,5 @@ def reset(engine: Engine, key: Key | None, rows: Any) -> None:
             store.unstarted.update([at] * (AVERAGE.name in kept))
         if store.counts is not None:
             store.counts[positions[0] : positions[-1] + 1] = 0
-
-
-@contextmanager
-def averaged(engine: Engine) -> Iterator[None]:
-    params, store, backend = engine.params, engine.state, engine.backend
-    with store.lock, backend.active():
-        engine.prepare_to_change("averaged")
-        on = [group.switches.states[-1] for group in params.groups]
-        if not any(on):
-            raise ValueError("averaged: expected an optimizer that keeps an average, found one without ema_decay")
-        averages = {at: x for at, x in store.arrays[AVERAGE.name].items() if on[params.group_of[at]]}
-        for at in (*store.still_unstarted(averages), *(at for name, at in store.reset if name == AVERAGE.name)):
-            averages.pop(at, None)
-        weights = [params.arrays.owners[at] for at in averages]
-        layouts = filter(None, map(params.arrays.layouts.__getitem__, averages))
-        copies = backend.allocate([packed_like(layout, layout[2]) for layout in layouts], 0)
-        _copy(engine, copies, weights)
-    try:
-        with store.lock, backend.active():
-            engine.averaging = True
-            _copy(engine, weights, list(averages.values()))
-        yield
-    finally:
-        with store.lock, backend.active():
-            _copy(engine, weights, copies)
-            engine.averaging = False
-
-
-def _copy(engine: Engine, targets: list[Array], sources: list[Array]) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        engine.backend.copy(target, source)
+        if key is None and store.global_state is not None:
+            store.start_global_state(params.groups[0].options)

@@ -17,14 +17,14 @@ from ..options.table import Schedule, Switches
 from ..plan import sparse
 from ..plan.checks import check_spread
 from ..plan.operands import operands_of, with_options
-from ..plan.overlap import Occupied, Spans, spans_of
+from ..plan.overlap import Occupied
 from ..plan.planner import RowsLayout, make_plan
 from ..rule import AVERAGE
 from ..scaler import LossScaler
 from .by_key import LABELS
 from .gradients import Gradients
 from .parameters import Grads, Parameters
-from .programs import Programs
+from .programs import Programs, dense_spans
 from .state import StateStore
 from .storage import kept_layouts, needed_names
 from .targets import Targets
@@ -154,7 +154,7 @@ class Engine:
         except ValueError as error:
             raise ValueError(f"{error}. A new parameter's bound gradient is given with grad=") from None
         targets, exclusive = Targets(self.params, self.state), self._exclusive
-        targets.check_apart(grads, _dense_spans(grads), exclusive, self._grads.label)
+        targets.check_apart(grads, dense_spans(grads.layouts, grads.selections), exclusive, self._grads.label)
 
     def state_layouts(self, at: int) -> dict[str, Layout]:
         """The state that a parameter's next step would use."""
@@ -167,6 +167,11 @@ class Engine:
         self.prepare_to_change("state")
         self._forget_plan()
         self.state.make(self.params.arrays, {at: self.params.group_at(at).settings}, may_skip=True)
+        self._make_global_state()
+
+    def _make_global_state(self) -> None:
+        if self.state.global_state is None:
+            self.state.start_global_state(self.params.groups[0].options)
 
     def _find_occupied(self) -> Occupied:
         bound = self._grads.describe(self.bound or [], self.written)
@@ -224,6 +229,8 @@ class Engine:
     def _run(self, program: Program, grads: Descriptors) -> None:
         """A step starts an average only at the elements that it reaches, so under `Rows` the rest is copied here."""
         state, values = self.state, self.updates.values
+        if state.before_writing:
+            state.before_writing()
         if not (grads.selections and state.unstarted) or self.backend.capturing():
             return program.run(grads, values)
         for at in state.still_unstarted(grads.selections):
@@ -234,6 +241,7 @@ class Engine:
     def _capture(self) -> None:
         if self._captured:
             return
+        self._check_capturable()
         if self.updates.has_schedules:
             raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
         if self.params.edits or self._ready is None:
@@ -246,6 +254,7 @@ class Engine:
 
     def record(self, given: Descriptors) -> object:
         """Capture a step with these gradients and today's values in a CUDA graph. Return what the graph reads."""
+        self._check_capturable()
         if not all(rows.unique for rows in given.selections.values()):
             raise CaptureError("a step with an uncoalesced sparse gradient cannot be captured in a CUDA graph")
         with self.state.lock, self.backend.active(capturable=True):
@@ -329,6 +338,7 @@ class Engine:
             state = store.provide(params.arrays, stepped, self.skip_nonfinite or store.found_inf is not None)
         finally:
             self._forget_targets()
+        self._make_global_state()
         targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
         if spread:
             targets = with_options(self.rule, targets, len(layouts), spread)
@@ -343,13 +353,19 @@ class Engine:
         if self.backend.device == HOST and self.state.exposed:
             self._targets.note_sound()
 
+    def _check_capturable(self) -> None:
+        if self.rule.transform:
+            raise CaptureError(f"a step of {self.rule.name} cannot be captured in a CUDA graph, since it calls cuBLAS")
+
     def _refuse_in_capture(self) -> None:
         if self.backend.capturing():
             raise CaptureError.needing_a_warm_up()
 
     def _check(self, grads: Descriptors, written: list[bool]) -> None:
         self._grads.check(grads, range(len(written)), written)
-        self._targets.check_apart(grads, _dense_spans(grads), written if any(written) else None, self._grads.label)
+        self._targets.check_apart(
+            grads, dense_spans(grads.layouts, grads.selections), written if any(written) else None, self._grads.label
+        )
 
     def _recheck_host_arrays(self) -> None:
         """The caller may have written a bad number into a rate or a scale, or edited an array's layout."""
@@ -362,10 +378,6 @@ class Engine:
                 check_rate(lr, HOST, self.rule.check_lr)
             check_scale(values.grad_scale, HOST)
             values.read_host_arrays()
-
-
-def _dense_spans(grads: Descriptors) -> Spans:
-    return spans_of([None if at in grads.selections else layout for at, layout in enumerate(grads.layouts)])
 
 
 def _absent(count: int) -> Descriptors:

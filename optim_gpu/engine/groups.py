@@ -11,7 +11,7 @@ from ..arrays.descriptors import Array, Layout, is_array
 from ..errors import errors_naming
 from ..options.checks import Rate, check_rate
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Switches
-from ..plan.checks import check_bounds, check_state_dtype
+from ..plan.checks import check_bounds, check_rates_by_element, check_state_dtype
 from ..plan.settings import Settings, derive, settle
 from ..plan.values import with_rate
 from ..rule import Options
@@ -84,6 +84,8 @@ class Group:
         lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, rule.check_lr)
         self._check_against_the_rest(common, settings, schedules.get("clip_norm", settings.options.clip_norm))
         self._check_against_the_arrays(settings, "bounds" in keyed)
+        if has_arrays("lr_mult", keyed.get("lr_mult")):
+            check_rates_by_element(rule)
         layouts: Any = dict(zip(self.keys, self._layouts, strict=False)) if keyed else {}
         return Checked(settings, lr, schedules, keyed, resolved(keyed, layouts, settings.switches.modulus, self.own))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ..arrays.descriptors import HOST, Array, Descriptors, Layout, Masked, Rows, describe, is_array
 from ..options.naming import key_hint
 from ..options.table import SAME_IN_ALL_GROUPS, Key
-from ..plan.checks import check_array
+from ..plan.checks import check_array, check_param
 from ..plan.settings import Settings
 from .by_key import PARTS, narrowed, with_known_keys
 from .edits import Edits
@@ -28,7 +28,45 @@ class Keyed(dict[Key, Array]):
     """A group's parameters under keys that another layer has given them, which may be any positions."""
 
 
-class Parameters:
+class Keys:
+    """Parameters' keys, by which a caller's gradients are put in order."""
+
+    def __init__(self) -> None:
+        self.keys: list[Key] = []
+        self._nested = False  #: whether gradients could be
+
+    def add_keys(self, keys: Collection[Key]) -> None:
+        self.keys += keys
+        self._nested = self._nested or any(isinstance(key, str) and "/" in key for key in keys)
+
+    def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
+        """One gradient or None for each parameter from position `first` on."""
+        count = len(self.keys) - first
+        if type(grads) is not list:
+            if isinstance(grads, Mapping):
+                return self._by_key(grads, first)
+            single = is_array(grads) or isinstance(grads, Rows | Masked) or hasattr(grads, "dtype")
+            grads = [grads] if single else _listed(grads, "grads")
+        if grads and ((self._nested and has_branches(grads)) or (type(grads[0]) is tuple and are_named(grads))):
+            return self._by_key(flattened(grads, "grads"), first)
+        if len(grads) != count:
+            raise ValueError(f"grads: expected {count}, one for each parameter; found {len(grads)}")
+        return grads
+
+    def _by_key(self, grads: Mapping[Any, Array], first: int) -> list[Array]:
+        keys = self.keys[first:]
+        if list(grads) == keys:
+            return list(grads.values())
+        if self._nested and has_branches(grads.values()):
+            grads = flattened(grads, "grads")
+        for key in grads.keys() - keys:
+            if grads[key] is None and any(isinstance(each, str) and each.startswith(f"{key}/") for each in keys):
+                continue  # None may stand for a whole branch.
+            raise ValueError(f"grads: expected a parameter's key, found {key!r}{key_hint(key, keys)}")
+        return list(map(grads.get, keys))
+
+
+class Parameters(Keys):
     """Adding groups extends its lists in place."""
 
     def __init__(
@@ -40,15 +78,14 @@ class Parameters:
         expected_device: int = HOST,
     ) -> None:
         """The expected device counts until there is an array."""
+        super().__init__()
         self._expected_device = expected_device
         self.common, self.edits = common, edits  # what all groups share
         self.defaults = dict(defaults)  #: the options that were given for all groups
         self.positions: dict[Key, int] = {}
-        self.keys: list[Key] = []
         self.group_of: list[int] = []
         self.arrays = Descriptors([], [], [])
         self.groups: list[Group] = []
-        self._nested = False  #: whether gradients could be
         self._extend(groups)
         for name in PARTS.keys() & defaults.keys():
             self.defaults[name] = with_known_keys(name, defaults[name], self.keys, "this optimizer")
@@ -131,8 +168,7 @@ class Parameters:
                 if key in positions:
                     raise ValueError(f"params: expected each name once, found {key!r} again")
                 positions[key] = len(positions)
-            self.keys += keyed[-1][1]
-            self._nested = self._nested or any(isinstance(key, str) and "/" in key for key in keyed[-1][1])
+            self.add_keys(keyed[-1][1])
 
         arrays = [array for _, arrays in keyed for array in arrays.values()]
         added = describe(arrays, lambda at: self._label(first + at), lambda _: True)
@@ -144,6 +180,7 @@ class Parameters:
                 raise TypeError(f"{self._label(at)}: expected a NumPy or CuPy array, found None")
             if layout not in checked:
                 check_array(layout, device, True, self._label, at)
+                check_param(self.common.rule, layout[0], layout[2].kind == "c", self._label(at))
                 checked.add(layout)
         for own, named in keyed:
             self._add_group(own, named)
@@ -170,32 +207,6 @@ class Parameters:
 
     def _label(self, at: int) -> str:
         return f"parameter {self.keys[at]!r}"
-
-    def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
-        """One gradient or None for each parameter from position `first` on."""
-        count = len(self.keys) - first
-        if type(grads) is not list:
-            if isinstance(grads, Mapping):
-                return self._by_key(grads, first)
-            single = is_array(grads) or isinstance(grads, Rows | Masked) or hasattr(grads, "dtype")
-            grads = [grads] if single else _listed(grads, "grads")
-        if grads and ((self._nested and has_branches(grads)) or (type(grads[0]) is tuple and are_named(grads))):
-            return self._by_key(flattened(grads, "grads"), first)
-        if len(grads) != count:
-            raise ValueError(f"grads: expected {count}, one for each parameter; found {len(grads)}")
-        return grads
-
-    def _by_key(self, grads: Mapping[Any, Array], first: int) -> list[Array]:
-        keys = self.keys[first:]
-        if list(grads) == keys:
-            return list(grads.values())
-        if self._nested and has_branches(grads.values()):
-            grads = flattened(grads, "grads")
-        for key in grads.keys() - keys:
-            if grads[key] is None and any(isinstance(each, str) and each.startswith(f"{key}/") for each in keys):
-                continue  # None may stand for a whole branch.
-            raise ValueError(f"grads: expected a parameter's key, found {key!r}{key_hint(key, keys)}")
-        return list(map(grads.get, keys))
 
 
 def split_groups(params: Params) -> list[Mapping[str, Any]]:

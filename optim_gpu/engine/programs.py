@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ..arrays.changes import differing
@@ -23,7 +23,7 @@ class Programs:
 
     def __init__(self, backend: Backend, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._backend, self._targets, self._bookkeeping = backend, targets, bookkeeping
-        self.current = self._load(plan, _dense_spans(plan.grads))
+        self.current = self._load(plan, dense_spans(plan.grads))
         self._earlier: Loaded | None = None
         #: The addresses at which the current plan's gradients were last found clear of overlap.
         self.cleared: bytes | None = None
@@ -42,7 +42,7 @@ class Programs:
         """Give some parameters' gradients other layouts, which have been checked."""
         plan, _, spans = self.current
         spans = spans.copy()
-        spans[:, list(layouts)] = _dense_spans(list(layouts.values()))
+        spans[:, list(layouts)] = dense_spans(list(layouts.values()))
         self.current, self._earlier, self.cleared = self._load(plan.moved(layouts), spans), self.current, None
 
     def rebind(self, weights: Descriptors) -> None:
@@ -55,5 +55,6 @@ class Programs:
         return Loaded(plan, self._backend.load(plan, self._targets, self._bookkeeping), spans)
 
 
-def _dense_spans(layouts: Sequence[Layout | RowsLayout | None]) -> Spans:
-    return spans_of([None if isinstance(each, RowsLayout) else each for each in layouts])
+def dense_spans(layouts: Sequence[Layout | RowsLayout | None], sparse: Container[int] = ()) -> Spans:
+    """Of the gradients that are neither planned as rows, nor at a `sparse` position."""
+    return spans_of([None if isinstance(x, RowsLayout) or at in sparse else x for at, x in enumerate(layouts)])

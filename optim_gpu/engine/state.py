@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ..arrays.descriptors import Array, Descriptors, Layout, describe, describe_one
 from ..arrays.dtypes import computed, is_float, named
 from ..arrays.layouts import c_order
@@ -20,7 +22,7 @@ from ..options.table import Key, Schedule
 from ..plan.checks import check_array, check_match
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER, Rule
+from ..rule import AVERAGE, REMAINDER, Options, Rule
 from ..scaler import LossScaler
 from .storage import first_values, kept_layouts, matching_address, needed_names
 
@@ -41,6 +43,8 @@ class StateStore(Mapping[Key, "ParamState"]):
         #: The positions of averages that no step is known to have written.
         self.unstarted: set[int] = set()
         self.counts: Array | None = None
+        #: A float64 for each of the rule's states that all parameters share. It is made at the first gradient.
+        self.global_state: Array | None = None
         self.calls: int = earlier.calls if earlier is not None else 0  #: of `step`, which schedules go by
         self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
         self.scaling = self.scaler._copy_to(backend, again=earlier is not None) if self.scaler else None
@@ -54,6 +58,8 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.count_places: Array | None = None
         self.combine: Combine | None = None
         self.first_indices: dict[int, int] = {}  #: by position: where a shard begins in its parameter
+        #: Called in a step when all is checked and nothing is written, so that other optimizers can do their checks.
+        self.before_writing: Callable[[], None] | None = None
 
     def __getitem__(self, key: Key) -> ParamState:
         return ParamState(self, key, self.positions[key])
@@ -94,10 +100,10 @@ class StateStore(Mapping[Key, "ParamState"]):
                         lacking[name, starts[name]].update(dict.fromkeys(new, layout))
         # What is made joins only at the end, so a lack of memory cannot part int8 state from its scales.
         made = [(name, self.allocate(name, layouts, start, params)) for (name, start), layouts in lacking.items()]
-        for arrays in [arrays for name, arrays in made if name == AVERAGE.name]:
-            for at, array in arrays.items():  # The first step may be skipped, or reach only some rows.
+        for name, arrays in [(name, arrays) for name, arrays in made if name in self.rule.copies]:
+            for at, array in arrays.items():  # The average too: its first step may be skipped, or reach only some rows.
                 self.backend.copy(array, params.owners[at])
-            self.unstarted.update(arrays if may_skip else ())
+            self.unstarted.update(arrays if may_skip and name == AVERAGE.name else ())
         for name, arrays in made:
             self.arrays[name] |= arrays
         for name, at in [(name, at) for name, at in self.reset if at in users[name]]:
@@ -114,10 +120,29 @@ class StateStore(Mapping[Key, "ParamState"]):
 
     def start_again(self, name: str, at: int, settings: Settings, weights: Array) -> None:
         array = self.arrays[name][at]
-        if name == AVERAGE.name:
+        if name in self.rule.copies:
             self.backend.copy(array, weights)
         else:
             array.fill(in_every_part(first_values(settings)[name], array.dtype))
+
+    def start_global_state(self, first_group: Options, values: Mapping[str, float] = {}) -> None:
+        """What `values` lacks takes its first value. The array stays in its place, for a graph that reads it."""
+        if states := self.rule.global_states:
+            if self.global_state is None:
+                self.global_state = self.backend.new((len(states),), "float64")
+            numbers = [values.get(each.name, each.first_value(first_group)) for each in states]
+            self.backend.upload(self.global_state, np.array(numbers))
+
+    def global_views(self) -> dict[str, Array]:
+        """By name, as 0-d arrays."""
+        if self.global_state is None:
+            return {}
+        return {each.name: self.global_state[n, ...] for n, each in enumerate(self.rule.global_states)}
+
+    @staticmethod
+    def convert(array: Array) -> Any:
+        """For a rule's transform, which works with the library that the caller uses."""
+        return array
 
     def still_unstarted(self, positions: Iterable[int]) -> list[int]:
         """Those of these parameters whose average no step has written. If one is in doubt, it waits for the device."""
@@ -177,6 +202,8 @@ class StateStore(Mapping[Key, "ParamState"]):
             self.found_inf,
             self.combine,
             self.count_places,
+            self.global_state,
+            self.convert,
         )
 
 
@@ -192,7 +219,7 @@ def used_bit(name: str) -> int:
 
 
 class ParamState(Mapping[str, Any]):
-    """One parameter's live state arrays by name, and its count under "step".
+    """One parameter's live state arrays by name, and its count under "step". State that all share is among them.
 
     Assigning a count or an array writes its value through; before the first gradient, that makes the state.
     """
@@ -205,7 +232,7 @@ class ParamState(Mapping[str, Any]):
         if name != "step":
             if name not in self:
                 raise KeyError(f"parameter {self._key!r} has no {name!r}: {when_made(name)}")
-            return store.arrays[name][self._at]
+            return store.arrays[name][self._at] if name in store.arrays else store.global_views()[name]
         if store.counts is None or self._at >= len(store.counts):
             return 0
         with store.backend.active():
@@ -269,4 +296,5 @@ class ParamState(Mapping[str, Any]):
         return repr(dict(self))
 
     def _names(self) -> Sequence[str]:
-        return ["step", *(name for name, arrays in self._store.arrays.items() if self._at in arrays)]
+        own = [name for name, arrays in self._store.arrays.items() if self._at in arrays]
+        return ["step", *own, *(self._store.global_views() if own else ())]

@@ -15,7 +15,8 @@ from ..formats.convert import companion_length, encoded
 from ..formats.plain import PLAIN
 from ..formats.table import state_format
 from ..options.table import Switches
-from ..plan.operands import formats_of, operands_of
+from ..plan.matrices import margin_shape
+from ..plan.operands import KEPT, formats_of, operands_of
 from ..plan.settings import Settings
 from ..rule import SCALES, Rule
 
@@ -31,7 +32,10 @@ def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layo
     formats, found = formats_of(operands, switches, dtype), {}
     for k, row in enumerate(operands):
         format = formats.get(k, PLAIN)
-        if row.role in ("state", "average"):
+        if k in operands.margins:
+            if rule.states[k - KEPT].is_kept(shape):
+                found[row.name] = c_order(margin_shape(rule, row.extent, shape), computed(dtype), device)
+        elif row.role in ("state", "average"):
             stored = named(format.dtype) if format.dtype else computed(dtype)
             if switches.modulus and row.name in rule.squares:
                 stored = real_type(stored)
@@ -45,12 +49,12 @@ def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layo
 
 @lru_cache(maxsize=64)
 def first_values(settings: Settings) -> Mapping[str, float]:
-    """What each array is filled with. The average then takes the weights."""
+    """What each array is filled with. Those in `Rule.copies` then take the weights."""
     operands, format = operands_of(settings.rule), state_format(settings.switches.state_dtype)
     found = dict.fromkeys(operands.kept, 0.0)
     for state in settings.rule.states:
         found[state.name] = value = state.first_value(settings.options)
-        if format.dtype and not state.scalar and not is_float(named(format.dtype)):
+        if format.dtype and state.name in settings.rule.compactable and not is_float(named(format.dtype)):
             code, scale = encoded(format, np.array([value], np.float32), named(format.dtype))
             found |= {state.name: code.item(), state.name + SCALES: 0 if scale is None else scale.item()}
     return found
@@ -61,6 +65,11 @@ def needed_names(rule: Rule, needs: tuple[bool, ...]) -> frozenset[str]:
     """What a step uses, as far as it exists."""
     states = [state.name for state, on in zip(rule.all_states, needs, strict=True) if on]
     return frozenset([*states, *filter(None, map(operands_of(rule).companion_of, [None, *states]))])
+
+
+def always_kept(rule: Rule, shape: tuple[int, ...]) -> list[str]:
+    """The rule's states that a stepped parameter has under any options."""
+    return [each.name for each in rule.states if not each.needed_by and each.is_kept(shape)]
 
 
 def matching_address(layout: Layout, address: int, param: Layout | None) -> int:

@@ -82,9 +82,7 @@ class Targets:
         params, weights = self._params, self.arrays.layouts[: self._count]
         yield from weights
         for name, positions in self._kept:
-            yield from (
-                kept_layouts(params.groups[params.group_of[at]].settings, weights[at])[name] for at in positions
-            )
+            yield from (kept_layouts(params.group_at(at).settings, weights[at])[name] for at in positions)
         yield from [None] * len(self._options)  # A new plan checks them.
 
     def _scan(self) -> object:

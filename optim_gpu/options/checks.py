@@ -127,7 +127,14 @@ def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple
     return up(low), 0.0 - up(None if high is None else -high)
 
 
-def number_like(name: str, default: Any) -> Callable[[str, Any], float]:
+def number_like(name: str, default: Any) -> Callable[[str, Any], Any]:
+    """The check that a default implies. Only one that is None, infinite or negative allows such values."""
+    if default is None:
+        return or_none(within("a finite number >= 0, or None", lambda x: 0 <= x < math.inf))
+    if default == math.inf:
+        return within("a number >= 0, or inf", lambda x: x >= 0)
+    if default == -math.inf:
+        return within("a finite number, or -inf", lambda x: x < math.inf)
     return finite if math.copysign(1, finite(name, default)) < 0 else non_negative
 
 

@@ -76,6 +76,8 @@ class Switches(NamedTuple):
     rounding: str = "nearest"
     state_dtype: str | None = None
     complex_mode: str = "pairs"
+    special: tuple[bool, ...] = ()  #: whether each of the rule's `special` options has its special value
+    transform_dtype: str | None = None
 
     @property
     def modulus(self) -> bool:
@@ -103,9 +105,14 @@ def _word(default: str | None, *words: str, **more: Any) -> Option:
     return Option(default, check, lambda _: (), words=words)._replace(**more)
 
 
-def _state_dtype(name: str, value: Any) -> Any:
-    is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-    return one_of(*STATE_FORMATS, None)(name, np.dtype(value).name if is_dtype else value)
+def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
+    """A NumPy dtype stands for its name."""
+
+    def check(name: str, value: Any) -> Any:
+        is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
+        return one_of(*words)(name, np.dtype(value).name if is_dtype else value)
+
+    return check
 
 
 def _convention(name: str, value: Any) -> str | None:
@@ -159,7 +166,11 @@ SHARED = {
     "zero_grad": Option(False, flag, doc="Zero the gradients in the same pass."),
     "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),
     "state_dtype": _word(
-        None, *STATE_FORMATS, check=_state_dtype, fixed=True, doc="Compact state, which is rounded stochastically."
+        None,
+        *STATE_FORMATS,
+        check=_word_or_dtype(*STATE_FORMATS, None),
+        fixed=True,
+        doc="Compact state, which is rounded stochastically.",
     ),
     "complex_mode": _word(
         "pairs",
@@ -224,13 +235,26 @@ def declared_option(name: str, default: Any) -> Option:
     if name in _RESERVED:
         return SHARED[name]._replace(default=SHARED[name].check(name, default))
     check: Callable[[str, Any], Any]
+    if isinstance(default, tuple) and any(isinstance(each, str) for each in default):
+        if len(default) < 2 or not all(each is None or (isinstance(each, str) and each) for each in default):
+            raise TypeError(f"options: expected two or more words as the values of {name}, found {default!r}")
+        words = tuple(filter(None, default))
+        return Option(default[0], _word_or_dtype(*default), lambda word: (default.index(word),), words=words)
     if isinstance(default, tuple) and default:
         check = partial(several, [below_one if name == "betas" else number_like(name, each) for each in default])
-    elif isinstance(default, numbers.Real):
+    elif default is None or isinstance(default, numbers.Real):
         check = flag if isinstance(default, bool) else number_like(name, default)
     else:
-        raise TypeError(f"options: expected a flag, a number or a tuple as the default of {name}, found {default!r}")
-    return Option(check(name, default), check)
+        expected = "a flag, a number, None, or a tuple of numbers or of words"
+        raise TypeError(f"options: expected {expected} as the default of {name}, found {default!r}")
+    items = default if isinstance(default, tuple) else (default,)
+    option = Option(check(name, default), check)
+    return option._replace(encode=_with_nan) if None in items else option
+
+
+def _with_nan(value: Any) -> tuple[float, ...]:
+    """A kernel reads None as NaN."""
+    return tuple(math.nan if each is None else each for each in (value if isinstance(value, tuple) else (value,)))
 
 
 class SharedOptions(TypedDict, total=False):

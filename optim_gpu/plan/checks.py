@@ -11,7 +11,9 @@ import numpy as np
 from ..arrays.descriptors import HOST, Array, Label, Layout, describe_one, device_name
 from ..arrays.dtypes import FLOATS, computed, is_float, real_type
 from ..arrays.layouts import is_aligned
+from ..errors import ComplexError
 from ..options.checks import RATE_TYPES, holds_finite
+from ..rule import Rule
 from .overlap import overlaps_itself
 
 
@@ -28,6 +30,23 @@ def check_array(layout: Layout, device: int, written: bool, label: Label, at: in
             f"{label(at)}: expected each element to have its own memory, since it is written, "
             f"but shape {shape} with strides {strides} overlaps itself"
         )
+
+
+def check_param(rule: Rule, shape: tuple[int, ...], is_complex: bool, name: str) -> None:
+    """Check that a rule has a meaning for a parameter."""
+    if rule.takes_matrices and is_complex:
+        raise ComplexError(f"{name}: expected a real dtype, since {rule.name} does not support complex parameters")
+    if rule.transform and len(shape) != 2:
+        raise ValueError(
+            f"{name}: expected a matrix, since {rule.name} only supports 2D parameters; found shape {tuple(shape)}. "
+            "Give the others to another rule, such as AdamW, and join the two with Combined"
+        )
+
+
+def check_rates_by_element(rule: Rule) -> None:
+    """Such rates multiply the rule's step."""
+    if rule.sets_weights:
+        raise ValueError(f"lr_mult: expected numbers, since {rule.name} sets the weights itself; found an array")
 
 
 def check_match(layout: Layout, lead: Layout, label: Label, at: int) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..arrays.descriptors import Array, Descriptors, describe
 from ..arrays.dtypes import DType
@@ -26,12 +26,13 @@ SPREAD = ("lr_mult", "low", "high")
 class Operand(NamedTuple):
     name: str
     role: Literal["grad", "param", "update", "state", "average", "companion", "option", "mask"]
-    #: It has a number for each weight, for every PER_SCALE of them, for each row, or for the whole array.
-    extent: Literal["element", "scale", "row", "array"] = "element"
+    #: It has a number for each weight, for every PER_SCALE of them, for each row or column, or for the whole array.
+    extent: Literal["element", "scale", "row", "column", "array"] = "element"
     companion: int | None = None  #: the row of the second array that its format may keep
     # The rest is a variant's.
     dtype: str | None = None  #: its real type, or None if it is absent
     format: Format = PLAIN
+    read: bool = True  #: This and `written` are about the apply pass.
     written: bool = True
     halved: bool = False  #: it has one real number for each complex weight, which the rule takes whole
 
@@ -45,7 +46,17 @@ class Operands(tuple[Operand, ...]):
     @cached_property
     def states(self) -> list[int]:
         """The rule's arrays, without its scalars."""
-        return self.rows("state", "element")
+        return [k for k in self.rows("state") if self[k].extent != "array"]
+
+    @cached_property
+    def margins(self) -> list[int]:
+        """Those of them that have a number for each row or column."""
+        return [k for k in self.states if self[k].extent != "element"]
+
+    @cached_property
+    def compactable(self) -> list[int]:
+        """Those of them that `state_dtype` is about."""
+        return [k for k in self.states if self[k].companion is not None]
 
     @cached_property
     def scalars(self) -> list[int]:
@@ -71,16 +82,24 @@ class Operands(tuple[Operand, ...]):
 
     def elementwise(self, arrays: Sequence[T | None]) -> list[T | None]:
         """One parameter's arrays, as a pass over its elements sees them."""
-        return [each if row.extent in ("element", "row") else None for row, each in zip(self, arrays, strict=False)]
+        return [
+            x if row.extent == "element" or row.role == "mask" else None for row, x in zip(self, arrays, strict=False)
+        ]
 
 
 @cache
 def operands_of(rule: Rule) -> Operands:
-    rows = [Operand("grad", "grad"), Operand("param", "param"), Operand("update_out", "update")]
-    rows += [Operand(each.name, "state", "array" if each.scalar else "element") for each in rule.states]
+    rows = [Operand("grad", "grad"), Operand("param", "param"), Operand("update_out", "update", read=False)]
+    for state in rule.states:
+        extent: Any = state.per
+        read = not state.only_summed
+        rows.append(Operand(state.name, "state", extent, read=read, written=read and not state.is_margin))
     rows += [Operand(AVERAGE.name, "average")]
     companions = {PARAM: Operand(REMAINDER, "companion")}
-    companions |= {k: Operand(rows[k].name + SCALES, "companion", "scale") for k in Operands(rows).states}
+    compactable = [k for k in Operands(rows).states if rows[k].name in rule.compactable]
+    companions |= {
+        k: Operand(rows[k].name + SCALES, "companion", "scale", written=rows[k].written) for k in compactable
+    }
     for k, companion in companions.items():
         rows[k] = rows[k]._replace(companion=len(rows))
         rows.append(companion)
@@ -88,10 +107,22 @@ def operands_of(rule: Rule) -> Operands:
     return Operands([*rows, Operand("mask", "mask", "row", written=False)])
 
 
+def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
+    """The table for the pass that leaves the rule's step in UPDATE, or for the one that subtracts it."""
+    rows = list(operands)
+    for k, row in enumerate(operands):
+        of_weights = k in (PARAM, operands[PARAM].companion, operands.average)
+        if k == UPDATE:
+            rows[k] = row._replace(read=after, written=not after)
+        elif of_weights != after:
+            rows[k] = row._replace(read=k == PARAM and rule.reads_weights, written=False)
+    return Operands(rows)
+
+
 def formats_of(operands: Operands, switches: Switches, weights: DType) -> dict[int, Format]:
     """By row, for those operands that may have another than the plain one."""
     state = state_format(switches.state_dtype)
-    return {PARAM: weight_format(switches.rounding, state, weights)} | dict.fromkeys(operands.states, state)
+    return {PARAM: weight_format(switches.rounding, state, weights)} | dict.fromkeys(operands.compactable, state)
 
 
 def with_options(rule: Rule, targets: Descriptors, params: int, arrays: Mapping[tuple[str, int], Array]) -> Descriptors:

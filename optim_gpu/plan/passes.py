@@ -3,26 +3,45 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from ..rule import GRADIENTS, TRIAL, Sums
+from ..rule import Rule
+
+
+class SumKind(NamedTuple):
+    """A table of sums with a row for each parameter. Each sum is the three numbers of Squares in norm.cuh."""
+
+    name: str
+    total: bool  #: a last row adds up those of all arrays
+
+
+#: The gradients' squares, for clipping and skipping; and the sums that the rule declares.
+GRADIENTS, OWN = SumKind("gradients", True), SumKind("own", False)
 
 
 class Pass(NamedTuple):
     #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums to the result, and "finish" draws what
-    #: follows from it. "prepare" advances the counts and works out each array's scalars, and "apply" writes.
-    action: Literal["sum", "combine", "finish", "prepare", "apply"]
-    sums: Sums | None = None
+    #: follows from it. "prepare" advances the counts and works out each array's scalars, and "margins" advances row and
+    #: column state. "apply" writes the rest. If a "transform" follows, it leaves the weights to "subtract".
+    action: Literal["sum", "combine", "finish", "prepare", "margins", "apply", "transform", "subtract"]
+    sums: SumKind | None = None
 
 
 SUM_GRADIENTS, FINISH_GRADIENTS = Pass("sum", GRADIENTS), Pass("finish", GRADIENTS)
-SUM_TRIAL, FINISH_TRIAL = Pass("sum", TRIAL), Pass("finish", TRIAL)
-PREPARE, APPLY = Pass("prepare"), Pass("apply")
+SUM_OWN, FINISH_OWN = Pass("sum", OWN), Pass("finish", OWN)
+PREPARE, MARGINS, APPLY = Pass("prepare"), Pass("margins"), Pass("apply")
+TRANSFORM, SUBTRACT = Pass("transform"), Pass("subtract")
 
 
 @cache
-def passes_of(before: tuple[Sums, ...], after: tuple[Sums, ...], combined: bool) -> tuple[Pass, ...]:
-    """For a step that needs some sums before its prepare pass, and some after it."""
-    actions: list[Any] = ["sum", *["combine"] * combined, "finish"]
-    first, second = ([Pass(action, sums) for sums in each for action in actions] for each in (before, after))
-    return (*first, PREPARE, *second, APPLY)
+def passes_of(rule: Rule | None, measured: bool, combined: bool) -> tuple[Pass, ...]:
+    """Without a rule, for a step that has no weights."""
+
+    def summing(kind: SumKind) -> list[Pass]:
+        return [Pass("sum", kind), *[Pass("combine", kind)] * combined, Pass("finish", kind)]
+
+    passes = [*summing(GRADIENTS) * measured, PREPARE]
+    if rule is None:
+        return (*passes, APPLY)
+    passes += [MARGINS] * bool(rule.margins) + summing(OWN) * bool(rule.sums)
+    return (*passes, APPLY, *[TRANSFORM, SUBTRACT] * bool(rule.transform))

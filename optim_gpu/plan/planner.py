@@ -14,15 +14,15 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Layout
+from ..arrays.descriptors import HOST, Array, Layout
 from ..arrays.dtypes import DType, computed, named, real_type
-from ..arrays.layouts import c_order, spread
+from ..arrays.layouts import c_order, inner_to_outer, spread
 from ..formats.plain import PLAIN
 from ..formats.table import stored_as
 from ..options.table import Key, Switches
-from ..rule import GRADIENTS, Rule
-from .operands import GRAD, KEPT, PARAM, Operand, Operands, formats_of, operands_of
-from .passes import Pass, passes_of
+from ..rule import Rule, Sums
+from .operands import GRAD, KEPT, PARAM, UPDATE, Operand, Operands, around_transform, formats_of, operands_of
+from .passes import Pass, SumKind, passes_of
 from .walk import Walk, walk, walk_masked, walk_rows
 
 Addressing: TypeAlias = Literal["dense", "strided", "rows"]
@@ -37,7 +37,11 @@ class Variant:
     real: str  #: the type that the rule computes in
     operands: Operands
     conditioned: bool
+    special: tuple[bool, ...]
     addressing: Addressing
+
+    def but(self, operands: Operands, addressing: Addressing) -> Variant:
+        return variant_of(self.rule, self.real, operands, self.conditioned, self.special, addressing)
 
     def has(self, k: int) -> bool:
         return self.operands[k].dtype is not None
@@ -70,9 +74,28 @@ class Variant:
     def zero_grad(self) -> bool:
         return self.operands[GRAD].written
 
+    # A variant without weights only zeroes gradients, or has a rule that needs none of the following.
     @property
-    def trial(self) -> bool:
-        return self.rule.trial and self.has(PARAM)
+    def sums(self) -> Sums | None:
+        return self.rule.sums if self.has(PARAM) else None
+
+    @cached_property
+    def margins(self) -> list[int]:
+        return self.operands.margins if self.has(PARAM) else []
+
+    @cached_property
+    def stage(self) -> Literal["WholeStep", "BeforeTransform", "AfterTransform"]:
+        """Part in kernels/operands.cuh."""
+        if not (self.rule.transform and self.has(PARAM)):
+            return "WholeStep"
+        return "AfterTransform" if self.operands[UPDATE].read else "BeforeTransform"
+
+    @cached_property
+    def subtracting(self) -> Variant:
+        """The variant that takes the rest of the step, after the rule's transform. It shares this one's tasks."""
+        table = operands_of(self.rule)
+        rows = [row._replace(read=x.read, written=x.written) for row, x in zip(self.operands, table, strict=False)]
+        return self.but(around_transform(Operands(rows), self.rule, after=True), self.addressing)
 
 
 #: Equal variants are one object, so that they hash quickly.
@@ -139,8 +162,16 @@ class Plan:
 
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
-        own_sums = self.rule.sums if any(variant.has(PARAM) for variant in self.batches) else ()
-        return passes_of((GRADIENTS,) * self.measured, own_sums, self.combined)
+        weighted = any(variant.has(PARAM) for variant in self.batches)
+        return passes_of(self.rule if weighted else None, self.measured, self.combined)
+
+    def shape_of(self, sums: SumKind) -> tuple[int, int, int]:
+        return self.params + sums.total, self.rule.sums.number if self.rule.sums and not sums.total else 1, 3
+
+    def weights(self, param: int) -> Layout:
+        layout = self.targets[param]
+        assert layout is not None
+        return layout
 
 
 def make_plan(
@@ -182,6 +213,8 @@ def _classify(
 ) -> tuple[Variant, Walk]:
     table, (values, mask) = operands_of(rule), grad if isinstance(grad, RowsLayout) else (grad, None)
     layouts = [values, *targets]
+    if rule.transform and (weights := layouts[PARAM]):
+        layouts[UPDATE] = c_order(weights[0], _transformed_type(rule, switches, weights), weights[3])
     if mask:
         layouts += [None] * (len(table) - 1 - len(layouts)) + [mask]
     while not layouts[-1] and len(layouts) - 1 > table.average:
@@ -192,9 +225,12 @@ def _classify(
         for row, each in zip(table, table.elementwise(layouts), strict=False)
     ]
     modulus = switches.modulus and dtype.kind == "c"
-    operands = _stored(rule, tuple(real_type(each[2]) if each else None for each in layouts), switches, modulus)
+    dtypes = [real_type(each[2]) if each else None for each in layouts]
+    for k in table.margins if layouts[PARAM] else ():  # One variant serves the parameters with and without them.
+        dtypes[k] = computed(dtype)
+    operands = _stored(rule, tuple(dtypes), switches, modulus)
     items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]
-    make = partial(variant_of, rule, real_type(computed(dtype)).name, operands, switches.conditioned)
+    make = partial(variant_of, rule, real_type(computed(dtype)).name, operands, switches.conditioned, switches.special)
     if (variant := make("rows")).noisy:
         walked.append(indices := c_order(shape, named("int8"), device))
         items.append(1)
@@ -205,8 +241,21 @@ def _classify(
         return variant, walk_masked(walked, lead, items, len(table) - 1, len(mask[0]))
     if isinstance(grad, RowsLayout):
         return variant, walk_rows(walked, lead, items, values[0][0])
-    route = walk(walked, lead, items)
+    route = walk(walked, lead, items, _row_by_row(rule, lead) if variant.margins else inner_to_outer(lead))
     return make("strided" if route.axes else "dense"), route
+
+
+def _row_by_row(rule: Rule, lead: Layout) -> list[int]:
+    """The axes from the innermost. Without column state, the order within a row does not matter."""
+    if rule.row_axis == 0 and all(each.per == "row" for each in rule.margins):
+        return sorted(inner_to_outer(lead), key=lambda axis: axis == 0)
+    return list(reversed(range(len(lead[0]))))
+
+
+def _transformed_type(rule: Rule, switches: Switches, weights: Layout) -> DType:
+    if switches.transform_dtype:
+        return named(switches.transform_dtype)
+    return named("float16") if rule.transform and rule.transform.dtype and weights[3] != HOST else computed(weights[2])
 
 
 def _item(row: Operand, layout: Layout | None, weights: DType) -> int:
@@ -223,9 +272,13 @@ def _stored(rule: Rule, dtypes: tuple[DType | None, ...], switches: Switches, mo
     formats = formats_of(table, switches, named("float32") if weights is None else weights)
     for k, (row, dtype) in enumerate(zip(table, dtypes, strict=False)):
         format = formats.get(k, PLAIN) if dtype is not None else PLAIN
-        if dtype is not None and k in table.states and not switches.state_dtype:
+        if dtype is not None and k in table.compactable and not switches.state_dtype:
             format = stored_as(dtype.name)
         name, written = None if dtype is None else dtype.name, row.written and (k != GRAD or switches.zero_grad)
         halved = modulus and (row.role == "option" or row.name in rule.squares)
         rows.append(row._replace(dtype=name, format=format, written=written, halved=halved))
-    return Operands(rows)
+    return (
+        around_transform(Operands(rows), rule, after=False)
+        if rule.transform and weights is not None
+        else Operands(rows)
+    )

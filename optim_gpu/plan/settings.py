@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias, cast
 
 from ..arrays.descriptors import Array
+from ..formats.table import state_format
 from ..options.checks import Rate, flag
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SAME_IN_ALL_GROUPS, Switches
@@ -110,21 +111,35 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     for name, option in declared.items():
         value = given.get(name, DEFAULT)
         setattr(options, name, option.check(name, defaults.get(name, option.default) if value is DEFAULT else value))
-    if rule.owns_weight_decay and options.decoupled_weight_decay:
+    if rule.owns_weight_decay and options.decoupled_weight_decay and not rule.reads_decoupled:
         raise ValueError(f"decoupled_weight_decay: expected False, since {rule.name} has its own decay; found True")
     if rule.shared_value(options, "complex_mode") == "modulus" and not rule.squares:
         having = "RMSprop, Adam, AdamW, Adagrad and Adadelta"
         raise ValueError(f"complex_mode: expected 'pairs' for {rule.name}, since 'modulus' is for {having}")
+    _check_state_dtype(rule, options.state_dtype)
     if (verdict := cast(Any, rule.check)(options)) is not None:
         raise TypeError(f"check of {rule.name}: expected it to raise or return None, found {verdict!r}")
     return derive(rule, options, Switches.of({name: getattr(options, name) for name in rule.switched_by}))
 
 
+def _check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
+    format = state_format(state_dtype)
+    if format.dtype and not rule.compactable and any(not each.scalar for each in rule.states):
+        kinds = "has a number for each row or column" if rule.margins else "is a copy of the weights"
+        raise ValueError(f"state_dtype: expected None for {rule.name}, whose state {kinds}; found {state_dtype!r}")
+    if format.scaled and rule.margins:
+        raise ValueError(f"state_dtype: expected no {state_dtype!r} beside the row or column state of {rule.name}")
+
+
 def derive(rule: Rule, options: Options, switches: Switches) -> Settings:
-    """Work out what follows from checked options. Of the switches, a value can change only which states are needed."""
+    """Work out what follows from checked options, with the switches that the rule's own options set."""
     needs = [state.needed_by is None or bool(getattr(options, state.needed_by)) for state in rule.states]
     if (states := (*needs, options.ema_decay is not None)) != switches.states:
         switches = switches._replace(states=states)
+    if rule.special:
+        switches = switches._replace(special=tuple(getattr(options, name) == x for name, x in rule.special.items()))
+    if rule.transform and rule.transform.dtype:
+        switches = switches._replace(transform_dtype=getattr(options, rule.transform.dtype))
     lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
     needs_step, numbers = rule.needs_step(options), numbers_of(rule, options)
     return Settings(rule, options, lr, switches, needs_step, needs_subnormals(options), numbers)

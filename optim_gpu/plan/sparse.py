@@ -30,10 +30,8 @@ def check_rows(
         values, param, name = grads.layouts[at], params[at], label(at)
         shape, _, dtype, device = selection.layout
         kind, part = ("Masked", "a mask") if selection.masks else ("Rows", "indices")
-        if rule.trial:
-            raise ValueError(
-                f"{name}: expected a dense gradient, since {rule.name} takes whole arrays' norms; found {kind}"
-            )
+        if not rule.steps_rows_apart:
+            raise ValueError(f"{name}: expected a dense gradient, since {rule.name} takes whole arrays; found {kind}")
         if values is None or param is None or not (param[0] or selection.masks):
             raise ValueError(f"{name}: expected {kind} only for weights that have rows, found no weights or 0-d ones")
         if dtype.kind not in ("b" if selection.masks else "iu") or not dtype.isnative:
@@ -45,6 +43,8 @@ def check_rows(
             check_match(values, param, label, at)
             if shape != param[0][: len(shape)]:
                 raise ValueError(f"{name}: expected a mask over the leading axes of {param[0]}, found shape {shape}")
+            if rule.margins and len(shape) != 1:
+                raise ValueError(f"{name}: expected a mask of whole rows for {rule.name}, found one of shape {shape}")
             continue
         check_match(values, ((*shape, *param[0][1:]), *param[1:]), label, at)
         # CuPy's own kernels sort and copy them.

@@ -18,9 +18,9 @@ class Walk(NamedTuple):
     axes: tuple[tuple[int, ...], ...]
 
 
-def walk(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int]) -> Walk:
-    """`items` has each array's stride from one real number to the next, where they are adjacent."""
-    size, axes = _merged_axes(layouts, lead, items, inner_to_outer(lead))
+def walk(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], order: list[int]) -> Walk:
+    """`items` has each array's stride from one real number to the next, and `order` the axes from the innermost."""
+    size, axes = _merged_axes(layouts, lead, items, order)
     broadcast = any(layout and not item for layout, item in zip(layouts, items, strict=True))
     if size == 0 or (len(axes) == 1 and not broadcast):
         return Walk(size, ())

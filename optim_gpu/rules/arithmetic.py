@@ -39,3 +39,8 @@ def root(x: Chunk, eps_inside: float, eps_outside: float, out: Chunk) -> Chunk:
 def one_minus_power(base: float, exponent: float) -> float:
     """1 − base^exponent, without the cancellation that costs hundreds of ulps when base is near 1."""
     return -math.expm1(exponent * math.log(base)) if base else 1.0
+
+
+def power(base: float, exponent: float) -> float:
+    """As in C, it gives inf or NaN where Python's would raise."""
+    return float(np.float64(base) ** exponent)

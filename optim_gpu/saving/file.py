@@ -18,7 +18,7 @@ import numpy as np
 from ..arrays.descriptors import Array
 from ..arrays.dtypes import named
 from ..threads import in_threads
-from .snapshot import Unread, check_version, field
+from .snapshot import COMBINED, Unread, check_version, field
 
 #: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
 _REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}
@@ -31,13 +31,13 @@ def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
     from safetensors.numpy import save_file
 
     metadata = {name: str(saved.pop(name)) for name in ("format_version", "type")}
-    tensors, params = {}, []
-    for at, (key, arrays) in enumerate(saved.pop("state").items()):
-        step = arrays.pop("step")
-        params.append({"key": key, **saved["params"][key], "step": step, "state": list(arrays)})
-        for name, array in arrays.items():
-            tensors[f"{at}.{name}"] = array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
-    metadata["optimizer"] = json.dumps(saved | {"params": params}, allow_nan=False, separators=(",", ":"))
+    tensors: dict[str, Array] = {}
+    if metadata["type"] == COMBINED:
+        members = [_without_arrays(each, f"{n}/", tensors) for n, each in enumerate(saved["optimizers"])]
+        described = {"joint": _without_arrays(saved["joint"], "joint/", tensors), "optimizers": members}
+    else:
+        described = _without_arrays(saved, "", tensors)
+    metadata["optimizer"] = json.dumps(described, allow_nan=False, separators=(",", ":"))
     checksums = dict(zip(tensors, in_threads(_checksum, tensors.values()), strict=True))
     metadata["crc32"] = json.dumps(checksums | {"optimizer": zlib.crc32(metadata["optimizer"].encode())})
     with _replacing(path) as draft:
@@ -46,6 +46,17 @@ def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
         except SafetensorError as error:
             code = re.search(r"os error (\d+)", str(error))
             raise (OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))) from error
+
+
+def _without_arrays(saved: dict[str, Any], prefix: str, tensors: dict[str, Array]) -> dict[str, Any]:
+    """One optimizer's checkpoint as JSON. Its arrays join `tensors`."""
+    params = []
+    for at, (key, arrays) in enumerate(saved.pop("state").items()):
+        step = arrays.pop("step")
+        params.append({"key": key, **saved["params"][key], "step": step, "state": list(arrays)})
+        for name, x in arrays.items():
+            tensors[f"{prefix}{at}.{name}"] = x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x
+    return saved | {"params": params}
 
 
 def _checksum(array: Array) -> int:
@@ -115,16 +126,26 @@ def _describe(file: Any) -> dict[str, Any]:
     check_version(version := int(version) if version.isdecimal() else version)
     saved = _parsed(metadata, "optimizer")
     checksums = _parsed(metadata, "crc32") if "crc32" in metadata else None  # The first release wrote none.
-    listed = field(saved, "params", list)
-    names = [f"{at}.{name}" for at, param in enumerate(listed) for name in field(param, "state", list)]
+    parts = {"": saved}
+    if is_combined := metadata.get("type") == COMBINED:
+        parts = {f"{n}/": each for n, each in enumerate(field(saved, "optimizers", list))}
+        parts["joint/"] = field(saved, "joint", dict)
+    listed = [(f"{x}{at}", param) for x, each in parts.items() for at, param in enumerate(field(each, "params", list))]
+    names = [f"{place}.{name}" for place, param in listed for name in field(param, "state", list)]
     for name in set(names) ^ set(file.keys()):
         raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {name!r}")
     _verify("optimizer", checksums, lambda: zlib.crc32(metadata["optimizer"].encode()))
+    *members, last = (_with_arrays(file, each, prefix, checksums) for prefix, each in parts.items())
+    found = {"joint": last, "optimizers": members} if is_combined else last
+    return {**found, "format_version": version, "type": metadata.get("type")}
+
+
+def _with_arrays(file: Any, saved: Mapping[str, Any], prefix: str, checksums: object) -> dict[str, Any]:
     params, state = {}, {}
-    for at, param in enumerate(listed):
-        arrays = {name: _unread(file, f"{at}.{name}", param, checksums) for name in param["state"]}
+    for at, param in enumerate(saved["params"]):
+        arrays = {name: _unread(file, f"{prefix}{at}.{name}", param, checksums) for name in param["state"]}
         params[param.get("key")], state[param.get("key")] = param, {"step": param.get("step"), **arrays}
-    return {**saved, "format_version": version, "type": metadata.get("type"), "params": params, "state": state}
+    return {**saved, "params": params, "state": state}
 
 
 def _parsed(metadata: Mapping[str, str], key: str) -> Any:

@@ -14,7 +14,7 @@ from ..backends.base import AVERAGE_USED, STEPS, USED
 from ..engine.engine import Engine
 from ..engine.parameters import Parameters
 from ..engine.state import StateStore, used_bit
-from ..engine.storage import kept_layouts
+from ..engine.storage import always_kept, kept_layouts
 from ..errors import AveragedError
 from ..formats.compensated import in_other_width
 from ..formats.convert import decoded, encoded
@@ -24,7 +24,7 @@ from ..options.table import Key
 from ..plan.checks import check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
-from ..rule import AVERAGE, REMAINDER, SCALES
+from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 from ..threads import in_threads
 from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
@@ -108,13 +108,14 @@ class _State:
                 if type(array) not in (np.ndarray, np.memmap, Unread):
                     raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
+        self._global_state = _global_state(params.common.rule, saved, bool(self._arrays))
         self._names = [state[key].keys() - {"step"} for key in params.keys]
 
     def check_arrays(self, params: Parameters, groups: list[Any]) -> None:
         """Their formats follow from the saved groups. A file's are read once here, for their checksums."""
-        always = {each.name for each in params.common.rule.states if not each.needed_by}
         for at, formats in enumerate(_saved_formats(params, groups)):
             key, found = params.keys[at], self._names[at]
+            always = {*always_kept(params.common.rule, params.arrays.owners[at].shape)}
             mode = formats.switches.complex_mode
             if (
                 found
@@ -141,7 +142,7 @@ class _State:
         for at, layouts in enumerate(self._layouts):
             if REMAINDER not in layouts:
                 arrays.pop((REMAINDER, at), None)
-            for name in [*(table[k].name for k in table.states), REMAINDER]:
+            for name in [*(table[k].name for k in table.compactable), REMAINDER]:
                 if (name, at) not in arrays or dtype_name(arrays[name, at].dtype) == dtype_name(layouts[name][2]):
                     continue
                 values, dtype = _values(arrays[name, at]), layouts[name][2]
@@ -182,6 +183,18 @@ class _State:
         store.calls, store.reset = self._calls, set() if params.edits.locked else staying.keys() - self._arrays.keys()
         store.unstarted = {at for at in store.arrays[AVERAGE.name] if not self._counts[at, USED] & AVERAGE_USED}
         store.clear_outcome()
+        if params.groups and (self._global_state or store.global_state is not None):
+            store.start_global_state(params.groups[0].options, self._global_state)
+
+
+def _global_state(rule: Rule, saved: Mapping[str, Any], stepped: bool) -> dict[str, float]:
+    """JSON has text for inf and NaN."""
+    if not rule.global_states or not (stepped or "global_state" in saved):
+        return {}
+    found, names = field(saved, "global_state", dict), [each.name for each in rule.global_states]
+    if found.keys() != {*names}:
+        raise ValueError(f"global_state: expected {names}, found {[*found]}")
+    return {name: float(found[name]) for name in names}
 
 
 def _values(array: Array | Unread) -> Array:

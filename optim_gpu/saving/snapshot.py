@@ -12,9 +12,10 @@ from ..engine.by_key import has_arrays
 from ..engine.engine import Engine
 from ..engine.scheduling import is_scheduled
 from ..engine.state import used_bit
-from .config import plain_options
+from .config import plain, plain_options
 
 VERSION = 1
+COMBINED = "Combined"  #: the type of a checkpoint that holds several
 #: These stand for a schedule, and for an `lr_mult` or `bounds` with arrays. Like the weights, those are the caller's.
 SCHEDULE, ARRAYS = MARKERS = "schedule", "arrays"
 T = TypeVar("T")
@@ -39,6 +40,8 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
         backend.wait()
         counts = [] if store.counts is None else backend.download(store.counts).tolist()
         saved = {"format_version": VERSION, "type": store.rule.type, "calls": store.calls, **_options(engine)}
+        if views := store.global_views():
+            saved["global_state"] = {name: plain(name, float(view)) for name, view in views.items()}
         saved |= {"params": {}, "state": {}}
         for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
             count = counts[at] if at < len(counts) else (0, 0)

@@ -1,9 +1,7 @@
-"""Changes between a torch optimizer's steps: other parameters, fresh state, and the average in the weights' place."""
+"""Changes between a torch optimizer's steps: other parameters, and fresh state."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,15 +12,15 @@ from ..arrays.descriptors import Array, Layout
 from ..engine.carrying import Carrier, checked_rows
 from ..engine.changing import STATE_LOST
 from ..engine.storage import first_values
-from ..plan.checks import check_match, check_state_dtype
+from ..plan.checks import check_match, check_param, check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER, SCALES
+from ..rule import REMAINDER, SCALES
 from . import shards
 from .entries import ParamInfo, Records, conformed, drop_outgrown, paired
 from .options import dicts_in, rekeyed
 from .state import cupy_memory
-from .tensors import check_readable, check_steppable, device_number, empty, layout_of, on_stream, state_view, view
+from .tensors import check_steppable, device_number, empty, layout_of, on_stream, state_view, view
 
 
 def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: Records) -> None:
@@ -38,6 +36,7 @@ def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: 
     if layout[3] != old[3]:
         raise ValueError(f"{label}: expected a tensor on {info.param.device}, found one on {new.device}")
     check_match(layout, (layout[0], *old[1:]), [label].__getitem__, 0)
+    check_param(settings.rule, layout[0], new.is_complex(), label)
     if settings.switches.state_dtype:
         check_state_dtype(settings.switches.state_dtype, [layout], [label].__getitem__)
     entry, made = info.entry, dict[str, tuple[Tensor, Array]]()
@@ -97,7 +96,7 @@ def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
     _conform(info, settings, records)
     for name in info.entry.keys() & operands_of(settings.rule).kept.keys():
         tensor, start = shards.local(info.entry[name]), first_values(settings)[name]
-        if name == AVERAGE.name:
+        if name in settings.rule.copies:
             tensor.copy_(shards.local(info.param))
         elif tensor.dtype == torch.uint8:  # pairs of bytes
             tensor[..., 0], tensor[..., 1] = int(start) & 0xFF, int(start) >> 8
@@ -105,29 +104,6 @@ def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
             tensor.fill_(complex(start, start) if tensor.is_complex() else start)
     if "step" in info.entry:
         info.entry["step"].zero_()
-
-
-@contextmanager
-def averaged(infos: Sequence[ParamInfo]) -> Iterator[None]:
-    """For the parameters whose groups keep an average."""
-    pairs = [
-        (each.param.detach(), each.entry[AVERAGE.name])
-        for each in infos
-        if AVERAGE.name in each.entry and each.entry.get("step", 1)
-    ]
-    for weights, average in pairs:
-        check_readable(shards.local(average), "the average")
-        check_readable(shards.local(weights), "a parameter")
-        if average.shape != weights.shape:
-            raise ValueError(f"the average: expected shape {tuple(weights.shape)}, found {tuple(average.shape)}")
-    copies = [weights.clone() for weights, _ in pairs]
-    try:
-        for weights, average in pairs:
-            weights.copy_(average)
-        yield
-    finally:
-        for (weights, _), copy in zip(pairs, copies, strict=True):
-            weights.copy_(copy)
 
 
 def _conform(info: ParamInfo, settings: Settings, records: Records) -> None:

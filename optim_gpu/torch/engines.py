@@ -14,11 +14,11 @@ from torch import Tensor
 from ..errors import CaptureError
 from ..plan.settings import Settings
 from . import shards
-from .combine import DeviceSums, ShardSums
 from .device import DeviceEngine, StepInputs
 from .entries import ParamInfo, Records
 from .options import GroupValues, frame
 from .state import step_on_meta
+from .sums import DeviceSums, ShardSums
 from .tensors import check_steppable, device_number, is_capturing, is_plain
 
 _NONES = repeat(None)
@@ -36,7 +36,10 @@ class Engines:
         backend: str | None,
         process_group: Any,
         records: Records,
+        groups: Sequence[dict[str, Any]],
+        joint: DeviceSums | None,
     ) -> None:
+        """`groups` are torch's, and `joint` is that of a `Combined`."""
         self.common, self._values, self.keys, self._state = common, values, [each.key for each in infos], state
         self._params, self._idle, self._on_meta = [each.param for each in infos], [], dict[int, ParamInfo]()
         self.frame, self._process_group, self._records = frame(common, values), process_group, records
@@ -53,21 +56,28 @@ class Engines:
                 self._on_meta[at] = each._replace(entry=state.setdefault(each.param, {}))
                 continue
             if shards.is_distributed(each.param):
-                shards.check_distributed(
-                    each.param, process_group, values[each.group].settings.switches.state_dtype, each.label
-                )
+                shards.check_distributed(each.param, process_group, values[each.group].settings, each.label)
             check_steppable(tensor := shards.local(each.param), each.label)
             by_device.setdefault(device_number(tensor), []).append(at)
         self._places = list(by_device.values())
+        if common.rule.sums and common.rule.sums.over == "all" and (len(by_device) > 1 or process_group is not None):
+            found = "a process_group" if process_group is not None else "parameters on several devices"
+            raise ValueError(
+                f"{common.rule.name} sums over all parameters, on one device or under FSDP2; found {found}"
+            )
+        for device in by_device if common.rule.global_states else ():
+            records.global_state.enter(groups, values[0].settings, device)
         entered = [
             [infos[at]._replace(entry=state.setdefault(infos[at].param, {})) for at in ats] for ats in self._places
         ]
         self._engines = [DeviceEngine(each, common, values, backend, records) for each in entered]
-        self._sums = DeviceSums(process_group)
+        self._sums, several = joint or DeviceSums(process_group), process_group is not None or len(self._engines) > 1
         for engine in self._engines:
             sharded = [shards.sharded_over(each.param) for each in engine.infos]
-            if any(sharded) or (measured and (process_group is not None or len(self._engines) > 1)):
+            if any(sharded) or (measured and (several or joint)):
                 engine.store.combine = ShardSums(self._sums, sharded)
+            if joint and not measured:  # Otherwise the others go on when this one has measured.
+                engine.store.before_writing = joint.go_on
         #: Takes part in the others' sum where this rank has no gradient.
         self._stand_in = None
         if measured and process_group is not None:
@@ -75,15 +85,16 @@ class Engines:
                 [ParamInfo(0, 0, torch.empty(0, device="cpu"), {})], common, values, None, records
             )
             self._stand_in.store.combine = ShardSums(self._sums, [()])
-        combined = (measured or common.rule.trial) and any(engine.store.combine for engine in self._engines)
+        combined = (measured or bool(common.rule.sums)) and any(engine.store.combine for engine in self._engines)
         #: Whether a step needs more than one engine, or other ranks.
-        self._shared = len(self._engines) > 1 or process_group is not None or combined
+        self._shared = several or combined
         self.reporting: DeviceEngine | None = None  #: an engine that took the last step, if that measured the gradients
         self._note_entries()
 
     def _check_flattened(self) -> None:
         options = [each.settings.options for each in self._values]
-        by_array = self.common.rule.trial or any(each.clip_norm and each.clip_scope == "array" for each in options)
+        rule, clips = self.common.rule, any(each.clip_norm and each.clip_scope == "array" for each in options)
+        by_array = rule.name if rule.sums or rule.takes_matrices else "clip_scope='array'" if clips else None
         shards.check_flattened(self._params, self._process_group, self.common.switches.measured, by_array)
 
     def _note_entries(self) -> None:
@@ -125,7 +136,9 @@ class Engines:
         """In a capture, it returns what the graph reads."""
         grads, self.reporting = [param.grad for param in params], None
         if self._shared and any(is_capturing(engine.device) for engine in self._engines):
-            raise CaptureError("a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks")
+            raise CaptureError(
+                "a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks or optimizers"
+            )
         if given.masks is not None:
             self._check_masks(given.masks)
         if given.found_inf is not None:
@@ -161,7 +174,8 @@ class Engines:
                 raise TypeError(
                     f"masks: expected strided tensors of bool, found {getattr(mask, 'dtype', type(mask).__name__)}"
                 )
-            if shards.is_distributed(param) or shards.is_flattened(param) or getattr(param.grad, "is_sparse", False):
+            as_rows = getattr(param.grad, "is_sparse", False) and param.grad.sparse_dim() == 1
+            if shards.is_distributed(param) or shards.is_flattened(param) or as_rows:
                 raise ValueError(
                     "masks: expected them for whole parameters with dense gradients, found one for another"
                 )

@@ -15,17 +15,19 @@ from ..arrays.descriptors import Layout
 from ..arrays.dtypes import is_float, named
 from ..arrays.layouts import c_order
 from ..engine.state import when_made
-from ..engine.storage import kept_layouts
+from ..engine.storage import always_kept, kept_layouts
 from ..formats.compensated import in_other_width
 from ..formats.convert import companion_length, decoded, encoded
 from ..formats.plain import Format
 from ..formats.table import state_format, stored_as
 from ..options.checks import NUMBER_TYPES, check_count
 from ..options.table import Key
+from ..plan.matrices import margin_shape
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
+from .global_state import GlobalState
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
 #: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
@@ -65,6 +67,9 @@ class Records:
         self.has_new_copies = False
         #: By a tensor of int8 scales: the shape of the codes that it was made for.
         self.coded_shapes: Any = WeakIdKeyDictionary()
+        self.global_state = GlobalState()
+        #: By parameter, between a schedule-free optimizer's `eval` and `train`.
+        self.training_weights: Any = WeakIdKeyDictionary()
         self._warned: set[str] = set()
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -77,7 +82,7 @@ def drop_outgrown(rule: Rule, info: ParamInfo, records: Records) -> None:
     """The caller may have resized a parameter with the state that torch's optimizer has, but not with the rest."""
     entry, shape, operands = info.entry, info.param.shape, operands_of(rule)
     tensors = {name: each for name, each in entry.items() if isinstance(each, Tensor) and name in operands.kept}
-    own = [operands[k].name for k in operands.states if operands[k].name in tensors]
+    own = [operands[k].name for k in operands.rows("state", "element") if operands[k].name in tensors]
     offloaded = not (own or info.param.numel()) and info.param.grad is None
     if offloaded or any(tensors[name].shape != shape for name in own):
         return  # A step leaves it out, or refuses it.
@@ -103,7 +108,7 @@ def conformed(settings: Settings, info: ParamInfo, own: Mapping[str, Any], recor
     Other keys stay.
     """
     rule, entry = settings.rule, {name: value for name, value in info.entry.items() if value is not None}
-    always = [each.name for each in rule.states if not each.needed_by]
+    always = always_kept(rule, info.param.shape)
     lacking = [name for name in [*always, *["step"] * settings.needs_step] if always and name not in entry]
     if lacking and type(info.entry) is UnsteppedEntry and entry and "step" not in entry:
         entry["step"] = 0  # It was assigned before the first step, which makes the rest.
@@ -135,8 +140,10 @@ def paired(layout: Layout) -> Layout:
 
 
 def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
-    """State with an element for each weight is sharded as its parameter is."""
-    return shards.shard_of(tensor, param) if operands_of(rule).kept[name].extent == "element" else tensor
+    """State with a number for each weight, row or column is sharded as its parameter is."""
+    if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
+        return shards.shard_of(tensor, param, margin_shape(rule, extent, param.shape))
+    return shards.shard_of(tensor, param) if extent == "element" else tensor
 
 
 class _Converter:
@@ -147,6 +154,8 @@ class _Converter:
         self._format, self._layouts = state_format(settings.switches.state_dtype), entered_layouts(settings, info.param)
 
     def rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
+        if state.is_margin:
+            return self._margin(state, value)
         name, scales_name, dtype = state.name, state.name + SCALES, self._layouts[state.name][2]
         if state.scalar:
             if (tensor := self._tensor(name, value)).numel() != 1:
@@ -168,6 +177,17 @@ class _Converter:
         if scales is not None:
             self._records.coded_shapes[entered[scales_name]] = values.shape
         return entered
+
+    def _margin(self, state: State, value: Any) -> dict[str, Tensor]:
+        label, param = self._label(state.name), self._info.param
+        tensor, shape = self._tensor(state.name, value), margin_shape(self._rule, state.per, param.shape)
+        if not state.is_kept(param.shape) or getattr(value, "shape", ()) != shape or not tensor.is_floating_point():
+            expected = f"floats of shape {shape}" if state.is_kept(param.shape) else "none"
+            found = f"{tensor.dtype} of shape {tuple(getattr(value, 'shape', ()))}"
+            raise ValueError(
+                f"{label}: expected {expected} beside weights of shape {tuple(param.shape)}, found {found}"
+            )
+        return self._entered(state.name, self._tensor(state.name, shards.placed_like(value, param, label)))
 
     def _checked_scales(self, name: str, found: Format, values: Tensor, scales: Any) -> Tensor | None:
         """Floats beside scales may be codes that were cast, unless they are zeros, which reset the state."""

@@ -35,8 +35,8 @@ class Gradients:
     def follow(self, groups: Sequence[Options]) -> None:
         """Take note of the options that bear on gradients."""
         self._zeroed = [at for at, each in enumerate(self._infos) if groups[each.group].zero_grad]
-        # In torch, momentum goes on moving the other rows. A trial needs whole arrays.
-        self._by_rows = [not self._rule.trial and not getattr(options, "momentum", 0) for options in groups]
+        # In torch, momentum goes on moving the other rows. Some rules need whole arrays.
+        self._by_rows = [self._rule.steps_rows_apart and not getattr(options, "momentum", 0) for options in groups]
 
     def take(self, given: list[Any], masks: Mapping[Tensor, Tensor] | None) -> StepGradients:
         temporaries: list[Tensor] = []

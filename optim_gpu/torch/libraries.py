@@ -1,4 +1,4 @@
-"""Rewrites the `state_dict`s of Apex's and optimi's optimizers in torch's form."""
+"""Rewrites the `state_dict`s of Apex's, optimi's and schedulefree's optimizers in our form, which is torch's."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ def in_torchs_form(saved: Mapping[str, Any]) -> dict[str, Any]:
                 entry.setdefault("step", group["step"])
         if group.keys() >= {"beta1", "beta2", "kahan_sum"}:
             _from_optimi(group, list(entries.values()))
+        if group.keys() >= {"k", "weight_sum", "lr_max"}:  # schedulefree keeps these for a whole group.
+            numbers = {"step": group.pop("k"), **{name: float(group.pop(name)) for name in ("weight_sum", "lr_max")}}
+            entries = {number: entry | numbers for number, entry in entries.items()}
         state |= entries
     return {**saved, "state": state, "param_groups": groups}
 

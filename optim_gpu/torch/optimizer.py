@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ..arrays.dtypes import computed
+from ..engine.averaging import check_averaging
+from ..engine.turns import alone_error
 from ..errors import AveragedError, FixedOptionError
 from ..formats.compensated import Compensated
 from ..formats.convert import decoded
@@ -19,13 +21,15 @@ from ..options.attributes import assigned, ordinary_attribute
 from ..options.checks import non_negative
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SHARED, Key
+from ..plan.checks import check_param
 from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, Rule, check_rule
-from . import changing, saving, shards
+from . import averaging, changing, saving, shards
 from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
 from .entries import ParamInfo, Records, UnsteppedEntry, conformed, drop_outgrown
+from .global_state import first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
 from .options import (
@@ -43,6 +47,7 @@ from .options import (
     with_tensors,
 )
 from .saving import keys_of
+from .sums import DeviceSums
 from .tensors import check_readable, numpy_dtype, on_host, torch_dtype
 
 #: What only the constructor takes. A convention's defaults are in the groups by then.
@@ -78,6 +83,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _rule: ClassVar[Rule]
     _names: ClassVar[dict[str, str]]  #: our options by their keys in a group
     #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
+    #: With "step" among it, that is all of the state.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
     #: The options beside `lr` that torch checks only in the constructor, and that a scheduler may take below 0.
     _signed: ClassVar[tuple[str, ...]] = ("weight_decay",)
@@ -87,6 +93,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _engines: Engines | None
     _groups: GroupTracker  #: has the options that `_engines` has taken
     _averaging = False  #: whether the weights hold their average
+    _joint: DeviceSums | None = None  #: that of a `Combined`
     _outline: object  #: the lengths of its groups, and whether it unscales
     _recorded: dict[object, object]  #: what CUDA graphs read, which must outlive the engines
 
@@ -116,7 +123,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._engines, self._lock, self._records, self._recorded = None, threading.RLock(), Records(), {}
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
         self.state.default_factory = UnsteppedEntry
-        self._check(self.param_groups)
+        values = self._check(self.param_groups)
+        for group in self.param_groups:
+            group.update(first_numbers(values[0].settings) | group)
         for name, value in read(self._rule, self.defaults, self._names).items():
             if name in ("lr", *self._signed) and isinstance(value, int | float):
                 non_negative(name, value)
@@ -140,8 +149,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         `masks` may have for some parameters a boolean tensor over their leading axes, as in `optim_gpu.Masked`.
         """
-        if self._averaging:
-            raise AveragedError.of("step")
+        self._check_not_averaged("step")
+        if self._joint and not self._joint.running and any(x is not None for x in self._shared_options().values()):
+            raise alone_error(type(self).__name__)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -149,6 +159,20 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         with self._lock, torch.set_grad_enabled(False):
             self._step(masks)
         return loss
+
+    def _check_not_averaged(self, call: str) -> None:
+        if self._averaging:
+            raise AveragedError.of(call)
+
+    def _shared_options(self) -> dict[str, Any]:
+        """Those that a `Combined` has for all its optimizers. One that is off is None."""
+        first = self.param_groups[0]
+        limit = first.get("clip_norm") if first.get("clip_scope", "global") == "global" else None
+        return {
+            "clip_norm": limit,
+            "skip_nonfinite": first.get("skip_nonfinite") or None,
+            "grad_scale": first.get("grad_scale"),
+        }
 
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
         groups = self.param_groups
@@ -170,6 +194,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         outline = [len(group["params"]) for group in groups], scaled
         if not (engines and outline == self._outline and engines.follow(params, self.state)):
             engines = None
+        if self._rule.global_states and not self._records.global_state.is_entered(groups[0]):
+            engines = None
         edits = self._groups.edits(groups) if engines else None
         if edits is None:
             self._groups = GroupTracker(self._rule, self._names, groups)
@@ -182,7 +208,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if engines and frame(common, values) == engines.frame:
             engines.edit(values, range(len(groups)) if edits is None else set().union(*edits.values()))
             return engines
-        self._outline, more = outline, (self._backend, self._process_group, self._records)
+        self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._joint)
         return Engines(self._infos(groups, self.state), self.state, common, values, *more)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -192,6 +218,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             group.update({key: storable(self._rule, key, group[key]) for key in group.keys() & self._names.keys()})
             if self._built:
                 self._check_last_group()
+                group.update({each.name: self.param_groups[0].get(each.name) for each in self._rule.global_states})
         except Exception:
             self.param_groups.pop()
             raise
@@ -213,9 +240,15 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=True):
             if (first := seen.setdefault(id(param), key)) != key:
                 raise ValueError(f"parameter {key!r}: expected each tensor once, found parameter {first!r} again")
+            self._check_param(param, f"parameter {key!r}")
         _, values = self._checked_options([read(self._rule, group, self._names) for group in groups], keys)
         self._warn_of_doubled_factor(groups)
         return values
+
+    def _check_param(self, param: Tensor, label: str) -> None:
+        """As in torch, a complex one is refused only at its step."""
+        if self._rule.transform:
+            check_param(self._rule, param.shape, False, label)
 
     def _warn_of_doubled_factor(self, groups: list[dict[str, Any]]) -> None:
         if (number := twice_multiplied(groups, self.defaults)) is not None:
@@ -309,39 +342,47 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                     changing.restart_rows(info, rows, settings, self._records)
                 elif info.entry:
                     changing.restart(info, settings, self._records)
+            if param is None and chosen and self._rule.global_states:
+                self._records.global_state.restart(self.param_groups, chosen[0][1])
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within it, the weights hold their average from `ema_decay`. They are restored to the bit afterwards."""
-        if self._averaging:
-            raise AveragedError.of("averaged")
-        if not any(on := [group.get("ema_decay") is not None for group in self.param_groups]):
-            raise ValueError("averaged: expected an optimizer that keeps an average, found one without ema_decay")
-        with changing.averaged([each for each in self._infos(self.param_groups, self.state) if on[each.group]]):
+        """Within it, the weights hold their average, as in `optim_gpu.Optimizer.averaged`."""
+        check_averaging([self._rule], any(group.get("ema_decay") is not None for group in self.param_groups))
+        with self._averaged():
+            yield
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        self._check_not_averaged("averaged")
+        with averaging.averaged(self._with_settings()):
             try:
                 self._averaging = True
                 yield
             finally:
                 del self._averaging
 
+    def _with_settings(self) -> list[tuple[ParamInfo, Settings]]:
+        values = self._check(self.param_groups)
+        return [(each, values[each.group].settings) for each in self._infos(self.param_groups, self.state)]
+
     @contextmanager
     def _changing(self, call: str, param: Tensor | None) -> Iterator[list[tuple[ParamInfo, Settings]]]:
         """Yields one parameter, or with None all, each with its group's settings. The next step makes new engines."""
-        if self._averaging:
-            raise AveragedError.of(call)
+        self._check_not_averaged(call)
         with self._lock, torch.no_grad():
-            infos = [x for x in self._infos(self.param_groups, self.state) if param is None or x.param is param]
-            if param is not None and not infos:
-                raise ValueError(
-                    f"param: expected one of this optimizer's tensors, found another {type(param).__name__}"
-                )
-            values, self._engines = self._check(self.param_groups), None
-            yield [(each, values[each.group].settings) for each in infos]
+            if param is not None:
+                self._check_is_ours(param)
+            chosen, self._engines = [x for x in self._with_settings() if param is None or x[0].param is param], None
+            yield chosen
+
+    def _check_is_ours(self, param: Tensor) -> None:
+        if not any(param is each for group in self.param_groups for each in group["params"]):
+            raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of a parameter in the precision of its steps, with what compensated rounding has kept."""
-        if not any(param is each for group in self.param_groups for each in group["params"]):
-            raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
+        self._check_is_ours(param)
         weights, remainder = (shards.local(x) for x in (param.detach(), self.state.get(param, {}).get(REMAINDER)))
         check_readable(weights, "param")
         if remainder is None or weights.element_size() != 2 or remainder.shape[: weights.ndim] != weights.shape:
@@ -352,7 +393,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's own, it holds the live tensors, which later steps change."""
-        with self._lock, self.register_state_dict_post_hook(Optimizer._export, prepend=True):
+        with self._lock, self.register_state_dict_post_hook(type(self)._export, prepend=True):
             saved: dict[str, Any] = super().state_dict()
         return saved
 
@@ -372,8 +413,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""
-        if self._averaging:
-            raise AveragedError.of("load")
+        self._check_not_averaged("load")
         staying = list(map(with_tensors, self.param_groups))  # The caller may go on editing those in place.
         with self.register_load_state_dict_pre_hook(Optimizer._checked), torch.no_grad():
             super().load_state_dict(state_dict)

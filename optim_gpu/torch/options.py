@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import HOST, Array
-from ..engine.by_key import PARTS, for_all, mapped, parts_of, with_known_keys
+from ..engine.by_key import PARTS, for_all, goes_by_key, has_arrays, mapped, parts_of, with_known_keys
 from ..errors import CaptureError, errors_naming
 from ..options.checks import check_rate, check_scale, items_of
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
+from ..plan.checks import check_rates_by_element
 from ..plan.settings import Settings, common_settings, settle
 from ..rule import Options, Rule
 from ..scaler import LossScaler
@@ -152,7 +153,10 @@ def _values(rule: Rule, options: dict[str, Any], checked_keys: Callable[[str, An
         check_rate(lr, HOST, rule.check_lr)
     if scale not in (None, ON_GPU):
         check_scale(scale, HOST)
-    keyed = {name: checked_keys(name, options[name]) for name in PARTS if _goes_by_key(name, options.get(name))}
+    given = {name: options[name] for name in PARTS if name in options}
+    keyed = {name: checked_keys(name, x) for name, x in given.items() if goes_by_key(name, mapped(name, x, _as_array))}
+    if has_arrays("lr_mult", keyed.get("lr_mult")):
+        check_rates_by_element(rule)
     options |= {name: for_all(name, value) for name, value in keyed.items()}
     for name in options.keys() & WHOLE:
         if name in OUTSIDE_GROUPS or options[name] is None:
@@ -163,13 +167,13 @@ def _values(rule: Rule, options: dict[str, Any], checked_keys: Callable[[str, An
     return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr)
 
 
-def _goes_by_key(name: str, value: Any) -> bool:
-    return any(isinstance(part, Mapping | Spread) for part in parts_of(name, value))
-
-
 def _with_arrays(part: Any) -> Any:
     if isinstance(part, Mapping):
         return {key: _with_arrays(item) for key, item in part.items()}
+    return _as_array(part)
+
+
+def _as_array(part: Any) -> Any:
     return part.array if isinstance(part, Spread) else part
 
 

@@ -3,30 +3,66 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any, TypeAlias, TypeVar, cast
 
+import torch
 from torch import Tensor
 
+from ..errors import AveragedError, ComplexError
 from ..options.table import DEFAULT
-from ..rules import adadelta, adagrad, adam, adamax, lamb, lion, nadam, radam, rmsprop, sgd
+from ..rules import (
+    adadelta,
+    adafactor,
+    adagrad,
+    adam,
+    adamax,
+    ademamix,
+    asgd,
+    ftrl,
+    lamb,
+    lars,
+    lion,
+    muon,
+    nadam,
+    prodigy,
+    radam,
+    rmsprop,
+    rowwiseadagrad,
+    rprop,
+    schedulefree,
+    sgd,
+)
+from . import schedule_free
 from .optimizer import Optimizer
 from .options import IMPLEMENTATIONS
 
 __all__ = [
+    "ASGD",
+    "FTRL",
     "LAMB",
+    "LARS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "Lion",
+    "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
+    "RowwiseAdagrad",
+    "Rprop",
+    "ScheduleFreeAdamW",
+    "SparseAdam",
 ]
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -258,6 +294,133 @@ class RAdam(Optimizer, rule=radam.RULE):
     ) -> None: ...
 
 
+class Rprop(Optimizer, rule=rprop.RULE):
+    """`optim_gpu.Rprop`, in place of `torch.optim.Rprop`."""
+
+    _begun_by_a_step = ("step",)
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class ASGD(Optimizer, rule=asgd.RULE):
+    """`optim_gpu.ASGD`, in place of `torch.optim.ASGD`."""
+
+    _begun_by_a_step = ("step",)
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class Adafactor(Optimizer, rule=adafactor.RULE):
+    """`optim_gpu.Adafactor`, in place of `torch.optim.Adafactor`."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class Muon(Optimizer, rule=muon.RULE):
+    """`optim_gpu.Muon`, in place of `torch.optim.Muon`."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        **shared: Any,
+    ) -> None: ...
+
+    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """torch's class needs an int when it loads these groups."""
+        defaults = super()._with_defaults(given)
+        return defaults | {"ns_steps": int(defaults["ns_steps"])} if given["ns_steps"] is DEFAULT else defaults
+
+
+class SparseAdam(Optimizer, rule=adam.ADAM):
+    """`optim_gpu.Adam` with `eps_hat`, in place of `torch.optim.SparseAdam`. It takes dense gradients too."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._with_defaults({"eps_hat": True, **given})
+
+    def _check_param(self, param: Tensor, label: str) -> None:
+        if param.is_sparse:
+            raise ValueError(f"{label}: found a sparse tensor, but SparseAdam requires dense parameter tensors")
+        if param.is_complex():
+            raise ComplexError(f"{label}: expected a real dtype, since SparseAdam does not support complex parameters")
+
+    def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
+        """A gradient that is sparse in several axes is stepped as a dense one under a mask."""
+        params = (param for group in self.param_groups for param in group["params"])
+        found = {p: _mask_of(p.grad) for p in params if getattr(p.grad, "is_sparse", False) and p.grad.sparse_dim() > 1}
+        super()._step({**found, **(masks or {})} if found else masks)
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        """torch's class counts with an int."""
+        super()._export(saved)
+        for entry in saved["state"].values():
+            entry.update({"step": int(entry["step"])} if "step" in entry else {})
+
+
+def _mask_of(grad: Tensor) -> Tensor:
+    mask = torch.zeros(grad.shape[: grad.sparse_dim()], dtype=torch.bool, device=grad.device)
+    return mask.index_put_(tuple(grad._indices()), mask.new_ones(()))
+
+
 class Lion(Optimizer, rule=lion.RULE):
     """`optim_gpu.Lion`, which torch lacks."""
 
@@ -289,3 +452,150 @@ class LAMB(Optimizer, rule=lamb.RULE):
         maximize: bool = False,
         **shared: Any,
     ) -> None: ...
+
+
+class AdEMAMix(Optimizer, rule=ademamix.RULE):
+    """`optim_gpu.AdEMAMix`, which torch lacks."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        t_alpha: float = 0,
+        t_beta3: float = 0,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class FTRL(Optimizer, rule=ftrl.RULE):
+    """`optim_gpu.FTRL`, which torch lacks."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        lr_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1: float = 0,
+        l2: float = 0,
+        l2_shrinkage: float = 0,
+        beta: float = 0,
+        *,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class LARS(Optimizer, rule=lars.RULE):
+    """`optim_gpu.LARS`, which torch lacks."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        momentum: float = 0.9,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        trust_coefficient: float = 1e-3,
+        eps: float = 0,
+        *,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class RowwiseAdagrad(Optimizer, rule=rowwiseadagrad.RULE):
+    """`optim_gpu.RowwiseAdagrad`, in place of TorchRec's `RowWiseAdagrad`. It takes sparse gradients too."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+
+class Prodigy(Optimizer, rule=prodigy.RULE):
+    """`optim_gpu.Prodigy`, in place of prodigyopt's, whose `use_bias_correction` and `decouple` it also takes.
+
+    As there, each group has the estimate under ``"d"``. From the first step on, that is a 0-d tensor.
+    """
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        betas: Betas = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float = math.inf,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        aliases = self._rule.aliases
+        for theirs in (theirs for theirs, ours in aliases.items() if given.keys() >= {theirs, ours}):
+            raise TypeError(f"{aliases[theirs]}: expected it once, found it also as {theirs!r}")
+        return super()._with_defaults({aliases.get(key, key): value for key, value in given.items()})
+
+
+class ScheduleFreeAdamW(Optimizer, rule=schedulefree.RULE):
+    """`optim_gpu.ScheduleFreeAdamW`, in place of schedulefree's `AdamWScheduleFree`. It starts in training mode."""
+
+    @_passed_on
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2.5e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        **shared: Any,
+    ) -> None: ...
+
+    def eval(self) -> None:
+        """Put the average into the weights, to evaluate or export the model. A step is refused until `train`."""
+        super()._check_not_averaged("eval")
+        schedule_free.to_eval(self._with_settings(), self.param_groups, self._records)
+
+    def train(self) -> None:
+        """Put the weights back at which gradients are taken. Unless they were edited or loaded, that is to the bit."""
+        if not all(group.get("train_mode", True) for group in self.param_groups):
+            schedule_free.to_train(self._with_settings(), self.param_groups, self._records)
+
+    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._with_defaults(given) | {"train_mode": True}
+
+    def _check_not_averaged(self, call: str) -> None:
+        super()._check_not_averaged(call)
+        if call != "load" and not all(group.get("train_mode", True) for group in self.param_groups):
+            raise AveragedError(f"{call}: expected it in training mode; call the optimizer's train() first")

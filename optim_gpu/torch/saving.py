@@ -30,6 +30,8 @@ def exported(
         return saved
     count, elementwise = int(step), [name for name in operands_of(rule).kept if getattr(saved.get(name), "ndim", 0)]
     dtypes = {saved[name].dtype for name in elementwise}
+    if not count and "step" in begun_by_a_step:
+        return {}
     unbegun = () if count else saved.keys() & begun_by_a_step
     flattened = shards.is_flattened(param) and (len(dtypes) > 1 or not dtypes.isdisjoint((torch.uint8, torch.int8)))
     if flattened:
@@ -77,7 +79,8 @@ def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Ten
 def check_is_ours(settings: Settings, info: ParamInfo) -> None:
     """A saved entry of another rule is refused, since ours would silently start again."""
     rule, entry = settings.rule, info.entry
-    needed = [state.name for state, on in zip(rule.states, settings.switches.states, strict=False) if on]
+    switched = zip(rule.states, settings.switches.states, strict=False)
+    needed = [state.name for state, on in switched if on and state.is_kept(info.param.shape)]
     unknown = [name for name, x in entry.items() if name not in ("step", *operands_of(rule).kept) and x is not None]
     if unknown and (lacking := [name for name in needed if name not in entry]) and entry.get("step", 1) != 0:
         raise ValueError(

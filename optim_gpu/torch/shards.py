@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..formats.table import state_format
+from ..plan.settings import Settings
 
 
 def is_distributed(tensor: object) -> bool:
@@ -42,12 +43,14 @@ def placed_like(tensor: Any, param: Any, label: str) -> Any:
     return tensor
 
 
-def shard_of(tensor: Tensor, param: Any) -> Tensor:
-    """Local state, in the form that a checkpoint of its parameter needs."""
+def shard_of(tensor: Tensor, param: Any, whole: Sequence[int] | None = None) -> Tensor:
+    """Local state, in the form that a checkpoint of its parameter needs. `whole` is its shape, if that is another."""
     if not is_distributed(param):
         return tensor
     shape, stride = param.shape, param.stride()
-    if tensor.ndim > param.ndim:  # pairs of bytes
+    if whole is not None:
+        shape, stride = torch.Size(whole), torch.empty(whole, device="meta").stride()
+    elif tensor.ndim > param.ndim:  # pairs of bytes
         shape, stride = torch.Size([*shape, 2]), (*(2 * each for each in stride), 1)
     return type(param).from_local(tensor, param.device_mesh, param.placements, shape=shape, stride=stride)
 
@@ -73,12 +76,15 @@ def first_index(param: Any) -> int:
     return index
 
 
-def check_distributed(param: Any, process_group: Any, state_dtype: str | None, label: str) -> None:
-    mesh = param.device_mesh
+def check_distributed(param: Any, process_group: Any, settings: Settings, label: str) -> None:
+    mesh, rule, state_dtype = param.device_mesh, settings.rule, settings.switches.state_dtype
     if mesh.get_coordinate() is None or any(each.is_partial() for each in param.placements):
         raise ValueError(f"{label}: expected shards or replicas on a mesh with this rank, found {param.placements}")
     if state_format(state_dtype).scaled and sharded_over(param):
         raise ValueError(f"state_dtype: expected no {state_dtype!r} for {label}, whose scales would span its shards")
+    if rule.takes_matrices and any(dim or not rule.steps_rows_apart for _, dim in _sharded_axes(param)):
+        needs = "rows" if rule.steps_rows_apart else "matrices"
+        raise ValueError(f"{label}: {rule.name} needs whole {needs}, found shards of them: {param.placements}")
     if process_group is not None:
         both = {*torch.distributed.get_process_group_ranks(process_group)} & {*mesh.mesh.flatten().tolist()}
         if len(both) > 1:
@@ -93,18 +99,18 @@ def is_flattened(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
-def check_flattened(params: Sequence[Any], process_group: Any, whole_norm: bool, array_norms: bool) -> None:
-    """FSDP1's shards are plain 1-d tensors, which tell neither their ranks nor where one array ends."""
+def check_flattened(params: Sequence[Any], process_group: Any, whole_norm: bool, by_array: str | None) -> None:
+    """FSDP1's shards are plain 1-d tensors, which tell neither their ranks nor where one array ends.
+
+    `by_array` names what needs to know that.
+    """
     flattened = [param for param in params if is_flattened(param)]
     if not flattened or torch.distributed.get_world_size() == 1:
         return
     if any(param.ndim != 1 or param.shape == getattr(param, "_unpadded_unsharded_size", None) for param in flattened):
         return  # NO_SHARD
-    if array_norms:
-        raise ValueError(
-            "LAMB's trust ratio and clip_scope='array' need each array's norm, which FSDP1's flat shards "
-            "do not have; use FSDP2 (fully_shard)"
-        )
+    if by_array:
+        raise ValueError(f"{by_array} needs whole arrays, which FSDP1's flat shards are not; use FSDP2 (fully_shard)")
     if whole_norm and process_group is None:
         raise ValueError(
             "process_group: expected the ranks that hold FSDP1's shards, such as model.process_group, or else "

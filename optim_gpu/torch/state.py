@@ -18,7 +18,7 @@ from ..engine.storage import needed_names
 from ..options.checks import NUMBER_TYPES
 from ..plan.settings import Settings
 from ..rule import AVERAGE
-from . import shards
+from . import shards, tensors
 from .entries import ParamInfo, Records, as_entered, conformed, drop_outgrown, entered_layouts, paired
 from .options import GroupValues
 from .tensors import device_number, empty, is_plain, numpy_dtype, state_view, torch_dtype, view
@@ -60,6 +60,14 @@ class TensorStore(StateStore):
         self.grad_norm, self.skipped = self.new((), "float64").zero_(), self.new((), "bool").zero_()
         self.outcome = view(self.grad_norm), view(self.skipped)
         self.first_indices = {at: shards.first_index(each.param) for at, each in enumerate(infos)}
+        if rule.global_states and records.global_state.tensor is not None:
+            self.own.append(records.global_state.tensor)
+            self.global_state = view(records.global_state.tensor)
+
+    @staticmethod
+    def convert(array: Array) -> Tensor:
+        """By its bits, since not every library hands over bfloat16."""
+        return tensors.tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
 
     def new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         self.own.append(empty(c_order(shape, named(dtype), self.backend.device)))
@@ -69,12 +77,12 @@ class TensorStore(StateStore):
         """Tell the steps where each count lies, and the copy of it that a `state_dict` holds."""
         places, self.count_copies = np.zeros(self._places.shape, np.int64), []
         for at, each in enumerate(self._infos):
-            tensors = [each.entry["step"]] if "step" in each.entry else []
-            copy = self._records.count_copies.get(tensors[0]) if tensors else None
+            counts = [each.entry["step"]] if "step" in each.entry else []
+            copy = self._records.count_copies.get(counts[0]) if counts else None
             if copy is not None and is_plain(copy) and device_number(copy) == self.backend.device:
-                tensors.append(copy)
+                counts.append(copy)
                 self.count_copies.append(copy)
-            for column, tensor in enumerate(tensors):
+            for column, tensor in enumerate(counts):
                 places[at, column] = 1 + NUMBER_TYPES.index(numpy_dtype(tensor.dtype)), tensor.data_ptr()
         self._places.copy_(torch.from_numpy(places), non_blocking=True)
 

@@ -17,13 +17,14 @@ from ...arrays.descriptors import Addresses, Array, Descriptors, Layout
 from ...arrays.dtypes import real_type
 from ...arrays.layouts import is_aligned
 from ...errors import CaptureError
-from ...plan.passes import APPLY, PREPARE
+from ...plan.passes import APPLY, PREPARE, TRANSFORM
 from ...plan.planner import Plan, Slot
 from ...plan.settings import StepValues
 from ...plan.values import Values
 from ..base import Backend, Bookkeeping, Call, Program, in_every_part
 from . import kernels
-from .program import CudaProgram, Launches
+from .launches import Launches
+from .program import CudaProgram
 
 _STATE_ALIGNMENT = 256
 _OWN_ALLOCATION = 1 << 20  #: bytes
@@ -105,7 +106,7 @@ class CudaBackend(Backend):
         least, greatest = distinct[rows:].get().tolist()
         return distinct[:rows], sums, (least, greatest)
 
-    def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> CudaProgram:
+    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> CudaProgram:
         return CudaProgram(Launches(plan), targets, bookkeeping)
 
     def record(self, program: Program, grads: Descriptors, values: Values) -> None:
@@ -115,6 +116,8 @@ class CudaBackend(Backend):
         kernels.write_kernel().compile()
 
     def stateless(self, plan: Plan) -> Call:
+        if TRANSFORM in plan.passes:  # Each call needs stacks of its own.
+            return super().stateless(plan)
         launches = cache(lambda: Launches(plan))
         through_tables = partial(self._call, plan, lambda *bound: CudaProgram(launches(), *bound))
         for variant in plan.batches if plan.params == 1 and plan.passes == (PREPARE, APPLY) else ():

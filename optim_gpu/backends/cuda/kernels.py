@@ -32,7 +32,9 @@ _APPROXIMATE = ("--prec-div=false", "--prec-sqrt=false")
 _SHARED_TABLES = "raw int64 slots, raw int64 addresses, raw int64 groups, raw int64 header"
 _GROUPS, _HEADER = "(const og::Group<V>*)&groups[0]", "*(og::Header*)&header[0]"
 _AXES = "(const og::Axis<V>*)&axes[0]"
-
+#: Each word of `blocks` has a block's slot in its lower half, and above that its number among that slot's blocks.
+_OWNER, _NUMBER = "unsigned(blocks[blockIdx.x])", "unsigned(blocks[blockIdx.x] >> 32)"
+_TASK = f"((og::Task<V>*)&tasks[0])[{_OWNER}]"
 
 #: 8-byte words that are enough for a Task beside its addresses, with a rule of kRuleBytes.
 _TASK_WORDS = 56
@@ -40,7 +42,9 @@ _TASK_WORDS = 56
 
 def task_words(variant: Variant) -> int:
     """Room for a Task. The prepare kernel asserts it."""
-    return _TASK_WORDS + len(variant.operands) // 2 * 2
+    rule = variant.rule
+    extras = (4 + len(rule.global_states) + 1) // 2 * 2 if rule.sums or rule.takes_matrices else 0
+    return _TASK_WORDS + len(variant.operands) // 2 * 2 + extras
 
 
 @cache
@@ -77,30 +81,36 @@ def prepare_kernel(variant: Variant) -> Kernel:
 
 
 @cache
-def trial_kernel(variant: Variant) -> Kernel:
-    """Launched with a block for each part. `owners` gives each part's slot and task."""
+def sums_kernel(variant: Variant) -> Kernel:
+    """Launched with a block for each part, or for each chunk if the rule has margins."""
     return _build(
         variant,
-        "trial",
-        "gpu/trial.cuh",
-        "raw int64 slots, raw int64 tasks, raw int64 owners, raw int64 axes, raw int64 parts, raw int64 header",
-        f"""const og::int64 owner = owners[blockIdx.x];
-        og::trial<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owner], ((og::Task<V>*)&tasks[0])[owner], {_AXES},
-            (og::Squares*)&parts[0], {_HEADER}); return""",
+        "sums",
+        "gpu/sums.cuh",
+        f"{_SHARED_TABLES}, raw int64 tasks, raw int64 blocks, raw int64 axes, raw int64 parts",
+        f"""og::sum_terms<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[{_OWNER}], {_TASK}, {_NUMBER}, {_GROUPS},
+            {_AXES}, (og::Squares*)&parts[0], {_HEADER}); return""",
     )
 
 
 @cache
 def adapt_kernel(variant: Variant) -> Kernel:
-    """Launched with a thread for each slot, after the trial's sums were combined."""
+    """Launched with a thread for each of `count` slots, in whole blocks."""
     return _build(
         variant,
         "adapt",
-        "tables.cuh",
-        "raw int64 slots, raw int64 tasks, raw int64 tried",
-        """const og::Squares* sums = (const og::Squares*)&tried[0] + 2 * ((const og::Slot*)&slots[0])[i].index;
-        ((og::Task<V>*)&tasks[0])[i].adapt(sums[0], sums[1])""",
+        "gpu/sums.cuh",
+        f"{_SHARED_TABLES}, raw int64 tasks, int32 count",
+        f"""og::finish_sums<V, {BLOCK}>((const og::Slot*)&slots[0], (og::Task<V>*)&tasks[0], count, {_GROUPS},
+            {_HEADER}); return""",
     )
+
+
+@cache
+def margins_kernel(variant: Variant, function: str) -> Kernel:
+    """One of those in kernels/gpu/margins.cuh."""
+    call = f"og::{function}<V, {BLOCK}>({_TASK}, {_AXES}, {_NUMBER}); return"
+    return _build(variant, function, "gpu/margins.cuh", "raw int64 tasks, raw int64 blocks, raw int64 axes", call)
 
 
 @cache
@@ -109,7 +119,8 @@ def apply_kernel(variant: Variant) -> Kernel:
     task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
     more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
     tables, call = f"raw int64 tasks, raw int64 owners{more}", f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes})"
-    return _build(variant, variant.addressing, "gpu/apply.cuh", tables, f"{call}; return")
+    role = "subtract" if variant.stage == "AfterTransform" else variant.addressing
+    return _build(variant, role, "gpu/apply.cuh", tables, f"{call}; return")
 
 
 class Direct(NamedTuple):
@@ -153,7 +164,9 @@ def direct_kernel(variant: Variant) -> Direct:
     def scalars(values: StepValues) -> bytes:
         settings, lr, scale, count = values
         options = settings.options
-        step = Step.prepare(variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale))
+        step = Step.prepare(
+            variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale, dtype=variant.real)
+        )
         key = [noise_key(options.seed, 0, count)] if variant.noisy else []
         return packing.pack(*key, *read_shared(step), *step.rule)
 
@@ -201,6 +214,7 @@ def _resident_threads(variant: Variant) -> int:
     operands, long_runs = len(sizes) + variant.conditioned, max(sizes) == 2
     tiled = variant.addressing == "strided"
     needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
+    needs += [True, True] * bool(variant.margins)
     needs.append(tiled and variant.conditioned and variant.real == "float64")
     return (1024, 768, 640, 512, 384, 256)[min(sum(needs) + 2 * variant.modulus, 5)]
 

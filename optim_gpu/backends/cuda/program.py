@@ -1,89 +1,22 @@
-"""Lays a plan out as the tables of kernels/tables.cuh, and launches its passes on them."""
+"""Keeps a plan's tables on the device, and launches its passes on them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import cupy
 import numpy as np
 
-from ...arrays.descriptors import Array, Descriptors, packed
+from ...arrays.descriptors import Descriptors, packed
 from ...errors import CaptureError
-from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL, Pass
-from ...plan.planner import Plan, Variant
+from ...plan.passes import GRADIENTS, OWN
 from ...plan.values import Values
-from ...rule import GRADIENTS, TRIAL
 from ..base import Bookkeeping
-from ..tables import HEADER, batch, header, selection_rows, sparse_params
+from ..tables import HEADER, header, selection_rows
 from . import kernels
 from .device_tables import Tables
-
-
-class _Launch(NamedTuple):
-    kernel: kernels.Kernel
-    tables: tuple[Hashable, ...]  #: the keys of its arguments
-    threads: int
-    numbers: tuple[int, ...] = ()  #: the arguments after them
-
-
-class Launches:
-    """The tables and launches that follow from a plan alone, on the host."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.sparse = plan, sparse_params(plan)
-        self.constants: dict[Hashable, Array] = {}
-        self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
-        for action, sums in plan.passes:
-            # Uncombined, a trial's sums go straight to the rule.
-            if sums and (sums.total or action == "combine"):
-                self.constants[sums] = np.zeros(sums.shape(plan.params), np.int64)
-            if sums:
-                self.constants["arrived"] = np.zeros(plan.params, np.int64)
-        self.by_pass: dict[Pass, list[_Launch]] = {each: [] for each in plan.passes}
-        for number, variant in enumerate(plan.batches, 1):
-            self._lay_out(variant, last=number == len(plan.batches))
-
-    def _lay_out(self, variant: Variant, last: bool) -> None:
-        slots, axis_rows, chunks, parts = batch(self.plan, variant, self.sparse, kernels.CHUNK, kernels.PART)
-        numbers = np.arange(len(slots))
-
-        def constant(name: str, words: Array) -> Hashable:
-            self.constants[variant, name] = words
-            return variant, name
-
-        def scratch(name: str, length: int) -> Hashable:
-            self.scratch[variant, name] = length
-            return variant, name
-
-        shared = (constant("slots", slots), "addresses", "groups", "header")
-        axes = constant("axes", axis_rows)
-        tasks = scratch("tasks", len(slots) * kernels.task_words(variant))
-        applied = (
-            tasks,
-            constant("chunk owners", np.repeat(numbers, chunks)),
-            *[axes] * (variant.addressing != "dense"),
-        )
-        launches = {
-            PREPARE: _Launch(kernels.prepare_kernel(variant), (*shared, axes, tasks), len(slots)),
-            APPLY: _Launch(kernels.apply_kernel(variant), applied, int(chunks.sum()) * kernels.BLOCK),
-        }
-        # A sum's last block also finishes it, unless it is combined in between.
-        passes, threads = self.plan.passes, int(parts.sum()) * kernels.BLOCK
-        if SUM_GRADIENTS in passes or SUM_TRIAL in passes:
-            summed = (constant("part owners", np.repeat(numbers, parts)), axes, scratch("parts", 6 * int(parts.sum())))
-        if SUM_GRADIENTS in passes:
-            kernel = kernels.measure_kernel(variant)
-            launches[SUM_GRADIENTS] = _Launch(kernel, (*shared, *summed), threads, (len(slots) * last,))
-        if Pass("combine", GRADIENTS) in passes and last:
-            launches[FINISH_GRADIENTS] = _Launch(kernels.conclude_kernel(variant), shared, 1)
-        if SUM_TRIAL in passes:
-            launches[SUM_TRIAL] = _Launch(kernels.trial_kernel(variant), (shared[0], tasks, *summed, "header"), threads)
-        if Pass("combine", TRIAL) in passes:
-            launches[FINISH_TRIAL] = _Launch(kernels.adapt_kernel(variant), (shared[0], tasks, TRIAL), len(slots))
-        for each, launch in launches.items():
-            self.by_pass[each].append(launch)
+from .launches import Launches
 
 
 class CudaProgram:
@@ -95,6 +28,7 @@ class CudaProgram:
         self._calls: list[Callable[[], object]] = []
         self._staged: dict[str, object] = {}  #: what each of the changing tables was last written from
         self._numbers: object = None  #: the one-element arrays that the groups point to
+        self._latest: list[Values] = []  #: the values of the step that is running, for a transform
         self._recorded = False  #: in a graph, whose replays write the changing tables too
 
     def rebind(self, targets: Descriptors) -> None:
@@ -103,6 +37,7 @@ class CudaProgram:
     def run(self, grads: Descriptors, values: Values) -> None:
         if self._launches.plan.batches:
             self._tables = tables = self._tables or self._build(values)
+            self._latest[:] = [values]
             self._stage(tables, grads, values)
             tables.upload(stream := cupy.cuda.get_current_stream())
             try:
@@ -156,18 +91,23 @@ class CudaProgram:
         for key, words in launches.constants.items():
             tables.write(key, words)
 
-        sums = [tables.address(key) if key in launches.constants else 0 for key in (GRADIENTS, "arrived", TRIAL)]
+        made = launches.constants.keys() | launches.scratch.keys()
+        sums = [tables.address(key) if key in made else 0 for key in (GRADIENTS, "arrived", OWN, "matrices", "work")]
         by_key = tables.address("by key") if values.by_key else 0
         tables.write("header", header(params, self._bookkeeping, (by_key, tables.address("selections"), *sums)))
         self._calls = [*self._list_calls(tables)]
         return tables
 
     def _list_calls(self, tables: Tables) -> Iterator[Callable[[], object]]:
-        combine, plan = self._bookkeeping.combine, self._launches.plan
+        combine, transform, plan = self._bookkeeping.combine, self._bookkeeping.transform, self._launches.plan
         for (action, sums), launches in self._launches.by_pass.items():
-            if combine and sums and action == "sum" and not sums.total:  # An empty shard writes no sums.
-                yield partial(tables.view(sums).fill, 0)
             if combine and sums and action == "combine":
-                yield partial(combine, sums, tables.view(sums).view(np.float64).reshape(sums.shape(plan.params)))
+                yield partial(combine, sums, tables.view(sums).view(np.float64).reshape(plan.shape_of(sums)))
+            if action == "transform" and transform:
+                yield partial(_with_latest, transform, self._latest)
             for kernel, keys, threads, numbers in launches:
                 yield partial(kernel, *map(tables.view, keys), *numbers, size=threads, block_size=kernels.BLOCK)
+
+
+def _with_latest(transform: Callable[[Values], None], latest: list[Values]) -> None:
+    transform(*latest)

@@ -6,7 +6,7 @@ import ctypes
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,24 +14,24 @@ import numpy as np
 from ...arrays import scan
 from ...arrays.descriptors import HOST, Addresses, Array, Descriptors, address_of, packed
 from ...errors import BuildError
-from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL
-from ...plan.planner import Plan, Variant, variant_of
+from ...plan import passes
+from ...plan.planner import Plan, Variant
 from ...plan.settings import StepValues
 from ...plan.values import Values, row
-from ...rule import GRADIENTS, TRIAL
 from ...threads import get_num_threads
 from .. import tables
 from ..assembly import assemble, inlined
-from ..base import Bookkeeping, Call, Combine, Program
+from ..base import Bookkeeping, Call, Program
+from ..matrices import Cutter, Patches, for_cpu
 from ..numpy.backend import NumpyBackend
 from .builtins import builtin
 from .compiler import library
 
 _warned = False
 #: Pass in kernels/host/passes.cuh.
-_CODES = {
-    each: n for n, each in enumerate((SUM_GRADIENTS, FINISH_GRADIENTS, PREPARE, SUM_TRIAL, FINISH_TRIAL, APPLY), 1)
-}
+_COMPILED: tuple[passes.Pass, ...] = (passes.SUM_GRADIENTS, passes.FINISH_GRADIENTS, passes.PREPARE, passes.MARGINS)
+_COMPILED += (passes.SUM_OWN, passes.FINISH_OWN, passes.APPLY, passes.SUBTRACT)
+_CODES = {each: code for code, each in enumerate(_COMPILED, 1)}
 
 
 class NativeBackend(NumpyBackend):
@@ -44,11 +44,13 @@ class NativeBackend(NumpyBackend):
         self._required = required
         self.by_address = bool(self._attempt(runtime))
 
-    def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         program = self._attempt(lambda: NativeProgram(plan, bookkeeping, targets), plan)
-        return program or super().load(plan, targets, bookkeeping)
+        return program or super()._program(plan, targets, bookkeeping)
 
     def stateless(self, plan: Plan) -> Call:
+        if passes.TRANSFORM in plan.passes:  # Each call needs stacks of its own.
+            return super().stateless(plan)
         program = self._attempt(lambda: NativeProgram(plan, Bookkeeping(), Descriptors([], [], [])), plan)
         return program.call if program else super().stateless(plan)
 
@@ -74,6 +76,7 @@ class _Runtime(NamedTuple):
     step: Callable[..., None]
     scratch_bytes: Callable[[bytes], int]
     part: int
+    cut: Cutter
 
 
 @cache
@@ -82,14 +85,14 @@ def runtime() -> _Runtime:
     loaded = library(f"#define OG_OBJECT_SIZE {object.__basicsize__}\n{inlined('host/passes.cuh', 'host/scan.cuh')}")
     scan.install(scan.Scans(*(builtin(loaded, name) for name in scan.Scans._fields)))
     part = ctypes.c_int64.in_dll(loaded, "og_part").value
-    return _Runtime(builtin(loaded, "step"), builtin(loaded, "scratch_bytes"), part)
+    return _Runtime(builtin(loaded, "step"), builtin(loaded, "scratch_bytes"), part, partial(for_cpu, part))
 
 
 @cache
 def _loops(variant: Variant) -> int:
     """The address of a variant's Loops. Dense arrays are strided ones without axes, so one library has both."""
     if variant.addressing == "dense":
-        return _loops(variant_of(variant.rule, variant.real, variant.operands, variant.conditioned, "strided"))
+        return _loops(variant.but(variant.operands, "strided"))
     source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::loops<V>();\n'
     return ctypes.addressof(ctypes.c_char.in_dll(library(source), "og_loops"))
 
@@ -98,17 +101,21 @@ class NativeProgram:
     """A plan as the Program of kernels/host/passes.cuh. A step only reads it, so threads may share a function's."""
 
     def __init__(self, plan: Plan, bookkeeping: Bookkeeping, targets: Descriptors) -> None:
-        self._step, self._scratch_bytes, part = runtime()
-        self._plan, self._combine = plan, bookkeeping.combine
-        self._sparse = tables.sparse_params(plan)
-        batches = {variant: tables.batch(plan, variant, self._sparse, part, part) for variant in plan.batches}
-        words = [SUM_GRADIENTS in plan.passes, len(batches)]
+        self._step, self._scratch_bytes, part, cut = runtime()
+        self._plan, self._bookkeeping = plan, bookkeeping
+        self._sparse, patches, sums = tables.sparse_params(plan), Patches(plan, cut), plan.rule.sums
+        batches = {variant: tables.batch(plan, variant, self._sparse, part, part, patches) for variant in plan.batches}
+        words = [passes.SUM_GRADIENTS in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
+        words += patches.work_bytes, len(batches)
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
+        self._in_python = [each for each in plan.passes if each not in _CODES]
         for variant, batch in batches.items():
-            words += _loops(variant), address_of(batch.slots), address_of(batch.axes), len(batch.slots)
-        self._program = tables.header(plan.params, bookkeeping) + packed(words)
+            words += _loops(variant), _loops(variant.subtracting) if passes.SUBTRACT in plan.passes else 0
+            words += address_of(batch.slots), address_of(batch.axes), len(batch.slots)
+        places = 0, 0, 0, 0, 0, address_of(patches.table), 0  # `og_step` sets the others.
+        self._program = tables.header(plan.params, bookkeeping, places) + packed(words)
         self._small = sum(int(batch.parts.sum()) for batch in batches.values()) <= 1
-        self._pointed_to = batches, bookkeeping
+        self._pointed_to = batches, patches
         self.rebind(targets)
 
     def rebind(self, targets: Descriptors) -> None:
@@ -118,8 +125,8 @@ class NativeProgram:
         selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
         read = self._program, packed(grads.addresses) + self._targets, values.rows, values.by_key, selections
         how = 1 if self._small else get_num_threads(), not values.exact
-        if self._combine:
-            self._run_in_stages(self._combine, lambda passes, scratch: self._step(*read, passes, scratch, *how))
+        if self._in_python:
+            self._run_in_stages(values, lambda codes, scratch: self._step(*read, codes, scratch, *how))
         else:
             self._step(*read, self._passes, None, *how)
 
@@ -129,11 +136,14 @@ class NativeProgram:
         places, flush = addresses if type(addresses) is bytes else packed(addresses), not settings.needs_subnormals
         self._step(self._program, places, group, None, None, self._passes, None, threads, flush)
 
-    def _run_in_stages(self, combine: Combine, take: Callable[[bytes, bytearray], None]) -> None:
-        scratch, params = bytearray(self._scratch_bytes(self._program)), self._plan.params
-        starts = {GRADIENTS: 0, TRIAL: math.prod(GRADIENTS.shape(params))}
-        combined = [each.sums for each in self._plan.passes if each.action == "combine"]
-        for passes, sums in zip(self._passes.split(b"\0"), [*combined, None], strict=True):
-            take(passes, scratch)
-            if sums:
-                combine(sums, np.ndarray(sums.shape(params), np.float64, scratch, 8 * starts[sums]))
+    def _run_in_stages(self, values: Values, take: Callable[[bytes, bytearray], None]) -> None:
+        scratch, plan, bookkeeping = bytearray(self._scratch_bytes(self._program)), self._plan, self._bookkeeping
+        starts = {passes.GRADIENTS: 0, passes.OWN: 8 * math.prod(plan.shape_of(passes.GRADIENTS))}
+        for codes, then in zip(self._passes.split(b"\0"), [*self._in_python, None], strict=True):
+            take(codes, scratch)
+            if then and then.sums and bookkeeping.combine:
+                bookkeeping.combine(
+                    then.sums, np.ndarray(plan.shape_of(then.sums), np.float64, scratch, starts[then.sums])
+                )
+            elif then and bookkeeping.transform:
+                bookkeeping.transform(values)

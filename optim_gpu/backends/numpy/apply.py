@@ -1,4 +1,4 @@
-"""The trial and the apply pass in NumPy, an array and a chunk at a time."""
+"""The rule's own sums and the apply pass in NumPy, an array and a chunk at a time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.planner import Slot, Variant
 from ..base import Bookkeeping
 from .chunks import CHUNK_BYTES, Chunks, buffered, converted, selected, sliced
-from .norm import Norm, squares_of
+from .norm import squares_of
 from .step import Step
 
 _COPIED = 1 << 15  #: elements at a time, where they are copied
@@ -23,17 +23,24 @@ _COPIED = 1 << 15  #: elements at a time, where they are copied
 Stepped: TypeAlias = Sequence[tuple[list[Array], Slot]]
 
 
-def trial(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Array) -> None:
-    """Work out each step, and add up its squares and the weights'. Unless the trial advances, it works on copies."""
+def own_sums(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Array) -> None:
+    """Add up the rule's terms. Unless a trial advances the state, it works on copies."""
     split, advances = _Splitter(variant, arrays), _trial_advances(variant)
+    norms, unread = variant.sums and variant.sums.norms, (UPDATE, variant.operands.average)
     for given, slot in arrays:
         if slot.param in steps and slot.size:
-            read = [None if k in (UPDATE, variant.operands.average) else each for k, each in enumerate(given)]
-            for chunks in split(None, read):
+            for chunks in split(None, [None if k in unread else each for k, each in enumerate(given)]):
                 if not advances:
                     chunks[PARAM:] = [None if chunk is None else chunk.copy() for chunk in chunks[PARAM:]]
-                update = steps[slot.param].take(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]])
-                sums[slot.param] += [squares_of(chunk, 1, Bookkeeping()) for chunk in (chunks[PARAM], update)]
+                step, scratch = steps[slot.param], [*split.scratch[:, : len(chunks[GRAD])]]
+                if variant.rule.trial:
+                    terms: Sequence[Array] = chunks[PARAM], step.take(variant, chunks, scratch)
+                else:
+                    terms = step.terms(variant, chunks, scratch)
+                sums[slot.param] += [
+                    squares_of(each, 1, Bookkeeping()) if norms else (0, each.sum(dtype=np.float64), 0)
+                    for each in terms
+                ]
 
 
 def _trial_advances(variant: Variant) -> bool:
@@ -43,15 +50,10 @@ def _trial_advances(variant: Variant) -> bool:
     may have changed only `apply`, so this is for built-in rules alone.
     """
     rule, table = variant.rule, variant.operands
-    if not (variant.trial and rule.source.built_in and hasattr(rule.formula, "step_from_state")):
+    if not (rule.trial and variant.sums and rule.source.built_in and hasattr(rule.formula, "step_from_state")):
         return False
     unrounded = all(table[k].dtype == variant.real for k in (PARAM, *table.states))
     return unrounded and all(each.format == PLAIN for each in table)
-
-
-def adapted(step: Step, sums: Array) -> Step:
-    """Tell the rule the norms that its trial found."""
-    return step._replace(rule=step.rule.adapt(*(float(root * unit) for root, unit in map(Norm.of, sums))))
 
 
 def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: Descriptors) -> None:
@@ -82,8 +84,10 @@ class _Splitter:
         )
         self._converts = any(each.format != PLAIN for each in variant.operands)
         alike = variant.addressing == "dense" and {variant.operands[k].dtype for k in variant.walked} == {variant.real}
-        general = partial(buffered, options=variant.operands.rows("option"), whole=variant.modulus)
-        self._plain: Callable[..., Chunks] = sliced if alike and not variant.modulus else general
+        table = variant.operands
+        unwritten = [k for k in range(PARAM, len(table) + 1) if k == len(table) or not table[k].written]
+        general = partial(buffered, unwritten=unwritten, whole=variant.modulus)
+        self._plain: Callable[..., Chunks] = sliced if alike and not (variant.modulus or variant.margins) else general
 
     def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
         """Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""

@@ -39,7 +39,7 @@ class NumpyBackend(Backend):
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
         return coalesce(indices, values, dtype)
 
-    def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         return NumpyProgram(plan, targets, bookkeeping)
 
 

@@ -37,16 +37,16 @@ def buffered(
     real: np.dtype[Any],
     length: int,
     zero_grad: bool,
-    options: Collection[int] = (),
+    unwritten: Collection[int] = (),
     whole: bool = False,
 ) -> Chunks:
     """Any arrays. NumPy gathers, converts and scatters what needs it.
 
-    The arrays at `options` are only read. With `whole`, complex numbers stay so, and are not cut into their parts.
+    The arrays at `unwritten` are only read. With `whole`, complex numbers stay so, and are not cut into their parts.
     """
     present = [k for k, array in enumerate(operands) if array is not None]
     modes: dict[int, Any] = {GRAD: "readwrite" if zero_grad else "readonly", UPDATE: "writeonly"}
-    modes |= dict.fromkeys(options, "readonly")
+    modes |= dict.fromkeys(unwritten, "readonly")
     paired = operands[GRAD].dtype.kind == "c" and not whole
     arrays = [_as_reals(operands[k]) if paired else operands[k] for k in present]
     with np.nditer(
@@ -72,7 +72,9 @@ def converted(variant: Variant, operands: list[Array], length: int, key: int | N
     for start in range(0, size, length):
         stop = min(start + length, size)
         cuts = {"element": slice(start, stop), "scale": slice(start // PER_SCALE, -(-stop // PER_SCALE))}
-        chunks: list[Any] = [None] * len(table)
+        chunks: list[Any] = [None] * len(operands)
+        for k in [k for k in (*variant.margins, *range(len(table), len(operands))) if operands[k] is not None]:
+            chunks[k] = _flat(operands[k])[cuts["element"]]
         for k in own:
             format, second = table[k].format, table[k].companion
             beside = _flat(operands[second])[cuts[table[second].extent]] if format.companion and second else None

@@ -10,13 +10,16 @@ import numpy as np
 from ...arrays.descriptors import Array, Descriptors, host_view
 from ...formats.noise import noise_key
 from ...options.checks import NUMBER_TYPES
+from ...plan import passes
+from ...plan.matrices import stack_of
 from ...plan.operands import GRAD, PARAM
-from ...plan.passes import APPLY, FINISH_GRADIENTS, FINISH_TRIAL, PREPARE, SUM_GRADIENTS, SUM_TRIAL
+from ...plan.passes import GRADIENTS, OWN
 from ...plan.planner import Plan, Slot, Variant
 from ...plan.values import Values
-from ...rule import GRADIENTS, TRIAL, Options, Tick
+from ...rule import Options, Tick
 from ..base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
-from .apply import adapted, apply, trial
+from . import margins
+from .apply import apply, own_sums
 from .chunks import CHUNK_BYTES, buffered, sliced, valid_rows
 from .norm import Norm, Squares, conclude, squares_of
 from .step import Step
@@ -41,8 +44,9 @@ class Passes:
             ]
             for variant, slots in plan.batches.items()
         }
-        self.sums = {each.sums: np.zeros(each.sums.shape(plan.params)) for each in plan.passes if each.sums}
+        self.sums = {each.sums: np.zeros(plan.shape_of(each.sums)) for each in plan.passes if each.sums}
         self._skipped = bool(bookkeeping.found_inf)
+        self._globals = [] if bookkeeping.global_state is None else bookkeeping.global_state.tolist()  #: as they were
         self._steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
 
     def _operands(self, variant: Variant, slot: Slot) -> list[Array]:
@@ -97,7 +101,10 @@ class Passes:
         for variant, arrays in self._batches.items():
             if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
                 continue
-            in_use, shareable = used_bits(variant), not (variant.operands.scalars or variant.trial)
+            in_use, shareable = (
+                used_bits(variant),
+                not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices),
+            )
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
             for _, slot in arrays:
                 options = self._values.groups[slot.group]
@@ -114,7 +121,9 @@ class Passes:
                 factor = self._factor(options, slot.param)
                 if (key := (slot.group, lr_mult, step, used, factor)) not in known or not shareable:
                     lr = _read(options.lr) * options.lr_mult * lr_mult
-                    tick = Tick(lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor)
+                    tick = Tick(
+                        lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor, dtype=variant.real
+                    )
                     known[key] = self._prepared(variant, options, tick, slot.param)
                 made = self._steps[slot.param] = known[key]
                 if low > made.low or high < made.high:
@@ -128,7 +137,11 @@ class Passes:
     def _prepared(self, variant: Variant, options: Options, tick: Tick, param: int) -> Step:
         scalars = [self._targets[(k - PARAM) * self._plan.params + param] for k in variant.operands.scalars]
         values = [np.array(scalar.item()) for scalar in scalars]
-        step = Step.prepare(variant, options, tick, *values)
+        if variant.rule.takes_matrices:
+            shape = self._plan.weights(param)[0]
+            _, rows, columns = stack_of(variant.rule, shape)
+            tick = tick._replace(ndim=len(shape), size=math.prod(shape), rows=rows, columns=columns)
+        step = Step.prepare(variant, options, tick, *values, *self._globals)
         for scalar, value in zip(scalars, values, strict=True):
             scalar[...] = value
         return step
@@ -138,25 +151,54 @@ class Passes:
         row = [] if self._bookkeeping.count_places is None else self._bookkeeping.count_places[param].tolist()
         return [host_view(address, (), (), NUMBER_TYPES[kind - 1]) for kind, address in row if kind]
 
-    def sum_trial(self) -> None:
+    def advance_margins(self) -> None:
         for variant, arrays in self._batches.items():
-            trial(variant, arrays, self._steps, self.sums[TRIAL])
+            for operands, slot in arrays:
+                if slot.param in self._steps and slot.size:
+                    margins.advance(variant, self._steps[slot.param], operands, self._grads.selections.get(slot.param))
+                operands[:] = margins.spread(variant, operands)
 
-    def finish_trial(self) -> None:
-        self._steps = {param: adapted(step, self.sums[TRIAL][param]) for param, step in self._steps.items()}
+    def sum_own(self) -> None:
+        for variant, arrays in self._batches.items():
+            own_sums(variant, arrays, self._steps, self.sums[OWN])
+
+    def finish_own(self) -> None:
+        """As Task::adapt in kernels/tables.cuh."""
+        declared, table, shared = self._plan.rule.sums, self.sums[OWN], self._bookkeeping.global_state
+        assert declared
+        total = table.sum(0)
+        for param, step in self._steps.items():
+            sums = total if declared.over == "all" else table[param]
+            numbers = [float(math.prod(Norm.of(each)) if declared.norms else each[1]) for each in sums]
+            advanced = list(map(np.array, self._globals))
+            options = self._values.groups[:1] if declared.over == "all" else ()
+            self._steps[param] = step._replace(rule=step.rule.adapt(*options, *numbers, *advanced))
+            if shared is not None:
+                shared[...] = advanced
 
     def apply(self) -> None:
         for variant, arrays in self._batches.items():
             apply(variant, arrays, self._steps, self._grads)
 
+    def transform(self) -> None:
+        if self._bookkeeping.transform and self._steps:
+            self._bookkeeping.transform(self._values)
+
+    def subtract(self) -> None:
+        for variant, arrays in self._batches.items():
+            apply(variant.subtracting, arrays, self._steps, self._grads)
+
 
 RUNNERS = {
-    SUM_GRADIENTS: Passes.sum_gradients,
-    FINISH_GRADIENTS: Passes.finish_gradients,
-    PREPARE: Passes.prepare,
-    SUM_TRIAL: Passes.sum_trial,
-    FINISH_TRIAL: Passes.finish_trial,
-    APPLY: Passes.apply,
+    passes.SUM_GRADIENTS: Passes.sum_gradients,
+    passes.FINISH_GRADIENTS: Passes.finish_gradients,
+    passes.PREPARE: Passes.prepare,
+    passes.MARGINS: Passes.advance_margins,
+    passes.SUM_OWN: Passes.sum_own,
+    passes.FINISH_OWN: Passes.finish_own,
+    passes.APPLY: Passes.apply,
+    passes.TRANSFORM: Passes.transform,
+    passes.SUBTRACT: Passes.subtract,
 }
 
 

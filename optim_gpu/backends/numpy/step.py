@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,8 +27,8 @@ class _Plain(NamedTuple):
             raise TypeError("formula: expected its function to return the step, found None")
         np.copyto(out, step)
 
-    def adapt(self, weights_norm: float, step_norm: float) -> _Plain:
-        self.step.adapt(weights_norm, step_norm)
+    def adapt(self, *sums: Any) -> _Plain:
+        self.step.adapt(*sums)
         return self
 
 
@@ -69,6 +70,11 @@ class Step(NamedTuple):
         ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
         return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
 
+    @property
+    def formula(self) -> Any:
+        """What has the rule's other methods."""
+        return self.rule.step if isinstance(self.rule, _Plain) else self.rule
+
     @classmethod
     def read_by(cls, variant: Variant) -> list[str]:
         """The numbers that a kernel needs, where the host prepares for it."""
@@ -77,10 +83,8 @@ class Step(NamedTuple):
         unread += ["ema_take"] * (not variant.has(variant.operands.average))
         return [name for name in cls._fields if name not in unread]
 
-    def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
-        """Decay the weights, advance the state, and return the rule's step."""
-        grad, param = chunks[GRAD], chunks[PARAM]
-        conditioned, update, spare = scratch
+    def gradient(self, grad: Chunk, param: Chunk, conditioned: Chunk, spare: Chunk) -> Chunk:
+        """After the shared options. It is the given one, or else `conditioned`."""
         for factor in (self.factor, self.second_factor):
             if factor != 1:
                 grad = np.multiply(grad, factor, out=conditioned)
@@ -88,12 +92,40 @@ class Step(NamedTuple):
             grad = _clamp(grad, -self.clip_value, self.clip_value, conditioned)
         if self.l2:
             grad = np.add(grad, np.multiply(param, self.l2, out=spare), out=conditioned)
-        if self.decay and param is not None:
+        return grad
+
+    def terms(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Sequence[Chunk]:
+        """What each element adds to the rule's sums."""
+        sums, table = variant.sums, variant.operands
+        assert sums
+        read = [chunks[k] for k in (PARAM, *table.states) if table[k].name in sums.reads]
+        grad = self.gradient(chunks[GRAD], chunks[PARAM], scratch[0], scratch[-1])
+        terms: Sequence[Chunk] = self.formula.terms(grad, *read, *chunks[len(table) :])
+        if not isinstance(terms, tuple | list) or len(terms) != sums.number:
+            raise TypeError(
+                f"terms: expected it to return a tuple of {sums.number} arrays, found {type(terms).__name__}"
+            )
+        return terms
+
+    def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
+        """Decay the weights, advance the state, and return the rule's step."""
+        param, (conditioned, update, spare) = chunks[PARAM], scratch
+        if variant.stage == "AfterTransform":
+            self._decay(variant, chunks, spare)
+            update[...] = self.formula.finish(chunks[UPDATE])
+            return update
+        grad = self.gradient(chunks[GRAD], param, conditioned, spare)
+        if variant.stage == "WholeStep":
+            self._decay(variant, chunks, spare)
+        inputs = (grad, param) if variant.rule.reads_weights else (grad,)
+        # After the operands comes the mean of the row state, if the rule asks for it.
+        self.rule.apply(*inputs, *_states(variant, chunks), *chunks[len(variant.operands) :], out=update, spare=spare)
+        return update
+
+    def _decay(self, variant: Variant, chunks: list[Any], spare: Chunk) -> None:
+        if self.decay and (param := chunks[PARAM]) is not None:
             rate = _option(variant, chunks, "lr_mult", None)
             param -= np.multiply(param, self.decay if rate is None else self.decay * rate, out=spare)
-        inputs = (grad, param) if variant.rule.reads_weights else (grad,)
-        self.rule.apply(*inputs, *map(chunks.__getitem__, variant.operands.states), out=update, spare=spare)
-        return update
 
     def take_again(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
         """Return the rule's step, where a trial has already decayed the weights and advanced the state."""
@@ -104,23 +136,39 @@ class Step(NamedTuple):
 
     def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk], advanced: bool) -> None:
         """`advanced` says that a trial has kept what `take` wrote."""
-        param, update_out, ema = chunks[PARAM], chunks[UPDATE], chunks[variant.operands.average]
         update, spare = (self.take_again if advanced else self.take)(variant, chunks, scratch), scratch[-1]
+        if variant.stage != "BeforeTransform":
+            self._move_weights(variant, chunks, update, spare)
+        if chunks[UPDATE] is not None and variant.operands[UPDATE].written:
+            chunks[UPDATE][...] = update
+        if variant.zero_grad:
+            chunks[GRAD].fill(0)
+
+    def _move_weights(self, variant: Variant, chunks: list[Any], update: Chunk, spare: Chunk) -> None:
+        param, ema = chunks[PARAM], chunks[variant.operands.average]
         if (rate := _option(variant, chunks, "lr_mult", None)) is not None:
             update *= rate
-        if param is not None:
+        if param is None:
+            return
+        if variant.rule.sets_weights:
+            np.subtract(param, update, out=spare)
+            param[...], update[...] = update, spare
+        else:
             param -= update
-            low, high = _option(variant, chunks, "low", self.low), _option(variant, chunks, "high", self.high)
-            if isinstance(low, np.ndarray) or isinstance(high, np.ndarray) or low > -math.inf or high < math.inf:
-                _clamp(param, low, high, param)
+        low, high = _option(variant, chunks, "low", self.low), _option(variant, chunks, "high", self.high)
+        if isinstance(low, np.ndarray) or isinstance(high, np.ndarray) or low > -math.inf or high < math.inf:
+            _clamp(param, low, high, param)
+        if variant.rule.follows_weights:
+            self.formula.follow(param, *_states(variant, chunks))
         if ema is not None and self.ema_take == 1:
             ema[...] = param
         elif ema is not None:
             ema += np.multiply(np.subtract(param, ema, out=spare), self.ema_take, out=spare)
-        if update_out is not None:
-            update_out[...] = update
-        if variant.zero_grad:
-            chunks[GRAD].fill(0)
+
+
+def _states(variant: Variant, chunks: list[Any]) -> list[Any]:
+    """Those that the rule's step takes."""
+    return [chunks[k] for k in variant.operands.states if variant.operands[k].read]
 
 
 def _option(variant: Variant, chunks: list[Any], name: str, otherwise: Any) -> Any:

@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arrays.descriptors import Array
-from ..rule import Sums
+from ..engine.turns import Turns
+from ..plan.passes import SumKind
 from . import shards, tensors
 
 
-class DeviceSums:
-    """Where the devices' steps share their totals."""
+class DeviceSums(Turns):
+    """Where the devices' steps share their totals, and those of the optimizers in a `Combined`."""
 
     def __init__(self, process_group: Any) -> None:
+        super().__init__()
         self._groups = [] if process_group is None else [process_group]
-        self._waiting: list[Callable[[], object]] = []
         self._totals: list[Tensor] = []
         self.total: Tensor | None = None
 
-    def run(self, steps: list[Callable[[], object]]) -> None:
-        self._waiting, self._totals, self.total = steps, [], None
-        try:
-            self._go_on()
-        finally:
-            self._waiting = []
-
-    def _go_on(self) -> None:
-        while self._waiting:
-            self._waiting.pop(0)()
+    def _begin(self) -> None:
+        self._totals, self.total = [], None
 
     def add(self, own: Tensor) -> Tensor:
-        """The remaining steps are taken from within this call, so that all have measured before any writes."""
         self._totals.append(own)
-        self._go_on()
+        self.go_on()
         if self.total is None:
             self.total = self.over_ranks(torch.stack([each.to(own.device) for each in self._totals]).sum(0))
         return self.total
@@ -56,7 +48,7 @@ class ShardSums:
             if groups:
                 self._rows.setdefault(groups, []).append(row)
 
-    def __call__(self, kind: Sums, sums: Array) -> None:
+    def __call__(self, kind: SumKind, sums: Array) -> None:
         self._join_shards(table := tensors.tensor_over(sums))
         if kind.total and self._rows:
             table[-1] = table[:-1].sum(0)

@@ -1,0 +1,66 @@
+"""Puts the weights' average in their place for a while: that of `ema_decay`, or else the rule's own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from ..arrays.descriptors import Array
+from ..arrays.layouts import packed_like
+from ..rule import AVERAGE, Rule
+from .engine import Engine
+
+
+def check_averaging(rules: Iterable[Rule], any_ema: bool) -> None:
+    if not any_ema and not any(rule.average for rule in rules):
+        raise ValueError("averaged: expected an optimizer that keeps an average, found one without ema_decay")
+
+
+def has_ema(engine: Engine) -> bool:
+    engine.refresh()
+    return any(group.switches.states[-1] for group in engine.params.groups)
+
+
+@contextmanager
+def averaged(engine: Engine) -> Iterator[None]:
+    """Parameters without an average stay as they are."""
+    params, store, backend = engine.params, engine.state, engine.backend
+    with store.lock, backend.active():
+        engine.prepare_to_change("averaged")
+        positions = _with_an_average(engine)
+        weights = [params.arrays.owners[at] for at in positions]
+        layouts = filter(None, map(params.arrays.layouts.__getitem__, positions))
+        copies = backend.allocate([packed_like(layout, layout[2]) for layout in layouts], 0)
+        for copy, array in zip(copies, weights, strict=True):
+            backend.copy(copy, array)
+    try:
+        with store.lock, backend.active():
+            engine.averaging = True
+            for at, array, copy in zip(positions, weights, copies, strict=True):
+                backend.copy(array, _average(engine, at, copy))
+        yield
+    finally:
+        with store.lock, backend.active():
+            for array, copy in zip(weights, copies, strict=True):
+                backend.copy(array, copy)
+            engine.averaging = False
+
+
+def _with_an_average(engine: Engine) -> list[int]:
+    """Those whose state a step has begun."""
+    params, store = engine.params, engine.state
+    by_ema = {at for at in range(len(params.keys)) if params.group_at(at).switches.states[-1]}
+    found = by_ema & store.arrays[AVERAGE.name].keys()
+    found -= {*store.still_unstarted(found), *(at for name, at in store.reset if name == AVERAGE.name)}
+    if engine.rule.average:
+        names = {each.name for each in engine.rule.states}
+        stepped = {at for name in names for at in store.arrays[name]}
+        found |= stepped - by_ema - {at for name, at in store.reset if name in names}
+    return sorted(found)
+
+
+def _average(engine: Engine, at: int, weights: Array) -> Array:
+    group, arrays = engine.params.group_at(at), engine.state.arrays
+    if group.switches.states[-1] or not engine.rule.average:
+        return arrays[AVERAGE.name][at]
+    return engine.rule.average(group.options, weights, {name: each[at] for name, each in arrays.items() if at in each})

@@ -1,0 +1,154 @@
+"""FTRL."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
+from ..options.checks import Rate
+from ..options.table import Schedule
+from ..rule import Options, Rule, State, Tick
+from ..source import KERNELS
+
+
+class Formula(NamedTuple):
+    per_lr: float
+    exponent: float
+    shrinkage: float
+    l1: float
+    offset: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        per_lr, offset = (1 / tick.lr, options.beta / tick.lr) if tick.lr else (0, 0)
+        return cls(per_lr, -options.lr_power, 2 * options.l2_shrinkage, options.l1, offset + 2 * options.l2)
+
+    def apply(self, grad: Chunk, weight: Chunk, accumulator: Chunk, linear: Chunk, out: Chunk, spare: Chunk) -> None:
+        if not self.per_lr:  # The formula divides by the learning rate, so at 0 nothing changes.
+            out[...] = weight
+            return
+        before = accumulator**self.exponent
+        accumulator += np.multiply(grad, grad, out=spare)
+        after = accumulator**self.exponent
+        linear += (self.shrinkage - (after - before) * self.per_lr) * weight + grad
+        excess = np.subtract(np.clip(linear, -self.l1, self.l1, out=spare), linear, out=spare)
+        np.divide(excess, after * self.per_lr + self.offset, out=out)
+        out[excess == 0] = 0
+
+
+def _check(options: Options) -> None:
+    if options.lr_power > 0:
+        raise ValueError(f"lr_power: expected a number <= 0, found {options.lr_power}")
+
+
+RULE = Rule(
+    "FTRL",
+    lr=1e-3,
+    options={"lr_power": -0.5, "initial_accumulator_value": 0.1, "l1": 0.0, "l2": 0.0, "l2_shrinkage": 0.0}
+    | {"beta": 0.0, "decoupled_weight_decay": True},
+    states=[State("accumulator", start="initial_accumulator_value"), "linear"],
+    cuda=KERNELS / "rules/ftrl.cuh",
+    formula=Formula,
+    check=_check,
+    needs_step=False,
+    conventions={"keras": {}},
+    aliases={"learning_rate_power": "lr_power"}
+    | {f"{name}_regularization_strength": name for name in ("l1", "l2", "l2_shrinkage")},
+    reads_weights=True,
+    sets_weights=True,
+    special={"lr_power": -0.5},
+)
+
+
+@forwards_arguments
+class FTRL(Optimizer, rule=RULE):
+    """FTRL-Proximal (McMahan et al., 2013): an Adagrad for sparse models, whose L1 penalty gives exact zeros.
+
+    ::
+
+        n′ = n + g²                             k = −lr_power
+        z ← z + g + 2·l2_shrinkage·p − (n′ᵏ − nᵏ)·p / lr
+        p ← (clamp(z, −l1, l1) − z) / ((n′ᵏ + beta) / lr + 2·l2)
+        n ← n′
+
+    Parameters
+    ----------
+    lr_power
+        How the learning rate falls with the accumulator: at most 0. Any other than -0.5 is slower.
+    initial_accumulator_value
+        The first value of n.
+    l1, l2
+        The strengths of the two penalties.
+    l2_shrinkage
+        An L2 penalty that acts only on the weights that have a gradient.
+    beta
+        Is added to the denominator, as in the paper.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
+
+    Notes
+    -----
+    The state is ``accumulator`` (n) and ``linear`` (z). The form is Keras's, but a step at a learning rate of 0
+    changes nothing. Each step sets the weights anew from the state, so `lr_mult` cannot be an array.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.zeros(2)
+    >>> og.FTRL(w, lr=0.1, l1=1.5).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.    , 0.0247])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = 1e-3,
+        *,
+        lr_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1: float = 0,
+        l2: float = 0,
+        l2_shrinkage: float = 0,
+        beta: float = 0,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None: ...
+
+
+@steps_by(RULE)
+def ftrl_step(
+    param: Arrays,
+    grad: Arrays,
+    accumulator: Arrays,
+    linear: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = 1e-3,
+    lr_power: float = -0.5,
+    initial_accumulator_value: float = 0.1,
+    l1: float = 0,
+    l2: float = 0,
+    l2_shrinkage: float = 0,
+    beta: float = 0,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `FTRL` in place, on arrays or on equally long lists of them.
+
+    The caller fills `accumulator` before the first step: `initial_accumulator_value` is checked, and changes nothing.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g = np.zeros(2), np.array([1.0, -2.0])
+    >>> og.ftrl_step(w, g, np.full(2, 0.1), np.zeros(2), lr=0.1, l1=1.5)
+    >>> w.round(4)
+    array([0.    , 0.0247])
+    """

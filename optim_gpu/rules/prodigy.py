@@ -1,0 +1,162 @@
+"""Prodigy."""
+
+from __future__ import annotations
+
+import math
+from typing import Unpack
+
+import numpy as np
+
+from ..arrays.dtypes import Chunk
+from ..engine.parameters import Grads, Params
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
+from ..options.checks import Rate
+from ..options.table import Schedule
+from ..rule import Options, Rule, State, Sums, Tick
+from ..source import KERNELS
+from .arithmetic import average, average_square, one_minus_power, root
+
+
+def _beta3(options: Options) -> float:
+    return math.sqrt(options.betas[1]) if options.beta3 is None else float(options.beta3)
+
+
+class Formula:
+    def __init__(self, options: Options, tick: Tick, d: float, d_max: float, d_numerator: float, k: float) -> None:
+        c1, c2 = (one_minus_power(beta, k + 1) for beta in options.betas)
+        self.rate = d * tick.lr * (math.sqrt(c2) / c1 if options.bias_correction else 1)
+        self.options, self.d, self.eps = options, d, options.eps
+        self.moves = tick.lr != 0  # Otherwise the array keeps its state, and has no say in d.
+        self.gain = d / options.d0 * self.rate
+        self.s_gain = d / options.d0 * d if options.safeguard_warmup else self.gain
+        self.l2: float = 0 if options.decoupled_weight_decay else options.weight_decay
+        self.decay: float = options.weight_decay if options.decoupled_weight_decay else 0
+
+    def terms(self, grad: Chunk, weight: Chunk, s: Chunk, p0: Chunk) -> tuple[Chunk, Chunk]:
+        grad = grad + self.l2 * weight
+        return self.gain * grad * (p0 - weight), self.moves * abs(_beta3(self.options) * s + self.s_gain * grad)
+
+    def adapt(
+        self, options: Options, progress: float, s_norm: float, d: Chunk, d_max: Chunk, d_numerator: Chunk, k: Chunk
+    ) -> None:
+        if s_norm == 0:
+            self.rate = 0
+        else:
+            d_numerator[...] = _beta3(options) * d_numerator + progress
+            estimate = options.d_coef * d_numerator / s_norm
+            begun = np.maximum(d, estimate) if d == options.d0 else d
+            d_max[...] = np.maximum(d_max, estimate)
+            d[...] = np.minimum(d_max, begun * options.growth_rate)
+            k += 1
+        self.eps *= float(d)
+
+    def __call__(self, grad: Chunk, weight: Chunk, exp_avg: Chunk, exp_avg_sq: Chunk, s: Chunk) -> Chunk:
+        grad, spare, (beta1, beta2) = grad + self.l2 * weight, np.empty_like(s), self.options.betas
+        if self.moves:
+            average(exp_avg, beta1, 1 - beta1, scaled := self.d * grad, spare)
+            average_square(exp_avg_sq, beta2, 1 - beta2, scaled, spare)
+            average(s, _beta3(self.options), self.s_gain, grad, spare)
+        step: Chunk = self.rate * self.decay * weight + self.rate * (exp_avg / root(exp_avg_sq, 0, self.eps, spare))
+        return step
+
+
+def _check(options: Options) -> None:
+    if options.d0 <= 0:
+        raise ValueError(f"d0: expected a number > 0, found {options.d0}")
+    if options.beta3 is not None and options.beta3 > 1:
+        raise ValueError(f"beta3: expected a number in [0, 1], or None; found {options.beta3}")
+    if options.growth_rate < 1:
+        raise ValueError(f"growth_rate: expected a number >= 1, or inf; found {options.growth_rate}")
+
+
+RULE = Rule(
+    "Prodigy",
+    lr=1.0,
+    options={"betas": (0.9, 0.999), "beta3": None, "eps": 1e-8, "bias_correction": False, "safeguard_warmup": False}
+    | {"d0": 1e-6, "d_coef": 1.0, "growth_rate": math.inf, "decoupled_weight_decay": True},
+    states=[
+        *("exp_avg", "exp_avg_sq", "s", State("p0", start="param", only_summed=True)),
+        *(State(name, start="d0", per="optimizer") for name in ("d", "d_max")),
+        *(State(name, per="optimizer") for name in ("d_numerator", "k")),
+    ],
+    cuda=KERNELS / "rules/prodigy.cuh",
+    formula=Formula,
+    check=_check,
+    needs_step=False,
+    aliases={"use_bias_correction": "bias_correction", "decouple": "decoupled_weight_decay"},
+    reads_weights=True,
+    owns_weight_decay=True,
+    sums=Sums(2, reads=["param", "s", "p0"], over="all"),
+)
+
+
+@forwards_arguments
+class Prodigy(Optimizer, rule=RULE):
+    """Prodigy (Mishchenko and Defazio, 2024): Adam that finds its own learning rate. Leave `lr` at 1.
+
+    ::
+
+        γ = d·lr                                With bias_correction: times √(1 − β₂ᵏ) / (1 − β₁ᵏ)
+        m ← β₁·m + (1 − β₁)·d·g
+        v ← β₂·v + (1 − β₂)·(d·g)²
+        s ← β₃·s + (d / d0)·γ·g                 With safeguard_warmup: d for γ
+        N ← β₃·N + (d / d0)·γ·Σ g·(p₀ − p)      The sums are over all arrays.
+        h = d_coef·N / Σ|s|                     If d is still d0: d ← max(d, h)
+        D ← max(D, h)                           d ← min(D, d·growth_rate)
+        p ← (1 − γ·weight_decay)·p − γ·m / (√v + d·eps)
+
+    Parameters
+    ----------
+    betas
+        Each in [0, 1).
+    beta3
+        The decay of N and s. None is √β₂.
+    eps
+        Keeps the denominator above 0.
+    bias_correction
+        Correct the moments for their start at 0, as Adam does.
+    safeguard_warmup
+        Keeps a warmup of `lr` from inflating d.
+    d0
+        The first estimate d.
+    d_coef
+        Multiplies the estimates. Tune this, and not `lr`.
+    growth_rate
+        The most that d is multiplied by in one step.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
+
+    Notes
+    -----
+    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v), ``s`` and ``p0``, the first weights. All parameters share the
+    numbers ``d``, ``d_max`` (D), ``d_numerator`` (N) and ``k``, which follow the first group's options and stay on
+    the device. The form is prodigyopt's: while Σ|s| is 0 the weights and those numbers stay, and an array with a
+    learning rate of 0 keeps its state. At β₁ = 0, prodigyopt puts the new d into m, and this keeps the
+    formula. There is no step function, since state is shared.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> opt = og.Prodigy(w := np.ones(2))
+    >>> for _ in range(300):
+    ...     opt.step(w - [3, -5])
+    >>> w.round(2), bool(opt.state[0]["d"] > 0.1)
+    (array([ 3., -5.]), True)
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = 1.0,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1,
+        growth_rate: float = math.inf,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None: ...

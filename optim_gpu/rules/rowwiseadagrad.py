@@ -1,0 +1,120 @@
+"""Row-wise Adagrad."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+import numpy as np
+
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
+from ..options.checks import Rate
+from ..options.table import Schedule
+from ..rule import Options, Rule, State, Tick
+from ..source import KERNELS
+from .arithmetic import root
+
+
+class Formula:
+    def __init__(self, options: Options, tick: Tick) -> None:
+        self.lr = tick.lr / (1 + (tick.step - 1) * options.lr_decay)
+        self.eps_inside: float = options.eps if options.eps_in_sqrt else 0
+        self.eps_outside: float = 0 if options.eps_in_sqrt else options.eps
+
+    def margin_term(self, grad: Chunk) -> Chunk:
+        return np.square(grad)
+
+    def update_row(self, mean: Chunk, sum: Chunk) -> None:
+        sum += mean
+
+    def __call__(self, grad: Chunk, sum: Chunk) -> Chunk:
+        step: Chunk = self.lr / root(sum, self.eps_inside, self.eps_outside, np.empty_like(grad)) * grad
+        return step
+
+
+RULE = Rule(
+    "RowwiseAdagrad",
+    lr=1e-2,
+    options={"eps": 1e-10, "lr_decay": 0.0, "eps_in_sqrt": False, "initial_accumulator_value": 0.0},
+    states=[State("sum", start="initial_accumulator_value", per="row")],
+    cuda=KERNELS / "rules/rowwiseadagrad.cuh",
+    formula=Formula,
+    needs_step=lambda options: bool(options.lr_decay),
+)
+
+
+@forwards_arguments
+class RowwiseAdagrad(Optimizer, rule=RULE):
+    """Adagrad with one accumulator for each row, as FBGEMM and TorchRec use for embedding tables.
+
+    ::
+
+        s ← s + the row's mean of g²
+        p ← p − lr / (1 + (t − 1)·lr_decay) · g / (√s + eps)
+
+    Parameters
+    ----------
+    eps, lr_decay, eps_in_sqrt, initial_accumulator_value
+        As for `Adagrad`.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
+
+    Notes
+    -----
+    The state is ``sum`` (s), of shape (rows, 1). A row is all that lies under one index of the first axis, as for
+    `Rows`, and ``sum`` has as many axes as its parameter. Coupled and decoupled `weight_decay` are FBGEMM's modes L2
+    and DECOUPLE.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> opt = og.RowwiseAdagrad(table := np.zeros((3, 2)), lr=0.1)
+    >>> opt.step(og.Rows(np.array([1]), np.array([[1.0, -7.0]])))
+    >>> table[1].round(4), opt.state[0]["sum"].ravel()
+    (array([-0.02,  0.14]), array([ 0., 25.,  0.]))
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = 1e-2,
+        *,
+        eps: float = 1e-10,
+        lr_decay: float = 0,
+        eps_in_sqrt: bool = False,
+        initial_accumulator_value: float = 0,
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None: ...
+
+
+@steps_by(RULE)
+def rowwiseadagrad_step(
+    param: Arrays,
+    grad: Arrays,
+    sum: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = 1e-2,
+    eps: float = 1e-10,
+    lr_decay: float = 0,
+    eps_in_sqrt: bool = False,
+    initial_accumulator_value: float = 0,
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `RowwiseAdagrad` in place, on arrays or on equally long lists of them.
+
+    `lr_decay` requires `step`. `sum` is C-contiguous, and the caller fills it before the first step.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g = np.zeros((1, 2)), np.array([[1.0, -7.0]])
+    >>> og.rowwiseadagrad_step(w, g, np.zeros((1, 1)), lr=0.1)
+    >>> w.round(4)
+    array([[-0.02,  0.14]])
+    """

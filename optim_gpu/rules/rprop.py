@@ -1,0 +1,132 @@
+"""Rprop."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Unpack
+
+import numpy as np
+
+from ..arrays.dtypes import Chunk
+from ..engine.arguments import Arrays
+from ..engine.parameters import Grads, Params
+from ..function import FunctionOptions, Step, steps_by
+from ..optimizer import ClassOptions, Optimizer, forwards_arguments
+from ..options.checks import Rate
+from ..options.table import Schedule
+from ..rule import Options, Rule, Tick
+from ..source import KERNELS
+
+
+class Formula(NamedTuple):
+    lr: float
+    shrink: float
+    grow: float
+    least: float
+    most: float
+
+    @classmethod
+    def prepare(cls, options: Options, tick: Tick) -> Formula:
+        (shrink, grow), (least, most) = options.etas, options.step_sizes
+        return cls(tick.lr, shrink, grow, max(least, float(np.finfo(tick.dtype).tiny)), most)
+
+    def apply(self, grad: Chunk, prev: Chunk, step_size: Chunk, out: Chunk, spare: Chunk) -> None:
+        agreement = np.multiply(np.sign(grad, out=spare), prev, out=spare)
+        step_size[step_size == 0] = self.lr
+        np.multiply(step_size, self.grow, out=step_size, where=agreement > 0)
+        np.multiply(step_size, self.shrink, out=step_size, where=agreement < 0)
+        np.clip(step_size, self.least, self.most, out=step_size)
+        prev[...] = np.where(agreement < 0, 0, grad)
+        np.multiply(step_size, np.sign(prev, out=out), out=out)
+
+
+def _check(options: Options) -> None:
+    if not 0 < options.etas[0] < 1 < options.etas[1]:
+        raise ValueError(f"etas: expected 0 < etas[0] < 1 < etas[1], found {options.etas}")
+    if options.step_sizes[0] > options.step_sizes[1] or not options.step_sizes[1]:
+        raise ValueError(f"step_sizes: expected the least, and then a greatest above 0; found {options.step_sizes}")
+
+
+RULE = Rule(
+    "Rprop",
+    lr=1e-2,
+    options={"etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0)},
+    states=["prev", "step_size"],
+    cuda=KERNELS / "rules/rprop.cuh",
+    formula=Formula,
+    check=_check,
+    needs_step=False,
+    conventions={"torch": {}},
+)
+
+
+@forwards_arguments
+class Rprop(Optimizer, rule=RULE):
+    """Rprop (Riedmiller and Braun, 1993): a step size for each weight, which grows while its gradient keeps its sign.
+
+    ::
+
+        Δ ← clamp(Δ·η, *step_sizes)             η is etas[1] if g·prev > 0, etas[0] if g·prev < 0, else 1
+        prev ← 0 if g·prev < 0, else g
+        p ← p − Δ·sign(prev)
+
+    Parameters
+    ----------
+    etas
+        The factors by which a step size shrinks and grows.
+    step_sizes
+        The least and the greatest step size.
+    params, lr, grads, **shared
+        As for every `Optimizer`.
+
+    Notes
+    -----
+    The state is ``prev`` and ``step_size`` (Δ). The form is torch's. A step size of 0 has not begun, and takes
+    the learning rate at its first step. Later learning rates do not reach it. Rprop is meant for full batches.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.ones(2)
+    >>> og.Rprop(w, lr=0.1).step(np.array([1.0, -2.0]))
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate | Schedule = 1e-2,
+        *,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        grads: Grads | None = None,
+        **shared: Unpack[ClassOptions],
+    ) -> None: ...
+
+
+@steps_by(RULE)
+def rprop_step(
+    param: Arrays | None,
+    grad: Arrays,
+    prev: Arrays,
+    step_size: Arrays,
+    *,
+    step: Step = None,
+    lr: Rate = 1e-2,
+    etas: tuple[float, float] = (0.5, 1.2),
+    step_sizes: tuple[float, float] = (1e-6, 50),
+    update_out: Arrays | None = None,
+    **shared: Unpack[FunctionOptions],
+) -> None:
+    """Take one step of `Rprop` in place, on arrays or on equally long lists of them.
+
+    Start `step_size` as zeros, which take `lr`, or fill it yourself.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w, g = np.ones(2), np.array([1.0, -2.0])
+    >>> og.rprop_step(w, g, np.zeros(2), np.zeros(2), lr=0.1)
+    >>> w.round(4)
+    array([0.9, 1.1])
+    """

@@ -1,0 +1,282 @@
+"""Several torch optimizers that step as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..engine.averaging import check_averaging
+from ..engine.turns import check_agrees
+from ..errors import errors_naming
+from .amp import FusedUnscaling
+from .optimizer import Optimizer
+from .sums import DeviceSums
+
+_SHARED = ("clip_norm", "skip_nonfinite", "grad_scale")
+
+
+class Combined(torch.optim.Optimizer):  # type: ignore[misc]
+    """One `torch.optim.Optimizer` whose `param_groups` are those of several, such as `Muon` and `AdamW`.
+
+    They share one gradient norm, one decision to skip, one loss scale and one `state_dict`, which has torch's usual
+    form. So a scheduler, GradScaler or a trainer takes it like any optimizer.
+
+    Parameters
+    ----------
+    *optimizers
+        Optimizers of `optim_gpu.torch` with different parameters.
+    clip_norm, skip_nonfinite, grad_scale
+        As for every `optim_gpu.Optimizer`. Give them here, and not to the optimizers. Those then cannot step alone.
+    """
+
+    _step_supports_amp_scaling = FusedUnscaling()
+
+    def __init__(
+        self,
+        *optimizers: Optimizer,
+        clip_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        grad_scale: float | Tensor | None = None,
+    ) -> None:
+        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+            found = ", ".join(f"{type(each).__module__}.{type(each).__name__}" for each in optimizers) or "none"
+            raise TypeError(f"optimizers: expected one or more of optim_gpu.torch, each an argument; found {found}")
+        if any(each._process_group is not optimizers[0]._process_group for each in optimizers):
+            raise ValueError("process_group: expected the same in all the optimizers, found different ones")
+        self.optimizers, shared = optimizers, dict(zip(_SHARED, (clip_norm, skip_nonfinite, grad_scale), strict=True))
+        self._check_params()
+        for number, each in enumerate(optimizers):
+            for name, own in each._shared_options().items() if each._joint is None else ():
+                check_agrees(name, float(own) if type(own) is int else own, shared[name], f"optimizers[{number}]")
+        self._set_options(shared)
+        self.__setstate__({})
+
+    def _check_params(self) -> None:
+        params = [id(param) for group in self.param_groups for param in group["params"]]
+        if len({*params}) < len(params):
+            raise ValueError("optimizers: expected each parameter in one of them, found one in two")
+        self._checked_params = params
+
+    def _set_options(self, options: Mapping[str, Any]) -> None:
+        """In all the optimizers, or in none."""
+        by_array = any(group.get("clip_scope") == "array" for group in self.param_groups)
+        if by_array and options.get("clip_norm") is not None:
+            raise ValueError("clip_norm: expected None beside clip_scope='array', which one of the optimizers has")
+        edits = []
+        for each in self.optimizers:
+            own = each._shared_options()
+            edits.append(
+                {
+                    x: value
+                    for x, value in options.items()
+                    if own[x] is not None or not (value is None or value is False)
+                }
+            )
+            each._check([group | edits[-1] for group in each.param_groups])
+        for each, edit in zip(self.optimizers, edits, strict=True):
+            for group in (each.defaults, *each.param_groups):
+                group.update(edit)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    @property
+    def state(self) -> MutableMapping[Tensor, Any]:
+        return _States(self)
+
+    @property
+    def clip_norm(self) -> float | None:
+        return self.optimizers[0]._shared_options()["clip_norm"]  # type: ignore[no-any-return]
+
+    @clip_norm.setter
+    def clip_norm(self, limit: float | None) -> None:
+        self._set_options({"clip_norm": limit})
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        return bool(self.optimizers[0]._shared_options()["skip_nonfinite"])
+
+    @skip_nonfinite.setter
+    def skip_nonfinite(self, on: bool) -> None:
+        self._set_options({"skip_nonfinite": on})
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """As `Optimizer.grad_norm`, of all gradients."""
+        return self._outcome("grad_norm")
+
+    @property
+    def skipped(self) -> Tensor | None:
+        """As `Optimizer.skipped`."""
+        return self._outcome("skipped")
+
+    def _outcome(self, name: str) -> Tensor | None:
+        found = (getattr(each, name) for each in self.optimizers if self.clip_norm is not None or self.skip_nonfinite)
+        return next((each for each in found if each is not None), None)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise TypeError("add_param_group: Combined cannot tell the group's rule, so call it on one of its optimizers")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
+        """As `Optimizer.step`."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._check_agreement()
+        divided: list[dict[Tensor, Tensor]] = [{} for _ in self.optimizers]
+        for param, mask in (masks or {}).items():
+            divided[self.optimizers.index(self._owner(param))][param] = mask
+        # GradScaler sets these for the length of a step.
+        lent = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
+        try:
+            for each in self.optimizers:
+                each.__dict__.update(lent)
+            self._joint.run(
+                [
+                    partial(x.step, **{"masks": own} if own else {})
+                    for x, own in zip(self.optimizers, divided, strict=True)
+                ]
+            )
+        finally:
+            for each in self.optimizers:
+                for name in lent:
+                    each.__dict__.pop(name, None)
+        return loss
+
+    def _check_agreement(self) -> None:
+        """The groups are plain dicts, which anyone may have edited."""
+        if [id(param) for group in self.param_groups for param in group["params"]] != self._checked_params:
+            self._check_params()
+        first, *others = (each._shared_options() for each in self.optimizers)
+        for name, own in ((name, options[name]) for options in others for name in _SHARED):
+            if own is not first[name] and (own is None or first[name] is None or own != first[name]):
+                raise ValueError(f"{name}: expected {first[name]!r} in all the optimizers of a Combined, found {own!r}")
+        for each in self.optimizers:
+            if each._joint is not self._joint:
+                each._joint, each._engines = self._joint, None
+
+    def _owner(self, param: Tensor) -> Optimizer:
+        for each in self.optimizers:
+            if param in each.state or any(param is own for group in each.param_groups for own in group["params"]):
+                return each
+        raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
+
+    def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
+        """As `Optimizer.replace`."""
+        self._owner(param).replace(param, new, rows)
+
+    def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
+        """As `Optimizer.reset`."""
+        for each in self.optimizers if param is None else [self._owner(param)]:
+            each.reset(param, rows)
+
+    def full_precision(self, param: Tensor) -> Tensor:
+        """As `Optimizer.full_precision`."""
+        return self._owner(param).full_precision(param)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """As `Optimizer.averaged`. The weights of an optimizer without an average stay as they are."""
+        any_ema = any(group.get("ema_decay") is not None for group in self.param_groups)
+        check_averaging([each._rule for each in self.optimizers], any_ema)
+        with ExitStack() as stack:
+            for each in self.optimizers:
+                stack.enter_context(each._averaged())
+            yield
+
+    def train(self) -> None:
+        """For those of the optimizers that have two modes, such as `ScheduleFreeAdamW`."""
+        for each in self.optimizers:
+            getattr(each, "train", lambda: None)()
+
+    def eval(self) -> None:
+        """As `train`."""
+        for each in self.optimizers:
+            getattr(each, "eval", lambda: None)()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizers' one after another, with the parameters numbered through all of them."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        saved: dict[str, Any] = {"state": {}, "param_groups": []}
+        for own in (each.state_dict() for each in self.optimizers):
+            first = sum(len(group["params"]) for group in saved["param_groups"])
+            saved["state"] |= {first + number: entry for number, entry in own["state"].items()}
+            saved["param_groups"] += [x | {"params": [first + n for n in x["params"]]} for x in own["param_groups"]]
+        for hook in self._optimizer_state_dict_post_hooks.values():
+            saved = hook(self, saved) or saved
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """If it does not fit one of the optimizers, none changes."""
+        saved = dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = hook(self, saved) or saved
+        sizes = [[len(group["params"]) for group in groups] for groups in (self.param_groups, saved["param_groups"])]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"param_groups: expected groups of {sizes[0]} parameters, found {sizes[1]}")
+        listed, parts = iter(saved["param_groups"]), []
+        for number, each in enumerate(self.optimizers):
+            groups = [next(listed) for _ in each.param_groups]
+            keys = (key for group in groups for key in group["params"] if key in saved["state"])
+            parts.append({"state": {key: saved["state"][key] for key in keys}, "param_groups": groups})
+            with errors_naming(f"optimizers[{number}]"), torch.no_grad():
+                each._check_not_averaged("load")
+                each._checked(parts[-1])
+        for each, part in zip(self.optimizers, parts, strict=True):
+            each.load_state_dict(part)
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizers": self.optimizers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """torch's own makes the hooks. A scheduler cycles an option of the defaults, so those are what all have."""
+        first, *others = optimizers = state.get("optimizers") or self.optimizers
+        defaults = {name: x for name, x in first.defaults.items() if all(name in each.defaults for each in others)}
+        defaults["fused"] = any(each.defaults.get("fused") for each in optimizers)
+        super().__setstate__({**state, "defaults": defaults})
+        self._process_group, self._joint = first._process_group, DeviceSums(first._process_group)
+        self._check_params()
+        self._check_agreement()
+
+
+class _States(MutableMapping[Tensor, Any]):
+    """The optimizers' `state`s as one."""
+
+    def __init__(self, combined: Combined) -> None:
+        self._combined = combined
+
+    def __getitem__(self, param: Tensor) -> Any:
+        try:
+            return self._combined._owner(param).state[param]
+        except ValueError:
+            raise KeyError(param) from None
+
+    def __setitem__(self, param: Tensor, entry: Any) -> None:
+        self._combined._owner(param).state[param] = entry
+
+    def __delitem__(self, param: Tensor) -> None:
+        del self._combined._owner(param).state[param]
+
+    def __contains__(self, param: object) -> bool:
+        return any(param in each.state for each in self._combined.optimizers)
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        """Unlike `state[param]`, it makes no entry."""
+        return next((each.state[param] for each in self._combined.optimizers if param in each.state), default)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (param for each in self._combined.optimizers for param in each.state)
+
+    def __len__(self) -> int:
+        return sum(len(each.state) for each in self._combined.optimizers)
