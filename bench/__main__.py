@@ -13,12 +13,13 @@ from .harness.measure import Results, attempt
 from .harness.workloads import DENSE, NAMES
 from .scenarios.by_hand import CASES
 from .scenarios.catalogue import caveats, measurements
+from .scenarios.references import REFERENCES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
-    parser.add_argument("--rules", nargs="+", choices=list(CASES), default=())
+    parser.add_argument("--rules", nargs="+", choices=[*CASES, *REFERENCES, "Muon"], default=())
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=())
     parser.add_argument("--tiny", action="store_true", help="only try the path, on tiny arrays")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench", help="the folder for the results")

@@ -16,6 +16,7 @@ from .report import table
 from .scenarios import fitting, layouts, sparse_rows, whole_step
 from .scenarios.by_hand import CASES
 from .scenarios.formats import FLOAT32, FORMATS
+from .scenarios.references import REFERENCES
 
 _ROWS = (2**14, 64)
 
@@ -33,6 +34,11 @@ def _steps(cupy: Any, tiny: bool) -> Iterator[Counted]:
     size = elements(every["resnet50"])
     for rule, case in CASES.items():
         yield Counted(rule, getattr(og, rule)(params, grads=grads, **case.options).step, size, case.least_bytes)
+    for rule, reference in REFERENCES.items():
+        yield Counted(rule, getattr(og, rule)(params, grads=grads).step, size, reference.least_bytes)
+    block = every["gpt2"][1:14]
+    step = og.Adafactor(random(cupy, block), grads=random(cupy, block)).step
+    yield Counted("Adafactor, a block of GPT-2", step, elements(block), REFERENCES["Adafactor"].least_bytes)
     yield Counted(whole_step.NAME, whole_step.optimizer(params, grads).step, size, whole_step.LEAST_BYTES)
 
     def placed(name: str, layout: layouts.Layout, shapes: list[Shape]) -> Counted:
@@ -72,7 +78,7 @@ def _count(cudasim: Any, name: str, step: Step, size: int, least: float) -> tupl
         f"{apply.coalescing:.2f}",
         f"{sum(launch.instructions for launch in work.launches) / size:.1f}",
         # Other loops also read tables, whose bytes would flatter them.
-        f"{apply.main_loop.load:.2f}" if apply.name.endswith("dense") else "",
+        f"{apply.main_loop.load:.2f}" if apply.name.endswith(("dense", "margins")) else "",
         f"{apply.registers}, {apply.spilled_bytes}",
     )
 

@@ -14,6 +14,7 @@ from .scenarios import (
     formats,
     habits,
     layouts,
+    references,
     sparse_rows,
     start,
     sweep,
@@ -45,6 +46,8 @@ def targets(results: Results) -> list[Target]:
     for (workload, rule), rows in by_case(results).items():
         if workload.startswith("sweep"):
             found += _sweep_targets(workload, rows)
+        elif workload.startswith("references"):
+            found += _reference_targets(workload, rule, rows, results.on_gpu)
         elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
         elif workload == "fitting":
@@ -133,6 +136,18 @@ def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
         if goal:
             what = f"{workload} {rule}{', bound' * (ours == BOUND)}: speed over {torch.contender}"
             yield Target(what, torch.seconds / rows[ours].seconds, goal)
+
+
+def _reference_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
+    eager = min((row.seconds for name, row in rows.items() if name.startswith(references.EAGER)), default=None)
+    goal = references.REFERENCES.get(rule, references.MUON).least_speed
+    for ours in (UNBOUND, drop_in.NAME) if eager and (rule == "Muon" or not on_gpu) else ():
+        if ours in rows and eager:
+            yield Target(f"{workload} {rule}, {ours}: speed over its eager reference", eager / rows[ours].seconds, goal)
+    if ceiling.NAME in rows:
+        yield Target(
+            f"{workload} {rule}: speed over {ceiling.NAME}", rows[ceiling.NAME].seconds / rows[UNBOUND].seconds, 0.9
+        )
 
 
 def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:

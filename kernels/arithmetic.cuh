@@ -99,11 +99,15 @@ INLINE T clamp(T x, T low, T high) {
 // 1 - base^exponent, without the cancellation that costs hundreds of ulps when base is near 1.
 INLINE double one_minus_power(double base, double exponent) { return -expm1(exponent * log(base)); }
 
-// A call, which on a CPU keeps a loop from being vectorised.
+// C's copysign and pow. The second is a call, which on a CPU keeps a loop from being vectorised.
 #ifdef __CUDACC__
+INLINE float with_sign_of(float sign, float size) { return copysignf(size, sign); }
+INLINE double with_sign_of(double sign, double size) { return copysign(size, sign); }
 INLINE float power(float base, float exponent) { return powf(base, exponent); }
 INLINE double power(double base, double exponent) { return pow(base, exponent); }
 #else
+INLINE float with_sign_of(float sign, float size) { return __builtin_copysignf(size, sign); }
+INLINE double with_sign_of(double sign, double size) { return __builtin_copysign(size, sign); }
 INLINE float power(float base, float exponent) { return __builtin_powf(base, exponent); }
 INLINE double power(double base, double exponent) { return __builtin_pow(base, exponent); }
 #endif

@@ -57,12 +57,14 @@ _OTHER_TESTS = [
     CodePath("sparse rows", "sparse"),
     CodePath("masks, options for each element, moduli and changing models", "masks|by_element|modulus|changing"),
     CodePath("scaling, clipping, bounds and the average", "whole_step|norm|scaler"),
+    CodePath("row and column state, Muon, Prodigy and Combined", "margins|pairs|muon|prodigy|combined"),
     CodePath("each rule, convention and layout", "rules/|conventions|function|layouts|routes"),
     CodePath("the other GPU tests"),
 ]
 _OTHER_TIMINGS = [
     _speed("GPT-2 and small arrays", "^(gpt2|small) "),
     _speed("optim_gpu.torch", "^torch ", _NOWHERE),
+    _speed("Muon, Adafactor and the other rules beside their references", "^references"),
     _speed("bitsandbytes and torchao", "^peers", _NOWHERE),
     _speed("the host's work", "^(host|habits) "),
     _speed("start-up", "^start"),

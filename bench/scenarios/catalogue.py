@@ -22,6 +22,7 @@ from . import (
     host_time,
     layouts,
     overheads,
+    references,
     sparse_rows,
     start,
     sweep,
@@ -51,7 +52,9 @@ def measurements(
     machine: Machine, tiny: bool, rules: Sequence[str] = (), only: Sequence[str] = ()
 ) -> Iterator[Measurement]:
     """Those of the given rules and workloads, or of all."""
-    rules, only, effort = rules or list(CASES), only or NAMES, TINY if tiny else ON_GPU if machine.on_gpu else ON_CPU
+    others = [rule for rule in (*references.REFERENCES, "Muon") if rule in rules or not rules]
+    rules = [rule for rule in CASES if rule in rules or not rules]
+    only, effort = only or NAMES, TINY if tiny else ON_GPU if machine.on_gpu else ON_CPU
     every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
     compare = partial(Comparison.take, effort=effort, copied=elements(every["large"]))
 
@@ -82,6 +85,9 @@ def measurements(
     for name, layout in layouts.LAYOUTS.items() if "layouts" in only and machine.on_gpu else ():
         least = formats.FORMATS[layout.format].least_bytes * elements(every["resnet50"])
         yield timed(Comparison("layouts", "AdamW", least, partial(_layouts, name, every["resnet50"])), name)
+    for comparison in _of_references(machine, every, others, tiny) if "references" in only else ():
+        fewer = effort._replace(rounds=min(effort.rounds, 7))  # The references take seconds.
+        yield Measurement(f"{comparison.workload} {comparison.rule}", partial(compare, comparison, effort=fewer))
     if "checkpoint" in only:
         yield Measurement("checkpoint Adam", checkpoint)
 
@@ -121,6 +127,21 @@ def _comparisons(
             yield Comparison(name, rule, least, partial(_function, rule, changing))
     for growth in overheads.GROWTHS if "growth" in only and not machine.on_gpu else ():
         yield Comparison("growth", growth, 0, partial(_growth, growth, tiny))
+
+
+def _of_references(
+    machine: Machine, every: dict[str, list[Shape]], rules: list[str], tiny: bool
+) -> Iterator[Comparison]:
+    for name in ["gpt2"] if tiny else ["resnet50", "gpt2"]:
+        for rule in [rule for rule in rules if rule != "Muon" or name == "gpt2"]:
+            shapes = references.muon_shapes(every[name], machine.on_gpu) if rule == "Muon" else every[name]
+            least = references.REFERENCES.get(rule, references.MUON).least_bytes * elements(shapes)
+            yield Comparison(f"references, {name}", rule, least, partial(_references, rule, shapes))
+
+
+def _references(rule: str, shapes: list[Shape], machine: Machine) -> dict[str, Step]:
+    _arrays(machine, shapes, 0)
+    return references.checked_contenders(rule, shapes, machine)
 
 
 def _of_rows(machine: Machine, tiny: bool) -> Iterator[Comparison]:

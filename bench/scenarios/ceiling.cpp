@@ -22,5 +22,5 @@ void touch(const og::int64* parts, og::int64 count, int threads, int zero) {
 
 extern "C" void ceiling(const og::int64* parts, int count, int targets, int trial, int threads, int zero) {
   if (trial) (targets == 2 ? touch<2, false> : touch<3, false>)(parts, count, threads, zero);
-  (targets == 2 ? touch<2, true> : touch<3, true>)(parts, count, threads, zero);
+  (targets == 2 ? touch<2, true> : targets == 3 ? touch<3, true> : touch<4, true>)(parts, count, threads, zero);
 }

@@ -18,7 +18,7 @@ _PART = 1 << 16
 
 
 def read_and_write(opt: og.Optimizer, grads: list[Any], trial: bool) -> Step:
-    """For an optimizer of float32 arrays that has made its one or two state arrays. A trial reads all first."""
+    """For an optimizer of float32 arrays that has made up to three state arrays. A trial reads all first."""
     loop = library(inlined("host/threads.cuh") + Path(__file__).with_suffix(".cpp").read_text()).ceiling
     rows = []
     for grad, param, state in zip(grads, opt.param_groups[0]["params"], opt.state.values(), strict=True):

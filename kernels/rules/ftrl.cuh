@@ -1,26 +1,28 @@
 // FTRL-Proximal (McMahan et al., 2013). It returns the new weight, so that zeros are exact.
 template <class T, bool kRoot>  // whether lr_power is -0.5
 struct FTRL {
+  T moves;  // 0 at a learning rate of 0, by which the formula would divide. Nothing changes then
   T per_lr, exponent, shrinkage, l1, offset;
 
   template <class Options>
   INLINE void prepare(const Options& options, Tick tick) {
-    per_lr = tick.lr == 0 ? 0 : 1 / tick.lr;
+    const double inverse = tick.lr == 0 ? 0 : 1 / tick.lr;
+    moves = tick.lr != 0;
+    per_lr = inverse;
     exponent = -options.lr_power;
-    shrinkage = 2 * options.l2_shrinkage;
+    shrinkage = 2 * options.l2_shrinkage * moves;
     l1 = options.l1;
-    offset = (tick.lr == 0 ? 0 : options.beta / tick.lr) + 2 * options.l2;
+    offset = maximum(options.beta * inverse + 2 * options.l2, kLeastNormal<T>);  // An empty accumulator gives no 0/0.
   }
 
   INLINE T raised(T sum) const { return kRoot ? sqrt(sum) : power(sum, exponent); }
 
   INLINE T operator()(T grad, T weight, T& accumulator, T& linear) const {
-    const T sum = fma(grad, grad, accumulator), after = raised(sum);
-    const T z = linear + fma(shrinkage - (after - raised(accumulator)) * per_lr, weight, grad);
-    const T excess = clamp(z, -l1, l1) - z, next = excess / fma(after, per_lr, offset);
-    // The formula divides by the learning rate, so at 0 nothing changes.
-    accumulator = per_lr == 0 ? accumulator : sum;
-    linear = per_lr == 0 ? linear : z;
-    return per_lr == 0 ? weight : excess == 0 ? 0 : next;
+    const T taken = moves * grad, before = raised(accumulator);
+    accumulator = fma(taken, taken, accumulator);
+    const T after = raised(accumulator);
+    linear += fma(fma(before - after, per_lr, shrinkage), weight, taken);
+    const T lifted = linear < -l1 ? -l1 : linear, within = lifted > l1 ? l1 : lifted;
+    return moves ? (within - linear) / fma(after, per_lr, offset) : weight;
   }
 };

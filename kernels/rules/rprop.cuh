@@ -13,9 +13,12 @@ struct Rprop {
   }
 
   INLINE T operator()(T grad, T& prev, T& step_size) const {
-    const T agreement = sign(grad) * prev, size = step_size == 0 ? lr : step_size;
-    step_size = clamp(size * (agreement > 0 ? grow : agreement < 0 ? shrink : T(1)), least, most);
+    const T lift = 1 / sqrt(T(kLeastNormal<T>));  // so that the product of two small gradients is not 0
+    const T agreement = (lift * grad) * (lift * prev), size = step_size == 0 ? lr : step_size;
+    const T grown = agreement > 0 ? grow : 1, next = size * (agreement < 0 ? shrink : grown);
+    const T raised = next > least ? next : least;
+    step_size = raised < most ? raised : most;
     prev = agreement < 0 ? 0 : grad;
-    return step_size * sign(prev);
+    return abs(prev) > 0 ? with_sign_of(prev, step_size) : prev;
   }
 };

@@ -18,6 +18,7 @@ from ..source import KERNELS
 
 
 class Formula(NamedTuple):
+    moves: float
     per_lr: float
     exponent: float
     shrinkage: float
@@ -26,20 +27,20 @@ class Formula(NamedTuple):
 
     @classmethod
     def prepare(cls, options: Options, tick: Tick) -> Formula:
-        per_lr, offset = (1 / tick.lr, options.beta / tick.lr) if tick.lr else (0, 0)
-        return cls(per_lr, -options.lr_power, 2 * options.l2_shrinkage, options.l1, offset + 2 * options.l2)
+        moves, per_lr = (1, 1 / tick.lr) if tick.lr else (0, 0)
+        offset = max(options.beta * per_lr + 2 * options.l2, float(np.finfo(tick.dtype).tiny))
+        return cls(moves, per_lr, -options.lr_power, 2 * options.l2_shrinkage * moves, options.l1, offset)
 
     def apply(self, grad: Chunk, weight: Chunk, accumulator: Chunk, linear: Chunk, out: Chunk, spare: Chunk) -> None:
-        if not self.per_lr:  # The formula divides by the learning rate, so at 0 nothing changes.
+        if not self.moves:
             out[...] = weight
             return
         before = accumulator**self.exponent
         accumulator += np.multiply(grad, grad, out=spare)
         after = accumulator**self.exponent
-        linear += (self.shrinkage - (after - before) * self.per_lr) * weight + grad
-        excess = np.subtract(np.clip(linear, -self.l1, self.l1, out=spare), linear, out=spare)
-        np.divide(excess, after * self.per_lr + self.offset, out=out)
-        out[excess == 0] = 0
+        linear += ((before - after) * self.per_lr + self.shrinkage) * weight + grad
+        np.subtract(np.clip(linear, -self.l1, self.l1, out=out), linear, out=out)
+        out /= after * self.per_lr + self.offset
 
 
 def _check(options: Options) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 import optim_gpu as og
 from bench.harness import machine, measure, workloads
-from bench.scenarios import catalogue, contenders, habits, torch_habits
+from bench.scenarios import catalogue, contenders, habits, references, torch_habits
 from bench.scenarios.by_hand import CASES
 
 
@@ -45,6 +45,7 @@ def test_it_writes_a_table_json_and_a_chart(tmp_path):
         ("repeated rows", "SGD"),
         ("checkpoint", "Adam"),
         ("fitting", "Adam"),
+        *(("references, gpt2", rule) for rule in (*references.REFERENCES, "Muon")),
         *(("growth", growth) for growth in ("arrays", "elements", "groups added")),
         *(("habits", habit) for habit in habits.HABITS),
         *((f"function{habit}", rule) for habit in ("", ", new lr", ", new ema_decay") for rule in CASES),

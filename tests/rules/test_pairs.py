@@ -47,7 +47,7 @@ def placed(xp, values, layout):
     return Placed(xp, values, **how)
 
 
-@pytest.mark.parametrize(("case", "format", "options"), table())
+@pytest.mark.parametrize(("case", "format", "options"), list(table()))
 @pytest.mark.sampled("(rprop|adafactor|muon|prodigy).*-plain")
 def test_a_rule_follows_the_model(xp, case, format, options):
     (dtype, stored, share), (options, layout, grad_layout) = FORMATS[format], OPTIONS[options]
@@ -56,7 +56,7 @@ def test_a_rule_follows_the_model(xp, case, format, options):
     options, start = possible(case, options), (normal(rng, shape) / 2).astype(dtype)
     rates = {"rates": rng.uniform(0.5, 1, shape[1]).astype(real)} if options.pop("rates", False) else {}
     model, param = Model(case.but(**options, **rates), start), placed(xp, start, layout)
-    options |= possible(case, stored) | {"lr_mult": xp.array(x) for x in rates.values()}
+    options |= possible(case, stored) | ({"lr_mult": xp.array(rates["rates"])} if rates else {})
     opt = case.optimizer(param.array, **options, **{"ns_dtype": real} if case.rule == "Muon" else {})
     for step in range(STEPS + 1):
         values = ((normal(rng, shape) + 0.5) * options.get("grad_scale", 1)).astype(dtype)
