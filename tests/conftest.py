@@ -143,6 +143,23 @@ def trace(cupy):
 
 
 @pytest.fixture
+def capture(cupy):
+    """Records a call on the test's own stream, and returns the graph."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+
+        def record(call):
+            stream.begin_capture()
+            try:
+                call()
+            finally:
+                graph = stream.end_capture()
+            return graph
+
+        yield record
+        stream.synchronize()
+
+
+@pytest.fixture
 def two_gpus(cupy):
     if cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("needs two GPUs")

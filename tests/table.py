@@ -4,6 +4,7 @@ A row of CASES is enrolled in each test that takes `case`. One of PAIRED_CASES i
 compiles far fewer kernels. Both are tried against the manual's table of features.
 """
 
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -146,6 +147,26 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 #: Each rule with its defaults, for what does not depend on options.
 every_rule = pytest.mark.parametrize("case", [CASES[name] for name in CASES if "-" not in name], ids=lambda c: c.rule)
 every_paired_case = pytest.mark.parametrize("case", PAIRED_CASES.values(), ids=PAIRED_CASES.keys())
+
+
+def _features():
+    lines = (Path(__file__).parents[1] / "docs/choosing.md").read_text(encoding="utf-8").splitlines()
+    first = next(at for at, line in enumerate(lines) if line.startswith("| rule |"))
+    head, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in lines[first : lines.index("", first)])
+    return {name: {row[0]: {"yes": True, "no": False}[row[at]] for row in rows} for at, name in enumerate(head) if at}
+
+
+#: The manual's table: by feature and rule, whether it works or is refused.
+FEATURES = _features()
+
+
+def with_options(rule):
+    """A rule's last case, whose options are away from their defaults."""
+    return [case for case in (*CASES.values(), *PAIRED_CASES.values()) if case.rule == rule][-1]
+
+
+def each_claim(feature):
+    return pytest.mark.parametrize(("rule", "works"), FEATURES[feature].items(), ids=FEATURES[feature].keys())
 
 
 def halves(state):

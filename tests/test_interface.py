@@ -41,7 +41,7 @@ def _lines(label, thing):
         yield from (f"{label}.{each.name} = {each.value!r}" for each in thing)
     elif not issubclass(thing, Exception):
         yield from _parameters(label, thing.__new__ if issubclass(thing, tuple) else thing.__init__)
-    for name, member in vars(thing).items() if thing not in (og.Rule, og.State) else ():
+    for name, member in vars(thing).items() if thing not in (og.Rule, og.State, og.Sums, og.Transform) else ():
         if name == "step" and thing.__module__ == "optim_gpu.torch.rules":
             continue  # torch puts its hooks on each class that is used.
         if not name.startswith("_") and inspect.isfunction(member):
@@ -56,5 +56,6 @@ def test_the_interface_is_the_pinned_one(name):
         skip_without_mpi()
     module = pytest.importorskip(name, exc_type=ImportError)
     public = {key: getattr(module, key) for key in module.__all__ if key != "schedules"}
+    public = {key: x for key, x in public.items() if getattr(x, "__module__", "").startswith("optim_gpu")}
     found = {line for key, thing in public.items() for line in _lines(f"{name} {key}", thing)}
     assert found == {line for line in PINNED.read_text().splitlines() if line.startswith(f"{name} ")}

@@ -25,6 +25,7 @@ class Reference(NamedTuple):
     optax: str = ""  #: its name there, which for Adafactor has a somewhat different formula
     least_speed: float = 2.5  #: over the fastest eager form, on a CPU
     elementwise: bool = False
+    allowance: float = 1e-3  #: by which a step may differ from the eager one, as a share of its length
 
 
 REFERENCES = {
@@ -35,11 +36,12 @@ REFERENCES = {
     "FTRL": Reference(2, 28, elementwise=True),
     "LARS": Reference(3, 28, optax="lars"),
     "RowwiseAdagrad": Reference(3, 16, "torchrec.optim.rowwise_adagrad:RowWiseAdagrad"),
-    "Adafactor": Reference(6, 25, "torch.optim:Adafactor", "adafactor", least_speed=3),
+    # On a CPU, torch's float32 norm of GPT-2's largest array is 0.3% short.
+    "Adafactor": Reference(6, 25, "torch.optim:Adafactor", "adafactor", least_speed=3, allowance=1e-2),
     "Prodigy": Reference(4, 52, "prodigyopt:Prodigy", "prodigy", least_speed=3),
 }
-#: Its bytes are those around the products.
-MUON = Reference(0, 40, "torch.optim:Muon", least_speed=1)
+#: Its bytes are those around the products, which torch takes in bfloat16.
+MUON = Reference(0, 40, "torch.optim:Muon", least_speed=1, allowance=0.1)
 
 
 def muon_shapes(shapes: list[Shape], on_gpu: bool) -> list[Shape]:
@@ -63,7 +65,7 @@ def checked_contenders(rule: str, shapes: list[Shape], machine: Machine) -> dict
         other.step()
         _check(
             name,
-            0.1 if rule == "Muon" else 1e-3,
+            reference.allowance,
             [tensor_of(machine.torch, x) for x in start],
             tensors,
             params,

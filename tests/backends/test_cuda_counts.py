@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from bench.harness.workloads import elements, resnet50
+from bench.harness.workloads import elements, gpt2, resnet50
+from bench.scenarios.references import REFERENCES
 
 from ..support import ones
 from ..table import AROUND, every_case, every_rule
@@ -43,6 +44,32 @@ def test_a_bound_step_over_resnet50(cupy, trace, case):
     assert apply.name == f"og_{case.rule.lower()}_float32_dense"
     if case.rule == "Adam":
         assert apply.instructions <= 20 * elements(SHAPES)
+
+
+@pytest.mark.parametrize("rule", REFERENCES)
+def test_a_bound_step_of_the_other_rules_over_a_block_of_gpt2(cupy, trace, rule):
+    shapes = [(shape[0] // 6, shape[1]) if len(shape) > 1 else shape for shape in gpt2()[2:14]]
+    opt = getattr(og, rule)(arrays(cupy, shapes), grads=arrays(cupy, shapes))
+    opt.step()
+    with trace() as counts:
+        opt.step()
+    assert len(counts.launches) == REFERENCES[rule].launches
+    assert (counts.syncs, counts.modules_loaded, counts.uploads, counts.downloads, counts.allocated_bytes) == (0,) * 5
+    assert counts.bytes_moved == pytest.approx(REFERENCES[rule].least_bytes * elements(shapes), rel=0.1)
+    assert [launch.spilled_bytes for launch in counts.launches[1:]] == [0] * (len(counts.launches) - 1)
+    assert counts.launches[-1].main_loop.load <= 0.6
+
+
+def test_muons_launches_grow_with_the_shapes_and_not_with_the_arrays(cupy, trace):
+    def launches(shapes):
+        opt = og.Muon([{"params": each} for each in arrays(cupy, shapes)], grads=arrays(cupy, shapes))
+        opt.step()
+        with trace() as counts:
+            opt.step()
+        assert (counts.syncs, counts.downloads) == (0, 0)
+        return len(counts.launches)
+
+    assert launches([(8, 16)] * 2) == launches([(8, 16)] * 9) < launches([(8, 16), (16, 8)] * 2)
 
 
 @every_case

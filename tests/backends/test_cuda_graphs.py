@@ -9,23 +9,6 @@ from ..support import host, normal, ones
 from ..table import AROUND, every_rule
 
 
-@pytest.fixture
-def capture(cupy):
-    """Records a call on the test's own stream, and returns the graph."""
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-
-        def record(call):
-            stream.begin_capture()
-            try:
-                call()
-            finally:
-                graph = stream.end_capture()
-            return graph
-
-        yield record
-        stream.synchronize()
-
-
 def test_a_replay_reads_the_device_rate_and_advances_the_count(cupy, capture):
     param, lr = ones(cupy), cupy.array([0.1], "float32")
     opt = og.Adam(param, lr, grads=(grad := ones(cupy)))

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import optim_gpu.torch as ours
 
 from ..support import assert_close
+from ..table import each_claim, with_options
 from ..torch.support import flat
 
 RANK, COUNT, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.environ["SHARED_FOLDER"]
@@ -210,3 +211,45 @@ def test_what_cannot_be_sharded_is_refused(mesh):
         ours.Adam([w], process_group=dist.group.WORLD).step()
     with pytest.raises(ValueError, match="lr_mult: expected names"):
         ours.Adam([torch.ones(1)], lr_mult={0: 2}, process_group=dist.group.WORLD)
+
+
+@each_claim("FSDP2")
+def test_each_rule_equals_one_process_across_a_checkpoint_or_is_refused(rule, works, mesh):
+    options = {
+        "alpha" if name == "rho" and rule == "RMSprop" else name: x for name, x in with_options(rule).options.items()
+    }
+
+    def made():
+        fully_shard(model := network(), mesh=mesh)
+        return model, getattr(ours, rule)([x for x in model.parameters() if works or x.ndim == 2], **options)
+
+    if not works:
+        with pytest.raises(ValueError, match=f"{rule} needs whole matrices"):
+            train(*made(), [0])
+        return
+    train(*(first := made()), range(2))
+    dcp.save(_both(*first), checkpoint_id=(folder := f"{FOLDER}/each {rule}"))
+    dcp.load(saved := _both(*(second := made())), checkpoint_id=folder)
+    set_state_dict(*second, **saved)
+    train(*second, range(2, 4))
+    assert_trained_like_one_process(second[0], rule, options, 4)
+
+
+def test_a_combined_shares_its_norm_over_the_shards_and_resumes(mesh):
+    def made(model):
+        matrices, vectors = ([x for x in model.parameters() if x.ndim == ndim] for ndim in (2, 1))
+        return model, ours.Combined(ours.LARS(matrices, 10), ours.AdamW(vectors, 0.1, eps=0.1), clip_norm=0.1)
+
+    train(*(first := made(fully_shard(network(), mesh=mesh))), range(2))
+    dcp.save(_both(*first), checkpoint_id=(folder := f"{FOLDER}/combined"))
+    dcp.load(saved := _both(*(second := made(fully_shard(network(), mesh=mesh)))), checkpoint_id=folder)
+    set_state_dict(*second, **saved)
+    train(*second, range(2, 4))
+    train(*(plain := made(network())), range(4), range(COUNT))
+    assert_close(whole(second[0].parameters()), whole(plain[0].parameters()), 4)
+    assert float(second[1].grad_norm) == pytest.approx(float(plain[1].grad_norm), rel=1e-9)
+
+
+def test_prodigy_refuses_a_process_group(mesh):
+    with pytest.raises(ValueError, match=r"Prodigy sums over all parameters.*process_group"):
+        train(model := network(), ours.Prodigy(model.parameters(), process_group=dist.group.WORLD), [0])

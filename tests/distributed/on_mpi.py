@@ -13,7 +13,7 @@ from optim_gpu.arrays.dtypes import computed, named
 from optim_gpu.distributed import Sharded, exchange, ranks
 
 from ..support import assert_close, everything, host, normal
-from ..table import AROUND, CASES
+from ..table import AROUND, CASES, each_claim, with_options
 
 COMM = MPI.COMM_WORLD
 RANK, COUNT = COMM.rank, COMM.size
@@ -84,6 +84,23 @@ def test_it_equals_one_process_on_the_averaged_gradients(xp, name, scope):
     run(xp, params, range(4), sharded, plain := case.optimizer(twins := weights(xp)))
     assert_close(flat(params), flat(twins), 4)
     assert float(sharded.grad_norm) == pytest.approx(float(plain.grad_norm), rel=1e-12)
+    assert_same_everywhere(params)
+
+
+@each_claim("`Sharded`")
+@pytest.mark.sampled("Prodigy")
+def test_each_rule_equals_one_process_across_a_checkpoint_or_is_refused(xp, rule, works, path):
+    case, params = with_options(rule), weights(xp, "float64")
+    if not works:
+        with pytest.raises(ValueError, match=f"{rule} needs whole rows or matrices"):
+            Sharded(getattr(og, rule), params["table"][0], **case.options)
+        return
+    sharded = Sharded(getattr(og, rule), params, **case.options)
+    run(xp, params, range(2), sharded, plain := case.optimizer(twins := weights(xp, "float64")))
+    sharded.save(path)
+    (sharded := Sharded(getattr(og, rule), params, **case.options)).load(path)
+    run(xp, params, range(2, 4), sharded, plain)
+    assert_close(flat(params), flat(twins), 4)
     assert_same_everywhere(params)
 
 

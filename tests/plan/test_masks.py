@@ -54,7 +54,7 @@ def test_only_what_is_visible_is_stepped(xp, case):
     if case.elementwise:
         assert_like_a_dense_step(xp, case.optimizer, values, masks_of(70))
     else:
-        with pytest.raises(ValueError, match=r"LAMB takes whole arrays' norms; found Masked"):
+        with pytest.raises(ValueError, match=r"LAMB takes whole arrays; found Masked"):
             case.optimizer(xp.array(values)).step(og.Masked(xp.array(values), xp.ones(70, bool)))
 
 

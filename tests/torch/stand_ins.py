@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from optim_gpu.torch import changing, entries, state, tensors
+from optim_gpu.torch import changing, entries, global_state, state, tensors
 
 #: These read no values, and so need no copies, which a capture would refuse.
 LOOKS = {"__get__", "__set__", "stride", "numel", "element_size", "storage_offset", "untyped_storage", "record_stream"}
@@ -65,7 +65,7 @@ def install(cupy, monkeypatch):
         return mirror(torch.tensor(array.get()), lambda _: array.reshape(-1).view(np.uint8))
 
     monkeypatch.setattr(state, "empty", lambda layout: put(empty((*layout[:3], -1)), layout[3]))
-    for module in (changing, entries):
+    for module in (changing, entries, global_state):
         monkeypatch.setattr(module, "empty", state.empty)
     monkeypatch.setattr(tensors, "tensor_over", tensor_over)
     monkeypatch.setattr(Mirror, "is_cuda", True)

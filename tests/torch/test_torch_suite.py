@@ -4,12 +4,13 @@ import copy
 import re
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import optim_gpu.torch as ours
 
-from .support import assert_agree, in_torch, parameters, run
+from .support import IN_TORCH, assert_agree, flat, give_gradients, in_torch, parameters, run, weights
 
 pytest.importorskip("expecttest")
 from torch.testing._internal import common_optimizers as suite
@@ -35,13 +36,52 @@ def test_every_option_set_gives_torchs_result(name, dtype, device):
         assert_agree(opt, theirs, 7, "float32" if name == "NAdam" else None)  # torch's mu_product is a float32.
 
 
-@in_torch
+OTHERS = ["Rprop", "ASGD", "Adafactor", "Muon", "SparseAdam"]
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+def test_every_option_set_of_the_other_classes_gives_torchs_result(name, dtype, device):
+    if dtype.is_complex and not INFO[name].supports_complex:
+        with pytest.raises(RuntimeError, match="does not support complex"):
+            run(getattr(ours, name)(parameters(device, dtype, [(2, 2)])), steps=1)
+        return
+    inputs, shapes = (
+        INFO[name].optim_inputs_func(device="cuda", dtype=dtype),
+        [(5, 32), (33, 4), (7,)][: 3 - (name == "Muon")],
+    )
+    inputs += suite._get_optim_inputs_including_global_cliquey_kwargs(device, dtype, INFO[name], ("differentiable",))
+    for options in (each.kwargs for each in inputs):
+        opt = getattr(ours, name)(parameters(device, dtype, shapes), **copy.deepcopy(options))
+        plain = {
+            key: float(x) if key == "lr" else x for key, x in options.items() if key not in ("capturable", "foreach")
+        }
+        theirs, start = getattr(torch.optim, name)(parameters(device, dtype, shapes), **plain), flat(weights(opt))
+        for step in range(7):
+            for each in (opt, theirs):
+                give_gradients(each, step)
+                for param in weights(each) if name == "SparseAdam" else ():
+                    param.grad = param.grad.to_sparse()
+                each.step()
+        if name == "Muon":  # torch multiplies in bfloat16.
+            expected = flat(weights(theirs))
+            assert np.linalg.norm(flat(weights(opt)) - expected) < 0.03 * np.linalg.norm(expected - start)
+        else:
+            assert_agree(opt, theirs, 7, "float32" if name == "ASGD" else None)  # torch's eta is a float32.
+
+
+@pytest.mark.parametrize("name", [*IN_TORCH, *OTHERS])
 def test_every_error_input_is_refused_or_is_a_listed_difference(name):
     inputs = INFO[name].optim_error_inputs_func(device="cpu", dtype=torch.float32)
     assert len(inputs) > 5
     for each in inputs:
         given = each.optimizer_error_input
-        params = parameters("cpu") if given.params is None else given.params
+        params = parameters("cpu", shapes=[(2, 3)]) if given.params is None else given.params
+        if each.error_on == suite.OptimizerErrorEnum.STEP_ERROR:
+            opt = getattr(ours, name)(params, **given.kwargs)
+            with pytest.raises(each.error_type, match=each.error_regex):
+                opt.step()
+            continue
         if re.search(ACCEPTED, each.error_regex):
             run(opt := getattr(ours, name)(params, **given.kwargs), steps=1)
             assert opt.state[params[0]]["step"] == 1

@@ -1,0 +1,124 @@
+"""`Combined` against torch's own optimizers under `clip_grad_norm_`."""
+
+import copy
+
+import pytest
+import torch
+
+import optim_gpu.torch as ours
+
+from ..support import assert_close
+from .support import flat, give_gradients, parameters, run, through_a_file, weights
+
+SHAPES = [(5, 8), (8, 3), (7,)]
+
+
+def pair(module, params, **options):
+    return module.Adafactor(params[:2], 0.1, **options), module.Adam(params[2:], 0.1, eps=1, **options)
+
+
+def made(device, **options):
+    return ours.Combined(*pair(ours, parameters(device, shapes=SHAPES)), **options)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_under_a_scheduler_and_a_grad_scaler_it_clips_and_skips_as_one(device, fused):
+    params, twins = (parameters(device, shapes=SHAPES) for _ in range(2))
+    opt, theirs = ours.Combined(*pair(ours, params, fused=fused), clip_norm=1), pair(torch.optim, twins)
+    schedulers = [ours.lr_scheduler.ExponentialLR(each, 0.5) for each in (opt, *theirs)]
+    scaler = torch.amp.GradScaler(device, 4)
+    for step in range(4):
+        opt.zero_grad()
+        loss = sum((x**2).sum() * (torch.inf if step == 1 and x.ndim == 1 else 1) for x in params)
+        scaler.scale(loss).backward()
+        scaler.step(opt), scaler.update()
+        if step != 1:
+            for twin in twins:
+                twin.grad = 2 * twin.detach()
+            assert float(opt.grad_norm) == pytest.approx(float(torch.nn.utils.clip_grad_norm_(twins, 1)))
+            for each in theirs:
+                each.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert scaler.get_scale() == 2
+    assert_close(flat(params), flat(twins), 3)
+
+
+def test_its_checkpoint_has_torchs_form_and_resumes_to_the_bit(device):
+    run(opt := made(device, clip_norm=1), steps=2)
+    saved = through_a_file(opt.state_dict())
+    assert ([*saved["state"]], [group["params"] for group in saved["param_groups"]]) == ([0, 1, 2], [[0, 1], [2]])
+    resumed = ours.Combined(*pair(ours, copy.deepcopy(weights(opt))))
+    resumed.load_state_dict(saved)
+    run(opt, resumed, copied := copy.deepcopy(opt), steps=range(2, 4))
+    assert flat(weights(opt)).tolist() == flat(weights(resumed)).tolist() == flat(weights(copied)).tolist()
+    assert resumed.clip_norm == 1
+    assert resumed.param_groups[1] is resumed.optimizers[1].param_groups[0]
+    assert [int(entry["step"]) for entry in resumed.state.values()] == [4] * 3
+
+
+def test_a_checkpoint_that_the_last_optimizer_refuses_changes_none(device):
+    run(saved := made(device), steps=1)
+    (broken := saved.state_dict())["state"][2]["exp_avg"] = torch.zeros(2)
+    with pytest.raises(ValueError, match=r"optimizers\[1\]: exp_avg"):
+        (opt := made(device)).load_state_dict(broken)
+    assert not opt.state
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1}])
+def test_a_parameter_that_the_last_optimizer_refuses_changes_none(device, options):
+    good, bad = torch.ones(2, device=device), torch.ones(2, 2, dtype=torch.complex64, device=device)
+    give_gradients(opt := ours.Combined(ours.SGD([good]), ours.Muon([bad]), **options), 0)
+    with pytest.raises(RuntimeError, match="complex"):
+        opt.step()
+    assert good.tolist() == [1, 1]
+
+
+def test_closures_hooks_masks_and_modes_reach_the_optimizers(device):
+    x, y = (torch.zeros(2, device=device) for _ in range(2))
+    opt, calls = ours.Combined(ours.SGD([x], 1), ours.ScheduleFreeAdamW([y], 1)), []
+    opt.register_step_post_hook(lambda *_: calls.append("step"))
+    opt.register_state_dict_post_hook(lambda *_: calls.append("saved"))
+    x.grad, y.grad = torch.ones_like(x), torch.ones_like(y)
+    for _ in range(2):
+        assert opt.step(lambda: 7, masks={x: torch.tensor([True, False], device=device)}) == 7
+    with opt.averaged():
+        average = y.tolist()
+    opt.eval(), opt.state_dict()
+    assert (x.tolist(), y.tolist(), calls) == ([-2, 0], average, ["step", "step", "saved"])
+    with pytest.raises(RuntimeError, match=r"train\(\)"):
+        opt.step()
+    opt.train()
+    assert (x.tolist(), y.tolist(), average) == ([-2, 0], pytest.approx([-1.55] * 2), pytest.approx([-1.5] * 2))
+
+
+def test_what_it_refuses():
+    p, q = torch.ones(2), torch.ones(2)
+    opt = ours.Combined(first := ours.SGD([p]), ours.SGD([q]), clip_norm=1)
+    for message, call in [
+        ("found torch.optim", lambda: ours.Combined(torch.optim.SGD([p]))),
+        ("one in two", lambda: ours.Combined(ours.SGD([p]), ours.Adam([p]))),
+        ("as an option of Combined", lambda: ours.Combined(ours.SGD([p], clip_norm=2), clip_norm=1)),
+        ("clip_norm: expected a number > 0", lambda: setattr(opt, "clip_norm", -1)),
+        ("one of its optimizers", lambda: opt.add_param_group({"params": torch.ones(1)})),
+        ("step that instead", first.step),
+        ("clip_norm: expected 2 in all", lambda: (setattr(first, "clip_norm", 2), opt.step())),
+    ]:
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+            call()
+
+
+def test_on_the_cuda_backend_it_equals_the_host(put):
+    def made(params):
+        matrices = ours.Muon(params[:1], ns_dtype=torch.float32, ns_steps=1), ours.Adafactor(params[1:2])
+        return ours.Combined(*matrices, ours.Prodigy(params[2:], d0=0.1), clip_norm=1)
+
+    plain = made(twins := parameters("cpu", shapes=SHAPES))
+    opt = made(params := [put(twin, 0) for twin in twins])
+    for step in range(3):
+        give_gradients(plain, step)
+        for param, twin in zip(params, twins, strict=True):
+            param.grad = put(twin.grad, 0)
+        opt.step(), plain.step()
+    assert_close(flat(params), flat(twins), 3)
+    assert float(opt.param_groups[2]["k"]) == 3
