@@ -109,7 +109,8 @@ def check_transform(transform: Transform, options: Mapping[str, Option], clashin
     """`clashing` has what a rule with a transform cannot have, by name."""
     if not callable(transform.function):
         raise TypeError(f"transform: expected a function, found {type(transform.function).__name__}")
-    if transform.dtype and not (words := {*options[transform.dtype].words}) & {*REALS} == words != set():
+    words = options[transform.dtype].words if transform.dtype else REALS
+    if not words or any(word not in REALS for word in words):
         raise ValueError(f"transform: expected the option {transform.dtype} to take words out of {[*REALS]}")
     for name in (name for name, is_set in clashing.items() if is_set):
         raise ValueError(f"transform: expected None beside {name}")

@@ -132,6 +132,7 @@ class Rule:
         check_states(declared, self.all_options)
         self._take_states(declared)
         self._take_sums(sums, declared)
+        self.methods = self._methods()  #: those that the formulas need, beside their step
         named = [*transform.options, *filter(None, [transform.dtype])] if transform else []
         aliased = {*aliases.values()} - {"lr"}
         check_names(self.all_options, conventions, aliases=aliased, special=special, transform=named)
@@ -182,6 +183,13 @@ class Rule:
         self.needs_weights = bool(
             self.reads_weights or self.sets_weights or self.follows_weights or self.sums or self.takes_matrices
         )
+
+    def _methods(self) -> list[str]:
+        needed: dict[str, object] = {"margin_term": self.margins}
+        needed |= {f"update_{each.per}": True for each in self.margins}
+        needed |= {"terms": self.sums and not self.trial, "adapt": self.sums}
+        needed |= {"finish": self.transform, "follow": self.follows_weights}
+        return [name for name, is_needed in needed.items() if is_needed]
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -90,6 +91,19 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
     def state(self) -> MutableMapping[Tensor, Any]:
         return _States(self)
 
+    @state.setter
+    def state(self, entries: Mapping[Tensor, Any]) -> None:
+        parts: list[Any] = entries.parts if isinstance(entries, _States) else self._divided(entries)
+        for each, part in zip(self.optimizers, parts, strict=True):
+            each.state = part
+
+    def _divided(self, by_param: Mapping[Tensor, Any]) -> list[defaultdict[Tensor, Any]]:
+        """Each optimizer's share."""
+        parts: list[defaultdict[Tensor, Any]] = [defaultdict(dict) for _ in self.optimizers]
+        for param, value in by_param.items():
+            parts[self.optimizers.index(self._owner(param))][param] = value
+        return parts
+
     @property
     def clip_norm(self) -> float | None:
         return self.optimizers[0]._shared_options()["clip_norm"]  # type: ignore[no-any-return]
@@ -131,9 +145,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
             with torch.enable_grad():
                 loss = closure()
         self._check_agreement()
-        divided: list[dict[Tensor, Tensor]] = [{} for _ in self.optimizers]
-        for param, mask in (masks or {}).items():
-            divided[self.optimizers.index(self._owner(param))][param] = mask
+        divided = map(dict, self._divided(masks or {}))
         # GradScaler sets these for the length of a step.
         lent = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
         try:
@@ -255,6 +267,7 @@ class _States(MutableMapping[Tensor, Any]):
 
     def __init__(self, combined: Combined) -> None:
         self._combined = combined
+        self.parts = [each.state for each in combined.optimizers]  #: which assigning this to `state` puts back
 
     def __getitem__(self, param: Tensor) -> Any:
         try:

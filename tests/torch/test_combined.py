@@ -8,7 +8,7 @@ import torch
 import optim_gpu.torch as ours
 
 from ..support import assert_close
-from .support import flat, give_gradients, parameters, run, through_a_file, weights
+from .support import bits, flat, give_gradients, parameters, run, through_a_file, weights
 
 SHAPES = [(5, 8), (8, 3), (7,)]
 
@@ -122,3 +122,17 @@ def test_on_the_cuda_backend_it_equals_the_host(put):
         opt.step(), plain.step()
     assert_close(flat(params), flat(twins), 3)
     assert float(opt.param_groups[2]["k"]) == 3
+
+
+def test_its_state_may_be_swapped_out_and_back(device):
+    matrix, bias = parameters(device, shapes=[(2, 3), (3,)])
+    run(opt := ours.Combined(ours.Muon([matrix]), ours.AdamW([bias]), clip_norm=1), steps=2)
+    before, twin = bits(opt), copy.deepcopy(opt)
+    copies = {name: param.detach().clone() for name, param in (("matrix", matrix), ("bias", bias))}
+    with ours.swap_in_optimizer_params_and_state(opt, copies, copy.deepcopy(opt.state_dict())):
+        run(opt, twin, steps=[2])
+    assert bits(opt) == before
+    assert all(map(torch.equal, copies.values(), weights(twin)))
+    opt.state = {}
+    run(opt, steps=1)
+    assert [int(entry["step"]) for entry in opt.state.values()] == [1, 1]

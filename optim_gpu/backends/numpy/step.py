@@ -52,9 +52,12 @@ class Step(NamedTuple):
         """The rule advances `scalars`, which are 0-d float64 arrays, in place."""
         declared, sign = variant.rule, -1 if options.maximize else 1
         if declared.prepares_on_host:
-            rule = declared.formula.prepare(options, tick, *scalars)
+            rule = formula = declared.formula.prepare(options, tick, *scalars)
         else:
-            rule = _Plain(declared.formula(options, tick, *scalars), 1 + declared.reads_weights)
+            rule = _Plain(formula := declared.formula(options, tick, *scalars), 1 + declared.reads_weights)
+        for name in declared.methods:
+            if not hasattr(formula, name):
+                raise TypeError(f"formula: expected a class with the method {name}, which {declared.name} calls for")
         rate = 0 if declared.owns_weight_decay else options.weight_decay
         l2, decay = (0, tick.lr * rate) if options.decoupled_weight_decay else (rate, 0)
         if not variant.conditioned and not variant.has(variant.operands.average):
