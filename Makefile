@@ -8,7 +8,7 @@ CUDA ?= $(shell $(PYTHON) optim_gpu/driver.py)
 
 PY = $(VENV)/bin/python
 
-.PHONY: demo test bench lint integration sanitize gpu-check cupy
+.PHONY: demo test bench docs lint integration sanitize gpu-check cupy
 
 demo: $(VENV)/has-demo cupy
 	$(RUN) $(PY) examples/digits.py $(ARGS)
@@ -24,6 +24,12 @@ lint: $(VENV)/has-lint
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
 	$(VENV)/bin/lint-imports --no-cache
+
+# The site is build/site/index.html.
+docs: $(VENV)/has-docs
+	rm -rf build/pages && mkdir -p build/pages
+	tar -c --exclude=__pycache__ README.md docs examples bench/results kernels/rules optim_gpu/rules | tar -x -C build/pages
+	$(PY) -m mkdocs build --strict
 
 integration: $(VENV)/has-integration
 	$(PY) -m pytest -m integration tests/integration $(ARGS)

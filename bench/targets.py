@@ -39,7 +39,7 @@ class Target(NamedTuple):
 
 
 def targets(results: Results) -> list[Target]:
-    """Those that the results so far can answer. The GPU's are set for an H100 or H200."""
+    """The targets that the results so far can answer. The GPU's are set for an H100 or H200."""
     found = [*_host_targets(results.host_seconds)] if results.host_seconds else []
     if results.start_seconds:
         found.append(Target(f"{start.IMPORT}, ms", results.start_seconds[start.IMPORT] * 1e3, 50, at_most=True))

@@ -12,7 +12,7 @@ import optim_gpu as og
 
 
 class HandWrittenAdam:
-    """It takes only what gaussians.py and diffraction.py pass to `og.Adam`."""
+    """An Adam that takes only what gaussians.py and diffraction.py pass to `og.Adam`."""
 
     def __init__(self, params: dict[str, Any], lr: Any, *, lr_mult: Any, bounds: Any, complex_mode: str = "") -> None:
         self.params, self.lr, self.lr_mult, self.bounds, self.count = dict(params), lr, lr_mult, bounds, 0

@@ -97,7 +97,7 @@ class Combined:
         return list(map(engine_of, self._optimizers))
 
     def _keys(self) -> Keys:
-        """They are found anew after an optimizer has got other parameters."""
+        """All parameters' keys, which are collected again after an optimizer's parameters have changed."""
         if (known := [engine.updates for engine in self._engines]) != self._known:
             keys, places = Keys(), dict[Key, tuple[Optimizer, Key]]()
             for each in self._optimizers:
@@ -215,7 +215,7 @@ class Combined:
         file.write(path, combined.snapshot(engine_of(self._lead), self._engines, copy=False))
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
-        """Take up a file that `save` wrote, as `load_state_dict` would."""
+        """Restore a file that `save` wrote, as `load_state_dict` would."""
         with file.opened(path) as saved:
             return self._restore(saved, os.fspath(path), options, strict)
 
@@ -229,7 +229,7 @@ class Combined:
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
-        """Those of all the optimizers. To add one, call `add_param_group` on its optimizer."""
+        """The groups of all the optimizers. To add one, call `add_param_group` on its optimizer."""
         return tuple(group for each in self._optimizers for group in each.param_groups)
 
     @property

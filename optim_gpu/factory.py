@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from . import schedules
+from . import rules, schedules
 from .arrays.descriptors import Array
 from .engine.by_key import goes_by_key
 from .engine.groups import as_given
@@ -84,8 +84,9 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
 def _classes() -> dict[str, type[Optimizer]]:
     """A rule of the user's own also goes by its bare name, unless a built-in one has that."""
     built_in = set(map(squeezed, OptimizerType))
+    listed = {each.value: getattr(rules, each.value) for each in OptimizerType}
     bare = {each._rule.name: each for each in CLASSES.values() if squeezed(each._rule.name) not in built_in}
-    return {each.value: CLASSES[each] for each in OptimizerType} | CLASSES | bare
+    return listed | CLASSES | bare
 
 
 def _split(text: object) -> Pairs:

@@ -44,7 +44,7 @@ class ClassOptions(SharedOptions, total=False):
 
 
 class Optimizer:
-    """What `SGD`, `Adam` and the other classes share. Make one of those, or derive one with ``rule=``.
+    """The base class of `SGD`, `Adam` and the other optimizers. For a rule of your own, derive one with ``rule=``.
 
     An optimizer updates the arrays that it was given, in place. Threads that call `step` or
     `zero_grad` take turns. Nothing else is safe while another thread steps.
@@ -55,7 +55,7 @@ class Optimizer:
     ----------
     params
         An array, arrays in an iterable or a dict, which may be nested, (name, array) pairs, or a list of groups.
-        With ``[]``, the optimizer gets its groups later.
+        With ``[]``, groups are added later by `add_param_group`.
     lr
         The learning rate: a number, a schedule, or a one-element array on the parameters' device.
     grads
@@ -179,7 +179,7 @@ class Optimizer:
     def averaged(self) -> Iterator[None]:
         """Within ``with opt.averaged():``, the weights hold their average, and a step is refused.
 
-        That is the average of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
+        That is the EMA of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
         the weights are restored to the bit, also after an exception. That takes a copy of them meanwhile.
         """
         averaging.check_averaging([self._rule], averaging.has_ema(self._engine))
@@ -187,9 +187,9 @@ class Optimizer:
             yield
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
-        """A copy of a parameter's weights in the precision of its steps, with what compensated rounding has kept.
+        """Return a copy of a parameter's master weights: float32 for 16-bit weights, with their remainder added.
 
-        With a `name`, it is that state instead, which for int8 is decoded. It waits for the device.
+        With `name`, return that state instead, decoded if it is int8. Synchronizes with the GPU.
         """
         at = changing.position_of(self._engine, key)
         if name is not None:
@@ -201,7 +201,7 @@ class Optimizer:
     def config(self) -> dict[str, Any]:
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
 
-        A device rate or scale is given by its value. A schedule must be one of `og.schedules`.
+        A learning rate or scale that is an array is given by its value. A schedule must be one of `og.schedules`.
         """
         return configuration(self._engine)
 
@@ -212,10 +212,10 @@ class Optimizer:
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, options: bool = True, strict: bool = True
     ) -> list[Key] | None:
-        """Take up what `state_dict` gave. If it does not fit, raise ValueError and change nothing.
+        """Restore what `state_dict` returned. If it does not fit, raise ValueError and change nothing.
 
         State is copied into the arrays that exist, and reset where the checkpoint has none. A
-        schedule stays, and a rate or scale that is an array is written in place.
+        schedule stays, and an `lr` or scale that is an array is written in place.
 
         The saved options replace this optimizer's, with a warning if you chose others. With
         ``options=False`` they are ignored, and the state is converted to this optimizer's formats.
@@ -230,7 +230,7 @@ class Optimizer:
         file.write(path, snapshot(self._engine, copy=False))
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
-        """Take up a file that `save` wrote, as `load_state_dict` would."""
+        """Restore a file that `save` wrote, as `load_state_dict` would."""
         with file.opened(path) as saved:
             return restore(self._engine, saved, os.fspath(path), options, strict=strict)
 
@@ -246,7 +246,7 @@ class Optimizer:
 
     @property
     def lr(self) -> Rate:
-        """The first group's next rate, before `lr_mult`. Setting it sets every group's, and replaces a schedule."""
+        """The first group's next learning rate, before `lr_mult`. Setting it sets all groups', and ends a schedule."""
         return option(self._engine, "lr")
 
     @lr.setter

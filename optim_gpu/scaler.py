@@ -26,19 +26,19 @@ def _check_scale(name: str, scale: Any) -> float:
 class LossScaler:
     """A loss scale that one optimizer adapts on its device. Pass it as that optimizer's `grad_scale`.
 
-    Multiply the loss by `scale` before working out gradients. The optimizer divides them by it, and
+    Multiply the loss by `scale` before the backward pass. The optimizer divides them by it, and
     skips a step whose gradients hold inf or NaN.
 
     Parameters
     ----------
     scale
-        The first scale.
+        The initial scale.
     growth
         What the scale is multiplied by after `interval` steps in a row were not skipped.
     backoff
         What it is multiplied by when a step is skipped.
     interval
-        A number of steps.
+        The number of steps without a skip after which the scale grows.
 
     Notes
     -----

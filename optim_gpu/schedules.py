@@ -1,4 +1,4 @@
-"""Ready-made schedules for a class's `lr`, `momentum` and `weight_decay`.
+"""Ready-made schedules for a class's `lr`, or any other number among its options.
 
 A schedule is any function of the number of earlier `step` calls, skipped ones included.
 

@@ -14,17 +14,15 @@ def code_of(page):
 
 
 PAGES = [page for page in ("README.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))) if code_of(page)]
+TORCH_PAGES = ["docs/torch.md", "docs/libraries.md"]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if page not in ("docs/torch.md", "docs/distributed.md")],
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in (*TORCH_PAGES, "docs/distributed.md")])
 def test_the_code_in_the_manual_runs(xp, page, tmp_path, monkeypatch):
     """Its own assertions check the results."""
-    if "checkpoints" in page:
+    if ".safetensors" in code_of(page):
         pytest.importorskip("safetensors")
-    if "precision" in page:
+    if "ml_dtypes" in code_of(page):
         pytest.importorskip("ml_dtypes")
     monkeypatch.chdir(tmp_path)
     code = re.sub(r"import (numpy|cupy) as xp", f"import {xp.__name__} as xp", code_of(page))
@@ -33,14 +31,15 @@ def test_the_code_in_the_manual_runs(xp, page, tmp_path, monkeypatch):
     exec(code, {})
 
 
-def test_the_code_on_the_torch_page_runs():
+@pytest.mark.parametrize("page", TORCH_PAGES)
+def test_the_code_on_the_torch_pages_runs(page):
     pytest.importorskip("torch")
-    code = code_of("docs/torch.md")
+    code = code_of(page)
     assert "assert " in code
     exec(code, {})
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
 def test_the_manuals_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -49,3 +48,11 @@ def test_the_manuals_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("module", ["optim_gpu", "optim_gpu.torch"])
+def test_the_reference_lists_every_public_name(module):
+    listed = {line[4:] for page in ROOT.glob("docs/api/*.md") for line in page.read_text(encoding="utf-8").splitlines()}
+    found = pytest.importorskip(module)
+    ours = [name for name in found.__all__ if getattr(getattr(found, name), "__module__", "").startswith("optim_gpu")]
+    assert {f"{module}.{name}" for name in ours} - listed <= {"optim_gpu.OptimizerType"}

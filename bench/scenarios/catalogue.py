@@ -51,7 +51,7 @@ def caveats(machine: Machine, tiny: bool) -> list[str]:
 def measurements(
     machine: Machine, tiny: bool, rules: Sequence[str] = (), only: Sequence[str] = ()
 ) -> Iterator[Measurement]:
-    """Those of the given rules and workloads, or of all."""
+    """The measurements of the given rules and workloads, or of all."""
     others = [rule for rule in (*references.REFERENCES, "Muon") if rule in rules or not rules]
     rules = [rule for rule in CASES if rule in rules or not rules]
     only, effort = only or NAMES, TINY if tiny else ON_GPU if machine.on_gpu else ON_CPU

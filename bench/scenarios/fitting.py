@@ -44,7 +44,7 @@ KINDS = {
 
 
 def checked_step(xp: Any, name: str, values: Any) -> Step:
-    """It has bound gradients, and is checked by its first step."""
+    """A contender with bound gradients, which is checked by its first step."""
     grad, options, expected = KINDS[name].given(xp, values)
     param = xp.zeros_like(expected)
     step = og.Adam(param, LR, eps=_EPS, grads=grad, **options).step

@@ -21,7 +21,7 @@ Placing: TypeAlias = Callable[[Any, list[Any]], list[Any]]
 
 
 def matrices(gpt2: list[Shape]) -> list[Shape]:
-    """Those of one layer."""
+    """The shapes of one layer's matrices."""
     return [shape for shape in gpt2[:14] if shape[1:]][-4:]
 
 
@@ -72,7 +72,7 @@ LAYOUTS = {
 
 
 def checked_contenders(xp: Any, name: str, values: list[Any]) -> dict[str, Step]:
-    """Its first step must give the bits of arrays that lie plainly."""
+    """A contender whose first step must give the same bits as contiguous arrays do."""
     layout = LAYOUTS[name]
     (step, found), (plain, expected) = (each.step(xp, values) for each in (layout, Layout(layout.format)))
     step(), plain()

@@ -47,7 +47,7 @@ MUON = Reference(0, 40, "torch.optim:Muon", least_speed=1, allowance=0.1)
 def muon_shapes(shapes: list[Shape], on_gpu: bool) -> list[Shape]:
     """GPT-2's hidden matrices. A CPU takes those of four blocks, at a quarter of their width."""
     hidden = [shape for shape in shapes[2:] if len(shape) == 2] or shapes[:2]
-    return hidden if on_gpu else [(-(-rows // 4), -(-columns // 4)) for rows, columns in hidden[:16]]
+    return hidden if on_gpu else [tuple(-(-n // 4) for n in shape) for shape in hidden[:16]]
 
 
 def checked_contenders(rule: str, shapes: list[Shape], machine: Machine) -> dict[str, Step]:
@@ -117,7 +117,7 @@ def _check(name: str, share: float, start: list[Any], found: list[Any], expected
 
 
 def _compiled(name: str, params: list[Any], grads: list[Any]) -> Step:
-    """It overwrites the buffers of its weights and state, as a training step would. Its result is not checked."""
+    """A jitted optax step that reuses the buffers of its weights and state. Its result is not checked."""
     jax, optax = optional("jax"), optional("optax")
     opt = (getattr(optax, name, None) or getattr(optax.contrib, name))(1e-3)
     weights, given = ([jax.numpy.array(each) for each in arrays] for arrays in (params, grads))

@@ -27,7 +27,7 @@ _EPS = 1e-20
 
 
 def checked_contenders(tables: dict[str, int], tiny: bool, machine: Machine, values: Any) -> dict[str, Step]:
-    """Each is checked by its first step."""
+    """The contenders, each of which is checked by its first step."""
     xp = machine.xp
     steps: dict[str, Step] = {}
     for name, height in tables.items():

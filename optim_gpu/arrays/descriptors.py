@@ -39,8 +39,8 @@ class Rows:
     values
         A row for each index, on the same device: its shape is that of the indices, and then that of a row.
     unique
-        Promises valid and distinct indices, which saves a sort and a wait for the device. If the
-        promise is broken, invalid rows are passed over and repeated ones get an unspecified result.
+        Promises valid and distinct indices, which saves a sort and a GPU synchronization. If the
+        promise is broken, invalid rows are ignored and repeated ones get an unspecified result.
 
     Examples
     --------

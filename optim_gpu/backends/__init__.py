@@ -30,7 +30,7 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
 
 
 def for_copies(device: int) -> Backend:
-    """One that need not take any step, and so compiles nothing."""
+    """A backend that only allocates and copies, and so compiles nothing."""
     if device == HOST:
         return NumpyBackend(HOST)
     from .cuda.backend import CudaBackend

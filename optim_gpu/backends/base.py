@@ -163,8 +163,12 @@ class Backend(ABC):
 
     def stateless(self, plan: Plan) -> Call:
         """Return what steps any arrays of the plan's layouts, and keeps none of them."""
+        quick = None if TRANSFORM in plan.passes else self._stateless(plan)  # A transform needs stacks for each call.
+        return quick or partial(self._call, plan, partial(self.load, plan))
 
-        return partial(self._call, plan, partial(self.load, plan))
+    def _stateless(self, plan: Plan) -> Call | None:
+        """A quicker way than loading the plan at each call, if the backend has one."""
+        return None
 
     def _call(
         self,

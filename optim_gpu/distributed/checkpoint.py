@@ -50,7 +50,7 @@ def join(saved: dict[str, Any], rule: Rule, params: Mapping[Key, Divided], ranks
 
 
 def own_pieces(saved: Mapping[str, Any], rule: Rule, params: Mapping[Key, Divided], rank: int) -> dict[str, Any]:
-    """It checks the whole shapes, and leaves the rest to `restore`."""
+    """This rank's part of a whole checkpoint. Only the whole shapes are checked here, and the rest by `restore`."""
     described, state = dict(field(saved, "params", dict)), dict(field(saved, "state", dict))
     for key in [key for key in params if key in described and isinstance(state.get(key), Mapping)]:
         param, label = params[key], f"parameter {key!r}"

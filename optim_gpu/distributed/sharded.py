@@ -204,7 +204,7 @@ class Sharded:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """That of a plain optimizer, whole on every rank. `save` needs that much memory on one rank only."""
+        """A plain optimizer's `state_dict`, whole on every rank. `save` needs that much memory on one rank only."""
         with self._ranks.together():
             return self._joined(None)
 
@@ -221,7 +221,7 @@ class Sharded:
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, options: bool = True) -> None:
-        """Take up the state of a plain optimizer, or of any number of ranks. Each rank passes all of it."""
+        """Load the state of a plain optimizer, or of any number of ranks. Each rank passes all of it."""
         with self._ranks.together():
             self._restore(state_dict, "state_dict", options)
 
@@ -246,7 +246,7 @@ class Sharded:
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
-        """Edit them alike on every rank. Their `"params"` are this rank's pieces."""
+        """The groups, which every rank must edit alike. Their `"params"` are this rank's pieces."""
         return self._own.param_groups
 
     @property
@@ -265,7 +265,7 @@ class Sharded:
 
     @property
     def grad_norm(self) -> Array | None:
-        """That of the averaged gradients, on every rank."""
+        """The norm of the averaged gradients, on every rank."""
         return self._own.grad_norm
 
     @property

@@ -47,7 +47,7 @@ def averaged(engine: Engine) -> Iterator[None]:
 
 
 def _with_an_average(engine: Engine) -> list[int]:
-    """Those whose state a step has begun."""
+    """The positions of the parameters whose average a step has written."""
     params, store = engine.params, engine.state
     by_ema = {at for at in range(len(params.keys)) if params.group_at(at).switches.states[-1]}
     found = by_ema & store.arrays[AVERAGE.name].keys()

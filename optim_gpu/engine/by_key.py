@@ -85,7 +85,7 @@ def _checked_item(name: str, key: Key, item: Any) -> Any:
 
 
 class ByKey(NamedTuple):
-    """What the parts come to for a group's parameters."""
+    """The `lr_mult` and `bounds` of each of a group's parameters."""
 
     factors: dict[Key, float]
     limits: dict[Key, tuple[float, float]]  #: rounded inward to the parameter's dtype

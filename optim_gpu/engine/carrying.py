@@ -55,7 +55,7 @@ def checked_rows(rows: Any, old: tuple[int, ...], weights: Array, sources: bool)
 
 
 class Carrier(NamedTuple):
-    """For one parameter, whose weights are the new ones. `kept` has its state by name, and is edited."""
+    """Moves one parameter's state to its new weights. `kept` has that state by name, and is edited in place."""
 
     backend: Backend
     settings: Settings
@@ -95,9 +95,10 @@ class Carrier(NamedTuple):
         height = len(self.kept[name]) if self.kept[name].ndim else 0
         if fresh or (rows is not None and not height):
             for each, array in made.items():
-                self.backend.copy(array, self.weights) if each in self.settings.rule.copies else array.fill(
-                    self._start(each, ...)
-                )
+                if each in self.settings.rule.copies:
+                    self.backend.copy(array, self.weights)
+                else:
+                    array.fill(self._start(each, ...))
         elif rows is None:
             for each, array in made.items():
                 self.backend.copy(array, self.kept[each])

@@ -103,7 +103,7 @@ def reset(engine: Engine, key: Key | None, rows: Any) -> None:
             for name in kept:
                 store.start_again(name, at, settings, weights)
             store.unstarted.update([at] * (AVERAGE.name in kept))
-        if store.counts is not None:
+        if store.counts is not None and positions:
             store.counts[positions[0] : positions[-1] + 1] = 0
         if key is None and store.global_state is not None:
             store.start_global_state(params.groups[0].options)

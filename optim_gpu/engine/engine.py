@@ -32,7 +32,7 @@ from .updates import Updates
 
 
 class Engine:
-    """What it derives from the parameters is made at its first use, so that adding a group costs only that group."""
+    """Runs an optimizer's steps. Derived tables are made at first use, so adding a group costs only that group."""
 
     _bound: Descriptors  #: the bound gradients, as `_ready` or `_captured` steps them
 
@@ -71,7 +71,7 @@ class Engine:
 
     @cached_property
     def written(self) -> list[bool]:
-        """Whether each gradient is."""
+        """For each gradient, whether the step zeroes it."""
         return [group.switches.zero_grad for group in self.params.groups for _ in group.keys]
 
     @cached_property
@@ -92,7 +92,7 @@ class Engine:
 
     @property
     def grad_scale(self) -> float | Array | LossScaler | Schedule | None:
-        """As a constructor takes it."""
+        """The scale, schedule or scaler, as a constructor takes it."""
         store = self.state
         return (
             (store.scaler or store.scale_schedule or store.grad_scale) if self.params.common.switches.scaled else None
@@ -253,7 +253,7 @@ class Engine:
         self.params.edits.locked = True
 
     def record(self, given: Descriptors) -> object:
-        """Capture a step with these gradients and today's values in a CUDA graph. Return what the graph reads."""
+        """Capture a step with these gradients and the current values in a CUDA graph. Return what the graph reads."""
         self._check_capturable()
         if not all(rows.unique for rows in given.selections.values()):
             raise CaptureError("a step with an uncoalesced sparse gradient cannot be captured in a CUDA graph")

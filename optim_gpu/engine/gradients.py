@@ -14,7 +14,7 @@ from .parameters import Parameters
 
 
 class Gradients:
-    """Its methods take for each gradient whether it is `written`, and may begin at the parameter at `first`."""
+    """Describes and checks gradients. `written` says which a step zeroes, and `first` where in the list they begin."""
 
     def __init__(self, params: Parameters) -> None:
         self._params = params
@@ -27,7 +27,7 @@ class Gradients:
         return describe(grads, label, written.__getitem__, beside, len(grads))
 
     def track(self, tracker: Tracker, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
-        """The same, but quick for those that are like the last ones."""
+        """As `describe`, but quick for gradients that have the layouts of the last ones."""
 
         def closely(arrays: list[Array], positions: list[int]) -> Descriptors:
             label, beside = lambda n: self.label(positions[n]), self._params.arrays.owners[:1]

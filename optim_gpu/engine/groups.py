@@ -26,7 +26,7 @@ GLOBAL_CLIP_IN_GROUP = (
 
 
 class Checked(NamedTuple):
-    """What a group's view comes to."""
+    """The result of checking a group's dict."""
 
     settings: Settings
     lr: Rate
@@ -36,7 +36,7 @@ class Checked(NamedTuple):
 
 
 class Group:
-    """`view` is the caller's to edit. The other attributes hold what was last accepted."""
+    """A parameter group. `view` is the dict that the caller edits. The other attributes hold what was last accepted."""
 
     settings: Settings  #: from the last check of the whole group
     options: Options  #: those, with `lr` and with the numbers that have been overwritten since

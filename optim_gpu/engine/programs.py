@@ -19,7 +19,7 @@ class Loaded(NamedTuple):
 
 
 class Programs:
-    """It also keeps the plan before the current one, for gradients that alternate between two layouts."""
+    """The current loaded plan, and the one before it, for gradients that alternate between two layouts."""
 
     def __init__(self, backend: Backend, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._backend, self._targets, self._bookkeeping = backend, targets, bookkeeping

@@ -145,7 +145,7 @@ class StateStore(Mapping[Key, "ParamState"]):
         return array
 
     def still_unstarted(self, positions: Iterable[int]) -> list[int]:
-        """Those of these parameters whose average no step has written. If one is in doubt, it waits for the device."""
+        """The positions whose EMA no step has written yet. Synchronizes if one is in doubt."""
         if not (doubted := self.unstarted.intersection(positions)):
             return []
         used = self.backend.download(self.grow_counts())[:, USED]

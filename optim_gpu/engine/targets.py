@@ -57,7 +57,7 @@ class Targets:
         )
 
     def note_sound(self) -> None:
-        """Of host arrays that have just been checked."""
+        """Record the host arrays' addresses and layouts, which have just been checked."""
         self._scanned = self._scan()
 
     def have_moved(self, by_address: bool) -> bool:

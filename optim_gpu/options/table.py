@@ -156,7 +156,7 @@ SHARED = {
         turns_on=("conditioned",),
         doc="Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.",
     ),
-    "ema_decay": Option(None, or_none(fraction), doc='Keep a moving average of the weights, as the state ``"ema"``.'),
+    "ema_decay": Option(None, or_none(fraction), doc='Keep an EMA of the weights, as the state ``"ema"``.'),
     "lr_mult": Option(
         1.0, non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
     ),
@@ -197,7 +197,13 @@ SHARED = {
         doc="Change nothing in a step whose gradients hold inf or NaN.",
     ),
     "backend": _word(
-        None, "cuda", "native", "numpy", scope="outside", fixed=True, doc="By default it follows the arrays."
+        None,
+        "cuda",
+        "native",
+        "numpy",
+        scope="outside",
+        fixed=True,
+        doc="The backend. By default it follows the arrays.",
     ),
 }
 OUTSIDE_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "outside")
@@ -217,7 +223,7 @@ def shared_beside(own: Iterable[str]) -> dict[str, Option]:
 
 
 def later_shared() -> dict[str, Option]:
-    """Those that a rule may lack. A kernel reads each as `options.shared_<name>`, and NumPy by `Rule.shared_value`."""
+    """The shared options that a rule may lack. Kernels read `options.shared_<name>`, and NumPy `Rule.shared_value`."""
     return {name: each for name, each in shared_beside(()).items() if name not in _RESERVED}
 
 

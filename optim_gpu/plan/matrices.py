@@ -26,10 +26,10 @@ def stack_of(rule: Rule, shape: tuple[int, ...]) -> Stack:
 
 
 def averaged_axes(rule: Rule, per: str, ndim: int) -> range:
-    """Those along which a row's or a column's state has only one number."""
+    """The axes along which a row's or a column's state has only one number."""
     return _axes(rule, ndim)[per == "row"]
 
 
 def margin_shape(rule: Rule, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """It broadcasts to the parameter's."""
+    """The shape of row or column state, which broadcasts to the parameter's."""
     return tuple(1 if axis in averaged_axes(rule, per, len(shape)) else n for axis, n in enumerate(shape))

@@ -50,12 +50,12 @@ class Operands(tuple[Operand, ...]):
 
     @cached_property
     def margins(self) -> list[int]:
-        """Those of them that have a number for each row or column."""
+        """The rule's arrays that have a number for each row or column."""
         return [k for k in self.states if self[k].extent != "element"]
 
     @cached_property
     def compactable(self) -> list[int]:
-        """Those of them that `state_dtype` is about."""
+        """The rule's arrays that `state_dtype` applies to."""
         return [k for k in self.states if self[k].companion is not None]
 
     @cached_property

@@ -26,7 +26,7 @@ class Rule:
     name
         An identifier. Unless `struct` says otherwise, it names the struct too.
     lr
-        The default rate.
+        The default learning rate.
     cuda
         The struct's source, or a `pathlib.Path` to it. With None, the rule runs only in NumPy.
     options

@@ -1,27 +1,9 @@
 """The built-in rules, one to a file, and the list of them."""
 
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
-from .adadelta import Adadelta, adadelta_step
-from .adafactor import Adafactor, adafactor_step
-from .adagrad import Adagrad, adagrad_step
-from .adam import Adam, AdamW, adam_step, adamw_step
-from .adamax import Adamax, adamax_step
-from .ademamix import AdEMAMix, ademamix_step
-from .asgd import ASGD, asgd_step
-from .ftrl import FTRL, ftrl_step
-from .lamb import LAMB, lamb_step
-from .lars import LARS, lars_step
-from .lion import Lion, lion_step
-from .muon import Muon, muon_step
-from .nadam import NAdam, nadam_step
-from .prodigy import Prodigy
-from .radam import RAdam, radam_step
-from .rmsprop import RMSprop, rmsprop_step
-from .rowwiseadagrad import RowwiseAdagrad, rowwiseadagrad_step
-from .rprop import Rprop, rprop_step
-from .schedulefree import ScheduleFreeAdamW, schedulefreeadamw_step
-from .sgd import SGD, sgd_step
+from ..lazy import lazy_exports
 
 __all__ = [
     "ASGD",
@@ -93,3 +75,34 @@ class OptimizerType(StrEnum):
     FTRL = "FTRL"
     ROWWISEADAGRAD = "RowwiseAdagrad"
     LARS = "LARS"
+
+
+def _file_of(name: str) -> str:
+    """A rule's class and function stand in the file of its name, with two exceptions."""
+    rule = name.lower().removesuffix("_step")
+    return {"adamw": "adam", "schedulefreeadamw": "schedulefree"}.get(rule, rule)
+
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(__name__, {name: _file_of(name) for name in __all__})
+else:
+    from .adadelta import Adadelta, adadelta_step
+    from .adafactor import Adafactor, adafactor_step
+    from .adagrad import Adagrad, adagrad_step
+    from .adam import Adam, AdamW, adam_step, adamw_step
+    from .adamax import Adamax, adamax_step
+    from .ademamix import AdEMAMix, ademamix_step
+    from .asgd import ASGD, asgd_step
+    from .ftrl import FTRL, ftrl_step
+    from .lamb import LAMB, lamb_step
+    from .lars import LARS, lars_step
+    from .lion import Lion, lion_step
+    from .muon import Muon, muon_step
+    from .nadam import NAdam, nadam_step
+    from .prodigy import Prodigy
+    from .radam import RAdam, radam_step
+    from .rmsprop import RMSprop, rmsprop_step
+    from .rowwiseadagrad import RowwiseAdagrad, rowwiseadagrad_step
+    from .rprop import Rprop, rprop_step
+    from .schedulefree import ScheduleFreeAdamW, schedulefreeadamw_step
+    from .sgd import SGD, sgd_step

@@ -58,8 +58,6 @@ RULE = Rule(
 class Adadelta(Optimizer, rule=RULE):
     """Adadelta (Zeiler, 2012).
 
-    ::
-
         v ← rho·v + (1 − rho)·g²
         d = g·√(u + eps) / √(v + eps)
         u ← rho·u + (1 − rho)·d²
@@ -68,7 +66,7 @@ class Adadelta(Optimizer, rule=RULE):
     Parameters
     ----------
     rho
-        In [0, 1].
+        The decay rate of the moving averages, in [0, 1].
     eps
         Keeps the denominator above 0.
     params, lr, grads, **shared
@@ -76,8 +74,13 @@ class Adadelta(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``square_avg`` (v) and ``acc_delta`` (u). The rate stays out of u. TensorFlow and Keras
-    have the same formula, but default to a rate of 1e-3.
+    The state is ``square_avg`` (v) and ``acc_delta`` (u). The learning rate stays out of u.
+    TensorFlow and Keras have the same formula, but default to a learning rate of 1e-3.
+
+    References
+    ----------
+    ADADELTA: An Adaptive Learning Rate Method.
+    <https://arxiv.org/abs/1212.5701>
 
     Examples
     --------

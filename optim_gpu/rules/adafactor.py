@@ -83,8 +83,6 @@ RULE = Rule(
 class Adafactor(Optimizer, rule=RULE):
     """Adafactor (Shazeer and Stern, 2018): an adaptive rule that keeps only a row and a column for each matrix.
 
-    ::
-
         R ← ρ·R + (1 − ρ)·the row's mean of g²              ρ = 1 − t^beta2_decay
         C ← ρ·C + (1 − ρ)·the column's mean of g²
         V = R·C / max(mean R, ε₁)                           Below two axes: V ← ρ·V + (1 − ρ)·g²
@@ -109,6 +107,11 @@ class Adafactor(Optimizer, rule=RULE):
     -----
     The state is ``row_var`` (R) and ``col_var`` (C) for the last two axes, or ``variance`` (V) below two axes. The
     form is torch's.
+
+    References
+    ----------
+    Adafactor: Adaptive Learning Rates with Sublinear Memory Cost.
+    <https://arxiv.org/abs/1804.04235>
 
     Examples
     --------

@@ -62,8 +62,6 @@ RULE = Rule(
 class Adagrad(Optimizer, rule=RULE):
     """Adagrad (Duchi et al., 2011).
 
-    ::
-
         s ← s + g²
         p ← p − lr / (1 + (t − 1)·lr_decay) · g / (√s + eps)
 
@@ -82,8 +80,13 @@ class Adagrad(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``sum`` (s). The default form is torch's. Keras and optax have `eps_in_sqrt`, and start
+    The state is ``sum`` (s). The default formula is torch's. Keras and optax have `eps_in_sqrt`, and start
     s at 0.1.
+
+    References
+    ----------
+    Adaptive Subgradient Methods for Online Learning and Stochastic Optimization.
+    <https://jmlr.org/papers/v12/duchi11a.html>
 
     Examples
     --------

@@ -91,8 +91,6 @@ ADAMW = _adam(
 class Adam(Optimizer, rule=ADAM):
     """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018).
 
-    ::
-
         m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
         v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
         p ← p − (lr / c₁)·m / (√v / √c₂ + eps)
@@ -100,7 +98,7 @@ class Adam(Optimizer, rule=ADAM):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
     amsgrad
@@ -114,8 +112,13 @@ class Adam(Optimizer, rule=ADAM):
 
     Notes
     -----
-    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``max_exp_avg_sq``. The default form is that of
+    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``max_exp_avg_sq``. The default formula is that of
     torch and optax. TensorFlow and Keras have `eps_hat`.
+
+    References
+    ----------
+    Adam: A Method for Stochastic Optimization.
+    <https://arxiv.org/abs/1412.6980>
 
     Examples
     --------
@@ -179,6 +182,11 @@ class AdamW(Optimizer, rule=ADAMW):
 
     ``p ← p − (lr·weight_decay)·p`` comes before Adam's step. The arguments are those of `Adam`, but
     `weight_decay` defaults to 0.01 and `decoupled_weight_decay` to True.
+
+    References
+    ----------
+    Decoupled Weight Decay Regularization.
+    <https://arxiv.org/abs/1711.05101>
 
     Examples
     --------

@@ -53,8 +53,6 @@ RULE = Rule(
 class Adamax(Optimizer, rule=RULE):
     """Adamax (Kingma and Ba, 2015): Adam with a decaying maximum for the second moment.
 
-    ::
-
         m ← β₁·m + (1 − β₁)·g
         u ← max(β₂·u, |g| + eps)
         p ← p − lr / (1 − β₁ᵗ) · m / u
@@ -62,7 +60,7 @@ class Adamax(Optimizer, rule=RULE):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
     params, lr, grads, **shared
@@ -70,7 +68,12 @@ class Adamax(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``exp_avg`` (m) and ``exp_inf`` (u). The form is torch's.
+    The state is ``exp_avg`` (m) and ``exp_inf`` (u). The formula is torch's.
+
+    References
+    ----------
+    Adam: A Method for Stochastic Optimization, section 7.
+    <https://arxiv.org/abs/1412.6980>
 
     Examples
     --------

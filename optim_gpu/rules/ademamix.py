@@ -68,8 +68,6 @@ RULE = Rule(
 class AdEMAMix(Optimizer, rule=RULE):
     """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, much slower momentum.
 
-    ::
-
         m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
         v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
         s ← β₃·s + (1 − β₃)·g
@@ -92,8 +90,13 @@ class AdEMAMix(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``exp_avg_slow`` (s). The form is optax's, and the
+    The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``exp_avg_slow`` (s). The formula is optax's, and the
     warmups are the paper's. `weight_decay` is decoupled by default.
+
+    References
+    ----------
+    The AdEMAMix Optimizer: Better, Faster, Older.
+    <https://arxiv.org/abs/2409.03137>
 
     Examples
     --------

@@ -48,8 +48,6 @@ RULE = Rule(
 class ASGD(Optimizer, rule=RULE):
     """Averaged SGD (Polyak and Juditsky, 1992): SGD with a falling learning rate, and the mean of its weights.
 
-    ::
-
         p ← (1 − lambd·η)·p − η·g               η starts as lr, and w as 1
         a ← a + w·(p − a)
         η ← lr / (1 + lambd·lr·t)^alpha         w ← 1 / max(1, t − t0)
@@ -67,8 +65,12 @@ class ASGD(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``ax`` (a), and the numbers ``eta`` (η) and ``mu`` (w). The form is torch's, so a new
+    The state is ``ax`` (a), and the numbers ``eta`` (η) and ``mu`` (w). The formula is torch's, so a new
     learning rate takes effect one step later. ``with opt.averaged():`` puts ``ax`` into the weights.
+
+    References
+    ----------
+    Acceleration of Stochastic Approximation by Averaging.
 
     Examples
     --------

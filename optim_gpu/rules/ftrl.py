@@ -71,8 +71,6 @@ RULE = Rule(
 class FTRL(Optimizer, rule=RULE):
     """FTRL-Proximal (McMahan et al., 2013): an Adagrad for sparse models, whose L1 penalty gives exact zeros.
 
-    ::
-
         n′ = n + g²                             k = −lr_power
         z ← z + g + 2·l2_shrinkage·p − (n′ᵏ − nᵏ)·p / lr
         p ← (clamp(z, −l1, l1) − z) / ((n′ᵏ + beta) / lr + 2·l2)
@@ -95,8 +93,13 @@ class FTRL(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``accumulator`` (n) and ``linear`` (z). The form is Keras's, but a step at a learning rate of 0
+    The state is ``accumulator`` (n) and ``linear`` (z). The formula is Keras's, but a step at a learning rate of 0
     changes nothing. Each step sets the weights anew from the state, so `lr_mult` cannot be an array.
+
+    References
+    ----------
+    Ad Click Prediction: a View from the Trenches.
+    <https://research.google.com/pubs/archive/41159.pdf>
 
     Examples
     --------

@@ -79,8 +79,6 @@ RULE = Rule(
 class LAMB(Optimizer, rule=RULE):
     """LAMB (You et al., 2020): Adam, with each array's step scaled to its weights' norm.
 
-    ::
-
         m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
         v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
         u = (m / c₁) / (√(v / c₂) + eps) + weight_decay·p
@@ -89,7 +87,7 @@ class LAMB(Optimizer, rule=RULE):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
     params, lr, grads, **shared
@@ -97,8 +95,13 @@ class LAMB(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``exp_avg`` (m) and ``exp_avg_sq`` (v). The form is optax's. It refuses
-    `decoupled_weight_decay` and `Rows`.
+    The state is ``exp_avg`` (m) and ``exp_avg_sq`` (v). The formula is optax's. LAMB refuses
+    `decoupled_weight_decay`, `Rows` and `Masked`.
+
+    References
+    ----------
+    Large Batch Optimization for Deep Learning: Training BERT in 76 minutes.
+    <https://arxiv.org/abs/1904.00962>
 
     Examples
     --------

@@ -54,8 +54,6 @@ RULE = Rule(
 class LARS(Optimizer, rule=RULE):
     """LARS (You et al., 2017): SGD with momentum, with each array's gradient scaled to its weights' norm.
 
-    ::
-
         u = lr·g·trust_coefficient·‖p‖ / (‖g‖ + eps)        u = lr·g if either norm is 0.
         b ← momentum·b + u
         p ← p − b                                           With Nesterov's momentum: p − momentum·b − u
@@ -75,8 +73,13 @@ class LARS(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``momentum_buffer`` (b). The form is optax's, which has no default learning rate. g includes
+    The state is ``momentum_buffer`` (b). The formula is optax's, which has no default learning rate. g includes
     `weight_decay`. To leave biases unscaled, give them to `SGD` and join the two with `Combined`.
+
+    References
+    ----------
+    Large Batch Training of Convolutional Networks.
+    <https://arxiv.org/abs/1708.03888>
 
     Examples
     --------

@@ -54,15 +54,13 @@ RULE = Rule(
 class Lion(Optimizer, rule=RULE):
     """Lion (Chen et al., 2023): steps by the sign of the momentum.
 
-    ::
-
         p ← p − lr·(sign(β₁·m + (1 − β₁)·g) + weight_decay·p)
         m ← β₂·m + (1 − β₂)·g
 
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     params, lr, grads, **shared
         As for every `Optimizer`.
 
@@ -70,6 +68,11 @@ class Lion(Optimizer, rule=RULE):
     -----
     The state is ``exp_avg`` (m). As in optax, `weight_decay` defaults to 1e-3 and is decoupled. The sign of 0
     is 0, and that of NaN is NaN.
+
+    References
+    ----------
+    Symbolic Discovery of Optimization Algorithms.
+    <https://arxiv.org/abs/2302.06675>
 
     Examples
     --------

@@ -109,8 +109,6 @@ class Muon(Optimizer, rule=RULE):
 
     Give embeddings, biases and gains to another rule, such as `AdamW`, and join the two with `Combined`.
 
-    ::
-
         m ← μ·m + (1 − μ)·g
         X = (1 − μ)·g + μ·m, or m without Nesterov's momentum       X ← X / max(‖X‖, eps)
         ns_steps times: A = X·Xᵀ, and X ← a·X + (b·A + c·A²)·X
@@ -134,9 +132,14 @@ class Muon(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``momentum_buffer`` (m). The form is torch's, with a decoupled `weight_decay` of 0.1. Parameters
+    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. Parameters
     have two axes. The products are the array library's, one for all matrices of a shape, and a step keeps room for
     each matrix in `ns_dtype`. CuPy needs cuBLAS for them, and a CUDA graph cannot capture that.
+
+    References
+    ----------
+    Muon: An optimizer for hidden layers in neural networks.
+    <https://kellerjordan.github.io/posts/muon/>
 
     Examples
     --------

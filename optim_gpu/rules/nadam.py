@@ -63,8 +63,6 @@ RULE = Rule(
 class NAdam(Optimizer, rule=RULE):
     """NAdam (Dozat, 2016): Adam with Nesterov's momentum.
 
-    ::
-
         m ← β₁·m + (1 − β₁)·g                   μₜ = β₁·(1 − 0.96^(t·momentum_decay) / 2)
         v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
         P ← P·μₜ
@@ -73,7 +71,7 @@ class NAdam(Optimizer, rule=RULE):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
     momentum_decay
@@ -84,7 +82,12 @@ class NAdam(Optimizer, rule=RULE):
     Notes
     -----
     The state is ``exp_avg`` (m), ``exp_avg_sq`` (v) and ``mu_product`` (P), which is one number and starts
-    at 1. The form is torch's, but P is kept in float64, where torch has float32.
+    at 1. The formula is torch's, but P is kept in float64, where torch has float32.
+
+    References
+    ----------
+    Incorporating Nesterov Momentum into Adam.
+    <https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ>
 
     Examples
     --------

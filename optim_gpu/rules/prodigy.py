@@ -94,8 +94,6 @@ RULE = Rule(
 class Prodigy(Optimizer, rule=RULE):
     """Prodigy (Mishchenko and Defazio, 2024): Adam that finds its own learning rate. Leave `lr` at 1.
 
-    ::
-
         γ = d·lr                                With bias_correction: times √(1 − β₂ᵏ) / (1 − β₁ᵏ)
         m ← β₁·m + (1 − β₁)·d·g
         v ← β₂·v + (1 − β₂)·(d·g)²
@@ -108,7 +106,7 @@ class Prodigy(Optimizer, rule=RULE):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     beta3
         The decay of N and s. None is √β₂.
     eps
@@ -130,9 +128,14 @@ class Prodigy(Optimizer, rule=RULE):
     -----
     The state is ``exp_avg`` (m), ``exp_avg_sq`` (v), ``s`` and ``p0``, the first weights. All parameters share the
     numbers ``d``, ``d_max`` (D), ``d_numerator`` (N) and ``k``, which follow the first group's options and stay on
-    the device. The form is prodigyopt's: while Σ|s| is 0 the weights and those numbers stay, and an array with a
+    the device. The formula is prodigyopt's: while Σ|s| is 0 the weights and those numbers stay, and an array with a
     learning rate of 0 keeps its state. At β₁ = 0, prodigyopt puts the new d into m, and this keeps the
     formula. There is no step function, since state is shared.
+
+    References
+    ----------
+    Prodigy: An Expeditiously Adaptive Parameter-Free Learner.
+    <https://arxiv.org/abs/2306.06101>
 
     Examples
     --------

@@ -59,8 +59,6 @@ RULE = Rule(
 class RAdam(Optimizer, rule=RULE):
     """RAdam (Liu et al., 2020): Adam that damps its early steps, in place of a warm-up.
 
-    ::
-
         m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
         v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
         R = 2 / (1 − β₂) − 1                    r = R − 2t·β₂ᵗ / c₂
@@ -70,7 +68,7 @@ class RAdam(Optimizer, rule=RULE):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
     params, lr, grads, **shared
@@ -78,7 +76,12 @@ class RAdam(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``exp_avg`` (m) and ``exp_avg_sq`` (v). The form is torch's.
+    The state is ``exp_avg`` (m) and ``exp_avg_sq`` (v). The formula is torch's.
+
+    References
+    ----------
+    On the Variance of the Adaptive Learning Rate and Beyond.
+    <https://arxiv.org/abs/1908.03265>
 
     Examples
     --------

@@ -96,8 +96,6 @@ RULE = Rule(
 class RMSprop(Optimizer, rule=RULE):
     """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013).
 
-    ::
-
         v ← rho·v + (1 − rho)·g²
         b ← momentum·b + g / (√v + eps)
         p ← p − lr·b
@@ -105,7 +103,7 @@ class RMSprop(Optimizer, rule=RULE):
     Parameters
     ----------
     rho
-        In [0, 1]. torch calls it ``alpha``.
+        The decay rate of the moving averages, in [0, 1]. torch calls it ``alpha``.
     eps
         Keeps the denominator above 0.
     momentum
@@ -123,8 +121,13 @@ class RMSprop(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``square_avg`` (v), ``momentum_buffer`` (b) and ``grad_avg`` (a). The default form is
+    The state is ``square_avg`` (v), ``momentum_buffer`` (b) and ``grad_avg`` (a). The default formula is
     torch's. TensorFlow, Keras, optax and Caffe2 have both `eps_in_sqrt` and `lr_in_momentum`.
+
+    References
+    ----------
+    Neural Networks for Machine Learning, lecture 6.
+    <https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf>
 
     Examples
     --------

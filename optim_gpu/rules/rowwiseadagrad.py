@@ -50,8 +50,6 @@ RULE = Rule(
 class RowwiseAdagrad(Optimizer, rule=RULE):
     """Adagrad with one accumulator for each row, as FBGEMM and TorchRec use for embedding tables.
 
-    ::
-
         s ← s + the row's mean of g²
         p ← p − lr / (1 + (t − 1)·lr_decay) · g / (√s + eps)
 
@@ -67,6 +65,10 @@ class RowwiseAdagrad(Optimizer, rule=RULE):
     The state is ``sum`` (s), of shape (rows, 1). A row is all that lies under one index of the first axis, as for
     `Rows`, and ``sum`` has as many axes as its parameter. Coupled and decoupled `weight_decay` are FBGEMM's modes L2
     and DECOUPLE.
+
+    References
+    ----------
+    Software-Hardware Co-design for Fast and Scalable Training of Deep Learning Recommendation Models.
 
     Examples
     --------

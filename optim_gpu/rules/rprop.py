@@ -63,8 +63,6 @@ RULE = Rule(
 class Rprop(Optimizer, rule=RULE):
     """Rprop (Riedmiller and Braun, 1993): a step size for each weight, which grows while its gradient keeps its sign.
 
-    ::
-
         Δ ← clamp(Δ·η, *step_sizes)             η is etas[1] if g·prev > 0, etas[0] if g·prev < 0, else 1
         prev ← 0 if g·prev < 0, else g
         p ← p − Δ·sign(prev)
@@ -80,8 +78,12 @@ class Rprop(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``prev`` and ``step_size`` (Δ). The form is torch's. A step size of 0 has not begun, and takes
+    The state is ``prev`` and ``step_size`` (Δ). The formula is torch's. A step size of 0 has not begun, and takes
     the learning rate at its first step. Later learning rates do not reach it. Rprop is meant for full batches.
+
+    References
+    ----------
+    A Direct Adaptive Method for Faster Backpropagation Learning: The RPROP Algorithm.
 
     Examples
     --------

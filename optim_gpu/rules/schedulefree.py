@@ -72,8 +72,6 @@ class ScheduleFreeAdamW(Optimizer, rule=RULE):
 
     Evaluate and export the model inside ``with opt.averaged():``. Outside, the weights are where gradients are taken.
 
-    ::
-
         γ = lr·min(1, t / warmup_steps)         L ← max(L, γ)
         w = tʳ·L^weight_lr_power                W ← W + w, and c = w / W
         v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
@@ -84,7 +82,7 @@ class ScheduleFreeAdamW(Optimizer, rule=RULE):
     Parameters
     ----------
     betas
-        Each in [0, 1).
+        The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
     warmup_steps
@@ -97,8 +95,13 @@ class ScheduleFreeAdamW(Optimizer, rule=RULE):
     Notes
     -----
     The state is ``z``, which starts as the weights, ``exp_avg_sq`` (v), and the numbers ``lr_max`` (L) and
-    ``weight_sum`` (W). The form is that of the schedulefree package. It refuses `decoupled_weight_decay`, since its
+    ``weight_sum`` (W). The formula is that of the schedulefree package. It refuses `decoupled_weight_decay`, since its
     decay is its own, `bounds`, and an array as `lr_mult`.
+
+    References
+    ----------
+    The Road Less Scheduled.
+    <https://arxiv.org/abs/2405.15682>
 
     Examples
     --------

@@ -82,8 +82,6 @@ RULE = Rule(
 class SGD(Optimizer, rule=RULE):
     """Stochastic gradient descent, with momentum (Polyak, 1964; Sutskever et al., 2013).
 
-    ::
-
         b ← momentum·b + (1 − dampening)·g      but b ← g on the buffer's first use
         p ← p − lr·b
 
@@ -102,8 +100,13 @@ class SGD(Optimizer, rule=RULE):
 
     Notes
     -----
-    The state is ``momentum_buffer``. The default form is torch's. Keras, Caffe2 and SINGA keep the
-    rate in the buffer, which differs only when the rate changes.
+    The state is ``momentum_buffer``. The default formula is torch's. Keras, Caffe2 and SINGA keep the
+    learning rate in the buffer, which gives other results only when it changes.
+
+    References
+    ----------
+    On the importance of initialization and momentum in deep learning.
+    <https://proceedings.mlr.press/v28/sutskever13.pdf>
 
     Examples
     --------

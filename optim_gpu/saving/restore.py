@@ -112,7 +112,7 @@ class _State:
         self._names = [state[key].keys() - {"step"} for key in params.keys]
 
     def check_arrays(self, params: Parameters, groups: list[Any]) -> None:
-        """Their formats follow from the saved groups. A file's are read once here, for their checksums."""
+        """Check the arrays against the saved groups' formats. A file's arrays are read once here, for checksums."""
         for at, formats in enumerate(_saved_formats(params, groups)):
             key, found = params.keys[at], self._names[at]
             always = {*always_kept(params.common.rule, params.arrays.owners[at].shape)}

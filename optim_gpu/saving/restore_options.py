@@ -77,7 +77,7 @@ class SavedOptions:
         )
 
     def warnings(self, engine: Engine) -> Iterator[str]:
-        """It raises if a captured graph would ignore these options."""
+        """What to warn of. Raises if a captured graph would ignore these options."""
         if _replayed(self.params, self.scale) != _replayed(engine.params, engine.grad_scale):
             engine.params.edits.check()
         for what, names in (("a schedule or scaler", self._unlike - self._arrays), ("arrays", self._arrays)):

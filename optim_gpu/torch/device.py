@@ -76,7 +76,7 @@ class DeviceEngine:
         self.take_note()
 
     def _options(self, number: int, values: GroupValues) -> dict[str, Any]:
-        """A group's, as the engine takes them. `step` gives it a rate that is on a GPU."""
+        """A group's options as the engine takes them. A learning rate on a GPU is left to `step`."""
         own = {name: x for name, x in vars(values.settings.options).items() if name not in SAME_IN_ALL_GROUPS}
         if own["clip_scope"] == "global":
             del own["clip_norm"]
@@ -96,7 +96,7 @@ class DeviceEngine:
             self._engine.refresh()
 
     def take_note(self, new_copies: bool = False) -> None:
-        """Of where the state lies."""
+        """Record where the state tensors lie, to notice when they move."""
         store, self.store.entered = self.store, False
         if new_copies:
             store.place_counts()
@@ -118,7 +118,7 @@ class DeviceEngine:
         return True
 
     def step(self, grads: list[Any], given: StepInputs) -> object:
-        """In a capture, it returns what the graph reads."""
+        """Take a step. During a capture, return what the graph reads, which must stay alive."""
         if self.device == HOST:
             return self._step(grads, given, self._engine.step)
         with on_stream(self.device, cupy_memory) as stream:
@@ -163,7 +163,7 @@ class DeviceEngine:
 
 
 def _describe_weights(tensors: list[Tensor], positions: list[int]) -> Descriptors:
-    """One that a step cannot take counts as absent."""
+    """Describe weights. A tensor that a step cannot take counts as absent."""
     owners = [each if is_steppable(each) else None for each in tensors]
     layouts = [None if each is None else layout_of(each) for each in owners]
     return Descriptors(owners, layouts, [ABSENT if each is None else each.data_ptr() for each in owners])

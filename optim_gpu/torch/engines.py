@@ -133,7 +133,7 @@ class Engines:
             engine.take_note(new_copies=True)
 
     def step(self, params: list[Tensor], given: StepInputs) -> dict[object, object]:
-        """In a capture, it returns what the graph reads."""
+        """Step every engine. During a capture, return what the graph reads, which must stay alive."""
         grads, self.reporting = [param.grad for param in params], None
         if self._shared and any(is_capturing(engine.device) for engine in self._engines):
             raise CaptureError(

@@ -42,7 +42,7 @@ class GroupTracker:
 
 
 def _flattened(groups: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[Any]]:
-    """Their keys, with None after each group's, and their values."""
+    """The groups' keys, with None after each group's, and their values."""
     keys: list[Any] = []
     values: list[Any] = []
     for group in groups:

@@ -1,4 +1,4 @@
-"""The base of the torch optimizers. `param_groups` and `state` are the truth, and an engine is a cache of them."""
+"""The base of the torch optimizers. Everything lives in `param_groups` and `state`, and engines only cache them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..arrays.dtypes import computed
 from ..engine.averaging import check_averaging
 from ..engine.turns import alone_error
 from ..errors import AveragedError, FixedOptionError
-from ..formats.compensated import Compensated
-from ..formats.convert import decoded
 from ..options.attributes import assigned, ordinary_attribute
 from ..options.checks import non_negative
 from ..options.naming import no_option
@@ -24,11 +21,11 @@ from ..options.table import DEFAULT, SHARED, Key
 from ..plan.checks import check_param
 from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, Rule, check_rule
-from . import averaging, changing, saving, shards
+from . import averaging, changing, saving
 from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
-from .entries import ParamInfo, Records, UnsteppedEntry, conformed, drop_outgrown
+from .entries import ParamInfo, Records, UnsteppedEntry
 from .global_state import first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
@@ -46,23 +43,16 @@ from .options import (
     twice_multiplied,
     with_tensors,
 )
-from .saving import keys_of
+from .saving import infos_of, keys_of
+from .state import full_precision
 from .sums import DeviceSums
-from .tensors import check_readable, numpy_dtype, on_host, torch_dtype
 
 #: What only the constructor takes. A convention's defaults are in the groups by then.
 _FIXED = ("backend", "process_group", "convention")
 
 
-class _Loaded:
-    """Carries a parameter's state past torch's casts, which would give it all the parameter's dtype."""
-
-    def __init__(self, entry: dict[str, Any]) -> None:
-        self.entry = entry
-
-
 class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
-    """What the torch optimizers share. For a rule of your own, derive a class with ``rule=``.
+    """The base class of the torch optimizers. For a rule of your own, derive a class with ``rule=``.
 
     They take torch's arguments, and the options that `optim_gpu.Optimizer` lists. Schedules are left to
     `torch.optim.lr_scheduler`, and loss scalers to `torch.amp.GradScaler`.
@@ -165,7 +155,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise AveragedError.of(call)
 
     def _shared_options(self) -> dict[str, Any]:
-        """Those that a `Combined` has for all its optimizers. One that is off is None."""
+        """The options that a `Combined` has for all its optimizers. One that is off is None."""
         first = self.param_groups[0]
         limit = first.get("clip_norm") if first.get("clip_scope", "global") == "global" else None
         return {
@@ -209,7 +199,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             engines.edit(values, range(len(groups)) if edits is None else set().union(*edits.values()))
             return engines
         self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._joint)
-        return Engines(self._infos(groups, self.state), self.state, common, values, *more)
+        return Engines(infos_of(groups, self.state), self.state, common, values, *more)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -302,13 +292,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 error.args = (str(error).replace(f" {ours}: ", f" {theirs}: "),)
             raise
 
-    @staticmethod
-    def _infos(groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> list[ParamInfo]:
-        places = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
-        return [
-            ParamInfo(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)
-        ]
-
     @property
     def grad_norm(self) -> Tensor | None:
         """The norm of the last step's gradients, unscaled and before clipping: a 0-d float64 tensor.
@@ -347,7 +330,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within it, the weights hold their average, as in `optim_gpu.Optimizer.averaged`."""
+        """A context in which the weights hold their average, as in `optim_gpu.Optimizer.averaged`."""
         check_averaging([self._rule], any(group.get("ema_decay") is not None for group in self.param_groups))
         with self._averaged():
             yield
@@ -364,7 +347,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _with_settings(self) -> list[tuple[ParamInfo, Settings]]:
         values = self._check(self.param_groups)
-        return [(each, values[each.group].settings) for each in self._infos(self.param_groups, self.state)]
+        return [(each, values[each.group].settings) for each in infos_of(self.param_groups, self.state)]
 
     @contextmanager
     def _changing(self, call: str, param: Tensor | None) -> Iterator[list[tuple[ParamInfo, Settings]]]:
@@ -383,36 +366,25 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def full_precision(self, param: Tensor) -> Tensor:
         """A copy of a parameter in the precision of its steps, with what compensated rounding has kept."""
         self._check_is_ours(param)
-        weights, remainder = (shards.local(x) for x in (param.detach(), self.state.get(param, {}).get(REMAINDER)))
-        check_readable(weights, "param")
-        if remainder is None or weights.element_size() != 2 or remainder.shape[: weights.ndim] != weights.shape:
-            return param.detach().to(torch_dtype(computed(numpy_dtype(param.dtype))), copy=True)
-        check_readable(remainder, "the parameter's remainder")
-        joined = torch.from_numpy(decoded(Compensated(), on_host("weights", weights), on_host(REMAINDER, remainder)))
-        return shards.shard_of(joined.to(weights.device), param)
+        return full_precision(param, self.state.get(param, {}).get(REMAINDER))
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's own, it holds the live tensors, which later steps change."""
+        """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""
         with self._lock, self.register_state_dict_post_hook(type(self)._export, prepend=True):
             saved: dict[str, Any] = super().state_dict()
         return saved
 
     def _export(self, saved: dict[str, Any]) -> None:
-        state = saved["state"] = dict(saved["state"])
+        infos = infos_of(self.param_groups, self.state)
         saved["param_groups"] = saving.by_keys(saved["param_groups"], self.param_groups)
-        for number, info in enumerate(infos := self._infos(self.param_groups, self.state)):
-            if isinstance(entry := state.get(number), dict):
-                state[number] = entry = dict(entry)
-                drop_outgrown(self._rule, info._replace(entry=entry), self._records)
-            if isinstance(entry, dict) and "step" in entry:
-                state[number] = saving.exported(self._rule, info.param, entry, self._records, self._begun_by_a_step)
+        saved["state"] = saving.exported(self._rule, saved["state"], infos, self._records, self._begun_by_a_step)
         # A graph's replays must keep the new copies up too, and no step may come before them.
         if self._records.has_new_copies and self._engines:
             self._engines.place_counts([info.param for info in infos], self.state)
         self._records.has_new_copies = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take up a copy of ours or of torch's. Options that it lacks stay. If it does not fit, nothing changes."""
+        """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing."""
         self._check_not_averaged("load")
         staying = list(map(with_tensors, self.param_groups))  # The caller may go on editing those in place.
         with self.register_load_state_dict_pre_hook(Optimizer._checked), torch.no_grad():
@@ -429,15 +401,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         as_live = [
             group | with_tensors(own) | {"params": own["params"]} for group, own in zip(groups, live, strict=True)
         ]
-        values, state = self._check(as_live), dict(saved["state"])
-        numbers = (number for group in listed for number in group["params"])
-        for number, info in zip(numbers, self._infos(as_live, {}), strict=True):
-            if entry := state.get(number):
-                settings, own = values[info.group].settings, self.state.get(info.param, {})
-                saving.check_is_ours(settings, info := info._replace(entry=entry))
-                if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
-                    entry = conformed(settings, info, own, self._records)
-                state[number] = _Loaded(entry)
+        settings = [each.settings for each in self._check(as_live)]
+        state = saving.imported(saved, infos_of(as_live, self.state), settings, self._records)
         return {**saved, "state": state, "param_groups": groups}
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
@@ -455,5 +420,5 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._records, self._recorded = vars(self).get("_records") or Records(), vars(self).get("_recorded", {})
         self.state = defaultdict(UnsteppedEntry, self.state)
         for param, entry in self.state.items():
-            if isinstance(entry, _Loaded):
+            if isinstance(entry, saving.Loaded):
                 self.state[param] = entry.entry

@@ -178,7 +178,7 @@ def _as_array(part: Any) -> Any:
 
 
 def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str, Any]:
-    """Those of a group's options that have dicts by key, with other keys."""
+    """A group's options that have dicts by key, with each key replaced."""
 
     def change(part: Any) -> Any:
         return {new_key(key): item for key, item in part.items()} if isinstance(part, Mapping) else part
@@ -187,7 +187,7 @@ def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str
 
 
 def with_tensors(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a group's options that have a tensor with a number for each element."""
+    """A group's options that have a tensor with a number for each element."""
 
     def has_one(part: Any) -> bool:
         return (

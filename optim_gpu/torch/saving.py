@@ -16,12 +16,47 @@ from ..plan.operands import operands_of
 from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
-from .entries import CODES, ParamInfo, Records
+from .entries import CODES, ParamInfo, Records, conformed, drop_outgrown
 from .options import dicts_in, rekeyed
 from .tensors import is_plain, numpy_dtype, on_host
 
 
+class Loaded:
+    """Carries a parameter's state past torch's casts, which would give it all the parameter's dtype."""
+
+    def __init__(self, entry: dict[str, Any]) -> None:
+        self.entry = entry
+
+
+def imported(
+    saved: Mapping[str, Any], infos: Sequence[ParamInfo], settings: Sequence[Settings], records: Records
+) -> dict[Any, Any]:
+    """A `state_dict`'s state, checked and in the formats of each group's settings. `infos` have the live entries."""
+    state, numbers = dict(saved["state"]), (number for group in saved["param_groups"] for number in group["params"])
+    for number, live in zip(numbers, infos, strict=True):
+        if entry := state.get(number):
+            _check_is_ours(settings[live.group], info := live._replace(entry=entry))
+            if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
+                entry = conformed(settings[live.group], info, live.entry, records)
+            state[number] = Loaded(entry)
+    return state
+
+
 def exported(
+    rule: Rule, state: Mapping[Any, Any], infos: Sequence[ParamInfo], records: Records, begun_by_a_step: Collection[str]
+) -> dict[Any, Any]:
+    """The state of torch's own `state_dict`, in a form that other optimizers and checkpointers can take."""
+    saved = dict(state)
+    for number, info in enumerate(infos):
+        if isinstance(entry := saved.get(number), dict):
+            saved[number] = entry = dict(entry)
+            drop_outgrown(rule, info._replace(entry=entry), records)
+            if "step" in entry:
+                saved[number] = _exported_entry(rule, info.param, entry, records, begun_by_a_step)
+    return saved
+
+
+def _exported_entry(
     rule: Rule, param: Tensor, entry: Mapping[str, Any], records: Records, begun_by_a_step: Collection[str]
 ) -> dict[str, Any]:
     """An entry as `state_dict` gives it. Its tensors are all live, as torch's are, or else all copies."""
@@ -76,7 +111,7 @@ def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Ten
     return saved
 
 
-def check_is_ours(settings: Settings, info: ParamInfo) -> None:
+def _check_is_ours(settings: Settings, info: ParamInfo) -> None:
     """A saved entry of another rule is refused, since ours would silently start again."""
     rule, entry = settings.rule, info.entry
     switched = zip(rule.states, settings.switches.states, strict=False)
@@ -93,6 +128,11 @@ def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
     count = sum(len(group["params"]) for group in groups)
     names = [name for group in groups for name in group.get("param_names", ())]
     return names if len(names) == len({*names}) == count else [*range(count)]
+
+
+def infos_of(groups: Sequence[Mapping[str, Any]], state: Mapping[Tensor, Any]) -> list[ParamInfo]:
+    places = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
+    return [ParamInfo(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)]
 
 
 def with_fitting_names(

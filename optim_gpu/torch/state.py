@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import Array, Descriptors, Layout
-from ..arrays.dtypes import named
+from ..arrays.dtypes import computed, named
 from ..arrays.layouts import c_order
 from ..backends.base import USED, Backend, in_every_part
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import needed_names
+from ..formats.compensated import Compensated
+from ..formats.convert import decoded
 from ..options.checks import NUMBER_TYPES
 from ..plan.settings import Settings
-from ..rule import AVERAGE
+from ..rule import AVERAGE, REMAINDER
 from . import shards, tensors
 from .entries import ParamInfo, Records, as_entered, conformed, drop_outgrown, entered_layouts, paired
 from .options import GroupValues
@@ -25,7 +27,7 @@ from .tensors import device_number, empty, is_plain, numpy_dtype, state_view, to
 
 
 class TensorStore(StateStore):
-    """Its arrays are views of the entries' tensors. It enters those that it makes."""
+    """A store whose arrays are views of the tensors in `optimizer.state`, where it also puts new state."""
 
     exposed = False
 
@@ -109,6 +111,17 @@ class TensorStore(StateStore):
             self.place_counts()
         self.entered = True
         return used
+
+
+def full_precision(param: Tensor, remainder: Tensor | None) -> Tensor:
+    """A copy of the weights in the precision of their steps, with the remainder added if it still fits them."""
+    weights, remainder = shards.local(param.detach()), shards.local(remainder)
+    tensors.check_readable(weights, "param")
+    if remainder is None or weights.element_size() != 2 or remainder.shape[: weights.ndim] != weights.shape:
+        return param.detach().to(torch_dtype(computed(numpy_dtype(param.dtype))), copy=True)
+    tensors.check_readable(remainder, "the parameter's remainder")
+    joined = decoded(Compensated(), tensors.on_host("weights", weights), tensors.on_host(REMAINDER, remainder))
+    return shards.shard_of(torch.from_numpy(joined).to(weights.device), param)
 
 
 def cupy_memory(device: int, size: int) -> Any:

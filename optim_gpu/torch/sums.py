@@ -15,7 +15,7 @@ from . import shards, tensors
 
 
 class DeviceSums(Turns):
-    """Where the devices' steps share their totals, and those of the optimizers in a `Combined`."""
+    """Adds up the gradient sums of several devices, and of the optimizers in a `Combined`."""
 
     def __init__(self, process_group: Any) -> None:
         super().__init__()

@@ -17,7 +17,7 @@ from ...arrays.descriptors import Addresses, Array, Descriptors, Layout
 from ...arrays.dtypes import real_type
 from ...arrays.layouts import is_aligned
 from ...errors import CaptureError
-from ...plan.passes import APPLY, PREPARE, TRANSFORM
+from ...plan.passes import APPLY, PREPARE
 from ...plan.planner import Plan, Slot
 from ...plan.settings import StepValues
 from ...plan.values import Values
@@ -115,9 +115,7 @@ class CudaBackend(Backend):
     def get_ready_to_record(self) -> None:
         kernels.write_kernel().compile()
 
-    def stateless(self, plan: Plan) -> Call:
-        if TRANSFORM in plan.passes:  # Each call needs stacks of its own.
-            return super().stateless(plan)
+    def _stateless(self, plan: Plan) -> Call:
         launches = cache(lambda: Launches(plan))
         through_tables = partial(self._call, plan, lambda *bound: CudaProgram(launches(), *bound))
         for variant in plan.batches if plan.params == 1 and plan.passes == (PREPARE, APPLY) else ():

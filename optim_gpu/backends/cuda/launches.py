@@ -111,6 +111,6 @@ def _owners(blocks: Array) -> Array:
 
 
 def _numbered(blocks: Array) -> Array:
-    """The same, with each block's number among its slot's in the upper half."""
+    """As `_owners`, with each block's number among its slot's in the upper half."""
     owners = _owners(blocks)
     return owners | (np.arange(len(owners)) - (blocks.cumsum() - blocks)[owners]) << 32

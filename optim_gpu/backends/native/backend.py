@@ -35,7 +35,7 @@ _CODES = {each: code for code, each in enumerate(_COMPILED, 1)}
 
 
 class NativeBackend(NumpyBackend):
-    """Unless it is `required`, it becomes the NumPy backend when something cannot be built."""
+    """Steps through compiled C++. Unless `required`, it becomes the NumPy backend when something cannot be built."""
 
     name = "native"
 
@@ -48,11 +48,9 @@ class NativeBackend(NumpyBackend):
         program = self._attempt(lambda: NativeProgram(plan, bookkeeping, targets), plan)
         return program or super()._program(plan, targets, bookkeeping)
 
-    def stateless(self, plan: Plan) -> Call:
-        if passes.TRANSFORM in plan.passes:  # Each call needs stacks of its own.
-            return super().stateless(plan)
+    def _stateless(self, plan: Plan) -> Call | None:
         program = self._attempt(lambda: NativeProgram(plan, Bookkeeping(), Descriptors([], [], [])), plan)
-        return program.call if program else super().stateless(plan)
+        return program.call if program else None
 
     def _attempt(self, build: Callable[[], Any], plan: Plan | None = None) -> Any:
         global _warned
@@ -81,7 +79,7 @@ class _Runtime(NamedTuple):
 
 @cache
 def runtime() -> _Runtime:
-    """It brings the compiled scans too. Raises BuildError."""
+    """Load the library with the passes and threads, and install its scans. Raises BuildError."""
     loaded = library(f"#define OG_OBJECT_SIZE {object.__basicsize__}\n{inlined('host/passes.cuh', 'host/scan.cuh')}")
     scan.install(scan.Scans(*(builtin(loaded, name) for name in scan.Scans._fields)))
     part = ctypes.c_int64.in_dll(loaded, "og_part").value

@@ -70,7 +70,7 @@ def compiler(cxx: str) -> list[str]:
 
 
 def flags() -> list[str]:
-    """They name the CPU's features, unlike -march=native, so machines that share a cache get libraries of their own."""
+    """The compiler's flags. Unlike -march=native they name the CPU's features, so machines can share a cache."""
     chosen, features = _FLAGS.split(), getattr(sys.modules.get("numpy._core._multiarray_umath"), "__cpu_features__", {})
     for needed, more in _INSTRUCTION_SETS.items():
         if not all(map(features.get, needed)):

@@ -67,7 +67,7 @@ def _is_own_group(gid: int) -> bool:
 
 
 def _name(key: str, library: bytes) -> str:
-    """It holds a digest of the contents, because loading a truncated library can kill the process."""
+    """A library's file name, with a digest of its contents: loading a truncated library can kill the process."""
     return f"{key}-{hashlib.sha256(library).hexdigest()[:16]}.so"
 
 

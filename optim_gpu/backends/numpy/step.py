@@ -170,7 +170,7 @@ class Step(NamedTuple):
 
 
 def _states(variant: Variant, chunks: list[Any]) -> list[Any]:
-    """Those that the rule's step takes."""
+    """The state chunks that the rule's step takes."""
     return [chunks[k] for k in variant.operands.states if variant.operands[k].read]
 
 
