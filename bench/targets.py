@@ -103,7 +103,7 @@ def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
     if workload == "resnet50":
         if torch:
             yield speed(torch.contender, _OVER_TORCH_ON_CPU.get(rule, 1.15))
-        yield speed(ceiling.NAME, 0.9)
+        yield speed(ceiling.NAME, 0.95 if rule in ("SGD", "Adam") else 0.9)
         yield speed(TEXTBOOK, 1 if rule == "LAMB" else 1.8, NUMPY)
     elif workload == "small" and rule == "Adam" and torch:
         yield speed(torch.contender, 20)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .lazy import lazy_exports
+from .lazy import export_lazily
 from .rules import __all__ as __all__
 
 __version__ = "0.1.0"
@@ -22,7 +22,7 @@ _HOMES = {
 
 if not TYPE_CHECKING:
     __all__ = [*_HOMES, "schedules"]
-    __getattr__, __dir__ = lazy_exports(__name__, _HOMES)
+    export_lazily(__name__, _HOMES)
 else:
     from . import schedules as schedules
     from .arrays import Masked as Masked

@@ -14,10 +14,11 @@ from .arrays.descriptors import Array, describe_one, is_array
 from .engine import averaging
 from .engine.assignment import assign, option
 from .engine.engine import Engine
-from .engine.joint import Joint, check_apart, is_joined
+from .engine.joint import Joint, is_joined
+from .engine.joint_memory import Memory
 from .engine.parameters import Grads, Keys, check_keyed
 from .engine.state import ParamState
-from .engine.turns import check_agrees
+from .engine.turns import check_agrees, check_count_of
 from .errors import CaptureError
 from .optimizer import Optimizer, engine_of
 from .options.attributes import assigned, ordinary_attribute
@@ -70,12 +71,12 @@ class Combined:
             raise TypeError(f"optimizers: expected one or more such as og.AdamW(...), each an argument; found {found}")
         if len({*map(id, optimizers)}) < len(optimizers):
             raise ValueError("optimizers: expected each once, found one again")
+        check_count_of(optimizers)
         self._start(optimizers)
         shared = {"clip_norm": clip_norm, "skip_nonfinite": skip_nonfinite or isinstance(grad_scale, LossScaler)}
         for number, engine in enumerate(self._engines):
             engine.params.edits.check()
-            own = (engine.params.common.global_clip_norm, engine.skip_nonfinite, engine.grad_scale)
-            for name, value in zip(_OWN_OPTIONS, own, strict=True) if not is_joined(engine) else ():
+            for name, value in _shared_options(engine).items() if not is_joined(engine) else ():
                 check_agrees(
                     name, value, shared.get(name, grad_scale if type(value) is float else None), _label(number)
                 )
@@ -85,6 +86,7 @@ class Combined:
 
     def _start(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._joint, self._lock = tuple(optimizers), Joint(), RLock()
+        self._given: dict[int, dict[str, Any]] = {}  #: by optimizer: the shared options that it last got
         self._known: Sequence[object] = []  #: what `_keys` was made from
         self._keys()
 
@@ -105,7 +107,7 @@ class Combined:
                     if places.setdefault(key if isinstance(key, str) else len(places), (each, key))[0] is not each:
                         raise ValueError(f"params: expected each name once, found {key!r} in two of the optimizers")
             keys.add_keys(places)
-            check_apart(self._engines)
+            self._joint.memory = Memory(self._engines)
             self._known, self._found_keys, self._places = known, keys, places
         return self._found_keys
 
@@ -120,19 +122,18 @@ class Combined:
         limit, skips, scale = (option(lead, name) for name in _OWN_OPTIONS)
         scale = scale.scale if isinstance(scale, LossScaler) else scale
         self._joint.measured, self._joint.scaled = limit is not None or skips, scale is not None
-        for engine in (*self._engines, lead):
-            self._joint.join(engine)
-        for engine in self._engines:
-            if engine.params.common.global_clip_norm != limit:
-                self._check_scopes(limit)
-                assign(engine, "clip_norm", limit)
-            if engine.skip_nonfinite != skips:
-                assign(engine, "skip_nonfinite", skips)
+        self._joint.join(lead)
+        for number, engine in enumerate(self._engines):
             own = scale.item() if is_array(scale) and engine.backend.device != lead.backend.device else scale
-            if own is not engine.grad_scale and not (
-                type(own) is type(engine.grad_scale) is float and own == engine.grad_scale
-            ):
-                assign(engine, "grad_scale", own)
+            wanted, given = (limit, skips, own), self._given.get(number) if self._joint.has(engine) else None
+            self._joint.join(engine)
+            for (name, value), new in zip(_shared_options(engine).items(), wanted, strict=True):
+                if not _is_same(value, new):
+                    if given and not _is_same(value, given[name]):
+                        raise ValueError(f"{name}: expected it as an option of Combined, found it in {_label(number)}")
+                    self._check_scopes(new if name == "clip_norm" else None)
+                    assign(engine, name, new)
+            self._given[number] = _shared_options(engine)
 
     def _divided(self, grads: Grads | None) -> list[Sequence[Array] | None]:
         """Each optimizer's gradients."""
@@ -157,7 +158,7 @@ class Combined:
 
     def _take(self, engines: list[Engine], divided: list[Sequence[Array] | None], lead: Engine) -> None:
         """The lead comes last, since it changes the loss scale. It has a gradient if any other had."""
-        self._joint.run([partial(engine.step, grads) for engine, grads in zip(engines, divided, strict=True)])
+        self._joint.run([partial(_step, number, engine, divided[number]) for number, engine in enumerate(engines)])
         if self._joint.has_total:
             lead.step(None)
         elif not lead.backend.capturing():
@@ -176,6 +177,8 @@ class Combined:
     def replace(self, key: Key, new: Array, rows: Any = None, *, grad: Any = None) -> None:
         """As `Optimizer.replace`."""
         owner, own = self._owner(key)
+        if is_array(new):
+            Memory(self._engines, (engine_of(owner), engine_of(owner).params.positions[own], new))
         owner.replace(own, new, rows, grad=grad)
 
     def reset(self, key: Key | None = None, rows: Any = None) -> None:
@@ -222,6 +225,7 @@ class Combined:
     def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
         self._share_options()
         lacking = combined.restore(engine_of(self._lead), self._engines, saved, source, options, strict)
+        self._given.clear()
         self._share_options()
         reset = {(id(each), key) for each, keys in zip(self._optimizers, lacking, strict=True) for key in keys or ()}
         keys = self._keys().keys
@@ -289,13 +293,31 @@ class Combined:
         raise TypeError("Combined cannot be copied without its weights; use copy.deepcopy")
 
     def __getstate__(self) -> dict[str, Any]:
-        made_anew = ("_joint", "_lock", "_known", "_found_keys", "_places")
+        made_anew = ("_joint", "_lock", "_given", "_known", "_found_keys", "_places")
         return {name: value for name, value in vars(self).items() if name not in made_anew}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
         vars(self).update(pickled)
         self._start(self._optimizers)
         self._share_options()
+
+
+def _shared_options(engine: Engine) -> dict[str, Any]:
+    values = engine.params.common.global_clip_norm, engine.skip_nonfinite, engine.grad_scale
+    return dict(zip(_OWN_OPTIONS, values, strict=True))
+
+
+def _is_same(value: object, other: object) -> bool:
+    return value is other or (isinstance(value, float) and isinstance(other, int | float) and value == other)
+
+
+def _step(number: int, engine: Engine, grads: Sequence[Array] | None) -> None:
+    try:
+        engine.step(grads)
+    except (TypeError, ValueError) as error:
+        if not hasattr(error, "__notes__"):  # The later optimizers step from within this call.
+            error.add_note(f"This is about {_label(number)}, which counts its own parameters from 0.")
+        raise
 
 
 def _label(number: int) -> str:

@@ -213,3 +213,58 @@ def test_on_one_gpu_a_step_neither_waits_nor_allocates(cupy, trace):
     with trace() as counts:
         opt.step()
     assert (counts.syncs, counts.uploads, counts.allocated_bytes) == (0, 0, 0)
+
+
+def two_sgds(xp, **options):
+    a, b = xp.ones(2), xp.ones(2)
+    return a, b, [og.SGD({name: x}, lr=0.5, **options) for name, x in (("a", a), ("b", b))]
+
+
+@pytest.mark.parametrize(("name", "value"), [("clip_norm", 0.5), ("grad_scale", 4.0), ("skip_nonfinite", True)])
+def test_a_shared_option_that_one_optimizer_gets_later_is_not_dropped(xp, name, value):
+    a, b, members = two_sgds(xp)
+    opt = og.Combined(*members)
+    setattr(members[1], name, value)
+    with pytest.raises(ValueError, match=rf"{name}: expected it as an option of Combined, found it in optimizers\[1\]"):
+        opt.step([xp.ones(2), xp.ones(2)])
+    assert a.tolist() == b.tolist() == [1, 1]
+    setattr(opt, name, value)
+    opt.step([xp.ones(2), xp.ones(2)])
+    assert a.tolist() == b.tolist() != [1, 1]
+
+
+@pytest.mark.parametrize("shared", [{}, {"clip_norm": 9}])
+@pytest.mark.parametrize("zero_grad", [False, True])
+def test_gradients_may_not_overlap_what_another_optimizer_writes(xp, shared, zero_grad):
+    a, b, members = two_sgds(xp, zero_grad=zero_grad)
+    opt, x, y = og.Combined(*members, **shared), xp.zeros(2), xp.zeros(2)
+    opt.step([x, y])
+    for grads in [[b, y], [x, a], *[[x, x], [y, y]] * zero_grad]:
+        with pytest.raises(ValueError, match="expected memory of its own"):
+            opt.step(grads)
+    x += 1
+    opt.step([x, x + 0 if zero_grad else x])
+    assert a.tolist() == b.tolist() == [0.5, 0.5]
+
+
+def test_a_replacement_may_not_overlap_another_optimizers_weights(xp):
+    a, b, members = two_sgds(xp)
+    opt = og.Combined(*members)
+    with pytest.raises(ValueError, match=r"parameter 'a' of optimizers\[0\]: expected memory of its own"):
+        opt.replace("b", a[:1])
+    opt.replace("b", b[:1])
+    opt.step([xp.ones(2), xp.ones(1)])
+    assert b.tolist() == [0.5, 1]
+
+
+def test_an_error_says_whose_position_it_gives():
+    with pytest.raises(ValueError, match=r"(?s)parameter 0: expected shape.*optimizers\[1\]"):
+        og.Combined(og.SGD(np.ones(1)), og.SGD(np.ones(1))).step([np.ones(1), np.ones(2)])
+
+
+def test_the_most_optimizers_fit_pythons_stack():
+    members = [og.SGD(np.ones(1)) for _ in range(33)]
+    with pytest.raises(ValueError, match="at most 32"):
+        og.Combined(*members)
+    (opt := og.Combined(*members[1:], clip_norm=1)).step([np.ones(1)] * 32)
+    assert opt.grad_norm == 32**0.5

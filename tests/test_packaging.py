@@ -1,4 +1,4 @@
-"""Every way to install carries the CUDA source, and works away from the checkout."""
+"""Every way to install carries the CUDA source, and runs the README's example away from the checkout."""
 
 import os
 import shutil
@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from .test_manual import code_of
+
 ROOT = Path(__file__).resolve().parents[1]
-USE = """
-import sys, numpy as np, optim_gpu as og
+EXAMPLE = code_of("README.md").replace("import cupy as xp", "import numpy as xp")
+USE = f"""{EXAMPLE}
+import sys
 from optim_gpu.source import KERNELS
-og.sgd_step(w := np.ones(1), np.ones(1), lr=0.5)
-print(w[0], KERNELS, {"cupy", "torch"} & set(sys.modules), sep="\\n")
+print(round(float(w[0]), 4), KERNELS, {{"cupy", "torch"}} & set(sys.modules), sep="\\n")
 """
 
 
@@ -45,5 +47,5 @@ def test_an_installed_copy_is_whole(tmp_path, source):
     shipped = {path.relative_to(site / "optim_gpu") for path in site.rglob("*.cuh")}
     assert shipped == {path.relative_to(ROOT) for path in ROOT.glob("kernels/**/*.cuh")}
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert run(sys.executable, "-c", USE, **elsewhere).splitlines() == ["0.5", str(site / "optim_gpu/kernels"), "set()"]
+    assert run(sys.executable, "-c", USE, **elsewhere).splitlines() == ["0.9", str(site / "optim_gpu/kernels"), "set()"]
     assert "backend numpy: available" in run(sys.executable, "-m", "optim_gpu", **elsewhere)

@@ -268,3 +268,27 @@ def test_so_is_one_that_the_numpy_formula_lacks(declared, missing):
 def test_parts_that_do_not_go_together_are_refused(declared, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(formula=descend, **declared)
+
+
+def test_a_transform_is_tried_on_a_matrix_of_full_rank_before_anything_is_written():
+    def whiten(stack):
+        return np.linalg.solve(np.linalg.cholesky(stack @ stack.swapaxes(1, 2)), stack)
+
+    make(formula=Flipped, transform=og.Transform(whiten))(param := np.zeros((2, 4))).step(np.eye(2, 4))
+    assert (param == -np.eye(2, 4)).all()
+    opt = make(formula=Flipped, transform=og.Transform(lambda stack: stack.swapaxes(1, 2)))(param)
+    with pytest.raises(ValueError, match="keep the shape"):
+        opt.step(np.eye(2, 4))
+    assert opt.state[0]["step"] == 0
+
+
+def test_adapt_cannot_lose_a_write_to_an_arrays_own_number():
+    class Writing(Signed):
+        def __init__(self, options, tick, kept):
+            self.kept = kept
+
+        def adapt(self, total, count):
+            self.kept[...] = total
+
+    with pytest.raises(ValueError, match="read-only"):
+        make(formula=Writing, sums=og.Sums(2), states=[og.State("kept", per="array")])(np.ones(1)).step(np.ones(1))

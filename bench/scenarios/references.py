@@ -46,7 +46,7 @@ MUON = Reference(0, 40, "torch.optim:Muon", least_speed=1, allowance=0.1)
 
 def muon_shapes(shapes: list[Shape], on_gpu: bool) -> list[Shape]:
     """GPT-2's hidden matrices. A CPU takes those of four blocks, at a quarter of their width."""
-    hidden = [shape for shape in shapes[2:] if len(shape) == 2] or shapes[:2]
+    hidden: list[Shape] = [shape for shape in shapes[2:] if len(shape) == 2] or shapes[:2]
     return hidden if on_gpu else [tuple(-(-n // 4) for n in shape) for shape in hidden[:16]]
 
 

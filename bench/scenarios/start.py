@@ -18,6 +18,8 @@ import sys, time, numpy
 marks = [time.perf_counter()]
 import optim_gpu as og
 marks += [time.perf_counter()]
+og.Adam
+marks += [time.perf_counter()]
 xp = __import__(sys.argv[1])
 weights, grads = (list(xp.ones((int(sys.argv[2]), 4), "float32")) for _ in range(2))
 marks += [time.perf_counter()]
@@ -44,10 +46,11 @@ def seconds(machine: Machine, tiny: bool) -> dict[str, float]:
         cold, warm, large = ([run(arrays, cache) for cache in range(rounds)] for arrays in (1, 1, many))
     found = {
         IMPORT: [each[0] for each in warm + large],
-        "making an Adam and its first step, with an empty cache": [each[2] + each[3] for each in cold],
-        "the same with a filled cache": [each[2] + each[3] for each in warm],
-        f"making an Adam over {many:,} arrays": [each[2] for each in large],
-        "its first step": [each[3] for each in large],
-        "its third step": [each[5] for each in large],
+        "the first use of og.Adam, which imports the engine": [each[1] for each in warm + large],
+        "making an Adam and its first step, with an empty cache": [each[3] + each[4] for each in cold],
+        "the same with a filled cache": [each[3] + each[4] for each in warm],
+        f"making an Adam over {many:,} arrays": [each[3] for each in large],
+        "its first step": [each[4] for each in large],
+        "its third step": [each[6] for each in large],
     }
     return {name: math.nan if machine.simulated else statistics.median(each) for name, each in found.items()}

@@ -42,9 +42,11 @@ class Stacks:
         return targets.split(count)[0].followed_by(self._updates).followed_by(targets.after(2 * count))
 
     def try_out(self, values: Values) -> None:
-        """A missing library for the products then shows before a step has written anything."""
+        """Try the function on a small matrix, so that a missing library or a wrong shape shows before any write."""
         for stack, members in self._stacks if not self._tried else ():
-            self._transformed(stack[:1, :1, :1], self._options(values, members[0][1]))
+            (corner := stack[:1, :2, :3])[...] = 0
+            corner[0, 0, 0] = corner[0, -1, -1] = 1  # It has full rank, so that it can be inverted or factored.
+            self._transformed(corner, self._options(values, members[0][1]))
         self._tried = True
 
     def transform(self, values: Values) -> None:

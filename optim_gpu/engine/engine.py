@@ -230,7 +230,7 @@ class Engine:
         """A step starts an average only at the elements that it reaches, so under `Rows` the rest is copied here."""
         state, values = self.state, self.updates.values
         if state.before_writing:
-            state.before_writing()
+            state.before_writing(grads, self._exclusive)
         if not (grads.selections and state.unstarted) or self.backend.capturing():
             return program.run(grads, values)
         for at in state.still_unstarted(grads.selections):

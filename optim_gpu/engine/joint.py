@@ -1,15 +1,15 @@
-"""Joins the engines of a `Combined`: they share one sum of the gradients' squares, and have no memory in common."""
+"""Joins the engines of a `Combined`: they share one sum of the gradients' squares."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..arrays.descriptors import Array, describe
+from ..arrays.descriptors import Array, Descriptors
 from ..backends.base import Backend
-from ..plan.overlap import check_disjoint, reaches
 from ..plan.passes import SumKind
 from .engine import Engine
+from .joint_memory import Memory
 from .turns import Turns, alone_error
 
 
@@ -20,13 +20,17 @@ class Joint(Turns):
         self._own: list[tuple[Backend, Array]] = []  #: each engine's total in this step
         self._total: Array | None = None
         self._rooms: dict[int, Array] = {}  #: for the total, by device
+        self.memory = Memory([])
 
     @property
     def has_total(self) -> bool:
         return self._total is not None
 
+    def has(self, engine: Engine) -> bool:
+        return isinstance(link := engine.state.combine, _Link) and link.joint is self
+
     def join(self, engine: Engine) -> None:
-        if not isinstance(old := engine.state.combine, _Link) or old.joint is not self:
+        if not self.has(engine):
             engine.params.edits.check()
             engine.state.combine = link = _Link(self, engine.backend, engine.rule.name)
             engine.state.before_writing = link.before_writing
@@ -34,6 +38,9 @@ class Joint(Turns):
 
     def _begin(self) -> None:
         self._own, self._total = [], None
+
+    def _end(self) -> None:
+        self.memory.forget_gradients()
 
     def add(self, backend: Backend, own: Array) -> None:
         """Replace an engine's total with that of all. An engine that comes later only takes the result."""
@@ -78,21 +85,14 @@ class _Link:
         if kind.total and self.joint.measured:
             self.joint.add(self.backend, sums[-1])
 
-    def before_writing(self) -> None:
+    def before_writing(self, grads: Descriptors, written: Sequence[bool] | None) -> None:
         if not self.joint.running and (self.joint.measured or self.joint.scaled):
             raise alone_error(self.name)
+        if self.joint.running:
+            self.joint.memory.check_gradients(self.backend, grads, written)
         if not self.joint.measured:  # Otherwise the others go on when this one has measured.
             self.joint.go_on()
 
 
 def is_joined(engine: Engine) -> bool:
     return isinstance(engine.state.combine, _Link)
-
-
-def check_apart(engines: Sequence[Engine]) -> None:
-    """Raise if two of them have weights that share memory."""
-    for device in {engine.backend.device for engine in engines}:
-        there = [(n, engine.params) for n, engine in enumerate(engines) if engine.backend.device == device]
-        names = [f"parameter {key!r} of optimizers[{n}]" for n, params in there for key in params.keys]
-        arrays = describe([array for _, params in there for array in params.arrays.owners], str, lambda _: False)
-        check_disjoint(arrays, reaches(arrays.layouts), [True] * len(names), names.__getitem__)

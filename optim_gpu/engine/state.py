@@ -59,7 +59,8 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.combine: Combine | None = None
         self.first_indices: dict[int, int] = {}  #: by position: where a shard begins in its parameter
         #: Called in a step when all is checked and nothing is written, so that other optimizers can do their checks.
-        self.before_writing: Callable[[], None] | None = None
+        #: It gets the gradients, and whether each is zeroed if any is.
+        self.before_writing: Callable[[Descriptors, Sequence[bool] | None], None] | None = None
 
     def __getitem__(self, key: Key) -> ParamState:
         return ParamState(self, key, self.positions[key])

@@ -26,6 +26,7 @@ class Turns:
             self.go_on()
         finally:
             self._waiting, self.running = [], False
+            self._end()
 
     def go_on(self) -> None:
         while self._waiting:
@@ -33,6 +34,15 @@ class Turns:
 
     def _begin(self) -> None:
         """For a subclass that gathers something in each run."""
+
+    def _end(self) -> None:
+        """For a subclass that must let go of it."""
+
+
+def check_count_of(optimizers: Sequence[object]) -> None:
+    """Each step runs within the one before, and so takes some of Python's recursion limit."""
+    if len(optimizers) > 32:
+        raise ValueError(f"optimizers: expected at most 32, found {len(optimizers)}; give each rule one, with groups")
 
 
 def alone_error(name: str) -> RuntimeError:

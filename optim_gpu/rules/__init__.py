@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from ..lazy import lazy_exports
+from ..lazy import export_lazily
 
 __all__ = [
     "ASGD",
@@ -84,7 +84,7 @@ def _file_of(name: str) -> str:
 
 
 if not TYPE_CHECKING:
-    __getattr__, __dir__ = lazy_exports(__name__, {name: _file_of(name) for name in __all__})
+    export_lazily(__name__, {name: _file_of(name) for name in __all__})
 else:
     from .adadelta import Adadelta, adadelta_step
     from .adafactor import Adafactor, adafactor_step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Literal, Unpack, get_args
 
 import numpy as np
@@ -12,8 +13,8 @@ from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..options.checks import Rate, finite, several
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, Sums, Tick, Transform
 from ..source import KERNELS
 from .arithmetic import average
@@ -84,7 +85,7 @@ RULE = Rule(
     options={
         "momentum": 0.95,
         "nesterov": True,
-        "ns_coefficients": (3.4445, -4.775, 2.0315),
+        "ns_coefficients": Option((3.4445, -4.775, 2.0315), partial(several, [finite] * 3)),  # of any sign
         "ns_steps": 5,
         "eps": 1e-7,
         "adjust_lr_fn": (None, "original", "match_rms_adamw"),

@@ -44,6 +44,8 @@ def fitted(engine: Engine, saved: Mapping[str, Any]) -> tuple[dict[str, Any], li
         found["param_groups"].append({**options, "params": list(group.keys)})
         formats += [{**(own if key in absent else groups[key]), "params": [key]} for key in group.keys]
     present = [key for key in params.keys if key not in absent]
+    if not present:  # State that all parameters share says nothing about other ones.
+        found.pop("global_state", None)
     found["defaults"] = _for_keys(engine, field(saved, "defaults", dict), carried(params.defaults), present, absent)
     return found, formats, lacking
 

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from ..engine.averaging import check_averaging
-from ..engine.turns import check_agrees
+from ..engine.turns import check_agrees, check_count_of
 from ..errors import errors_naming
+from ..options.attributes import assigned, ordinary_attribute
 from .amp import FusedUnscaling
 from .optimizer import Optimizer
 from .sums import DeviceSums
+from .tensors import check_apart
 
 _SHARED = ("clip_norm", "skip_nonfinite", "grad_scale")
 
@@ -33,6 +35,11 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         Optimizers of `optim_gpu.torch` with different parameters.
     clip_norm, skip_nonfinite, grad_scale
         As for every `optim_gpu.Optimizer`. Give them here, and not to the optimizers. Those then cannot step alone.
+
+    Notes
+    -----
+    Any other option, such as `lr`, is an attribute too. Reading it gives the first optimizer's that has it, and setting
+    it sets all of theirs. For one optimizer's, go through `optimizers`.
     """
 
     _step_supports_amp_scaling = FusedUnscaling()
@@ -47,6 +54,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
             found = ", ".join(f"{type(each).__module__}.{type(each).__name__}" for each in optimizers) or "none"
             raise TypeError(f"optimizers: expected one or more of optim_gpu.torch, each an argument; found {found}")
+        check_count_of(optimizers)
         if any(each._process_group is not optimizers[0]._process_group for each in optimizers):
             raise ValueError("process_group: expected the same in all the optimizers, found different ones")
         self.optimizers, shared = optimizers, dict(zip(_SHARED, (clip_norm, skip_nonfinite, grad_scale), strict=True))
@@ -61,6 +69,8 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         params = [id(param) for group in self.param_groups for param in group["params"]]
         if len({*params}) < len(params):
             raise ValueError("optimizers: expected each parameter in one of them, found one in two")
+        groups = ((n, group) for n, each in enumerate(self.optimizers) for group in each.param_groups)
+        check_apart([(f"a parameter of optimizers[{n}]", x) for n, group in groups for x in group["params"]])
         self._checked_params = params
 
     def _set_options(self, options: Mapping[str, Any]) -> None:
@@ -82,6 +92,30 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         for each, edit in zip(self.optimizers, edits, strict=True):
             for group in (each.defaults, *each.param_groups):
                 group.update(edit)
+
+    def _option_names(self) -> tuple[str, ...]:
+        return (
+            tuple(name for each in self.optimizers for name in each._option_names()) if "_joint" in vars(self) else ()
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._option_names():
+            return ordinary_attribute(super(), name)
+        return getattr(self._having(name)[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not assigned(self, name, value, self._set_option):
+            super().__setattr__(name, value)
+
+    def _having(self, name: str) -> list[Optimizer]:
+        return [each for each in self.optimizers if name in each._option_names()]
+
+    def _set_option(self, name: str, value: Any) -> None:
+        """In all the optimizers that have it, or in none."""
+        for each in self._having(name):
+            each._checked_edit(name, value)
+        for each in self._having(name):
+            each._set_option(name, value)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -176,8 +210,11 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
                 each._joint, each._engines = self._joint, None
 
     def _owner(self, param: Tensor) -> Optimizer:
+        for each in self.optimizers:  # the quick way, which does not search the groups
+            if param in each.state:
+                return each
         for each in self.optimizers:
-            if param in each.state or any(param is own for group in each.param_groups for own in group["params"]):
+            if any(param is own for group in each.param_groups for own in group["params"]):
                 return each
         raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 

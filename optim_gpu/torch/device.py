@@ -146,6 +146,8 @@ class DeviceEngine:
             _put(self._scale, 1 if self.device == HOST and self._found_inf else scale)
         arrays, written, unreached, _temporaries = self._gradients.take(grads, masks)
         torch.autograd.graph.increment_version(written)
+        if self._common.rule.transform:  # Its products keep their dtype.
+            take = torch.autocast("cpu" if self.device == HOST else "cuda", enabled=False)(take)
         program = take(arrays)
         for grad in unreached:
             grad.zero_()

@@ -77,7 +77,7 @@ class Engines:
             if any(sharded) or (measured and (several or joint)):
                 engine.store.combine = ShardSums(self._sums, sharded)
             if joint and not measured:  # Otherwise the others go on when this one has measured.
-                engine.store.before_writing = joint.go_on
+                engine.store.before_writing = lambda *_: joint.go_on()
         #: Takes part in the others' sum where this rank has no gradient.
         self._stand_in = None
         if measured and process_group is not None:

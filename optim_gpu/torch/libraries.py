@@ -1,4 +1,4 @@
-"""Rewrites the `state_dict`s of Apex's, optimi's and schedulefree's optimizers in our form, which is torch's."""
+"""Rewrites the `state_dict`s of Apex, optimi, schedulefree and prodigyopt in our form, which is torch's."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ def in_torchs_form(saved: Mapping[str, Any]) -> dict[str, Any]:
         if group.keys() >= {"k", "weight_sum", "lr_max"}:  # schedulefree keeps these for a whole group.
             numbers = {"step": group.pop("k"), **{name: float(group.pop(name)) for name in ("weight_sum", "lr_max")}}
             entries = {number: entry | numbers for number, entry in entries.items()}
+        if group.keys() >= {"d0", "use_bias_correction", "decouple"}:
+            _from_prodigyopt(group, list(entries.values()))
         state |= entries
     return {**saved, "state": state, "param_groups": groups}
 
@@ -33,3 +35,13 @@ def _from_optimi(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
             for name, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True):
                 wide = entry[name].float() if entry[name].element_size() == 2 else entry[name]
                 entry[name] = wide * (1 - beta ** int(entry["step"]))
+
+
+def _from_prodigyopt(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    if (stride := group.pop("slice_p", 1)) != 1:
+        raise ValueError(f"slice_p: expected a run of prodigyopt with 1, which keeps all of its state; found {stride}")
+    group["bias_correction"], group["decoupled_weight_decay"] = group.pop("use_bias_correction"), group.pop("decouple")
+    for entry in entries:  # It flattens these two, and keeps a single 0 for weights that start as zeros.
+        like = entry["exp_avg_sq"]
+        entry |= {name: entry[name].reshape(-1).expand(like.numel()).reshape(like.shape) for name in ("s", "p0")}
+        entry.setdefault("exp_avg", like.new_zeros(like.shape))  # It has none at β₁ = 0.

@@ -265,11 +265,15 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if not assigned(self, name, value, self._set_option):
             super().__setattr__(name, value)
 
-    def _set_option(self, name: str, value: Any) -> None:
+    def _checked_edit(self, name: str, value: Any) -> dict[str, Any]:
         if name in _FIXED:
             raise FixedOptionError.of(name)
         edit = {name: storable(self._rule, name, value)}
         self._check([group | edit for group in self.param_groups])
+        return edit
+
+    def _set_option(self, name: str, value: Any) -> None:
+        edit = self._checked_edit(name, value)
         for group in self.param_groups:
             group.update(edit)
         if name in (*WHOLE, "clip_norm", "clip_scope"):  # Later groups must agree.

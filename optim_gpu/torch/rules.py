@@ -556,10 +556,17 @@ class Prodigy(Optimizer, rule=prodigy.RULE):
     ) -> None: ...
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._with_defaults(self._renamed(given))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(self._renamed(param_group) if isinstance(param_group, dict) else param_group)
+
+    def _renamed(self, given: Mapping[str, Any]) -> Any:
+        """Options under our names. Without any of prodigyopt's, it is the same dict, as torch's groups are."""
         aliases = self._rule.aliases
         for theirs in (theirs for theirs, ours in aliases.items() if given.keys() >= {theirs, ours}):
             raise TypeError(f"{aliases[theirs]}: expected it once, found it also as {theirs!r}")
-        return super()._with_defaults({aliases.get(key, key): value for key, value in given.items()})
+        return {aliases.get(key, key): x for key, x in given.items()} if given.keys() & aliases else given
 
 
 class ScheduleFreeAdamW(Optimizer, rule=schedulefree.RULE):

@@ -69,7 +69,8 @@ class TensorStore(StateStore):
     @staticmethod
     def convert(array: Array) -> Tensor:
         """By its bits, since not every library hands over bfloat16."""
-        return tensors.tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
+        with torch.inference_mode(False):  # The stack outlives the mode of the step that made it.
+            return tensors.tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
 
     def new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         self.own.append(empty(c_order(shape, named(dtype), self.backend.device)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import HOST, Array, Layout
+from ..arrays.descriptors import HOST, Array, Descriptors, Layout
 from ..arrays.dtypes import FLOATS, DType, named
 from ..arrays.layouts import reach
+from ..plan.overlap import check_disjoint, reaches
 from ..rule import REMAINDER, SCALES
 
 _ON_HOST = nullcontext()
@@ -58,6 +59,15 @@ def is_steppable(tensor: Tensor) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def check_apart(named: Sequence[tuple[str, Tensor]]) -> None:
+    """Raise if two of these tensors that can have gradients share memory."""
+    trained = [(name, x) for name, x in named if (x.requires_grad or x.grad is not None) and is_steppable(x)]
+    for device in {device_number(x) for _, x in trained}:
+        names, there = zip(*((name, x) for name, x in trained if device_number(x) == device), strict=True)
+        arrays = Descriptors(there, [layout_of(x) for x in there], [x.data_ptr() for x in there])
+        check_disjoint(arrays, reaches(arrays.layouts), [True] * len(there), names.__getitem__)
 
 
 def check_readable(tensor: Tensor, label: str) -> None:

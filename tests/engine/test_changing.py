@@ -262,3 +262,9 @@ def test_the_average_stands_in_the_weights_and_leaves_no_trace(xp, dtype, offset
     opt.step({})
     with pytest.raises(ValueError, match="without ema_decay"), og.SGD(idle).averaged():
         pass
+
+
+def test_an_optimizer_without_parameters_can_be_reset_after_a_load():
+    (opt := og.Adam([])).load_state_dict(saved := og.Adam([]).state_dict())
+    opt.reset()
+    assert opt.state_dict() == saved

@@ -94,3 +94,16 @@ def test_a_run_of_schedulefree_goes_on_here(mode):
         run(each, steps=range(3, 8))
         each.eval()
     assert_agree(opt, theirs, 8)
+
+
+@pytest.mark.parametrize("options", [{"betas": (0, 0.9), "d_coef": 0}, {"use_bias_correction": True}])
+def test_a_run_of_prodigyopt_goes_on_here(options):
+    import prodigyopt
+
+    params = parameters("cpu", torch.float64)[:2]
+    torch.nn.init.zeros_(params[1])
+    theirs = prodigyopt.Prodigy(params, d0=0.01, weight_decay=0.1, decouple=False, **options)
+    run(theirs, steps=[0] * 30)
+    (opt := ours.Prodigy(copy.deepcopy(params))).load_state_dict(through_a_file(theirs.state_dict()))
+    run(opt, theirs, steps=[0] * 5)
+    assert_agree(opt, theirs, 5)

@@ -98,3 +98,20 @@ def test_prodigys_shared_state_is_assigned_copied_and_required_in_a_checkpoint(x
         opt.load_state_dict({name: x for name, x in opt.state_dict().items() if name != "global_state"})
     opt.load_state_dict(og.Prodigy([ones(xp), ones(xp)]).state_dict())
     assert float(opt.state[0]["d"]) == 1e-6
+
+
+def test_prodigy_starts_afresh_when_a_load_resets_every_parameter(xp):
+    old = og.Prodigy({"x": xp.zeros(2)}, d0=0.1)
+    for _ in range(9):
+        old.step([xp.ones(2)])
+    assert old.state["x"]["d"] > 0.1
+    new, fresh = (og.Prodigy({"y": xp.ones(2)}, d0=0.1) for _ in range(2))
+    assert new.load_state_dict(old.state_dict(), strict=False) == ["y"]
+    for each in (new, fresh):
+        each.step([xp.ones(2)])
+    assert new.param_groups[0]["params"][0].tolist() == fresh.param_groups[0]["params"][0].tolist()
+
+
+def test_muons_coefficients_may_have_any_sign():
+    og.Muon(w := np.zeros((1, 1)), lr=1, ns_coefficients=(-1, 2, -3), ns_steps=1).step(np.ones((1, 1)))
+    assert w.item() == pytest.approx(2)

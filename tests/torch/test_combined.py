@@ -136,3 +136,32 @@ def test_its_state_may_be_swapped_out_and_back(device):
     opt.state = {}
     run(opt, steps=1)
     assert [int(entry["step"]) for entry in opt.state.values()] == [1, 1]
+
+
+def test_options_are_attributes_of_all_that_have_them(device):
+    matrix, bias = parameters(device, shapes=[(2, 3), (3,)])
+    opt = ours.Combined(ours.Muon([matrix], 0.1), ours.AdamW([bias], 0.2))
+    assert (opt.lr, opt.betas) == (0.1, (0.9, 0.999))
+    opt.lr, opt.momentum = 0.0, 0.5
+    assert [(group["lr"], group.get("momentum")) for group in opt.param_groups] == [(0, 0.5), (0, None)]
+    with pytest.raises(ValueError, match="lr_mult"):
+        opt.lr_mult = {1: 2.0}
+    with pytest.warns(UserWarning, match="did you mean 'lr'"):
+        opt.learning_rate = 1
+    before = flat(weights(opt))
+    run(opt, steps=1)
+    assert (flat(weights(opt)) == before).all()
+
+
+def test_two_optimizers_may_not_share_memory(device):
+    (a,) = parameters(device, shapes=[(3,)])
+    with pytest.raises(ValueError, match=r"overlaps a parameter of optimizers\[1\]"):
+        ours.Combined(ours.SGD([a]), ours.SGD([torch.nn.Parameter(a.data[1:])]))
+
+
+def test_the_most_optimizers_fit_pythons_stack(device):
+    members = [ours.SGD([param]) for param in parameters(device, shapes=[(1,)] * 33)]
+    with pytest.raises(ValueError, match="at most 32"):
+        ours.Combined(*members)
+    run(opt := ours.Combined(*members[1:], clip_norm=1), steps=1)
+    assert opt.grad_norm.item() == pytest.approx(torch.cat([param.grad for param in weights(opt)]).norm().item())

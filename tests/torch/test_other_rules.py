@@ -167,3 +167,19 @@ def test_schedule_free_resumes_from_a_checkpoint_taken_in_eval_mode(device):
     resumed.train(), opt.train()
     run(opt, resumed, steps=range(3, 5))
     assert_close(flat(weights(resumed)), flat(weights(opt)), 3)
+
+
+def test_a_group_may_have_prodigyopts_names(device):
+    (x := torch.ones(1, device=device)).grad = torch.ones(1, device=device)
+    ours.Prodigy([{"params": [x], "use_bias_correction": True}], d0=0.1).step()
+    assert x.item() == pytest.approx(0.9)
+
+
+def test_muons_products_ignore_the_callers_modes(device):
+    opt, plain = (made(ours, "Muon", device, lr=1, ns_dtype="float32") for _ in range(2))
+    for step, mode in enumerate([torch.inference_mode(), torch.autocast(device), torch.enable_grad()]):
+        give_gradients(opt, step)
+        with mode:
+            opt.step()
+    run(plain, steps=3)
+    assert bits(opt) == bits(plain)

@@ -144,6 +144,7 @@ class Passes:
         step = Step.prepare(variant, options, tick, *values, *self._globals)
         for scalar, value in zip(scalars, values, strict=True):
             scalar[...] = value
+            value.flags.writeable = variant.rule.trial or not variant.sums  # What `adapt` wrote would be lost.
         return step
 
     def _count_places(self, param: int) -> list[Array]:
