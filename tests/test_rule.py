@@ -202,7 +202,7 @@ def test_options_are_checked_by_their_defaults():
         ({"lr": -1}, "lr: expected"),
         ({"cuda": None}, "cuda: expected source text"),
         ({"options": {"lr": 1}}, "does not use itself, found 'lr'"),
-        ({"options": {"mode": "fast"}}, "a flag, a number or a tuple"),
+        ({"options": {"mode": "fast"}}, "a flag, a number, None, or a tuple"),
         ({"options": {"eps": np.nan}}, "eps: expected a finite"),
         ({"options": {"weight_decay": -1}}, "weight_decay: expected"),
         ({"states": "mv"}, "states: expected a list"),

@@ -155,7 +155,7 @@ def test_kernels_with_every_option_do_not_spill(cupy, trace, case):
     opt = case.optimizer(ones(cupy, 4099), zero_grad=True, **AROUND)
     with trace() as counts:
         opt.step(ones(cupy, 4099))
-    *summing, dense = [each for each in counts.launches if each.name.endswith(("measure", "trial", "dense"))]
+    *summing, dense = [each for each in counts.launches if each.name.endswith(("measure", "sums", "dense"))]
     assert [launch.spilled_bytes for launch in summing] == [0] * (1 if case.elementwise else 2)
     assert (dense.spilled_bytes, dense.local_accesses, dense.float64_instructions) == (0, 0, 0)
 

@@ -139,12 +139,18 @@ def test_a_full_pool_on_the_gpu_is_left_as_it_was(cupy):
     assert np.allclose(host(param), 0.5)
 
 
+THOROUGH = pytest.mark.thorough
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("steps", [1000, pytest.param(100_000, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "steps",
+    [1000, pytest.param(20_000, marks=THOROUGH), pytest.param(100_000, marks=[THOROUGH, pytest.mark.exhaustive])],
+)
 def test_a_long_run_takes_no_more_memory(xp, backend, steps):
     """With new gradients, a schedule, edits, and a new plan now and then."""
     params, values = [ones(xp, (4, 3)), ones(xp, 3)], ones(xp, (4, 3))

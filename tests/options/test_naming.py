@@ -50,18 +50,20 @@ def test_a_name_with_another_meaning_is_not(name):
     assert not any("did you mean" in message for message in messages(og.SGD, name))
 
 
-@pytest.mark.parametrize("name", ["Adafactor", "ASGD", "Adan", "LARS"])
+@pytest.mark.parametrize("name", ["AdaBelief", "Shampoo", "Adan", "LARC"])
 def test_nor_is_another_rule(name):
     with pytest.raises(ValueError, match=f"found '{name}'$"):
         og.create(name, np.ones(1))
 
 
 def test_every_name_in_the_table_leads_to_one_of_ours():
-    options = {name for rule in og.OptimizerType for name in og.create(rule, np.ones(1)).config()}
+    options = {name for rule in og.OptimizerType for name in og.create(rule, np.ones((1, 1))).config()}
     assert {each.ours for each in OTHER_NAMES.values()} <= {
         None,
         "beta1",
         "beta2",
+        "beta3",
+        "float16",
         *options,
         *CONVENTIONS,
         *STATE_FORMATS,

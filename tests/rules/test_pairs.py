@@ -38,7 +38,7 @@ def possible(case, options):
 def table():
     """Each rule takes another diagonal of format × options."""
     for (r, rule), (f, format), (o, options) in product(*map(enumerate, (PAIRED_CASES, FORMATS, OPTIONS))):
-        marks = [] if (r + f) % len(OPTIONS) == o else [pytest.mark.thorough, pytest.mark.full_table]
+        marks = [] if (r + f) % len(OPTIONS) == o else [pytest.mark.thorough, pytest.mark.exhaustive]
         yield pytest.param(PAIRED_CASES[rule], format, options, marks=marks, id=f"{rule}-{format}-{options}")
 
 

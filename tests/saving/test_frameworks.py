@@ -13,11 +13,11 @@ KERAS_ADAM = KERAS | {"type": "Adam", "beta_1": 0.5, "beta_2": 0.999, "epsilon":
 
 
 def config(mapping):
-    return og.from_config(mapping, np.ones(1, "float32")).config()
+    return og.from_config(mapping, np.ones((1, 1), "float32")).config()
 
 
 def ours(rule, **options):
-    return rule(np.ones(1, "float32"), **options).config()
+    return rule(np.ones((1, 1), "float32"), **options).config()
 
 
 @pytest.mark.parametrize(
@@ -42,11 +42,12 @@ def test_a_keras_rule_whose_formula_we_lack_needs_a_word():
     assert config(KERAS | {"type": "Nadam", "convention": None}) == ours(og.NAdam, lr=0.25)
 
 
-@pytest.mark.parametrize("rule", [each for each in og.OptimizerType if each not in ("Lion", "LAMB")])
+@pytest.mark.parametrize("rule", [each for each in og.OptimizerType if "torch" in getattr(og, each)._rule.conventions])
 def test_torchs_defaults(rule):
     torch = pytest.importorskip("torch")
-    theirs = getattr(torch.optim, rule)([torch.ones(1)], lr=0.25, weight_decay=0.5, foreach=True)
-    assert config({"type": rule, **theirs.defaults}) == ours(getattr(og, rule), lr=0.25, weight_decay=0.5)
+    options = {"lr": 0.25} | ({} if rule == "Rprop" else {"weight_decay": 0.5})
+    theirs = getattr(torch.optim, rule)([torch.ones(1, 1)], **options, **{} if rule == "Muon" else {"foreach": True})
+    assert config({"type": rule, **theirs.defaults}) == ours(getattr(og, rule), **options)
 
 
 @pytest.mark.parametrize(

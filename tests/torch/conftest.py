@@ -15,6 +15,7 @@ def device(backend):
     if backend == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch")
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # Its threads spin, and other test processes share the cores.
     return "cuda" if backend == "cuda" else "cpu"
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +11,9 @@ from ...arrays.descriptors import Array
 from ...plan import passes
 from ...plan.passes import GRADIENTS, OWN, Pass
 from ...plan.planner import Plan, Variant
-from ..matrices import Patches, for_gpu
+from ..matrices import Cut, Patches, for_gpu
 from ..tables import batch, sparse_params
 from . import kernels
-from .kernels import BLOCK
-
-_CUT = partial(for_gpu, BLOCK)
 
 
 class Launch(NamedTuple):
@@ -31,7 +27,7 @@ class Launches:
     """The tables and launches that follow from a plan alone, on the host."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.sparse, self._patches = plan, sparse_params(plan), Patches(plan, _CUT, BLOCK)
+        self.plan, self.sparse, self._patches = plan, sparse_params(plan), Patches(plan, _cut, kernels.BLOCK)
         self.constants: dict[Hashable, Array] = {}
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
         # A sum's last block also finishes it, unless it is combined in between, or the rule's is over all arrays.
@@ -80,7 +76,7 @@ class Launches:
             tables = *shared, tasks, constant("summing", _numbered(blocks)), axes, room
             yield passes.SUM_OWN, Launch(kernels.sums_kernel(variant), tables, _threads(blocks))
             if self._finishes_apart:
-                kernel, threads = kernels.adapt_kernel(variant), -(-count // BLOCK) * BLOCK
+                kernel, threads = kernels.adapt_kernel(variant), -(-count // kernels.BLOCK) * kernels.BLOCK
                 yield passes.FINISH_OWN, Launch(kernel, (*shared, tasks), threads, (count,))
 
         if variant.margins:
@@ -101,8 +97,12 @@ class Launches:
                 yield passes.SUBTRACT, Launch(kernels.apply_kernel(variant.subtracting), applied, _threads(chunks))
 
 
+def _cut(variant: Variant, rows: int, columns: int) -> Cut:
+    return for_gpu(kernels.BLOCK, variant, rows, columns)
+
+
 def _threads(blocks: Array) -> int:
-    return int(blocks.sum()) * BLOCK
+    return int(blocks.sum()) * kernels.BLOCK
 
 
 def _owners(blocks: Array) -> Array:
