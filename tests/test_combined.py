@@ -268,3 +268,28 @@ def test_the_most_optimizers_fit_pythons_stack():
         og.Combined(*members)
     (opt := og.Combined(*members[1:], clip_norm=1)).step([np.ones(1)] * 32)
     assert opt.grad_norm == 32**0.5
+
+
+def test_a_checkpoint_of_more_optimizers_is_refused():
+    *_, members = two_sgds(np)
+    saved = og.Combined(*members).state_dict()
+    with pytest.raises(ValueError, match="expected 1 optimizers, as in this one; found 2"):
+        og.Combined(two_sgds(np)[2][0]).load_state_dict(saved)
+
+
+def test_a_scheduled_norm_goes_on_after_a_load_into_a_run_that_stands_elsewhere():
+    first, second = (og.Combined(*two_sgds(np)[2], clip_norm=og.schedules.linear(1, 9, 8)) for _ in range(2))
+    for _ in range(3):
+        first.step([np.ones(2)] * 2)
+    saved = first.state_dict()
+    saved["joint"]["calls"] = 5
+    with pytest.warns(UserWarning, match="clip_norm"):
+        second.load_state_dict(saved)
+    assert [group["clip_norm"] for group in second.param_groups] == [6, 6]
+
+
+def test_a_gradient_that_was_cleared_is_checked_again_beside_a_new_one(xp):
+    opt, x, y = og.Combined(*two_sgds(xp, zero_grad=True)[2]), xp.zeros(2), xp.zeros(2)
+    opt.step([x, y])
+    with pytest.raises(ValueError, match="expected memory of its own"):
+        opt.step([y, y])

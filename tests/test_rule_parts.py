@@ -292,3 +292,9 @@ def test_adapt_cannot_lose_a_write_to_an_arrays_own_number():
 
     with pytest.raises(ValueError, match="read-only"):
         make(formula=Writing, sums=og.Sums(2), states=[og.State("kept", per="array")])(np.ones(1)).step(np.ones(1))
+
+
+def test_int8_state_is_refused_beside_row_state():
+    mine = make(formula=Centred, states=["moment", *Centred.states])
+    with pytest.raises(ValueError, match="no 'int8' beside the row or column state"):
+        mine(np.ones((2, 16), "float32"), state_dtype="int8")

@@ -227,9 +227,9 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         for each in self.optimizers if param is None else [self._owner(param)]:
             each.reset(param, rows)
 
-    def full_precision(self, param: Tensor) -> Tensor:
+    def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
         """As `Optimizer.full_precision`."""
-        return self._owner(param).full_precision(param)
+        return self._owner(param).full_precision(param, name)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

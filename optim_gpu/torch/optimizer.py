@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..engine.averaging import check_averaging
+from ..engine.state import when_made
 from ..engine.turns import alone_error
 from ..errors import AveragedError, FixedOptionError
 from ..options.attributes import assigned, ordinary_attribute
@@ -44,7 +45,7 @@ from .options import (
     with_tensors,
 )
 from .saving import infos_of, keys_of
-from .state import full_precision
+from .state import decoded_state, full_precision
 from .sums import DeviceSums
 
 #: What only the constructor takes. A convention's defaults are in the groups by then.
@@ -367,10 +368,18 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if not any(param is each for group in self.param_groups for each in group["params"]):
             raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 
-    def full_precision(self, param: Tensor) -> Tensor:
-        """A copy of a parameter in the precision of its steps, with what compensated rounding has kept."""
+    def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
+        """Return a copy of a parameter's master weights: float32 for 16-bit weights, with their remainder added.
+
+        With `name`, return that state instead, decoded if it is int8.
+        """
         self._check_is_ours(param)
-        return full_precision(param, self.state.get(param, {}).get(REMAINDER))
+        entry = self.state.get(param, {})
+        if name is None:
+            return full_precision(param, entry.get(REMAINDER))
+        if name not in (made := [each.name for each in self._rule.all_states if each.name in entry]):
+            raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
+        return decoded_state(name, entry)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""

@@ -17,9 +17,10 @@ from ..engine.state import StateStore, used_bit
 from ..engine.storage import needed_names
 from ..formats.compensated import Compensated
 from ..formats.convert import decoded
+from ..formats.table import stored_as
 from ..options.checks import NUMBER_TYPES
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER
+from ..rule import AVERAGE, REMAINDER, SCALES
 from . import shards, tensors
 from .entries import ParamInfo, Records, as_entered, conformed, drop_outgrown, entered_layouts, paired
 from .options import GroupValues
@@ -123,6 +124,14 @@ def full_precision(param: Tensor, remainder: Tensor | None) -> Tensor:
     tensors.check_readable(remainder, "the parameter's remainder")
     joined = decoded(Compensated(), tensors.on_host("weights", weights), tensors.on_host(REMAINDER, remainder))
     return shards.shard_of(torch.from_numpy(joined).to(weights.device), param)
+
+
+def decoded_state(name: str, entry: Mapping[str, Any]) -> Tensor:
+    tensors.check_readable(shards.local(stored := entry[name]), name)
+    if stored.dtype != torch.int8:
+        return stored.to(torch_dtype(computed(numpy_dtype(stored.dtype))), copy=True)
+    codes, scales = (tensors.on_host(each, shards.local(entry[each])) for each in (name, name + SCALES))
+    return shards.shard_of(torch.from_numpy(decoded(stored_as("int8"), codes, scales)).to(stored.device), stored)
 
 
 def cupy_memory(device: int, size: int) -> Any:

@@ -112,3 +112,37 @@ def test_a_bad_option_is_refused_by_name(rule, options):
 )
 def test_options_as_people_type_them(name, typed, expected):
     assert og.create(name, np.ones((2, 2)), typed).param_groups[0].items() >= expected.items()
+
+
+def test_ademamixs_slow_momentum_starts_without_memory_where_both_betas_are_zero(xp):
+    opt = og.AdEMAMix(xp.zeros(1), betas=(0, 0.5, 0), t_beta3=4)
+    opt.step(xp.array([3.0]))
+    assert opt.state[0]["exp_avg_slow"].item() == 3
+
+
+def test_asgds_average_is_exactly_the_weights_before_averaging_begins(xp):
+    opt = og.ASGD(param := xp.array([1e20]), lambd=0)
+    opt.step(xp.zeros(1))
+    param[...] = 0.1
+    opt.step(xp.zeros(1))
+    assert opt.state[0]["ax"].item() == 0.1
+
+
+def test_lars_takes_a_zero_gradient(xp):
+    og.LARS(param := xp.ones(2)).step(xp.zeros(2))
+    assert param.tolist() == [1, 1]
+
+
+def test_averaged_leaves_out_a_parameter_whose_state_a_load_has_reset(xp):
+    opt = og.ASGD(param := xp.ones(1))
+    empty = opt.state_dict()
+    opt.step(xp.ones(1))
+    opt.load_state_dict(empty)
+    param[...] = 5
+    with opt.averaged():
+        assert param.item() == 5
+
+
+def test_row_state_takes_a_mask_only_of_whole_rows(xp):
+    with pytest.raises(ValueError, match="a mask of whole rows"):
+        og.RowwiseAdagrad(xp.ones((2, 3))).step(og.Masked(xp.ones((2, 3)), xp.ones((2, 3), bool)))

@@ -115,3 +115,28 @@ def test_prodigy_starts_afresh_when_a_load_resets_every_parameter(xp):
 def test_muons_coefficients_may_have_any_sign():
     og.Muon(w := np.zeros((1, 1)), lr=1, ns_coefficients=(-1, 2, -3), ns_steps=1).step(np.ones((1, 1)))
     assert w.item() == pytest.approx(2)
+
+
+def test_muon_divides_a_tiny_momentum_by_eps(xp):
+    og.muon_step(w := xp.zeros((1, 1)), xp.ones((1, 1)), xp.zeros((1, 1)), lr=1, momentum=0, ns_steps=0, eps=4)
+    assert w.item() == -0.25
+
+
+def test_a_frozen_array_has_no_say_in_prodigys_estimate(xp):
+    def estimate(frozen_gradient):
+        opt = og.Prodigy([xp.zeros(2), xp.zeros(2)], d0=0.1)
+        opt.step([xp.ones(2), xp.ones(2)])
+        opt.lr_mult = {1: 0}
+        for _ in range(9):
+            opt.step([xp.ones(2), frozen_gradient])
+        return opt.state[0]["d"].item()
+
+    assert 0.1 < estimate(None) == estimate(xp.ones(2))
+
+
+def test_a_checkpoint_with_other_shared_state_is_refused():
+    (opt := og.Prodigy(np.ones(1))).step(np.ones(1))
+    saved = opt.state_dict()
+    del saved["global_state"]["d_max"]
+    with pytest.raises(ValueError, match="global_state: expected"):
+        opt.load_state_dict(saved)

@@ -165,3 +165,12 @@ def test_the_most_optimizers_fit_pythons_stack(device):
         ours.Combined(*members)
     run(opt := ours.Combined(*members[1:], clip_norm=1), steps=1)
     assert opt.grad_norm.item() == pytest.approx(torch.cat([param.grad for param in weights(opt)]).norm().item())
+
+
+def test_grad_scalers_scale_does_not_outlive_its_step(device):
+    (param,), scaler = parameters(device, shapes=[(1,)]), torch.amp.GradScaler(device, 4)
+    opt, start = ours.Combined(ours.SGD([param], 1, fused=True)), param.item()
+    scaler.scale(param.sum()).backward()
+    scaler.step(opt)
+    opt.step()  # The gradient is still scaled.
+    assert param.item() == pytest.approx(start - 1 - 4)

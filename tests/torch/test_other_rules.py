@@ -183,3 +183,28 @@ def test_muons_products_ignore_the_callers_modes(device):
             opt.step()
     run(plain, steps=3)
     assert bits(opt) == bits(plain)
+
+
+def test_schedule_free_trains_on_from_weights_that_were_edited_in_eval_mode(device):
+    run(opt := made(ours, "ScheduleFreeAdamW", device, lr=0.3), steps=3)
+    opt.eval()
+    (param := weights(opt)[0]).detach().fill_(2)
+    opt.train(), opt.eval()
+    assert_close(flat([param]), np.full(param.numel(), 2, "float32"), 3)
+
+
+def test_a_reset_reaches_the_tensor_that_holds_prodigys_estimate(device):
+    run(opt := made(ours, "Prodigy", device, d0=0.5), steps=[0] * 9)
+    assert (d := opt.param_groups[0]["d"]) > 0.5
+    opt.reset()
+    assert d == 0.5
+
+
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+def test_full_precision_decodes_state(device, state_dtype):
+    run(opt := made(ours, "AdamW", device, state_dtype=state_dtype), steps=1)
+    moment = opt.full_precision(param := weights(opt)[0], "exp_avg")
+    torch.testing.assert_close(moment, 0.1 * param.grad, rtol=0.13 if state_dtype else 1e-6, atol=0)
+    assert moment.data_ptr() != opt.state[param]["exp_avg"].data_ptr()
+    with pytest.raises(ValueError, match=r"name: expected one of \['exp_avg', 'exp_avg_sq'\], found 'ema'"):
+        opt.full_precision(param, "ema")
