@@ -44,7 +44,7 @@ def test_a_keras_rule_whose_formula_we_lack_needs_a_word():
 
 @pytest.mark.parametrize("rule", [each for each in og.OptimizerType if "torch" in getattr(og, each)._rule.conventions])
 def test_torchs_defaults(rule):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", "2.9" if rule == "Muon" else None)
     options = {"lr": 0.25} | ({} if rule == "Rprop" else {"weight_decay": 0.5})
     theirs = getattr(torch.optim, rule)([torch.ones(1, 1)], **options, **{} if rule == "Muon" else {"foreach": True})
     assert config({"type": rule, **theirs.defaults}) == ours(getattr(og, rule), **options)

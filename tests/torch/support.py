@@ -14,6 +14,12 @@ SHAPES = [(5, 32), (33,), (), (0, 2)]
 in_torch = pytest.mark.parametrize("name", IN_TORCH)
 
 
+def needs_the_pinned_torch(where=True):
+    """For a comparison with something that older versions of torch lack."""
+    if where and torch.__version__ < "2.13":
+        pytest.skip("compares with torch 2.13")
+
+
 def stateful(name):
     return {"momentum": 0.9} if name in ("SGD", "RMSprop") else {}
 

@@ -8,7 +8,7 @@ import torch
 
 import optim_gpu.torch as ours
 
-from .support import assert_agree, parameters, run, weights
+from .support import assert_agree, needs_the_pinned_torch, parameters, run, weights
 
 
 class Forwarding:
@@ -33,6 +33,7 @@ def test_a_wrapper_that_forwards_reads_takes_the_unscaled_step(options):
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad"])
 @pytest.mark.parametrize("fused", [None, False, True])
 def test_the_step_unscales_when_torchs_would(name, fused):
+    needs_the_pinned_torch(name == "Adagrad")
     opt, theirs = (getattr(module, name)([torch.ones(1)], fused=fused) for module in (ours, torch.optim))
     assert opt._step_supports_amp_scaling == copy.deepcopy(opt)._step_supports_amp_scaling == bool(fused)
     assert getattr(theirs, "_step_supports_amp_scaling", False) == bool(fused)

@@ -8,7 +8,7 @@ import torch
 import optim_gpu.torch as ours
 
 from ..support import assert_close
-from .support import bits, flat, give_gradients, parameters, run, through_a_file, weights
+from .support import bits, flat, give_gradients, needs_the_pinned_torch, parameters, run, through_a_file, weights
 
 SHAPES = [(5, 8), (8, 3), (7,)]
 
@@ -125,6 +125,7 @@ def test_on_the_cuda_backend_it_equals_the_host(put):
 
 
 def test_its_state_may_be_swapped_out_and_back(device):
+    needs_the_pinned_torch()
     matrix, bias = parameters(device, shapes=[(2, 3), (3,)])
     run(opt := ours.Combined(ours.Muon([matrix]), ours.AdamW([bias]), clip_norm=1), steps=2)
     before, twin = bits(opt), copy.deepcopy(opt)

@@ -12,7 +12,19 @@ import yogi
 
 from ..support import assert_close
 from ..table import AROUND, every_case
-from .support import NAMES, assert_agree, bits, flat, give_gradients, in_torch, pair, parameters, run, stateful
+from .support import (
+    NAMES,
+    assert_agree,
+    bits,
+    flat,
+    give_gradients,
+    in_torch,
+    needs_the_pinned_torch,
+    pair,
+    parameters,
+    run,
+    stateful,
+)
 
 
 class Yogi(ours.Optimizer, rule=yogi.RULE):
@@ -21,6 +33,7 @@ class Yogi(ours.Optimizer, rule=yogi.RULE):
 
 @in_torch
 def test_signatures_and_groups_are_torchs(name):
+    needs_the_pinned_torch(name in ("Adam", "AdamW"))
     found, expected = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, torch.optim))
     assert [(x.name, x.kind, x.default) for x in found][:-1] == [(x.name, x.kind, x.default) for x in expected]
     opt, theirs = pair(name, "cpu")
@@ -134,6 +147,7 @@ def test_schedulers(name, as_tensor, scheduler, device):
         for each in schedulers:
             each.step()
     assert_agree(opt, theirs, 8)
+    needs_the_pinned_torch(name == "AdamW")
     assert opt.param_groups[0].keys() == theirs.param_groups[0].keys()
 
 

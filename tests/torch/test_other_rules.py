@@ -11,7 +11,7 @@ import optim_gpu.torch as ours
 
 from ..support import assert_close
 from ..table import every_paired_case
-from .support import bits, flat, give_gradients, parameters, run, through_a_file, weights
+from .support import bits, flat, give_gradients, needs_the_pinned_torch, parameters, run, through_a_file, weights
 
 SHAPES = [(5, 32), (32, 5), (33,), (), (2, 3, 4)]
 
@@ -88,6 +88,8 @@ def stepped(opt, steps):
 @pytest.mark.parametrize("name", ["Rprop", "ASGD", "Adafactor", "Muon", "SparseAdam"])
 @pytest.mark.parametrize("modules", [(ours, torch.optim), (torch.optim, ours)], ids=["to torch", "from torch"])
 def test_checkpoints_swap_with_torchs(device, name, modules):
+    needs_the_pinned_torch(name == "Muon")
+
     def new(module, **options):
         return getattr(module, name)(parameters(device, shapes=SHAPES[: 2 if name == "Muon" else 3]), **options)
 

@@ -13,6 +13,7 @@ from .support import (
     flat,
     give_gradients,
     in_torch,
+    needs_the_pinned_torch,
     pair,
     parameters,
     run,
@@ -32,6 +33,7 @@ def resumed(opt, make, **options):
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("foreach", [False, True])
 def test_state_loads_in_both_directions(name, steps, foreach, device):
+    needs_the_pinned_torch(name == "Adagrad" and not steps)
     opt, theirs = pair(name, device, lr=0.05, foreach=foreach, **stateful(name))
     run(opt, theirs, steps=steps)
     swapped = resumed(theirs, type(opt)), resumed(opt, type(theirs))

@@ -10,7 +10,17 @@ import torch
 
 import optim_gpu.torch as ours
 
-from .support import IN_TORCH, assert_agree, flat, give_gradients, in_torch, parameters, run, weights
+from .support import (
+    IN_TORCH,
+    assert_agree,
+    flat,
+    give_gradients,
+    in_torch,
+    needs_the_pinned_torch,
+    parameters,
+    run,
+    weights,
+)
 
 pytest.importorskip("expecttest")
 from torch.testing._internal import common_optimizers as suite
@@ -42,6 +52,7 @@ OTHERS = ["Rprop", "ASGD", "Adafactor", "Muon", "SparseAdam"]
 @pytest.mark.parametrize("name", OTHERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
 def test_every_option_set_of_the_other_classes_gives_torchs_result(name, dtype, device):
+    needs_the_pinned_torch(name == "Muon")
     if dtype.is_complex and not INFO[name].supports_complex:
         with pytest.raises(RuntimeError, match="does not support complex"):
             run(getattr(ours, name)(parameters(device, dtype, [(2, 2)])), steps=1)
@@ -72,6 +83,7 @@ def test_every_option_set_of_the_other_classes_gives_torchs_result(name, dtype, 
 
 @pytest.mark.parametrize("name", [*IN_TORCH, *OTHERS])
 def test_every_error_input_is_refused_or_is_a_listed_difference(name):
+    needs_the_pinned_torch(name == "Muon")
     inputs = INFO[name].optim_error_inputs_func(device="cpu", dtype=torch.float32)
     assert len(inputs) > 5
     for each in inputs:
