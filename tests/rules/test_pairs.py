@@ -53,7 +53,8 @@ def test_a_rule_follows_the_model(xp, case, format, options):
     (dtype, stored, share), (options, layout, grad_layout) = FORMATS[format], OPTIONS[options]
     dtype = pytest.importorskip("ml_dtypes").bfloat16 if dtype == "bfloat16" else np.dtype(dtype)
     real, rng, shape = "float64" if dtype == np.float64 else "float32", np.random.default_rng(0), (70, 136)
-    options, start = possible(case, options), (normal(rng, shape) / 2).astype(dtype)
+    # Six stochastic roundings add an ulp of noise to a bfloat16 weight, which must be small beside any rule's steps.
+    options, start = possible(case, options), (normal(rng, shape) / (4 if format == "16 bits" else 2)).astype(dtype)
     rates = {"rates": rng.uniform(0.5, 1, shape[1]).astype(real)} if options.pop("rates", False) else {}
     model, param = Model(case.but(**options, **rates), start), placed(xp, start, layout)
     options |= possible(case, stored) | ({"lr_mult": xp.array(rates["rates"])} if rates else {})
