@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,7 +20,11 @@ from .cases import work
 from .parts import Stage, path_of
 
 #: Between them, these rules have each kind of contender.
-_TINY_RULES = ("AdamW", "LAMB")
+_TINY_RULES = ("AdamW", "LAMB", "Adafactor", "Muon")
+
+
+def chosen_measurements(machine: Machine, tiny: bool) -> Iterator[Measurement]:
+    return measurements(machine, tiny, _TINY_RULES if tiny else ())
 
 
 def _measure(measurement: Measurement, machine: Machine, case: Outcome) -> Outcome:
@@ -32,7 +37,7 @@ def _measure(measurement: Measurement, machine: Machine, case: Outcome) -> Outco
 def _take_measurements(board: Board, machine: Machine, stage: Stage, tiny: bool) -> None:
     cases = [
         (Outcome(each.name, [path.name]), partial(_measure, each, machine))
-        for each in measurements(machine, tiny, _TINY_RULES if tiny else ())
+        for each in chosen_measurements(machine, tiny)
         if (path := path_of(each.name, timed=True)) in stage.paths
     ]
     work(board, machine, cases)

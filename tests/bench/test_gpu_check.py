@@ -116,6 +116,8 @@ def test_no_measurement_hides_another(run):
         "torch small AdamW": "skipped",
         "peers, large bitsandbytes": "skipped",
         "peers, large torchao": "skipped",
+        "references, gpt2 Adafactor": "passed",
+        "references, gpt2 Muon": "passed",
         "checkpoint Adam": "passed",
         "sweep large Adam": "passed",
         "sweep resnet50 Adam": "passed",

@@ -10,8 +10,8 @@ from bench.gpu_check import summary
 from bench.gpu_check.board import Outcome
 from bench.gpu_check.parts import PARTS, path_of, paths_of
 from bench.gpu_check.record import RESULTS, Record, read_records
+from bench.gpu_check.worker import chosen_measurements
 from bench.harness.machine import ROOT, Machine, source_hash
-from bench.scenarios.catalogue import measurements
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 GRAPHS, FORMATS, SECOND_GPU, START = "CUDA graphs", "speed of each format", "a second GPU", "speed of start-up"
@@ -93,9 +93,13 @@ def test_only_a_full_run_on_a_real_gpu_reaches_the_readme():
     assert expected in summary.readme_rows([record(1, "aaa", [(GRAPHS, "passed")])])
 
 
-def test_each_measurement_has_a_path_and_each_part_ends_within_8_minutes():
-    found = {path_of(each.name, timed=True) for each in measurements(Machine(None, None, "GPU", 2**36), tiny=False)}
+@pytest.mark.parametrize("tiny", [False, True])
+def test_each_measurement_has_a_path_and_each_timed_path_a_measurement(tiny):
+    found = {path_of(each.name, timed=True) for each in chosen_measurements(Machine(None, None, "GPU", 2**36), tiny)}
     assert found == {path for stages in PARTS.values() for stage in stages if stage.timed for path in stage.paths}
+
+
+def test_each_part_ends_within_8_minutes():
     assert max(stage.end for stages in PARTS.values() for stage in stages) <= 8 * 60 - 30
 
 
