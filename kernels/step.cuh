@@ -84,7 +84,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   INLINE void take_in(Operands<V, N, Access> operands, Values<N>& x) const {
     operands.template load_all<kWanted | 1u << kGrad>(x);
     if constexpr (V::has(kParam) && !(kWanted >> kParam & 1))
-      if (l2 != 0) operands.template load_one<kParam>(x);
+      if (!V::kOwnsDecay && l2 != 0) operands.template load_one<kParam>(x);
     T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam];
     if constexpr (V::kConditioned && V::kModulus) {
       for (int i = 0; i < N; ++i) grad[i] = grad[i] * factor * second_factor;
@@ -96,7 +96,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       for (int i = 0; i < N; ++i) grad[i] = -grad[i];
     }
     // A decay of 0 is left out, or it would turn an infinite weight into NaN.
-    if (l2 != 0)
+    if (!V::kOwnsDecay && l2 != 0)
       for (int i = 0; i < N; ++i) grad[i] = fma(l2, param[i], grad[i]);
   }
 
@@ -104,7 +104,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   template <int N, class Access>
   INLINE void decay_weights(Operands<V, N, Access> operands, T (&param)[N], T (&rate)[N / kParts<V>]) const {
     if constexpr (V::kRate >= 0) load<PlainType<V, V::kRate>, Access>(operands.at[V::kRate], rate);
-    if (decay != 0)
+    if (!V::kOwnsDecay && decay != 0)
       for (int i = 0; i < N; ++i)
         param[i] = fma(V::kRate < 0 ? -decay : -decay * rate[i / kParts<V>], param[i], param[i]);
   }

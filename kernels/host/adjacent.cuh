@@ -55,19 +55,32 @@ INLINE void add_adjacent(const Step<V>& scalars, char* const* from, int64 first,
   const Margins margins = given;
   char* start[V::kOperands];
   for (int k = 0; k < V::kOperands; ++k) start[k] = from[k];
-  constexpr int kRoom = 256;
-  for (int64 done = 0; done < count; done += kRoom) {
-    const int64 length = minimum(count - done, int64(kRoom));
-    typename V::T found[V::kTerms][kRoom];
-    for (int64 i = 0; i < length; ++i) {
-      char* at[V::kOperands];
-      locate<V>(at, start, done + i, 0);
-      Terms<typename V::T, V::kTerms> terms[1];
-      step.template find_terms<1, Unaligned>(at, terms, 1, margins.from(done + i));
-      UNROLL for (int n = 0; n < V::kTerms; ++n) found[n][i] = terms[0].term[n];
+  const auto terms_of = [&](int64 i) OG_INLINED {
+    char* at[V::kOperands];
+    locate<V>(at, start, i, 0);
+    Terms<typename V::T, V::kTerms> terms[1];
+    step.template find_terms<1, Unaligned>(at, terms, 1, margins.from(i));
+    return terms[0];
+  };
+  // Cheap terms are added while the next ones load. Roots and quotients are quicker in a loop of their own.
+  if constexpr (!V::kTrial && kIs<Margins, NoMargins>) {
+    Lanes::deal(first, count, [&](int lane, int64 i) OG_INLINED {
+      const auto terms = terms_of(i);
+      UNROLL for (int n = 0; n < V::kTerms; ++n) add_term<V>(lanes[n], lane, terms.term[n]);
+    });
+  } else {
+    constexpr int kRoom = 256;
+    for (int64 done = 0; done < count; done += kRoom) {
+      const int64 length = minimum(count - done, int64(kRoom));
+      typename V::T found[V::kTerms][kRoom];
+      for (int64 i = 0; i < length; ++i) {
+        const auto terms = terms_of(done + i);
+        UNROLL for (int n = 0; n < V::kTerms; ++n) found[n][i] = terms.term[n];
+      }
+      UNROLL for (int n = 0; n < V::kTerms; ++n)
+        Lanes::deal(first + done, length,
+                    [&](int lane, int64 i) OG_INLINED { add_term<V>(lanes[n], lane, found[n][i]); });
     }
-    UNROLL for (int n = 0; n < V::kTerms; ++n)
-      Lanes::deal(first + done, length, [&](int lane, int64 i) OG_INLINED { add_term<V>(lanes[n], lane, found[n][i]); });
   }
 }
 
