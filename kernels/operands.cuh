@@ -59,10 +59,13 @@ INLINE constexpr int item_size(int k) {
 }
 
 template <class V>
-INLINE constexpr int widest(int k = 0) {
-  if (k == V::kOperands) return 1;
-  const int own = item_size<V>(k) << V::is_halved(k), later = widest<V>(k + 1);
-  return own > later ? own : later;
+INLINE constexpr int widest() {
+  int most = 1;
+  for (int k = 0; k < V::kOperands; ++k) {
+    const int own = item_size<V>(k) << V::is_halved(k);
+    if (own > most) most = own;
+  }
+  return most;
 }
 
 // N adjacent real numbers of each operand, or half as many of a halved one. With scales,
