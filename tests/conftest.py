@@ -48,6 +48,8 @@ def pytest_collection_modifyitems(items):
         fixtures = getattr(item, "fixturenames", ())
         if "cupy" in fixtures:
             item.add_marker("gpu")
+        if "cuda" in fixtures:
+            item.add_marker("cuda_torch")
         if "trace" in fixtures:
             item.add_marker("simulator")
         sampled = item.get_closest_marker("gpu") and item.get_closest_marker("sampled")

@@ -1,19 +1,27 @@
 import pytest
 
 
-@pytest.fixture(params=["numpy", "native", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.card])])
+@pytest.fixture
+def cuda(cupy):
+    """The device for CUDA tensors. A test that takes it is marked `cuda_torch`."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    return "cuda"
+
+
+@pytest.fixture(params=["numpy", "native", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.cuda_torch])])
 def backend(request):
-    """torch reaches only real GPUs. test_simulated.py runs the CUDA backend without one."""
     if request.param != "numpy":
-        request.getfixturevalue("cupy" if request.param == "cuda" else "native")
+        request.getfixturevalue(request.param)
     return request.param
 
 
 @pytest.fixture
 def device(backend):
     torch = pytest.importorskip("torch")
-    if backend == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
     torch.manual_seed(0)
     torch.set_num_threads(1)  # Its threads spin, and other test processes share the cores.
     return "cuda" if backend == "cuda" else "cpu"
