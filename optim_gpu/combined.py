@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from . import backends
 from .arrays.descriptors import Array, describe_one, is_array
 from .engine import averaging
-from .engine.assignment import assign, option
+from .engine.assignment import assign, check_assignable, option
 from .engine.engine import Engine
 from .engine.joint import Joint, is_joined
 from .engine.joint_memory import Memory
@@ -47,7 +47,7 @@ class Combined:
     Notes
     -----
     Any other option, such as `lr`, is an attribute too. Reading it gives the first optimizer's that has it, and setting
-    it sets all of theirs. For one optimizer's, go through `optimizers`.
+    it sets all of theirs, or raises if they differ. For one optimizer's, go through `optimizers`.
 
     Examples
     --------
@@ -131,7 +131,7 @@ class Combined:
                 if not _is_same(value, new):
                     if given and not _is_same(value, given[name]):
                         raise ValueError(f"{name}: expected it as an option of Combined, found it in {_label(number)}")
-                    self._check_scopes(new if name == "clip_norm" else None)
+                    self._check_scopes(new if name == "clip_norm" and value is None else None)
                     assign(engine, name, new)
             self._given[number] = _shared_options(engine)
 
@@ -154,7 +154,13 @@ class Combined:
             ):
                 raise CaptureError("a Combined can be captured in a CUDA graph only on one GPU, and without a schedule")
             self._share_options()
-            self._joint.run([partial(self._take, engines, divided, lead)])
+            calls = [engine.state.calls for engine in engines]
+            try:
+                self._joint.run([partial(self._take, engines, divided, lead)])
+            except Exception:  # An optimizer without gradients has counted the step before a later one refused it.
+                for engine, count in zip(engines, calls, strict=True):
+                    engine.state.calls = count
+                raise
 
     def _take(self, engines: list[Engine], divided: list[Sequence[Array] | None], lead: Engine) -> None:
         """The lead comes last, since it changes the loss scale. It has a gradient if any other had."""
@@ -264,7 +270,7 @@ class Combined:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option):
+        if not assigned(self, name, value, self._set_option, strict=True):
             super().__setattr__(name, value)
 
     def _having(self, name: str) -> list[Engine]:
@@ -274,17 +280,19 @@ class Combined:
 
     def _set_option(self, name: str, value: Any) -> None:
         """A value that one optimizer refuses is taken back from the others."""
-        self._check_scopes(value if name == "clip_norm" else None)
-        views = [view for engine in self._having(name)[:-1] for view in engine.params.views if name in view]
-        before = [view[name] for view in views]
-        try:
-            for engine in self._having(name):
-                assign(engine, name, value)
-        except (TypeError, ValueError):
-            for view, old in zip(views, before, strict=True):
-                if view[name] is not old:
-                    view[name] = old
-            raise
+        with self._lock:
+            check_assignable(engines := self._having(name), name)
+            self._check_scopes(value if name == "clip_norm" else None)
+            views = [view for engine in engines[:-1] for view in engine.params.views if name in view]
+            before = [view[name] for view in views]
+            try:
+                for engine in engines:
+                    assign(engine, name, value)
+            except (TypeError, ValueError):
+                for view, old in zip(views, before, strict=True):
+                    if view[name] is not old:
+                        view[name] = old
+                raise
 
     def __repr__(self) -> str:
         return f"<Combined: {', '.join(map(repr, self._optimizers))}>"

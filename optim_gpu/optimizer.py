@@ -12,13 +12,13 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from . import backends
 from .arrays.descriptors import HOST, Array, describe_one, is_array
 from .engine import averaging, changing
-from .engine.assignment import assign, option
+from .engine.assignment import assign, check_assignable, option
 from .engine.edits import Edits
 from .engine.engine import Engine
 from .engine.parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .engine.state import ParamState, StateStore, when_made
 from .options.attributes import assigned, ordinary_attribute
-from .options.checks import Rate, check_rate, flag
+from .options.checks import Rate, flag
 from .options.table import DEFAULT, SHARED, Key, Schedule, SharedOptions, documentation
 from .plan.settings import common_settings
 from .rule import Rule, check_rule
@@ -50,6 +50,7 @@ class Optimizer:
     `zero_grad` take turns. Nothing else is safe while another thread steps.
 
     Every option is an attribute too. Reading it gives the first group's, and setting it sets every group's.
+    Where the groups differ, setting it raises: edit `param_groups` then.
 
     Parameters
     ----------
@@ -251,11 +252,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
-        if not self._engine.params.groups:
-            return assign(self._engine, "lr", lr)
-        lr = lr if callable(lr) else check_rate(lr, self._state.backend.device)
-        for view in self._engine.params.views:
-            view["lr"] = lr
+        self._set_option("lr", lr)
 
     @property
     def grad_norm(self) -> Array | None:
@@ -309,8 +306,13 @@ class Optimizer:
         return option(self._engine, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, lambda name, value: assign(self._engine, name, value)):
+        if not assigned(self, name, value, self._set_option, strict=True):
             super().__setattr__(name, value)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        with self._state.lock:
+            check_assignable([self._engine], name)
+            assign(self._engine, name, value)
 
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *self._option_names()})

@@ -83,7 +83,7 @@ class LossScaler:
         return getattr(self._scaling, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option):
+        if not assigned(self, name, value, self._set_option, strict=True):
             super().__setattr__(name, value)
 
     def _set_option(self, name: str, value: Any) -> None:

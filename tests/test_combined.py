@@ -156,11 +156,11 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing_unless_it_may_fit_in_par
 
 
 def test_options_are_attributes_and_a_refused_value_is_taken_back(xp):
-    opt = og.Combined(og.SGD(param := ones(xp)), og.Adam(ones(xp)), og.Adafactor(ones(xp)))
+    opt = og.Combined(og.SGD(param := ones(xp)), og.Adam(ones(xp)), og.Adafactor(ones(xp), 1e-3))
     opt.lr, opt.clip_norm = 0.5, 1
-    with pytest.raises(TypeError, match="eps"):
-        opt.eps = 0.1
-    assert ([group["lr"] for group in opt.param_groups], opt.eps) == ([0.5] * 3, 1e-8)
+    with pytest.raises(ValueError, match="lr_mult"):
+        opt.lr_mult = ones(xp)
+    assert [(group["lr"], group["lr_mult"]) for group in opt.param_groups] == [(0.5, 1)] * 3
     opt.step([xp.array([4, 0, 0], "float32"), None, None])
     assert host(param) == pytest.approx([0.5, 1, 1])
 
@@ -293,3 +293,14 @@ def test_a_gradient_that_was_cleared_is_checked_again_beside_a_new_one(xp):
     opt.step([x, y])
     with pytest.raises(ValueError, match="expected memory of its own"):
         opt.step([y, y])
+
+
+@pytest.mark.parametrize("shared", [{}, {"clip_norm": 1.0}])
+def test_a_refused_step_advances_no_schedule(xp, shared):
+    members = [og.SGD({name: xp.ones(1)}, og.schedules.linear(1, 0, 4)) for name in "abc"]
+    opt = og.Combined(*members, **shared)
+    with pytest.raises(ValueError, match="shape"):
+        opt.step({"b": xp.ones(1), "c": xp.ones(2)})
+    assert [each.lr for each in members] == [1, 1, 1]
+    opt.step({"b": xp.ones(1)})
+    assert [each.lr for each in members] == [0.75, 0.75, 0.75]

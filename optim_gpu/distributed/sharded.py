@@ -283,7 +283,7 @@ class Sharded:
         return getattr(self._own, name) if name in self._option_names() else ordinary_attribute(super(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option):
+        if not assigned(self, name, value, self._set_option, strict=True):
             super().__setattr__(name, value)
 
     def _set_option(self, name: str, value: Any) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ..arrays.descriptors import is_array
 from ..errors import FixedOptionError
-from ..options.checks import check_scale
+from ..options.attributes import check_alike
+from ..options.checks import check_rate, check_scale
 from ..options.table import OUTSIDE_GROUPS
 from ..plan.settings import common_settings
 from ..scaler import LossScaler
@@ -32,6 +34,12 @@ def _as_given(engine: Engine, name: str) -> Any:
     return view[name]
 
 
+def check_assignable(engines: Iterable[Engine], name: str) -> None:
+    """Refuse a caller's assignment that would wipe out a difference between the groups of these engines."""
+    if name not in OUTSIDE_GROUPS:
+        check_alike(name, [view.get(name) for x in engines if name not in x.rule.fixed for view in x.params.views])
+
+
 def assign(engine: Engine, name: str, value: Any) -> None:
     """Set every group's value. Later groups take it only if it must be the same in all, or if there is none yet."""
     params, store = engine.params, engine.state
@@ -43,8 +51,10 @@ def assign(engine: Engine, name: str, value: Any) -> None:
         raise FixedOptionError.of("a LossScaler as grad_scale", "its value is set by assigning to scaler.scale")
     if name == "skip_nonfinite" and store.scaler and not value:
         raise ValueError(f"skip_nonfinite: expected True beside a LossScaler, found {value!r}")
+    if name == "lr" and params.groups:
+        return _set_rate(engine, value)
     params.edits.check()
-    if not params.edits and engine.updates.overwrite(name, dict.fromkeys(range(len(params.groups)), value)):
+    if params.edits.only_rates and engine.updates.overwrite(name, dict.fromkeys(range(len(params.groups)), value)):
         return
 
     scale, skips, defaults = engine.grad_scale, engine.skip_nonfinite, params.defaults
@@ -75,6 +85,13 @@ def assign(engine: Engine, name: str, value: Any) -> None:
     for group, edit in zip(params.groups, edits, strict=True):
         group.common = common
         group.view.update(edit)
+
+
+def _set_rate(engine: Engine, lr: Any) -> None:
+    """As an edit, since that lets ``opt.lr *= 0.5`` write to an array after a capture."""
+    lr = lr if callable(lr) else check_rate(lr, engine.backend.device)
+    for view in engine.params.views:
+        view["lr"] = lr
 
 
 def _set_scale(engine: Engine, scale: Any) -> None:

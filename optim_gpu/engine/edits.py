@@ -26,6 +26,11 @@ class Edits:
     def __bool__(self) -> bool:
         return bool(self.options or self.factors or self.limits or self.groups)
 
+    @property
+    def only_rates(self) -> bool:
+        """Whether nothing but `lr` was edited, on which no other option's check depends."""
+        return self.options.keys() <= {"lr"} and not (self.factors or self.limits or self.groups)
+
     def clear(self) -> None:
         for each in (self.options, self.factors, self.limits, self.groups):
             each.clear()

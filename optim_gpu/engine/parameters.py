@@ -11,7 +11,7 @@ from ..arrays.descriptors import HOST, Array, Descriptors, Layout, Masked, Rows,
 from ..options.naming import key_hint
 from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.checks import check_array, check_param
-from ..plan.settings import Settings
+from ..plan.settings import Settings, with_clip_norm
 from .by_key import PARTS, narrowed, with_known_keys
 from .edits import Edits
 from .groups import GLOBAL_CLIP_IN_GROUP, Group, not_in_a_group
@@ -106,6 +106,12 @@ class Parameters(Keys):
 
     def group_at(self, at: int) -> Group:
         return self.groups[self.group_of[at]]
+
+    def put_global_limit(self, clip_norm: float) -> None:
+        """Record a new global `clip_norm` as the one that all groups, and later ones, must have."""
+        self.defaults["clip_norm"], self.common = clip_norm, with_clip_norm(self.common, clip_norm)
+        for group in self.groups:
+            group.common = self.common
 
     def spread(self) -> dict[tuple[str, int], Array]:
         """The arrays among the options, by operand and position."""

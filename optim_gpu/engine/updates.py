@@ -54,7 +54,8 @@ class Updates:
         params, whole = self._params, self._params.edits.groups
         for name, written in params.edits.options.items():
             written = {n: value for n, value in written.items() if n not in whole} if whole else written
-            if written and not self.overwrite(name, written):
+            # Only the check of a whole group refuses a global limit, which is not a group's to edit.
+            if written and (self._is_global_limit(name, written) or not self.overwrite(name, written)):
                 whole.update(written)
         for key, written in params.edits.factors.items():
             whole.update([number for number in written if not self._overwrite_factor(params.groups[number], key)])
@@ -83,16 +84,24 @@ class Updates:
             return False
         if name in rule.calling_for_state and list(map(not_, old)) != list(map(not_, new)):
             return False
+        is_global = self._is_global_limit(name, written)
+        if is_global and (len(groups) < len(self._params.groups) or len({*new}) > 1):
+            return False
         _set(options, name, new)
         if name != "lr" and not _pass_the_check(rule, options):
             _set(options, name, old)
             return False
+        if is_global:
+            self._params.put_global_limit(new[0])
         if not all(map(is_, new, [group.view.get(name) for group in groups])):  # A view shows the plain form.
             for group, value in zip(groups, new, strict=True):
                 dict.__setitem__(group.view, name, value)
         if values := self._made_values():
             values.write(name, list(written), new)
         return True
+
+    def _is_global_limit(self, name: str, numbers: Iterable[int]) -> bool:
+        return name == "clip_norm" and any(self._params.groups[n].options.clip_scope == "global" for n in numbers)
 
     def follow_schedules(self, on_switch: Callable[[], None]) -> None:
         """Take the schedules' values, each asked once for all groups."""

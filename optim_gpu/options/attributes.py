@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
+from ..arrays.descriptors import is_array
 from .naming import hint
 
 
@@ -21,10 +22,14 @@ def ordinary_attribute(inherited: super, name: str) -> Any:
     return getattr(inherited, "__getattr__", inherited.__getattribute__)(name)
 
 
-def assigned(owner: HasOptions, name: str, value: Any, set_option: Callable[[str, Any], None]) -> bool:
+def assigned(
+    owner: HasOptions, name: str, value: Any, set_option: Callable[[str, Any], None], strict: bool = False
+) -> bool:
     """Set an option, or return False if the name is an ordinary attribute's.
 
-    It is one if the class has it, or if a subclass's constructor assigns it.
+    It is one if the class has it, or if a subclass's constructor assigns it. A misspelled option, or another
+    library's name for one, is an error if `strict`. Trainers put attributes of their own on a torch optimizer, so
+    there it is only a warning.
     """
     if name in owner.__dict__ or name.startswith("_") or not (options := owner._option_names()):
         return False
@@ -41,20 +46,38 @@ def assigned(owner: HasOptions, name: str, value: Any, set_option: Callable[[str
     in_method = _has_self(caller, owner) and ["", *caller.f_code.co_qualname.split(".")][-2] in subclasses
     if name not in options:
         if not in_method:
-            advice = _advice(name, options)
-            warnings.warn(f"{name!r} is no option, so assigning it has no effect on the steps{advice}", stacklevel=3)
+            message = f"{name!r} is no option, so assigning it has no effect on the steps{_advice(name, options)}"
+            if strict:
+                raise AttributeError(message)
+            warnings.warn(message, stacklevel=3)
         return False
-    # A subclass's other methods may only take note of the first group's value, or mean something else by the name.
-    if in_method and type(value) is float and value is getattr(owner, name):
-        return True
-    try:
+    # A subclass's other methods may only take note of the first group's value.
+    if not (in_method and type(value) is float and value is getattr(owner, name)):
         set_option(name, value)
-    except (TypeError, ValueError) as error:
-        if not in_method:
-            raise
-        warnings.warn(f"{type(owner).__name__} keeps {name!r} as its own attribute, since {error}", stacklevel=3)
-        return False
     return True
+
+
+def check_alike(name: str, values: Sequence[Any]) -> None:
+    """Refuse an assignment to an option whose `values`, one for each group, differ.
+
+    ``opt.lr *= 0.5`` reads the first group's, and would give all groups half of that.
+    """
+    if not all(_is_same(values[0], value) for value in values):
+        raise ValueError(
+            f"{name}: expected the same value in all groups, since an assignment sets them all; found that they "
+            f"differ. Set {name!r} in each of param_groups"
+        )
+
+
+def _is_same(value: Any, other: Any) -> bool:
+    """An array is the same only as itself."""
+    if value is other:
+        return True
+    if isinstance(value, tuple | list) and isinstance(other, tuple | list):
+        return len(value) == len(other) and all(map(_is_same, value, other))
+    if isinstance(value, Mapping) and isinstance(other, Mapping):
+        return value.keys() == other.keys() and all(_is_same(value[key], other[key]) for key in value)
+    return not (is_array(value) or is_array(other)) and bool(value == other)
 
 
 @lru_cache(maxsize=256)

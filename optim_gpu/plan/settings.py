@@ -44,11 +44,17 @@ StepValues: TypeAlias = tuple[Settings, Rate, float | Array, int | Array]
 def common_settings(rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Settings:
     """What all groups of an optimizer must agree with. Its switches are on in each of them."""
     given = {name: defaults[name] for name in ("clip_norm", "clip_scope", *SAME_IN_ALL_GROUPS) if name in defaults}
-    schedule = {"clip_norm": given.pop("clip_norm")} if callable(given.get("clip_norm")) else {}
+    schedule = given.pop("clip_norm") if callable(given.get("clip_norm")) else None
     settings = settle(rule, given)
-    settings = replace(settings, options=Options(**vars(settings.options) | schedule))
+    if schedule:
+        settings = with_clip_norm(settings, schedule)
     outside = {"grad_scale": grad_scale, "skip_nonfinite": flag("skip_nonfinite", skip_nonfinite)}
     return replace(settings, switches=Switches.of(outside))
+
+
+def with_clip_norm(common: Settings, clip_norm: object) -> Settings:
+    """Copy an optimizer's common settings with another limit. No step reads their `numbers`."""
+    return replace(common, options=Options(**vars(common.options) | {"clip_norm": clip_norm}))
 
 
 def settle(rule: Rule, given: Mapping[str, Any]) -> Settings:

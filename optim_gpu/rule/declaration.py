@@ -14,8 +14,8 @@ from ..source import Source
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier
 from .parts import AVERAGE, Options, State, Sums, Transform
 
-#: More follows from these than a number in a table: a check against the arrays or other groups, or a mode of the CPU.
-_ENTANGLED = ("bounds", "clip_norm", "eps")
+#: More follows from these than a number in a table: a check against the arrays, or a mode of the CPU.
+_ENTANGLED = ("bounds", "eps")
 
 
 class Rule:

@@ -40,7 +40,7 @@ def test_edits_apply_from_the_next_step(trio):
 
 
 def test_lr_reads_the_first_group_and_sets_them_all(trio):
-    opt, falls = trio({"lr": 2}, {"lr": 4, "lr_mult": 3})
+    opt, falls = trio({"lr": 2}, {"lr": 2, "lr_mult": 3})
     assert opt.lr == 2
     opt.lr = 0.5
     assert falls() == [0.5, 0.5, 1.5]

@@ -47,7 +47,7 @@ def test_every_option_reads_as_it_was_given_and_can_be_set_again(case):
 
 
 def test_it_reads_the_first_group_sets_all_and_reaches_checkpoints():
-    groups = [{"params": {"a": np.ones(1)}, "eps": 0.5}, {"params": {"b": np.ones(1)}}]
+    groups = [{"params": {"a": np.ones(1)}, "eps": 0.5}, {"params": {"b": np.ones(1)}, "eps": 0.5}]
     opt = og.Adam(groups)
     assert opt.eps == 0.5
     opt.eps, opt.lr_mult, opt.clip_norm, opt.skip_nonfinite = 0.25, {"b": 2}, 3, True
@@ -112,13 +112,15 @@ def test_a_scalers_options_read_but_are_fixed():
             setattr(owner, name, 0)
 
 
-def test_other_attributes_stay_plain_with_a_warning_where_an_option_was_meant():
+def test_other_attributes_stay_plain_unless_an_option_was_meant():
     opt = og.SGD(np.ones(1))
     opt.epoch = 3
     for name, meant in (("learning_rate", "lr"), ("weight_decy", "weight_decay")):
-        with pytest.warns(UserWarning, match=f"no effect.*did you mean '{meant}'"):
+        with pytest.raises(AttributeError, match=f"no effect.*did you mean '{meant}'"):
             setattr(opt, name, 0.5)
-    assert (opt.epoch, opt.lr, hasattr(opt, "betas")) == (3, 1e-3, False)
+    assert (opt.epoch, opt.lr, hasattr(opt, "betas"), hasattr(opt, "learning_rate")) == (3, 1e-3, False, False)
+    with pytest.raises(AttributeError, match="did you mean 'lr'"):
+        og.Combined(opt).learning_rate = 0.5
 
 
 def test_an_attribute_that_comes_and_goes_in_every_step_is_spell_checked_once(monkeypatch):
@@ -193,3 +195,69 @@ def test_a_function_that_only_resembles_a_method_is_refused_like_any_caller():
 
     with pytest.raises(ValueError, match="weight_decay: expected"):
         step(og.SGD(np.ones(1)))
+
+
+@pytest.mark.parametrize("combined", [False, True])
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("lr", 1),
+        ("lr", og.schedules.constant(1)),
+        ("lr", np.array(1e-3)),
+        ("weight_decay", 0.5),
+        ("betas", (0.5, 0.999)),
+        ("lr_mult", {"b": 2}),
+        ("bounds", (np.zeros(1), None)),
+    ],
+)
+def test_an_option_in_which_the_groups_differ_cannot_be_assigned(combined, name, own):
+    a, b = {"params": {"a": np.ones(1)}}, {"params": {"b": np.ones(1)}, name: own}
+    opt = og.Combined(og.Adam([a]), og.Adam([b])) if combined else og.Adam([a, b])
+    before = [dict(group) for group in opt.param_groups]
+    with pytest.raises(ValueError, match=f"{name}: expected the same value in all groups.*param_groups"):
+        setattr(opt, name, getattr(opt, name))
+    assert all(group[name] is old[name] for group, old in zip(opt.param_groups, before, strict=True))
+    opt.eps *= 2
+    assert [group["eps"] for group in opt.param_groups] == [2e-8, 2e-8]
+
+
+def test_a_bad_value_is_refused_in_a_subclasss_method_too():
+    class Mine(og.SGD):
+        def decay(self, value):
+            self.weight_decay = value
+
+    opt = Mine(np.ones(1))
+    opt.decay(0.5)
+    with pytest.raises(ValueError, match="weight_decay: expected"):
+        opt.decay(-1)
+    assert opt.weight_decay == opt.param_groups[0]["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize("kind", ["alone", "combined", "scheduled", "by array"])
+def test_a_new_clip_norm_is_only_written_into_the_table(xp, work, kind):
+    groups = [{"params": xp.zeros(1)}, {"params": xp.zeros(1)}]
+    limit = (lambda i: i + 1.0) if kind == "scheduled" else 1.0
+    if kind in ("combined", "scheduled"):
+        opt = og.Combined(*(og.SGD([group], 1) for group in groups), clip_norm=limit)
+    else:
+        opt = og.SGD(groups, 1, clip_norm=limit, clip_scope="array" if kind == "by array" else "global")
+    opt.step(grads := [xp.full(1, 30.0), xp.full(1, 40.0)])
+    work.clear()
+    for limit in (2.0, 3.0):
+        opt.lr = 1.0
+        if kind != "scheduled":
+            opt.clip_norm = limit
+        opt.step(grads)
+    assert not work
+    expected = [-6, -6] if kind == "by array" else [-3.6, -4.8]
+    assert [host(group["params"]).item() for group in groups] == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_new_clip_norm_reaches_later_groups_edits_and_checkpoints():
+    opt = og.SGD(np.zeros(1), 1, clip_norm=1)
+    opt.step(np.ones(1))
+    opt.clip_norm = 2
+    opt.add_param_group({"params": np.zeros(1)})
+    opt.param_groups[0]["momentum"] = 0.5
+    assert [group["clip_norm"] for group in copy.deepcopy(opt).param_groups] == [2, 2]
+    assert opt.config()["clip_norm"] == opt.state_dict()["defaults"]["clip_norm"] == 2

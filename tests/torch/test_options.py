@@ -100,15 +100,13 @@ def test_factors_by_name_need_named_parameters():
         ours.SGD(parameters("cpu"), lr_mult={"bias": 2})
 
 
-def test_a_subclasss_method_may_note_an_option_set_one_or_mean_something_else():
+def test_a_subclasss_method_may_note_an_option_or_set_one():
     class Logged(ours.SGD):
         def step(self):
             self.lr, self.maximize = self.param_groups[0]["lr"], True
-            self.momentum = "cyclic"
             super().step()
 
     opt = Logged([{"params": [torch.ones(1)]}, {"params": [w := torch.ones(1)], "lr": 0.25}], 0.5)
     w.grad = torch.ones(1)
-    with pytest.warns(UserWarning, match="Logged keeps 'momentum' as its own"):
-        opt.step()
-    assert (w.item(), opt.momentum) == (1.25, "cyclic")
+    opt.step()
+    assert w.item() == 1.25
