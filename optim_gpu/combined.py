@@ -207,10 +207,19 @@ class Combined:
                 stack.enter_context(averaging.averaged(engine))
             yield
 
+    @contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        """Keep other threads from stepping any of the optimizers, and bring their shared options up to date."""
+        with self._lock, ExitStack() as stack:
+            for engine in self._engines:
+                stack.enter_context(engine.state.lock)
+            self._share_options()
+            yield
+
     def state_dict(self) -> dict[str, Any]:
         """Each optimizer's under ``"optimizers"``, and what they share under ``"joint"``."""
-        self._share_options()
-        return combined.snapshot(engine_of(self._lead), self._engines, copy=True)
+        with self._between_steps():
+            return combined.snapshot(engine_of(self._lead), self._engines, copy=True)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, options: bool = True, strict: bool = True
@@ -220,8 +229,8 @@ class Combined:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as one safetensors file."""
-        self._share_options()
-        file.write(path, combined.snapshot(engine_of(self._lead), self._engines, copy=False))
+        with self._between_steps():
+            file.write(path, combined.snapshot(engine_of(self._lead), self._engines, copy=False))
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
         """Restore a file that `save` wrote, as `load_state_dict` would."""
@@ -229,10 +238,10 @@ class Combined:
             return self._restore(saved, os.fspath(path), options, strict)
 
     def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
-        self._share_options()
-        lacking = combined.restore(engine_of(self._lead), self._engines, saved, source, options, strict)
-        self._given.clear()
-        self._share_options()
+        with self._between_steps():
+            lacking = combined.restore(engine_of(self._lead), self._engines, saved, source, options, strict)
+            self._given.clear()
+            self._share_options()
         reset = {(id(each), key) for each, keys in zip(self._optimizers, lacking, strict=True) for key in keys or ()}
         keys = self._keys().keys
         return None if strict else [key for key in keys if (id(self._places[key][0]), self._places[key][1]) in reset]
@@ -251,14 +260,16 @@ class Combined:
     @property
     def grad_norm(self) -> Array | None:
         """As `Optimizer.grad_norm`, of all gradients. It is on the first optimizer's device."""
-        engine_of(self._lead).refresh()
-        return self._lead.grad_norm
+        with self._lock:
+            engine_of(self._lead).refresh()
+            return self._lead.grad_norm
 
     @property
     def skipped(self) -> Array | None:
         """As `Optimizer.skipped`."""
-        engine_of(self._lead).refresh()
-        return self._lead.skipped
+        with self._lock:
+            engine_of(self._lead).refresh()
+            return self._lead.skipped
 
     def _option_names(self) -> tuple[str, ...]:
         engines = self._engines if "_lead" in vars(self) else []

@@ -22,7 +22,7 @@ class CaptureError(RuntimeError, ValueError):
 
 
 class AveragedError(RuntimeError, ValueError):
-    """A call that would change the weights or their state while the average stands in their place."""
+    """A call that would change or save the weights or their state while the average stands in their place."""
 
     @classmethod
     def of(cls, call: str) -> AveragedError:

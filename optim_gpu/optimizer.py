@@ -46,8 +46,8 @@ class ClassOptions(SharedOptions, total=False):
 class Optimizer:
     """The base class of `SGD`, `Adam` and the other optimizers. For a rule of your own, derive one with ``rule=``.
 
-    An optimizer updates the arrays that it was given, in place. Threads that call `step` or
-    `zero_grad` take turns. Nothing else is safe while another thread steps.
+    An optimizer updates the arrays that it was given, in place. Threads that step, save, load
+    or assign options take turns.
 
     Every option is an attribute too. Reading it gives the first group's, and setting it sets every group's.
     Where the groups differ, setting it raises: edit `param_groups` then.
@@ -138,7 +138,8 @@ class Optimizer:
         if engine.bound is None and grads is not None:
             raise ValueError("grads: expected None, since the optimizer was made without grads=")
         if engine.params.keys:
-            return engine.add(group, grads)
+            with self._state.lock:
+                return engine.add(group, grads)
         engine.refresh()
         with engine.params.adding([group]):
             self._start(engine.params, grads, engine.grad_scale, engine.state)
@@ -178,7 +179,7 @@ class Optimizer:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Within ``with opt.averaged():``, the weights hold their average, and a step is refused.
+        """Within ``with opt.averaged():``, the weights hold their average, and a step or a checkpoint is refused.
 
         That is the EMA of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
         the weights are restored to the bit, also after an exception. That takes a copy of them meanwhile.
@@ -197,14 +198,16 @@ class Optimizer:
             made = [each.name for each in self._rule.all_states if each.name in self._state[key]]
             if name not in made:
                 raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
-        return self._state.full_precision(at, self._engine.params.arrays.owners[at], name)
+        with self._state.lock:
+            return self._state.full_precision(at, self._engine.params.arrays.owners[at], name)
 
     def config(self) -> dict[str, Any]:
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
 
         A learning rate or scale that is an array is given by its value. A schedule must be one of `og.schedules`.
         """
-        return configuration(self._engine)
+        with self._state.lock:
+            return configuration(self._engine)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
@@ -224,15 +227,17 @@ class Optimizer:
         With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
         optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
         """
-        return restore(self._engine, state_dict, "state_dict", options, strict=strict)
+        with self._state.lock:
+            return restore(self._engine, state_dict, "state_dict", options, strict=strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
-        file.write(path, snapshot(self._engine, copy=False))
+        with self._state.lock:
+            file.write(path, snapshot(self._engine, copy=False))
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
         """Restore a file that `save` wrote, as `load_state_dict` would."""
-        with file.opened(path) as saved:
+        with self._state.lock, file.opened(path) as saved:
             return restore(self._engine, saved, os.fspath(path), options, strict=strict)
 
     @property
@@ -258,15 +263,15 @@ class Optimizer:
     def grad_norm(self) -> Array | None:
         """The norm of the last step's gradients, unscaled and before clipping.
 
-        A 0-d float64 array on the parameters' device, which the next step overwrites. It is None
-        unless `clip_norm` or `skip_nonfinite` is on.
+        A 0-d float64 array on the parameters' device, which keeps its value. Reading this does not synchronize.
+        It is None unless `clip_norm` or `skip_nonfinite` is on.
         """
-        return self._state.outcome[0] if self._engine.measured else None
+        return self._state.copy_of(self._state.outcome[0]) if self._engine.measured else None
 
     @property
     def skipped(self) -> Array | None:
         """Whether the last step was skipped: a 0-d bool array, and otherwise like `grad_norm`."""
-        return self._state.outcome[1] if self._engine.measured else None
+        return self._state.copy_of(self._state.outcome[1]) if self._engine.measured else None
 
     @property
     def backend(self) -> str:
@@ -283,7 +288,7 @@ class Optimizer:
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and a checkpoint, since the engine's tables hold these arrays' addresses."""
         engine = self._engine
-        saved = snapshot(engine, copy=False)
+        saved = snapshot(engine, copy=True)  # Another thread may step before pickle has read it.
         return {
             "params": [group.remaking() | {"params": group.arrays()} for group in engine.params.groups],
             "grads": engine.bound,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -36,12 +36,15 @@ def get_num_threads() -> int:
     return min(usable or 1, cpu_quota(), (outermost.isdecimal() and int(outermost)) or _MOST)
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """For work that releases the GIL. There are at most four threads, since each may hold an array."""
-    from concurrent.futures import ThreadPoolExecutor
+def in_threads(work: Callable[[T], R], items: Collection[T]) -> list[R]:
+    """For repeatable work that releases the GIL. There are at most four threads, since each may hold an array."""
+    try:
+        from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
-        return list(pool.map(work, items))
+        with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
+            return list(pool.map(work, items))
+    except RuntimeError:  # Once the main thread has ended, as in `atexit`, Python refuses both the import and the pool.
+        return list(map(work, items))
 
 
 @cache

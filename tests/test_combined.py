@@ -156,10 +156,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing_unless_it_may_fit_in_par
 
 
 def test_options_are_attributes_and_a_refused_value_is_taken_back(xp):
-    opt = og.Combined(og.SGD(param := ones(xp)), og.Adam(ones(xp)), og.Adafactor(ones(xp), 1e-3))
+    opt = og.Combined(og.SGD(param := ones(xp)), og.Adam(ones(xp)), og.Adafactor(ones(xp, 2), 1e-3))
     opt.lr, opt.clip_norm = 0.5, 1
     with pytest.raises(ValueError, match="lr_mult"):
-        opt.lr_mult = ones(xp)
+        opt.lr_mult = ones(xp)  # which does not fit the last parameter
     assert [(group["lr"], group["lr_mult"]) for group in opt.param_groups] == [(0.5, 1)] * 3
     opt.step([xp.array([4, 0, 0], "float32"), None, None])
     assert host(param) == pytest.approx([0.5, 1, 1])

@@ -199,3 +199,38 @@ def test_state_is_freed_with_its_optimizer_without_the_collector(xp):
     with without_collector():
         del opt
         assert state() is None
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_logged_norms_and_skips_keep_their_values(xp, combined):
+    opt = og.SGD(xp.ones(1), skip_nonfinite=not combined)
+    opt = og.Combined(opt, skip_nonfinite=True) if combined else opt
+    log = []
+    for value in (3.0, np.inf, 4.0):
+        opt.step(xp.full(1, value))
+        log.append((opt.grad_norm, opt.skipped))
+    assert [bool(skipped) for _, skipped in log] == [False, True, False]
+    assert [float(log[0][0]), float(log[2][0])] == [3, 4]
+
+
+def test_a_logged_estimate_of_prodigy_keeps_its_value(xp):
+    opt, log, values = og.Prodigy(xp.ones(1)), [], []
+    for _ in range(4):
+        opt.step(xp.ones(1))
+        log.append(opt.state[0]["d"]), values.append(float(opt.state[0]["d"]))
+    assert list(map(float, log)) == values
+    assert values[-1] > values[0]
+    opt.state[0]["d"] *= 2
+    assert float(opt.state[0]["d"]) == 2 * values[-1]
+
+
+def test_reading_the_norm_does_not_wait_and_a_graph_reads_each_replays(cupy, trace, capture):
+    opt, seen = og.SGD(cupy.ones(1), grads=(grad := cupy.ones(1)), clip_norm=1), cupy.zeros(())
+    opt.step()
+    with trace() as counts:
+        first = opt.grad_norm, opt.skipped
+    assert counts.syncs == 0
+    graph = capture(lambda: (opt.step(), cupy.copyto(seen, opt.grad_norm)))
+    grad.fill(5)
+    graph.launch()
+    assert (float(first[0]), float(seen), float(opt.grad_norm)) == (1, 5, 5)

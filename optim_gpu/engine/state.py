@@ -188,6 +188,13 @@ class StateStore(Mapping[Key, "ParamState"]):
         with self.backend.active():
             return self.backend.new((), "float64"), self.backend.new((), "bool")
 
+    def copy_of(self, number: Array) -> Array:
+        """Copy a 0-d array that later steps overwrite, without a wait. A graph being captured reads it in place."""
+        if self.backend.capturing():
+            return number
+        with self.lock, self.backend.active():
+            return number.copy()
+
     def clear_outcome(self) -> None:
         for array in vars(self).get("outcome", ()):  # which starts as zeros
             array.fill(0)
@@ -220,7 +227,7 @@ def used_bit(name: str) -> int:
 
 
 class ParamState(Mapping[str, Any]):
-    """One parameter's live state arrays by name, and its count under "step". State that all share is among them.
+    """One parameter's live state arrays by name, and its count under "step". State that all share comes as a copy.
 
     Assigning a count or an array writes its value through; before the first gradient, that makes the state.
     """
@@ -233,7 +240,7 @@ class ParamState(Mapping[str, Any]):
         if name != "step":
             if name not in self:
                 raise KeyError(f"parameter {self._key!r} has no {name!r}: {when_made(name)}")
-            return store.arrays[name][self._at] if name in store.arrays else store.global_views()[name]
+            return self._live(name) if name in store.arrays else store.copy_of(self._live(name))
         if store.counts is None or self._at >= len(store.counts):
             return 0
         with store.backend.active():
@@ -270,7 +277,7 @@ class ParamState(Mapping[str, Any]):
         with backend.active():
             if name not in self:
                 engine.make_state(self._at)
-            live = self[name]
+            live = self._live(name)
             if not coded:
                 backend.copy(live, given)
             else:
@@ -283,6 +290,10 @@ class ParamState(Mapping[str, Any]):
             # Otherwise a first step, after skipped ones, would overwrite it.
             self._store.grow_counts()[self._at, USED] |= used_bit(name)
         self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}
+
+    def _live(self, name: str) -> Array:
+        store = self._store
+        return store.arrays[name][self._at] if name in store.arrays else store.global_views()[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._names()

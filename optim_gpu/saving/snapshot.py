@@ -12,6 +12,7 @@ from ..engine.by_key import has_arrays
 from ..engine.engine import Engine
 from ..engine.scheduling import is_scheduled
 from ..engine.state import used_bit
+from ..errors import AveragedError
 from .config import plain, plain_options
 
 VERSION = 1
@@ -33,10 +34,13 @@ class Unread(NamedTuple):
 
 
 def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
-    """Without `copy`, the arrays may be the live ones."""
-    engine.refresh()
-    params, store, backend = engine.params, engine.state, engine.state.backend
-    with backend.active():
+    """Without `copy`, the arrays may be the live ones, and the caller holds the state's lock while it reads them."""
+    store, backend = engine.state, engine.backend
+    with store.lock, backend.active():
+        if engine.averaging:  # The weights that are saved beside it would be their average.
+            raise AveragedError.of("save, state_dict or pickle")
+        engine.refresh()
+        params = engine.params
         backend.wait()
         counts = [] if store.counts is None else backend.download(store.counts).tolist()
         saved = {"format_version": VERSION, "type": store.rule.type, "calls": store.calls, **_options(engine)}
