@@ -84,7 +84,7 @@ class Optimizer:
         skips = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or isinstance(scale, LossScaler)
         common, arrays = common_settings(self._rule, defaults, scale, skips), filter(is_array, (lr, scale))
         device = next((describe_one(array, "lr")[1][3] for array in arrays), HOST)
-        parameters = Parameters(common, split_groups(params), defaults, Edits(), device)
+        parameters = Parameters(common, split_groups(params), defaults, Edits(self._rule.held_by), device)
         self._start(parameters, grads, scale, None)
 
     def _start(self, parameters: Parameters, grads: Grads | None, scale: Any, earlier: StateStore | None) -> None:
@@ -222,7 +222,8 @@ class Optimizer:
         schedule stays, and an `lr` or scale that is an array is written in place.
 
         The saved options replace this optimizer's, with a warning if you chose others. With
-        ``options=False`` they are ignored, and the state is converted to this optimizer's formats.
+        ``options=False`` they are ignored, and the state is converted to this optimizer's formats. State that
+        would mean something else under this optimizer's options, as with another `lr_in_momentum`, is refused.
 
         With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
         optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
@@ -301,6 +302,9 @@ class Optimizer:
         # The first release pickled assignments to options as plain attributes, which would now hide the options.
         stale = self._rule.attribute_names if type(self).__module__.startswith("optim_gpu.") else ()
         vars(self).update({name: value for name, value in pickled["attributes"].items() if name not in stale})
+        for options in (*pickled["params"], pickled["options"]):  # Rprop once took a schedule, and used only its start.
+            fixed = {"lr", "lr_mult"} - self._rule.schedulable
+            options.update({name: options[name](0) for name in fixed if callable(options.get(name))})
         Optimizer.__init__(self, pickled["params"], grads=pickled["grads"], **pickled["options"])
         restore(self._engine, pickled["checkpoint"], "pickle")
 

@@ -90,3 +90,25 @@ def test_a_bad_value_stops_the_step_before_any_write(xp, value):
     with pytest.raises((TypeError, ValueError), match=r"param_groups\[1\]: lr from its schedule at 0: expected"):
         og.SGD(groups).step([ones(xp), ones(xp)])
     assert (host(param) == 1).all()
+
+
+@pytest.mark.parametrize("name", ["lr", "lr_mult"])
+def test_rprop_refuses_a_schedule_that_it_would_ignore(name):
+    schedule, cause = og.schedules.warmup(0.1, 2), f"{name}: expected a fixed value, since Rprop cannot follow"
+    with pytest.raises(TypeError, match=cause):
+        og.Rprop(np.ones(1), **{name: schedule})
+    opt = og.Rprop(w := np.ones(1), 0.25)
+    with pytest.raises(TypeError, match=cause):
+        setattr(opt, name, schedule)
+    opt.step(np.ones(1))
+    assert w == 0.75
+
+
+def test_an_earlier_pickle_of_rprop_with_a_schedule_opens_with_its_first_value():
+    (source := og.Rprop(np.ones(1), 0.25)).step(np.ones(1))
+    pickled = source.__getstate__()
+    pickled["params"][0]["lr"] = pickled["options"]["lr"] = og.schedules.linear(0.25, 0, 4)
+    pickled["checkpoint"]["param_groups"][0]["lr"] = pickled["checkpoint"]["defaults"]["lr"] = "schedule"
+    with pytest.warns(UserWarning, match="only one of the two runs has a schedule"):
+        (opt := og.Rprop.__new__(og.Rprop)).__setstate__(pickled)
+    assert (opt.lr, opt.state[0]["step_size"]) == (0.25, 0.25)

@@ -16,7 +16,7 @@ from .by_key import narrowed, with_known_keys
 from .edits import Edits
 from .engine import Engine
 from .parameters import Parameters
-from .scheduling import is_scheduled, scheduled_value
+from .scheduling import check_schedulable, is_scheduled, scheduled_value
 
 
 def option(engine: Engine, name: str) -> Any:
@@ -51,6 +51,8 @@ def assign(engine: Engine, name: str, value: Any) -> None:
         raise FixedOptionError.of("a LossScaler as grad_scale", "its value is set by assigning to scaler.scale")
     if name == "skip_nonfinite" and store.scaler and not value:
         raise ValueError(f"skip_nonfinite: expected True beside a LossScaler, found {value!r}")
+    if name in params.edits.guarded:
+        engine.updates.check_against_state(name, dict.fromkeys(range(len(params.groups)), value))
     if name == "lr" and params.groups:
         return _set_rate(engine, value)
     params.edits.check()
@@ -89,7 +91,10 @@ def assign(engine: Engine, name: str, value: Any) -> None:
 
 def _set_rate(engine: Engine, lr: Any) -> None:
     """As an edit, since that lets ``opt.lr *= 0.5`` write to an array after a capture."""
-    lr = lr if callable(lr) else check_rate(lr, engine.backend.device)
+    if callable(lr):
+        check_schedulable(engine.rule, "lr")
+    else:
+        lr = check_rate(lr, engine.backend.device)
     for view in engine.params.views:
         view["lr"] = lr
 

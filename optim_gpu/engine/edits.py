@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from ..arrays.descriptors import is_array
@@ -16,7 +16,8 @@ Journal: TypeAlias = defaultdict[Any, dict[int, Any]]
 class Edits:
     """What was edited since the last step."""
 
-    def __init__(self) -> None:
+    def __init__(self, guarded: Collection[str] = ()) -> None:
+        self.guarded = guarded  #: the options whose edits must be checked against the state
         self.options: Journal = defaultdict(dict)
         self.factors: Journal = defaultdict(dict)  #: in an `lr_mult` by key
         self.limits: Journal = defaultdict(dict)  #: in a side of `bounds` by key

@@ -17,7 +17,7 @@ from ..plan.values import with_rate
 from ..rule import Options
 from .by_key import PARTS, ByKey, for_all, goes_by_key, has_arrays, parts_of, resolved, with_known_keys
 from .edits import Edits, WatchedDict
-from .scheduling import is_scheduled, stand_in
+from .scheduling import check_schedulable, is_scheduled, stand_in
 
 GLOBAL_CLIP_IN_GROUP = (
     "clip_norm: expected a global one as an option of the whole optimizer, found it in a group. "
@@ -69,6 +69,9 @@ class Group:
         for name in OUTSIDE_GROUPS:
             if name in options:
                 raise ValueError(not_in_a_group(name))
+        for name in rule.held_by:
+            if callable(options.get(name)):
+                check_schedulable(rule, name)
         schedules = {
             name: tuple(x) if type(x) is list else x
             for name, x in options.items()

@@ -17,6 +17,11 @@ def is_scheduled(value: object) -> bool:
     return callable(value) or (isinstance(value, tuple | list) and any(map(callable, value)))
 
 
+def check_schedulable(rule: Rule, name: str) -> None:
+    if name not in rule.schedulable:
+        raise TypeError(f"{name}: expected a fixed value, since {rule.name} cannot follow a schedule for it; found one")
+
+
 def scheduled_value(rule: Rule, name: str, schedule: Any, step: int) -> Any:
     def at_step(item: Any) -> Any:
         value = item(step) if callable(item) else item

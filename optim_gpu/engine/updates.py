@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from numbers import Real
 from operator import attrgetter, is_, not_
 from typing import Any
 
@@ -52,6 +53,8 @@ class Updates:
     def take_edits(self, on_switch: Callable[[], None]) -> None:
         """A refused edit stays until it is mended."""
         params, whole = self._params, self._params.edits.groups
+        for name in params.edits.options.keys() & params.edits.guarded:
+            self.check_against_state(name, params.edits.options[name])
         for name, written in params.edits.options.items():
             written = {n: value for n, value in written.items() if n not in whole} if whole else written
             # Only the check of a whole group refuses a global limit, which is not a group's to edit.
@@ -67,6 +70,19 @@ class Updates:
                 group.refresh(params.device)
             self._put(group, *before, on_switch)
         params.edits.clear()
+
+    def check_against_state(self, name: str, written: Mapping[int, Any]) -> None:
+        """Refuse some groups' new value for an option that existing state would ignore, or be misread under."""
+        store, state = self._state, self._rule.held_by[name]
+        for number, value in written.items():
+            group = self._params.groups[number]
+            if not isinstance(value, Real) or name in group.indirect or value == getattr(group.options, name):
+                continue
+            if any(state in store[key] and store[key]["step"] for key in group.keys):
+                raise ValueError(
+                    f"{name}: expected it to stay {getattr(group.options, name)}, since the {state} of "
+                    f"param_groups[{number}] was made with that; found {value}. Call reset() before you change it"
+                )
 
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
         """Give some groups a new number for an option. False, with nothing changed, if it takes more than that."""

@@ -59,7 +59,7 @@ class Option(NamedTuple):
     fixed: bool = False  #: at construction
     #: The `Switches` that are on while it is set. Without any, and unless it is itself one, it is only a value.
     turns_on: tuple[str, ...] = ()
-    shapes_state: bool = False  #: state that was made under one value means something else under another
+    shapes_state: str | None = None  #: the state that, made under one value, means something else under another
     words: tuple[str, ...] = ()  #: its values, if they are text
     doc: str = ""
 

@@ -149,6 +149,8 @@ class Rule:
         self.fixed = (*(name for name, each in self.shared.items() if each.fixed), "backend")  #: at construction
         self.later_shared = later_shared()
         starts = {state.start for state in states}
+        #: The options that cannot change once a step has written some state, with that state's name.
+        self.held_by = {name: each.shapes_state for name, each in self.all_options.items() if each.shapes_state}
         numbers = [name for name, x in self.all_options.items() if not (x.words or isinstance(x.default, int))]
         #: What may be a schedule: every real number that is read at each step.
         self.schedulable = {"lr", *numbers} - starts
@@ -201,6 +203,12 @@ class Rule:
     def with_squares(self, *names: str) -> Rule:
         """For a built-in rule whose formulas also take complex numbers."""
         self.squares = names
+        return self
+
+    def with_rate_as_start_of(self, state: str) -> Rule:
+        """For a built-in rule whose learning rate only gives this state its first value."""
+        self.held_by |= {"lr": state, "lr_mult": state}
+        self.schedulable -= {"lr", "lr_mult"}
         return self
 
     def signed(self, *names: str) -> Rule:

@@ -11,8 +11,8 @@ from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..options.checks import Rate, finite
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 
@@ -51,7 +51,8 @@ def _check(options: Options) -> None:
 RULE = Rule(
     "FTRL",
     lr=1e-3,
-    options={"lr_power": -0.5, "initial_accumulator_value": 0.1, "l1": 0.0, "l2": 0.0, "l2_shrinkage": 0.0}
+    options={"lr_power": Option(-0.5, finite, shapes_state="linear")}
+    | {"initial_accumulator_value": 0.1, "l1": 0.0, "l2": 0.0, "l2_shrinkage": 0.0}
     | {"beta": 0.0, "decoupled_weight_decay": True},
     states=[State("accumulator", start="initial_accumulator_value"), "linear"],
     cuda=KERNELS / "rules/ftrl.cuh",

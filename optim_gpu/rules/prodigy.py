@@ -10,8 +10,8 @@ import numpy as np
 from ..arrays.dtypes import Chunk
 from ..engine.parameters import Grads, Params
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..options.checks import Rate, non_negative
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Sums, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -73,7 +73,8 @@ RULE = Rule(
     "Prodigy",
     lr=1.0,
     options={"betas": (0.9, 0.999), "beta3": None, "eps": 1e-8, "bias_correction": False, "safeguard_warmup": False}
-    | {"d0": 1e-6, "d_coef": 1.0, "growth_rate": math.inf, "decoupled_weight_decay": True},
+    | {"d0": Option(1e-6, non_negative, shapes_state="s")}
+    | {"d_coef": 1.0, "growth_rate": math.inf, "decoupled_weight_decay": True},
     states=[
         *("exp_avg", "exp_avg_sq", "s", State("p0", start="param", only_summed=True)),
         *(State(name, start="d0", per="optimizer") for name in ("d", "d_max")),

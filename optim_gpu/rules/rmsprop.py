@@ -68,7 +68,7 @@ RULE = Rule(
         "momentum": 0.0,
         "centered": False,
         "eps_in_sqrt": False,
-        "lr_in_momentum": Option(False, flag, shapes_state=True),
+        "lr_in_momentum": Option(False, flag, shapes_state="momentum_buffer"),
         "initial_accumulator_value": 0.0,
     },
     states=(

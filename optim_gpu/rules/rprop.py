@@ -56,7 +56,7 @@ RULE = Rule(
     check=_check,
     needs_step=False,
     conventions={"torch": {}},
-)
+).with_rate_as_start_of("step_size")
 
 
 @forwards_arguments
@@ -79,7 +79,8 @@ class Rprop(Optimizer, rule=RULE):
     Notes
     -----
     The state is ``prev`` and ``step_size`` (Δ). The formula is torch's. A step size of 0 has not begun, and takes
-    the learning rate at its first step. Later learning rates do not reach it. Rprop is meant for full batches.
+    the learning rate at its first step. So a schedule is refused, and so is another `lr` before a `reset`.
+    Rprop is meant for full batches.
 
     References
     ----------

@@ -59,7 +59,7 @@ RULE = Rule(
         "momentum": 0.0,
         "dampening": Option(0.0, fraction),
         "nesterov": False,
-        "lr_in_momentum": Option(False, flag, shapes_state=True),
+        "lr_in_momentum": Option(False, flag, shapes_state="momentum_buffer"),
     },
     states=(State("momentum_buffer", needed_by="momentum"),),
     cuda=KERNELS / "rules/sgd.cuh",

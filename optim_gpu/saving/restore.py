@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 from ..threads import in_threads
 from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
-from .snapshot import Unread, check_version, dtype_name, field
+from .snapshot import SCHEDULE, Unread, check_version, dtype_name, field
 
 
 def restore(
@@ -56,6 +57,7 @@ def restore(
             if not strict:
                 saved, formats, lacking = fitted(engine, saved)
             state, options = _State(engine.params, saved), read_options(engine, saved)
+            state.check_meaning(options.params, formats)
             state.check_arrays(options.params, formats)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{source}: {error}") from None
@@ -110,6 +112,20 @@ class _State:
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
         self._global_state = _global_state(params.common.rule, saved, bool(self._arrays))
         self._names = [state[key].keys() - {"step"} for key in params.keys]
+
+    def check_meaning(self, params: Parameters, groups: list[Any]) -> None:
+        """Refuse state that the saved groups' options made, and that those of `params` would misread."""
+        saved = {key: group for group in groups for key in field(group, "params", list)}
+        shaping = {name: x.shapes_state for name, x in params.common.rule.all_options.items() if x.shapes_state}
+        for (name, state), (at, key) in product(shaping.items(), enumerate(params.keys)):
+            live = params.group_at(at).view[name]
+            old = saved.get(key, {}).get(name, live)
+            is_used = state in self._names[at] and self._counts[at, STEPS]
+            if is_used and old != live and old != SCHEDULE and not callable(live):
+                raise ValueError(
+                    f"{name}: expected the saved {old!r} for {key!r}, whose {state} means something else under "
+                    f"another; found {live!r}"
+                )
 
     def check_arrays(self, params: Parameters, groups: list[Any]) -> None:
         """Check the arrays against the saved groups' formats. A file's arrays are read once here, for checksums."""

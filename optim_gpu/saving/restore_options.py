@@ -25,14 +25,9 @@ class LiveOptions:
     def __init__(self, engine: Engine, saved: Mapping[str, Any]) -> None:
         self.params, self._streak = engine.params, check_count("streak", saved.get("streak"), 0)
         self._scaler = _read_scale(engine.rule, saved)
-        groups = {key: group for group in field(saved, "param_groups", list) for key in field(group, "params", list)}
-        pairs = [(group.view, groups.get(key, {})) for group in self.params.groups for key in group.keys]
-        names = [name for name, each in engine.rule.all_options.items() if each.shapes_state]
-        self._unlike = [name for name in names if any(old.get(name, new[name]) != new[name] for new, old in pairs)]
 
     def warnings(self, engine: Engine) -> Iterator[str]:
-        for name in self._unlike:
-            yield f"{name} differs from the saved run's, whose state has another meaning under it"
+        return iter(())
 
     def write(self, engine: Engine) -> None:
         if (scaling := engine.state.scaling) and isinstance(self._scaler, LossScaler):

@@ -99,7 +99,8 @@ def test_dicts_span_groups_mix_numbers_and_arrays_and_may_be_edited(xp):
     opt.param_groups[0]["bounds"][0].update(a=-5, b=None)
     assert step() == [[-3, -5], [-1.5, -1.5], [-6, -1]]
     opt.param_groups[0]["lr_mult"].update(a=0, b=rate)
-    opt.bounds = None
+    for group in opt.param_groups:
+        group["bounds"] = None
     assert step() == [[-3, -5], [-3.5, -5.5], [-9, -4]]
 
 

@@ -41,12 +41,12 @@ def test_ftrl_passes_over_a_rate_of_zero_and_gives_exact_zeros_on_an_empty_accum
 def test_ftrl_takes_another_kernel_when_its_power_changes(xp):
     case, rng, powers = PAIRED_CASES["ftrl"], np.random.default_rng(0), [-0.5, -0.25, -0.5, 0.0]
     start = normal(rng, 9, "float64")
-    params, model, state = [xp.array(start) for _ in range(3)], Model(case, start), [xp.full(9, 0.5), xp.zeros(9)]
-    edited, scheduled = case.optimizer(params[0]), case.optimizer(params[1], lr_power=powers.__getitem__)
-    for power in powers:
-        edited.lr_power, grad = power, xp.array(normal(rng, 9, "float64"))
-        edited.step(grad), scheduled.step(grad), model.step(grad, lr_power=power)
-        og.ftrl_step(params[2], grad, *state, lr_power=power, **case.options)
+    params, model, state = [xp.array(start) for _ in range(2)], Model(case, start), [xp.full(9, 0.5), xp.zeros(9)]
+    scheduled = case.optimizer(params[0], lr_power=powers.__getitem__)
+    for step, power in enumerate(powers, 1):
+        grad = xp.array(normal(rng, 9, "float64"))
+        scheduled.step(grad), model.step(grad, lr_power=power)
+        og.ftrl_step(params[1], grad, *state, step=step, lr_power=power, **case.options)
     for param in params:
         assert_close(param, model.param, 4)
 

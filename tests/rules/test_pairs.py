@@ -157,7 +157,9 @@ def test_a_function_steps_like_its_class(xp, case):
             og.step_function(og.Prodigy._rule)
         return
     run(xp, opt := new_optimizer(xp, case), [9], shapes := shapes_for(case))
-    opt.lr_mult = 1.0
+    if case.rule != "Rprop":  # whose rate has only started its step sizes
+        for group in opt.param_groups:
+            group["lr_mult"] = 1.0
     params = [x.copy() for group in opt.param_groups for x in group["params"]]
     state = {name: [x[name].copy() if name in x else None for x in opt.state.values()] for name in case.states}
     grads = [xp.full(shape, 0.5) for shape in shapes]

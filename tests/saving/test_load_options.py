@@ -104,6 +104,55 @@ def test_what_does_not_fit_still_changes_nothing():
     assert everything(opt) == before
 
 
-def test_options_false_warns_where_the_state_would_change_its_meaning():
-    with pytest.warns(UserWarning, match="lr_in_momentum differs"):
-        og.SGD(ones(np, 1), momentum=0.5, convention="keras").load_state_dict(saved_run(momentum=0.5), options=False)
+MEANINGS = [
+    (og.SGD, {"momentum": 0.5}, "lr_in_momentum", True),
+    (og.SGD, {"momentum": 0.5, "convention": "keras"}, "lr_in_momentum", False),
+    (og.RMSprop, {"momentum": 0.5}, "lr_in_momentum", True),
+    (og.FTRL, {}, "lr_power", -0.25),
+    (og.Prodigy, {}, "d0", 1e-3),
+]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("rule", "options", "name", "value"), MEANINGS)
+def test_options_false_refuses_state_that_would_change_its_meaning(rule, options, name, value, strict):
+    source, opt = rule(np.ones(1), **options), rule(np.ones(1), **options | {name: value})
+    opt.load_state_dict(source.state_dict(), options=False)  # It has no state yet.
+    source.step(np.ones(1))
+    before = everything(opt)
+    with pytest.raises(ValueError, match=f"{name}: expected the saved .* means something else"):
+        opt.load_state_dict(source.state_dict(), options=False, strict=strict)
+    assert everything(opt) == before
+
+
+def test_a_partial_load_refuses_to_put_two_meanings_into_one_group():
+    groups = [{"params": {"a": np.ones(1)}}, {"params": {"b": np.ones(1)}, "lr_in_momentum": True}]
+    (source := og.SGD(groups, momentum=0.5)).step([np.ones(1)] * 2)
+    with pytest.raises(ValueError, match="lr_in_momentum: expected the saved True for 'b'"):
+        og.SGD({"a": np.ones(1), "b": np.ones(1)}).load_state_dict(source.state_dict(), strict=False)
+
+
+def test_without_momentum_no_state_depends_on_lr_in_momentum():
+    (source := og.RMSprop(np.ones(1))).step(np.ones(1))
+    (opt := og.RMSprop(np.ones(1), convention="keras")).load_state_dict(source.state_dict(), options=False)
+    assert opt.state[0]["square_avg"] == source.state[0]["square_avg"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "name", "value"), [*MEANINGS, (og.Rprop, {}, "lr", 0.5), (og.Rprop, {}, "lr_mult", 0)]
+)
+def test_an_edit_that_the_state_would_ignore_or_be_misread_under_is_refused(rule, options, name, value):
+    opt = rule(np.ones(1), grads=np.ones(1), **options)
+    opt.step()
+    before, old, cause = everything(opt), getattr(opt, name), f"{name}: expected it to stay .*reset"
+    with pytest.raises(ValueError, match=cause):
+        setattr(opt, name, value)
+    opt.param_groups[0][name] = value
+    with pytest.raises(ValueError, match=cause):
+        opt.step()
+    opt.param_groups[0][name] = old
+    assert everything(opt) == before
+    opt.reset()
+    setattr(opt, name, value)
+    opt.step()
+    assert opt.config()[name] == value
