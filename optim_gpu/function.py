@@ -17,6 +17,7 @@ from .arrays.descriptors import Addresses, Array
 from .engine.arguments import Arrays, check_weightless
 from .engine.calls import Repeatable, check_and_step, settled, spread_in, step_values
 from .engine.calls import Step as Step
+from .engine.starting import check_can_start, is_first
 from .options.checks import MAX_COUNT, Rate, is_immutable
 from .options.table import DEFAULT, SHARED, SharedOptions
 from .plan.operands import PARAM
@@ -34,6 +35,7 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
     """Gives a step function its body. Only the arguments that a call passes reach it, so a convention sets the rest."""
     names = ("param", "grad", *(state.name for state in rule.states))
     keywords, gaps = frozenset(names), [(None,) * (len(names) - given) for given in range(len(names) + 1)]
+    start_options = [state.start for state in rule.states if state.start in rule.all_options]
 
     def decorate(declared: F) -> F:
         required = declared.__code__.co_argcount - len(declared.__defaults__ or ())
@@ -59,6 +61,8 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
             operands = (arrays[1], arrays[0], update_out, *arrays[2:], ema)
             if backend is not None:
                 SHARED["backend"].check("backend", backend)
+            for name in start_options:
+                check_can_start(name, options.get(name), step)
             addresses, marks = glance(operands)
             kinds = marks, rule, backend, grad_scale is None, update_out is arrays[1], *options
             if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
@@ -101,6 +105,7 @@ def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) 
     call, are_apart, device, noisy = checked
     given = {name: value if is_immutable(value) else object() for name, value in options.items()}
     earlier = tuple(given.values())
+    may_start = settings.options.ema_decay is not None or any(state.start for state in settings.rule.states)
 
     def take(
         operands: Sequence[Array], addresses: Addresses, options: dict[str, Any], step: Any, lr: Any, scale: Any
@@ -110,7 +115,7 @@ def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) 
             now = varied(settings, given, options) or _settled_alike(options, settings)
             if now and operands[PARAM] is None:
                 check_weightless(now)
-        if now is None or not are_apart(addresses):
+        if now is None or not are_apart(addresses) or (may_start and is_first(step)):
             return False
         if type(lr) is float and type(step) is int and scale is None and 0 <= lr < inf and 0 < step <= MAX_COUNT:
             call(operands, addresses, (now, lr, 1.0, step))

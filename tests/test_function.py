@@ -3,6 +3,7 @@ import pytest
 
 import optim_gpu as og
 from optim_gpu import function
+from optim_gpu.arrays.dtypes import named
 
 from .model import Model
 from .support import assert_close, host, normal, ones
@@ -105,11 +106,6 @@ def test_sgd_overwrites_its_buffer_only_at_step_one(xp, step, expected):
     assert (host(buffer) == expected).all()
 
 
-def test_a_function_never_initialises_state(xp):
-    og.adagrad_step(ones(xp), ones(xp), total := xp.zeros(3, "float32"), step=1, initial_accumulator_value=5)
-    assert (host(total) == 1).all()
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -195,3 +191,65 @@ def test_a_repeated_call_without_weights_refuses_a_decay(xp):
     with pytest.raises(ValueError, match="weight_decay needs"):
         og.sgd_step(None, grad, update_out=grad, lr=0.5, weight_decay=0.1)
     assert (host(grad) == 0.25).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("rule", ["sgd", "adam"])
+def test_small_updates_reach_16_bit_weights_by_default(xp, rule, dtype):
+    pytest.importorskip("ml_dtypes")
+    param, grad, lr = ones(xp, 4096, named(dtype)), ones(xp, 4096), 1e-3 if dtype == "bfloat16" else 1e-4
+    state = [xp.zeros(4096, "float32") for _ in range(2 * (rule == "adam"))]
+    for step in range(1, 101):
+        getattr(og, f"{rule}_step")(param, grad, *state, step=step, lr=lr)
+    # A weight's error has a deviation of 17 lr at most, so that of their mean is 0.27 lr.
+    assert host(param).astype(float).mean() == pytest.approx(1 - 100 * lr, abs=lr)
+
+
+def test_16_bit_weights_need_the_step_or_nearest_rounding(xp):
+    param = ones(xp, 1, "float16")
+    with pytest.raises(TypeError, match=r"step: expected.*rounding='nearest'"):
+        og.sgd_step(param, ones(xp, 1), lr=0.5)
+    og.sgd_step(param, ones(xp, 1), lr=0.5, rounding="nearest")
+    assert host(param) == 0.5
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "options", "shapes"),
+    [
+        ("Adagrad", {"initial_accumulator_value": 3}, [(2, 3)]),
+        ("Adagrad", {"convention": "keras"}, [(2, 3)]),
+        ("RMSprop", {"convention": "tensorflow"}, [(2, 3)]),
+        ("RowwiseAdagrad", {"initial_accumulator_value": 3}, [(2, 1)]),
+        ("FTRL", {"convention": "keras"}, [(2, 3), (2, 3)]),
+        ("NAdam", {}, [(2, 3), (2, 3), ()]),
+        ("ScheduleFreeAdamW", {}, [(2, 3), (2, 3), (), ()]),
+    ],
+)
+def test_zero_state_starts_as_in_the_class(xp, rule, options, shapes, listed):
+    function, grad = getattr(og, f"{rule.lower()}_step"), xp.full((2, 3), 0.5)
+    for first in (1, 1, xp.array(1) if xp is np else 1):  # The later ones find the first one's shortcut.
+        opt = getattr(og, rule)(expected := xp.full((2, 3), 2.0), 0.25, **options)
+        arrays = [xp.full((2, 3), 2.0), grad, *map(xp.zeros, shapes)]
+        for step in (first, 2):
+            opt.step(grad)
+            function(*([x] if listed else x for x in arrays), step=step, lr=0.25, **options)
+        assert_close(arrays[0], host(expected), 2)
+
+
+def test_only_zeros_are_started_and_only_at_the_first_step(xp):
+    param, total, ema = xp.ones(2), xp.array([0.0, 15.0]), xp.array([0.0, 3.0])
+    og.adagrad_step(param, xp.ones(2), total, step=1, lr=1, initial_accumulator_value=3, ema=ema, ema_decay=0.5)
+    assert [*host(param), *host(ema)] == pytest.approx([0.5, 0.75, 0.75, 1.875])
+    og.adagrad_step(param, xp.ones(2), total := xp.zeros(2), step=2, initial_accumulator_value=3)
+    assert host(total).tolist() == [1, 1]
+
+
+def test_a_start_that_could_not_apply_is_refused_and_a_refused_call_starts_nothing(xp):
+    param, total = xp.ones(2), xp.zeros(2)
+    for step in [None] if xp is np else [None, xp.array(1)]:
+        with pytest.raises(TypeError, match="initial_accumulator_value applies at step 1"):
+            og.adagrad_step(param, xp.ones(2), total, step=step, initial_accumulator_value=3)
+    with pytest.raises(ValueError, match="lr_mult"):
+        og.adagrad_step(param, xp.ones(2), total, step=1, initial_accumulator_value=3, lr_mult=xp.ones(3))
+    assert not total.any()

@@ -34,6 +34,7 @@ from .arguments import (
     without,
 )
 from .by_key import LABELS, PARTS, for_all, has_arrays, parts_of, resolved
+from .starting import is_first, start_state
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 Step: TypeAlias = int | Array | None
@@ -64,7 +65,7 @@ def settled(rule: Rule, options: dict[str, Any], spread: Mapping[str, Any]) -> S
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
-    return settle(rule, {"rounding": "nearest"} | options | {name: for_all(name, x) for name, x in spread.items()})
+    return settle(rule, {"rounding": "stochastic"} | options | {name: for_all(name, x) for name, x in spread.items()})
 
 
 def spread_in(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,8 +89,11 @@ def step_values(settings: Settings, lr: Rate, scale: Any, step: Step, device: in
 
 
 def _lacking_step(settings: Settings) -> TypeError:
-    what = settings.rule.name if settings.needs_step else "stochastic rounding"
-    return TypeError(f"step: expected the step's number, from 1, since {what} depends on it; found None")
+    what, advice = settings.rule.name, ""
+    if not settings.needs_step:
+        what = "stochastic rounding"
+        advice = ". 16-bit weights can do without, with rounding='nearest', but then lose small updates"
+    return TypeError(f"step: expected the step's number, from 1, since {what} depends on it; found None{advice}")
 
 
 def check_and_step(
@@ -133,10 +137,11 @@ def check_and_step(
     unshared = spans if operands[UPDATE] is None or zero_grad else _without_overwritten_grads(spans, arrays, count)
     check_disjoint(arrays, unshared, written, label)
     check_margins_aligned(settings.rule, arrays, count, label)
+    by_element = _spread_arrays(spread, settings, arrays, count, written, label)
+    if is_first(step):
+        start_state(settings, arrays, count, chosen)
     if call is None or spread:
-        _plan_and_step(
-            arguments, chosen, arrays, values, written, _spread_arrays(spread, settings, arrays, count, written, label)
-        )
+        _plan_and_step(arguments, chosen, arrays, values, written, by_element)
         return None
     call(arrays.owners, arrays.addresses, values)
     if arguments.listed or settings.rule.margins:  # A shortcut would not check their alignment.

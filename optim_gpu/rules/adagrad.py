@@ -128,8 +128,7 @@ def adagrad_step(
 ) -> None:
     """Take one step of `Adagrad` in place, on arrays or on equally long lists of them.
 
-    `lr_decay` requires `step`. The caller fills `sum` before the first step:
-    `initial_accumulator_value` is checked, and changes nothing.
+    `lr_decay` requires `step`. So does `initial_accumulator_value`, which zeros in `sum` take at step 1.
 
     Examples
     --------

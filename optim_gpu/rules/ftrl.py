@@ -147,7 +147,7 @@ def ftrl_step(
 ) -> None:
     """Take one step of `FTRL` in place, on arrays or on equally long lists of them.
 
-    The caller fills `accumulator` before the first step: `initial_accumulator_value` is checked, and changes nothing.
+    Zeros in `accumulator` take `initial_accumulator_value` at ``step=1``. Without `step`, fill it yourself.
 
     Examples
     --------

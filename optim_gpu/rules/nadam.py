@@ -130,7 +130,7 @@ def nadam_step(
     """Take one step of `NAdam` in place, on arrays or on equally long lists of them.
 
     `step` counts from 1, and is required. `mu_product` is a float32 or float64 array of one element for each
-    parameter, which you set to 1 before the first step.
+    parameter, which starts as 0 or 1.
 
     Examples
     --------

@@ -177,8 +177,8 @@ def rmsprop_step(
 ) -> None:
     """Take one step of `RMSprop` in place, on arrays or on equally long lists of them.
 
-    A `momentum_buffer` that is passed is updated even at momentum 0, as in Caffe2. The caller fills
-    `square_avg` before the first step: `initial_accumulator_value` is checked, and changes nothing.
+    A `momentum_buffer` that is passed is updated even at momentum 0, as in Caffe2. Zeros in `square_avg`
+    take `initial_accumulator_value` at ``step=1``.
 
     Examples
     --------

@@ -110,7 +110,8 @@ def rowwiseadagrad_step(
 ) -> None:
     """Take one step of `RowwiseAdagrad` in place, on arrays or on equally long lists of them.
 
-    `lr_decay` requires `step`. `sum` is C-contiguous, and the caller fills it before the first step.
+    `lr_decay` requires `step`. So does `initial_accumulator_value`, which zeros in `sum` take at step 1.
+    `sum` is C-contiguous.
 
     Examples
     --------

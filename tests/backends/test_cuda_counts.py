@@ -79,7 +79,7 @@ def test_dense_float32_kernels_are_lean(cupy, trace, case):
     opt.step(grad)
     with trace() as counts:
         opt.step(grad)
-        case.function(param, grad, state, step=1)
+        case.function(param, grad, state, step=2)
     for launch in counts.launches:
         assert (launch.spilled_bytes, launch.local_accesses) == (0, 0) or launch.name.endswith("prepare")
         assert launch.registers <= 64

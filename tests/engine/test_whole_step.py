@@ -68,7 +68,7 @@ def test_functions_take_the_same_options(xp, case, form):
     rng = np.random.default_rng(0)
     param = xp.array(start := normal(rng, 50))
     model, state = Model(case, start), case.new_state(xp, param) | {"ema": xp.zeros_like(param)}
-    model.state["ema"] = np.zeros(50)  # A function goes by the formula from the first step on.
+    model.state["ema"] = start.astype(float)  # A function starts it as the weights, and goes by the formula.
     for step in range(1, STEPS + 1):
         model.step(grad := xp.array(8 * normal(rng, 50)))
         if form == "list" and case.elementwise:

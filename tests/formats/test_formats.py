@@ -57,7 +57,7 @@ def test_every_value_is_read_as_ml_dtypes_has_it(xp, narrow):
 def test_nearest_rounds_as_ml_dtypes_does(xp, narrow):
     values = between(narrow)
     param, out = (xp.asarray(np.zeros(len(values), narrow)) for _ in range(2))
-    og.sgd_step(param, xp.asarray(values), lr=1, update_out=out)
+    og.sgd_step(param, xp.asarray(values), lr=1, update_out=out, rounding="nearest")
     assert same(out, values.astype(narrow))
     assert same(param, (-values).astype(narrow))
 
