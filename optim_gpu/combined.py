@@ -19,7 +19,7 @@ from .engine.joint_memory import Memory
 from .engine.parameters import Grads, Keys, check_keyed
 from .engine.state import ParamState
 from .engine.turns import check_agrees, check_count_of
-from .errors import CaptureError
+from .errors import CaptureError, shown
 from .optimizer import Optimizer, engine_of
 from .options.attributes import assigned, ordinary_attribute
 from .options.naming import key_hint
@@ -105,7 +105,9 @@ class Combined:
             for each in self._optimizers:
                 for key in each.state:
                     if places.setdefault(key if isinstance(key, str) else len(places), (each, key))[0] is not each:
-                        raise ValueError(f"params: expected each name once, found {key!r} in two of the optimizers")
+                        raise ValueError(
+                            f"params: expected each name once, found {shown(key)} in two of the optimizers"
+                        )
             keys.add_keys(places)
             self._joint.memory = Memory(self._engines)
             self._known, self._found_keys, self._places = known, keys, places
@@ -177,7 +179,7 @@ class Combined:
 
     def _owner(self, key: Key) -> tuple[Optimizer, Key]:
         if key not in self._keys().keys:
-            raise ValueError(f"key: expected a parameter's, found {key!r}{key_hint(key, self._places)}")
+            raise ValueError(f"key: expected a parameter's, found {shown(key)}{key_hint(key, self._places)}")
         return self._places[key]
 
     def replace(self, key: Key, new: Array, rows: Any = None, *, grad: Any = None) -> None:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 120, 120
+_SHORT.maxlist = _SHORT.maxtuple = 8
 
 
 class BuildError(RuntimeError):
@@ -43,6 +48,12 @@ class FixedOptionError(AttributeError, ValueError):
     @classmethod
     def of(cls, name: str, advice: str = "pass it to the constructor") -> FixedOptionError:
         return cls(f"{name}: it is fixed at construction, and cannot be assigned; {advice}")
+
+
+def shown(value: object) -> str:
+    """A caller's value for a message: its `repr`, cut so that a large or deeply nested one stays short."""
+    text = _SHORT.repr(value)
+    return text if len(text) <= 300 else f"{text[:300]}..."
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from .engine.by_key import goes_by_key
 from .engine.groups import as_given
 from .engine.parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
 from .engine.scheduling import is_scheduled
-from .errors import errors_naming
+from .errors import errors_naming, shown
 from .optimizer import CLASSES, Optimizer
 from .options.checks import items_of
 from .options.naming import key_hint, squeezed
@@ -20,7 +19,7 @@ from .options.table import OUTSIDE_GROUPS, Key
 from .plan.settings import settle
 from .rule import Rule
 from .rules import OptimizerType
-from .saving.frameworks import translated
+from .saving.frameworks import translated, with_type
 from .saving.spelling import (
     Pairs,
     Refusals,
@@ -66,6 +65,7 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     mapping
         The rule's name under ``"type"``, and options. Numbers may be text. The options may also be
         Keras's ``get_config()``, torch's ``defaults``, or DeepSpeed's ``"params"`` block.
+        Keras's saved ``{"class_name": ..., "config": ...}`` is taken as it is.
     params, grads
         As for the classes.
 
@@ -77,7 +77,7 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     """
     if not isinstance(mapping, Mapping):
         raise TypeError(f"mapping: expected options in a dict, found {type(mapping).__name__}")
-    name, pairs = take_type(mapping, _classes(), "mapping")
+    name, pairs = take_type(with_type(mapping), _classes(), "mapping")
     return _make(name, params, pairs, grads)
 
 
@@ -91,11 +91,12 @@ def _classes() -> dict[str, type[Optimizer]]:
 
 def _split(text: object) -> Pairs:
     if not isinstance(text, str):
-        raise TypeError(f"properties: expected strings of key=value, found {type(text).__name__} {text!r}")
+        raise TypeError(f"properties: expected strings of key=value, found {type(text).__name__} {shown(text)}")
     for part in filter(str.strip, text.split("|")):
-        if not (pair := re.fullmatch(r"\s*([^=]+?)\s*=\s*([^=]*?)\s*", part)):
-            raise ValueError(f"properties: expected key=value, with | between two of them; found {part!r}")
-        yield pair[1], pair[2]
+        pair = [side.strip() for side in part.split("=")]
+        if len(pair) != 2 or not pair[0]:
+            raise ValueError(f"properties: expected key=value, with | between two of them; found {shown(part)}")
+        yield pair[0], pair[1]
 
 
 def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
@@ -135,7 +136,7 @@ def _read(
     halves = [part for part in split if part.startswith("beta")]
     for part, whole in (*((part, "betas") for part in halves), ("torch_ref", "eps_hat")):
         if part in split and whole in options:
-            raise ValueError(f"{whole}: expected it once, found it also as {part!r}")
+            raise ValueError(f"{whole}: expected it once, found it also as {shown(part)}")
     if options.get("weight_decay", 0) is None:  # as Keras writes it
         options["weight_decay"] = 0
     known = {**inherited, **options}
@@ -164,14 +165,14 @@ def _betas(rule: Rule) -> int:
 def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
     """The configuration's groups, after one for the parameters that it leaves out, and whether the order changed."""
     if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
-        raise TypeError(f"param_groups: expected a list of dicts, found {listed!r}")
+        raise TypeError(f"param_groups: expected a list of dicts, found {shown(listed)}")
     arrays: dict[Key, Array] = {}
     for group in split_groups(params):
         found = keyed_arrays(group, len(arrays))
         if unstated := group.keys() - shared.keys() - {"params"}:
             raise ValueError(f"{min(unstated)}: expected it in the configuration, which has groups; found it in params")
         for name in found.keys() & arrays.keys():
-            raise ValueError(f"params: expected each name once, found {name!r} again")
+            raise ValueError(f"params: expected each name once, found {shown(name)} again")
         arrays |= found
     groups, left = [], dict(arrays)
     for number, each in enumerate(listed):
@@ -181,11 +182,15 @@ def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any
             for key in group["params"]:
                 if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:
                     hint = key_hint(key, left)
-                    raise ValueError(f"expected under 'params' the keys that no other group has, found {key!r}{hint}")
+                    raise ValueError(
+                        f"expected under 'params' the keys that no other group has, found {shown(key)}{hint}"
+                    )
     groups = [{"params": list(left)}] * bool(left) + groups
     order = [(key, group["params"][0]) for group in groups for key in group["params"]]
     for at, (key, lead) in enumerate(order):
         if isinstance(key, str) != isinstance(lead, str) or (isinstance(key, int) and key != at):
-            raise ValueError(f"param_groups: expected names, or else positions in their order; found {key!r} at {at}")
+            raise ValueError(
+                f"param_groups: expected names, or else positions in their order; found {shown(key)} at {at}"
+            )
     groups = [group | {"params": as_given(group["params"], map(arrays.get, group["params"]))} for group in groups]
     return groups, [key for key, _ in order] != list(arrays)

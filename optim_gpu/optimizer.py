@@ -17,6 +17,7 @@ from .engine.edits import Edits
 from .engine.engine import Engine
 from .engine.parameters import Grads, Parameters, Params, check_keyed, split_groups
 from .engine.state import ParamState, StateStore, when_made
+from .errors import shown
 from .options.attributes import assigned, ordinary_attribute
 from .options.checks import Rate, flag
 from .options.table import DEFAULT, SHARED, Key, Schedule, SharedOptions, documentation
@@ -197,7 +198,7 @@ class Optimizer:
         if name is not None:
             made = [each.name for each in self._rule.all_states if each.name in self._state[key]]
             if name not in made:
-                raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
+                raise ValueError(f"name: expected one of {made}, found {shown(name)}; {when_made(name)}")
         with self._state.lock:
             return self._state.full_precision(at, self._engine.params.arrays.owners[at], name)
 

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from .errors import shown
 from .options.checks import check_count, flag, non_negative
 from .options.table import Schedule
 
@@ -36,7 +37,7 @@ def _steps_or_zero(name: str, value: Any) -> int:
 def _each(check: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
     def check_all(name: str, values: Any) -> tuple[Any, ...]:
         if not isinstance(values, Iterable):
-            raise TypeError(f"{name}: expected a sequence, found {type(values).__name__} {values!r}")
+            raise TypeError(f"{name}: expected a sequence, found {type(values).__name__} {shown(values)}")
         return tuple(check(f"{name}[{at}]", value) for at, value in enumerate(values))
 
     return check_all
@@ -94,10 +95,10 @@ class piecewise:
     def __post_init__(self) -> None:
         _settle(self, boundaries=_each(_steps_or_zero), values=_each(non_negative))
         if any(a >= b for a, b in pairwise(self.boundaries)):
-            raise ValueError(f"boundaries: expected rising numbers, found {self.boundaries}")
+            raise ValueError(f"boundaries: expected rising numbers, found {shown(self.boundaries)}")
         if len(self.values) != len(self.boundaries) + 1:
             raise ValueError(
-                f"values: expected {len(self.boundaries) + 1}, one more than boundaries; found {self.values}"
+                f"values: expected {len(self.boundaries) + 1}, one more than boundaries; found {shown(self.values)}"
             )
 
     def __call__(self, step: int) -> float:

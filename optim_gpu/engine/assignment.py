@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..arrays.descriptors import is_array
-from ..errors import FixedOptionError
+from ..errors import FixedOptionError, shown
 from ..options.attributes import check_alike
 from ..options.checks import check_rate, check_scale
 from ..options.table import OUTSIDE_GROUPS
@@ -50,7 +50,7 @@ def assign(engine: Engine, name: str, value: Any) -> None:
     if name == "grad_scale" and (store.scaler or isinstance(value, LossScaler)):
         raise FixedOptionError.of("a LossScaler as grad_scale", "its value is set by assigning to scaler.scale")
     if name == "skip_nonfinite" and store.scaler and not value:
-        raise ValueError(f"skip_nonfinite: expected True beside a LossScaler, found {value!r}")
+        raise ValueError(f"skip_nonfinite: expected True beside a LossScaler, found {shown(value)}")
     if name in params.edits.guarded:
         engine.updates.check_against_state(name, dict.fromkeys(range(len(params.groups)), value))
     if name == "lr" and params.groups:

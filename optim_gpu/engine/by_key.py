@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.descriptors import Array, Layout, describe_one, is_array
 from ..arrays.dtypes import real_type
+from ..errors import shown
 from ..options.checks import bound, check_pair_of_bounds, inward, non_negative
 from ..options.naming import key_hint
 from ..options.table import Key
@@ -70,7 +71,7 @@ def with_known_keys(name: str, value: Any, keys: Collection[Key], whose: str) ->
         known = {key: key for key in keys} if part else {}
         for key in part:
             if key not in known:
-                raise ValueError(f"{name}: expected a parameter of {whose}, found {key!r}{key_hint(key, known)}")
+                raise ValueError(f"{name}: expected a parameter of {whose}, found {shown(key)}{key_hint(key, known)}")
         return {known[key]: _checked_item(name, key, item) for key, item in part.items()}
 
     return mapped(name, value, checked) if goes_by_key(name, value) else value
@@ -80,8 +81,8 @@ def _checked_item(name: str, key: Key, item: Any) -> Any:
     if is_spread(name, item):
         return item
     if name == "lr_mult":
-        return non_negative(f"lr_mult[{key!r}]", item)
-    return None if item is None else bound(f"bounds for {key!r}", item.item() if is_array(item) else item)
+        return non_negative(f"lr_mult[{shown(key)}]", item)
+    return None if item is None else bound(f"bounds for {shown(key)}", item.item() if is_array(item) else item)
 
 
 class ByKey(NamedTuple):
@@ -111,7 +112,7 @@ def resolved(
     for name, value in options.items():
         for key, layout in params.items():
             items = [part.get(key) if isinstance(part, Mapping) else part for part in parts_of(name, value)]
-            own, label = dict(zip(PARTS[name], items, strict=True)), f"parameter {key!r}"
+            own, label = dict(zip(PARTS[name], items, strict=True)), f"parameter {shown(key)}"
             spread = [row for row, item in own.items() if is_spread(name, item)]
             if name == "lr_mult" and not spread and items[0] is not None:
                 found.factors[key] = items[0]

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from ..arrays.descriptors import HOST, Array, Descriptors, Layout, Masked, Rows, describe, is_array
+from ..errors import shown
 from ..options.naming import key_hint
 from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.checks import check_array, check_param
@@ -62,7 +63,7 @@ class Keys:
         for key in grads.keys() - keys:
             if grads[key] is None and any(isinstance(each, str) and each.startswith(f"{key}/") for each in keys):
                 continue  # None may stand for a whole branch.
-            raise ValueError(f"grads: expected a parameter's key, found {key!r}{key_hint(key, keys)}")
+            raise ValueError(f"grads: expected a parameter's key, found {shown(key)}{key_hint(key, keys)}")
         return list(map(grads.get, keys))
 
 
@@ -172,7 +173,7 @@ class Parameters(Keys):
             keyed.append((group, keyed_arrays(group, len(positions))))
             for key in keyed[-1][1]:
                 if key in positions:
-                    raise ValueError(f"params: expected each name once, found {key!r} again")
+                    raise ValueError(f"params: expected each name once, found {shown(key)} again")
                 positions[key] = len(positions)
             self.add_keys(keyed[-1][1])
 
@@ -236,14 +237,14 @@ def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
     if not isinstance(group, Mapping):
         raise TypeError(f"expected a group, {{'params': ..., **options}}, found {type(group).__name__}")
     if "params" not in group:
-        raise ValueError(f"expected a group with the key 'params', found the keys {list(group)}")
+        raise ValueError(f"expected a group with the key 'params', found the keys {shown(list(group))}")
     params = group["params"]
     if not isinstance(params, Mapping):
         items = [params] if is_array(params) else _listed(params, "params")
         return flattened(items, "params") if has_branches(items) else dict(enumerate(items, first))
     for name in params:
         if not isinstance(name, str) and not isinstance(params, Keyed):
-            raise TypeError(f"params: expected names that are strings, found {type(name).__name__} {name!r}")
+            raise TypeError(f"params: expected names that are strings, found {type(name).__name__} {shown(name)}")
     return flattened(params, "params") if has_branches(params.values()) else dict(params)
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..arrays.descriptors import HOST, Array, describe_one, device_name, is_array
+from ..errors import shown
 from .naming import hint
 
 #: A learning rate: a number, or a one-element array on the parameters' device.
@@ -23,13 +24,13 @@ _SCALARS = (float, int, str, type(None), np.number, np.bool_, np.dtype, type)
 def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, Any], float]:
     def check(name: str, value: Any) -> float:
         if not isinstance(value, float) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-            raise TypeError(f"{name}: expected {expected}, found {type(value).__name__} {value!r}")
+            raise TypeError(f"{name}: expected {expected}, found {type(value).__name__} {shown(value)}")
         try:
             number = float(value)
         except OverflowError:
             number = math.nan
         if not accepts(number):
-            raise ValueError(f"{name}: expected {expected}, found {value!r}")
+            raise ValueError(f"{name}: expected {expected}, found {shown(value)}")
         return number
 
     return check
@@ -63,7 +64,7 @@ def or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name}: expected True or False, found {type(value).__name__} {value!r}")
+        raise TypeError(f"{name}: expected True or False, found {type(value).__name__} {shown(value)}")
     return bool(value)
 
 
@@ -71,7 +72,7 @@ def one_of(*words: str | None) -> Callable[[str, Any], Any]:
     def check(name: str, value: Any) -> Any:
         if not isinstance(value, str | None) or value not in words:
             expected = f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}"
-            message = f"{name}: expected {expected}, found {value!r}{hint(value, [*filter(None, words)])}"
+            message = f"{name}: expected {expected}, found {shown(value)}{hint(value, [*filter(None, words)])}"
             raise (ValueError if isinstance(value, str) else TypeError)(message)
         return value and str(value)
 
@@ -80,9 +81,9 @@ def one_of(*words: str | None) -> Callable[[str, Any], Any]:
 
 def check_seed(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name}: expected an integer, found {type(value).__name__} {value!r}")
+        raise TypeError(f"{name}: expected an integer, found {type(value).__name__} {shown(value)}")
     if not 0 <= int(value) < 2**64:
-        raise ValueError(f"{name}: expected an integer from 0 to 2**64 - 1, found {value}")
+        raise ValueError(f"{name}: expected an integer from 0 to 2**64 - 1, found {shown(int(value))}")
     return int(value)
 
 
@@ -91,12 +92,12 @@ def check_pair_of_bounds(name: str, value: Any) -> tuple[float | None, float | N
         return None
     if (sides := items_of(value)) is None:
         advice = '. Dicts go inside the pair, as in ({"w": 0}, None)' * isinstance(value, Mapping)
-        raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {value!r}{advice}")
+        raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {shown(value)}{advice}")
     if len(sides) != 2:
-        raise ValueError(f"{name}: expected (low, high), found {value!r}")
+        raise ValueError(f"{name}: expected (low, high), found {shown(value)}")
     low, high = (or_none(bound)(f"{name}[{side}]", sides[side]) for side in (0, 1))
     if not holds_finite((low, high), "float64"):
-        raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {value!r}")
+        raise ValueError(f"{name}: expected low <= high, with a finite number between them; found {shown(value)}")
     return low, high
 
 
@@ -146,7 +147,7 @@ def several(checks: list[Callable[[str, Any], float]], name: str, value: Any) ->
             pass
     if (items := items_of(value)) is None or len(items) != len(checks):
         kind = TypeError if items is None else ValueError
-        raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {value!r}")
+        raise kind(f"{name}: expected {'a pair of' if len(checks) == 2 else len(checks)} numbers, found {shown(value)}")
     return tuple(check(f"{name}[{at}]", items[at]) for at, check in enumerate(checks))
 
 
@@ -192,9 +193,9 @@ def check_step(step: Any, device: int) -> int | Array:
 
 def check_count(name: str, count: Any, least: int) -> int:
     if type(count) is not int and (isinstance(count, bool) or not isinstance(count, numbers.Integral)):
-        raise TypeError(f"{name}: expected an integer >= {least}, found {type(count).__name__} {count!r}")
+        raise TypeError(f"{name}: expected an integer >= {least}, found {type(count).__name__} {shown(count)}")
     if not least <= int(count) <= MAX_COUNT:
-        raise ValueError(f"{name}: expected an integer from {least} to 2**62, found {count}")
+        raise ValueError(f"{name}: expected an integer from {least} to 2**62, found {shown(int(count))}")
     return int(count)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
+from ..errors import shown
+
 
 class Counterpart(NamedTuple):
     """What another library's name for an option or a value is here."""
@@ -62,7 +64,7 @@ OTHER_NAMES = {
 
 def squeezed(word: object) -> str:
     """A name without what people vary: case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]", "", folded(str(word)))
+    return re.sub(r"[\s_-]", "", folded(word if isinstance(word, str) else shown(word)))
 
 
 def folded(text: str) -> str:
@@ -84,7 +86,9 @@ def hint(name: object, known: Collection[str], aliases: Mapping[str, str] = {}) 
     """
     typed, table = squeezed(name), {squeezed(each): row for each, row in OTHER_NAMES.items()}
     table |= {squeezed(each): Counterpart(ours) for each, ours in aliases.items()}
-    table |= {squeezed(each): Counterpart(each) for each in known if str(name) not in OTHER_NAMES}
+    table |= {
+        squeezed(each): Counterpart(each) for each in known if not (isinstance(name, str) and name in OTHER_NAMES)
+    }
     near = [table[typed]] if typed in table else [row for each, row in table.items() if _is_typo(typed, each)]
     if len({row.ours for row in near}) != 1:
         return ""
@@ -113,7 +117,7 @@ def _alike(a: str, b: str) -> int:
 
 
 def no_option(owner: str, name: object, known: Collection[str], aliases: Mapping[str, str] = {}) -> str:
-    return f"{owner} has no option {name!r}{hint(name, known, aliases) or '; expected one of ' + ', '.join(known)}"
+    return f"{owner} has no option {shown(name)}{hint(name, known, aliases) or '; expected one of ' + ', '.join(known)}"
 
 
 def key_hint(key: object, known: Iterable[str | int]) -> str:
@@ -126,5 +130,5 @@ def key_hint(key: object, known: Iterable[str | int]) -> str:
         return "; these parameters have no names: pass a dict, or in torch named_parameters() with distinct names"
     if names and len(names) == len(keys) and isinstance(key, int):
         return f"; these parameters go by name, such as {names[0]!r}"
-    nearest = difflib.get_close_matches(str(key), names, n=1)
+    nearest = difflib.get_close_matches(key if isinstance(key, str) else shown(key), names, n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""

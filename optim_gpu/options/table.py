@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 import numpy as np
 
 from ..arrays.dtypes import REALS
+from ..errors import shown
 from ..formats.table import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
 from .checks import (
     below_one,
@@ -118,7 +119,7 @@ def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
 def _convention(name: str, value: Any) -> str | None:
     if value is not None and (not isinstance(value, str) or value not in CONVENTIONS):
         raise (ValueError if isinstance(value, str) else TypeError)(
-            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {value!r}{hint(value, CONVENTIONS)}"
+            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {shown(value)}{hint(value, CONVENTIONS)}"
         )
     return value
 

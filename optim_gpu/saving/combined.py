@@ -8,7 +8,7 @@ from typing import Any
 
 from ..engine.engine import Engine
 from ..engine.turns import Turns
-from ..errors import errors_naming
+from ..errors import errors_naming, shown
 from ..options.table import Key
 from . import restore as single
 from .snapshot import COMBINED, VERSION, check_version, field
@@ -27,7 +27,7 @@ def restore(
     with errors_naming(source):
         check_version(field(saved, "format_version", int))
         if saved.get("type") != COMBINED:
-            raise ValueError(f"expected a checkpoint of {COMBINED}, found one of {saved.get('type')!r}")
+            raise ValueError(f"expected a checkpoint of {COMBINED}, found one of {shown(saved.get('type'))}")
         if len(listed := field(saved, "optimizers", list)) != len(engines):
             raise ValueError(f"expected {len(engines)} optimizers, as in this one; found {len(listed)}")
         parts = {source: (lead, field(saved, "joint", dict))}  # It is written last, so its loss scale stands.

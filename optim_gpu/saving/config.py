@@ -10,6 +10,7 @@ from .. import schedules
 from ..arrays.descriptors import is_array
 from ..engine.by_key import PARTS
 from ..engine.engine import Engine
+from ..errors import shown
 from ..options.checks import non_negative
 from ..scaler import LossScaler
 
@@ -57,5 +58,5 @@ def plain(name: str, value: Any) -> Any:
     if type(value) in SCHEDULES.values():
         return {"type": type(value).__name__} | {field: plain(name, each) for field, each in vars(value).items()}
     if callable(value):
-        raise TypeError(f"{name}: expected one of og.schedules, which can be written down; found {value!r}")
+        raise TypeError(f"{name}: expected one of og.schedules, which can be written down; found {shown(value)}")
     return value if math.isfinite(value) else str(value)

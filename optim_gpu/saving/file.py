@@ -17,6 +17,7 @@ import numpy as np
 
 from ..arrays.descriptors import Array
 from ..arrays.dtypes import named
+from ..errors import shown
 from ..threads import in_threads
 from .snapshot import COMBINED, Unread, check_version, field
 
@@ -133,7 +134,7 @@ def _describe(file: Any) -> dict[str, Any]:
     listed = [(f"{x}{at}", param) for x, each in parts.items() for at, param in enumerate(field(each, "params", list))]
     names = [f"{place}.{name}" for place, param in listed for name in field(param, "state", list)]
     for name in set(names) ^ set(file.keys()):
-        raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {name!r}")
+        raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {shown(name)}")
     _verify("optimizer", checksums, lambda: zlib.crc32(metadata["optimizer"].encode()))
     *members, last = (_with_arrays(file, each, prefix, checksums) for prefix, each in parts.items())
     found = {"joint": last, "optimizers": members} if is_combined else last
@@ -152,13 +153,13 @@ def _parsed(metadata: Mapping[str, str], key: str) -> Any:
     try:
         return json.loads(field(metadata, key, str))
     except json.JSONDecodeError as error:
-        raise ValueError(f"expected JSON under {key!r}, found damaged text ({error})") from None
+        raise ValueError(f"expected JSON under {shown(key)}, found damaged text ({error})") from None
 
 
 def _verify(name: str, checksums: object, compute: Callable[[], int]) -> None:
     if checksums is not None and field(checksums, name, int) != compute():
         raise ValueError(
-            f"expected {name!r} to match its checksum, found it damaged. "
+            f"expected {shown(name)} to match its checksum, found it damaged. "
             "If you edited the file, remove 'crc32' from its metadata"
         )
 

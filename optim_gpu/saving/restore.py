@@ -16,16 +16,16 @@ from ..engine.engine import Engine
 from ..engine.parameters import Parameters
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import always_kept, kept_layouts
-from ..errors import AveragedError
+from ..errors import AveragedError, errors_naming, shown
 from ..formats.compensated import in_other_width
 from ..formats.convert import decoded, encoded
 from ..formats.table import stored_as
-from ..options.checks import check_count, flag
+from ..options.checks import check_count, finite, flag
 from ..options.table import Key
 from ..plan.checks import check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
-from ..rule import AVERAGE, REMAINDER, SCALES, Rule
+from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from ..threads import in_threads
 from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
@@ -52,7 +52,7 @@ def restore(
         try:
             check_version(field(saved, "format_version", int))
             if saved.get("type") != store.rule.type:
-                raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {saved.get('type')!r}")
+                raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {shown(saved.get('type'))}")
             formats = field(saved, "param_groups", list)
             if not strict:
                 saved, formats, lacking = fitted(engine, saved)
@@ -84,7 +84,7 @@ def _saved_formats(params: Parameters, groups: list[Any]) -> list[Settings]:
         by_key |= dict.fromkeys(keys, settle(params.common.rule, formats))
     for key, layout in zip(params.keys, params.arrays.layouts, strict=True):
         if key not in by_key:
-            raise ValueError(f"param_groups: expected parameter {key!r} in one of them, found it in none")
+            raise ValueError(f"param_groups: expected parameter {shown(key)} in one of them, found it in none")
         if state_dtype := by_key[key].switches.state_dtype:
             check_state_dtype(state_dtype, [layout], lambda _: "one of the parameters")
     return [by_key[key] for key in params.keys]
@@ -97,12 +97,12 @@ class _State:
         described, state = field(saved, "params", dict), field(saved, "state", dict)
         for keys in (described, state):
             for key in keys.keys() ^ params.positions.keys():
-                raise ValueError(f"expected the same parameters, found {'also' if key in keys else 'no'} {key!r}")
+                raise ValueError(f"expected the same parameters, found {'also' if key in keys else 'no'} {shown(key)}")
         self._calls = check_count("calls", saved.get("calls"), 0)
         self._counts = np.zeros((len(params.keys), 2), np.int64)
         self._arrays: dict[tuple[str, int], Array | Unread] = {}
         for at, (key, param) in enumerate(zip(params.keys, filter(None, params.arrays.layouts), strict=True)):
-            label, record = f"parameter {key!r}", described[key]
+            label, record = f"parameter {shown(key)}", described[key]
             _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
             self._counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
             for name in state[key].keys() - {"step"}:
@@ -123,7 +123,7 @@ class _State:
             is_used = state in self._names[at] and self._counts[at, STEPS]
             if is_used and old != live and old != SCHEDULE and not callable(live):
                 raise ValueError(
-                    f"{name}: expected the saved {old!r} for {key!r}, whose {state} means something else under "
+                    f"{name}: expected the saved {shown(old)} for {shown(key)}, whose {state} means something else under "
                     f"another; found {live!r}"
                 )
 
@@ -139,15 +139,17 @@ class _State:
                 and params.arrays.owners[at].dtype.kind == "c"
             ):
                 raise ValueError(
-                    f"complex_mode: expected the saved {mode!r} for {key!r}, whose state cannot be converted"
+                    f"complex_mode: expected the saved {mode!r} for {shown(key)}, whose state cannot be converted"
                 )
             allowed = kept_layouts(formats, params.arrays.layouts[at])
             parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
             if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):
-                raise ValueError(f"parameter {key!r}: expected a whole state out of {[*allowed]}, found {[*found]}")
+                raise ValueError(
+                    f"parameter {key!r}: expected a whole state out of {[*allowed]}, found {shown([*found])}"
+                )
             for name in found:
                 array = self._arrays[name, at]
-                _check_like(f"{name} of parameter {key!r}", array.shape, array.dtype, allowed[name])
+                _check_like(f"{name} of parameter {shown(key)}", array.shape, array.dtype, allowed[name])
         in_threads(operator.call, [x.verify for x in self._arrays.values() if isinstance(x, Unread) and x.verify])
 
     def convert(self, params: Parameters) -> None:
@@ -204,13 +206,23 @@ class _State:
 
 
 def _global_state(rule: Rule, saved: Mapping[str, Any], stepped: bool) -> dict[str, float]:
-    """JSON has text for inf and NaN."""
     if not rule.global_states or not (stepped or "global_state" in saved):
         return {}
     found, names = field(saved, "global_state", dict), [each.name for each in rule.global_states]
     if found.keys() != {*names}:
-        raise ValueError(f"global_state: expected {names}, found {[*found]}")
-    return {name: float(found[name]) for name in names}
+        raise ValueError(f"global_state: expected {names}, found {shown([*found])}")
+    return {each.name: _global_number(rule, each, found[each.name]) for each in rule.global_states}
+
+
+def _global_number(rule: Rule, state: State, saved: Any) -> float:
+    """Check a number that all parameters share. One that starts as an option is valid where that option is."""
+    label = f"global_state[{state.name!r}]"
+    if saved in ("inf", "-inf", "nan"):  # as a run that has diverged writes them
+        return float(saved)
+    if not isinstance(state.start, str) or state.start not in rule.all_options:
+        return finite(label, saved)
+    with errors_naming(f"{label}, which starts as {state.start}"):
+        return float(getattr(settle(rule, {state.start: saved}).options, state.start))
 
 
 def _values(array: Array | Unread) -> Array:

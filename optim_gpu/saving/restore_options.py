@@ -11,6 +11,7 @@ from ..arrays.descriptors import Array, is_array
 from ..engine.engine import Engine
 from ..engine.groups import is_callers
 from ..engine.parameters import Parameters
+from ..errors import shown
 from ..options.checks import check_count, check_rate, check_scale, flag
 from ..plan.settings import common_settings, numbers_of
 from ..rule import Rule
@@ -54,7 +55,7 @@ class SavedOptions:
         for group, own in zip(live.groups, listed, strict=True):
             with group.named_in_errors():
                 for key in set(field(own, "params", list)) ^ set(group.keys):
-                    raise ValueError(f"expected the same parameters, found {key!r} on one side only")
+                    raise ValueError(f"expected the same parameters, found {shown(key)} on one side only")
                 if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
                     self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
                 groups.append(self._merged(own, group.remaking()) | {"params": group.arrays()})
@@ -78,7 +79,9 @@ class SavedOptions:
         for what, names in (("a schedule or scaler", self._unlike - self._arrays), ("arrays", self._arrays)):
             if names:
                 yield f"only one of the two runs has {what} for {', '.join(sorted(names))}, which stays as it is"
-        if replaced := {name: f"{name}={old!r} by {new!r}" for name, old, new in self._replaced(engine) if old != new}:
+        if replaced := {
+            name: f"{name}={shown(old)} by {shown(new)}" for name, old, new in self._replaced(engine) if old != new
+        }:
             listed = ", ".join(replaced.values())
             yield f"the saved options replace {listed}. If you meant to change them, use load(..., options=False)"
 

@@ -12,7 +12,7 @@ from ..engine.by_key import has_arrays
 from ..engine.engine import Engine
 from ..engine.scheduling import is_scheduled
 from ..engine.state import used_bit
-from ..errors import AveragedError
+from ..errors import AveragedError, shown
 from .config import plain, plain_options
 
 VERSION = 1
@@ -83,7 +83,9 @@ def marker(name: str, value: Any) -> str | None:
 def check_version(version: object) -> None:
     if type(version) is not int or not 1 <= version <= VERSION:
         newer = type(version) is int and version > VERSION
-        raise ValueError(f"expected format version {VERSION}, found {version!r}" + newer * ", from a newer optim_gpu")
+        raise ValueError(
+            f"expected format version {VERSION}, found {shown(version)}" + newer * ", from a newer optim_gpu"
+        )
 
 
 def field(record: object, name: str, kind: type[T]) -> T:

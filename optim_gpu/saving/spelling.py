@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 from ..arrays.descriptors import is_array
-from ..errors import errors_naming
+from ..errors import errors_naming, shown
 from ..options.checks import items_of
 from ..options.naming import OTHER_NAMES, folded, hint, spellings, squeezed
 from ..options.table import OUTSIDE_GROUPS, SHARED
@@ -24,6 +24,7 @@ _NOTHING = ("none", "null", "~")
 _MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
 #: Names that a configuration may not use for ours, however alike they look.
 _TRAPS = ("clipnorm", "decay")
+_MOST = 20  #: problems or unknown keys in one message, and schedules within one another
 
 
 class Refusals(list[Exception]):
@@ -38,7 +39,7 @@ class Refusals(list[Exception]):
 
     def raise_any(self) -> None:
         if len(self) > 1:
-            raise ValueError("\n- ".join([f"the configuration has {len(self)} problems:", *map(str, self)]))
+            raise ValueError("\n- ".join([f"the configuration has {len(self)} problems:", *map(str, self[:_MOST])]))
         if self:
             raise self[0]
 
@@ -47,7 +48,7 @@ def choice(what: str, word: object, known: Iterable[str]) -> str:
     names = list(known)
     by_spelling = spellings(sorted(names, key=lambda name: name == word))  # Exact ones win.
     if not isinstance(word, str) or squeezed(word) not in by_spelling:
-        message = f"{what}: expected one of {', '.join(names)}, found {word!r}{hint(word, names)}"
+        message = f"{what}: expected one of {', '.join(names)}, found {shown(word)}{hint(word, names)}"
         raise (ValueError if isinstance(word, str) else TypeError)(message)
     return by_spelling[squeezed(word)]
 
@@ -63,15 +64,17 @@ def by_name(
             advice = hint(word, known) or f"; {OTHER_NAMES[word].note}"
             refusals.append(ValueError(f"{key}: expected a name with one meaning{advice}"))
         elif (name := names.get(squeezed(key))) is None and (advice := hint(key, known, aliases)):
-            refusals.append(ValueError(f"{owner} has no option {key!r}{advice}"))
+            refusals.append(ValueError(f"{owner} has no option {shown(key)}{advice}"))
         elif name is None:
-            unexplained.append(repr(key))
+            unexplained.append(shown(key))
         elif name in found:
-            refusals.append(ValueError(f"{name}: expected it once, found it as {keys[name]!r} and as {key!r}"))
+            refusals.append(
+                ValueError(f"{name}: expected it once, found it as {shown(keys[name])} and as {shown(key)}")
+            )
         else:
             found[name], keys[name] = value, key
     if unexplained:
-        message = f"{owner} has no option {' or '.join(unexplained)}; expected one of {', '.join(known)}"
+        message = f"{owner} has no option {' or '.join(unexplained[:_MOST])}; expected one of {', '.join(known)}"
         refusals.append(ValueError(message))
     return found
 
@@ -80,7 +83,7 @@ def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> t
     """The name under "type", and the other items."""
     types = [value for key, value in mapping.items() if squeezed(key) == "type"]
     if len(types) != 1:
-        raise ValueError(f"{owner}: expected one key 'type' ({', '.join(known)}), found the keys {[*mapping]}")
+        raise ValueError(f"{owner}: expected one key 'type' ({', '.join(known)}), found the keys {shown([*mapping])}")
     return choice("type", types[0], known), [item for item in mapping.items() if squeezed(item[0]) != "type"]
 
 
@@ -119,7 +122,7 @@ def _is_schedule(value: Any) -> bool:
 def read_flag(name: str, value: Any) -> Any:
     if type(value) is int or isinstance(value, str):
         if folded(str(value)) not in _FLAGS:
-            raise ValueError(f"{name}: expected true or false, found {value!r}")
+            raise ValueError(f"{name}: expected true or false, found {shown(value)}")
         return _FLAGS[folded(str(value))]
     return value
 
@@ -135,15 +138,17 @@ def read_number(name: str, value: Any) -> Any:
             return float(text)
     if re.fullmatch(r"[-+\d.e]*(,[-+\d.e ]+)+", text):
         raise ValueError(
-            f"{name}: expected one number, found {value!r}, whose comma is ambiguous: "
+            f"{name}: expected one number, found {shown(value)}, whose comma is ambiguous: "
             "write a point for decimals, and nothing between thousands"
         )
-    raise ValueError(f"{name}: expected a number such as 0.001 or 1e-3, found {value!r}")
+    raise ValueError(f"{name}: expected a number such as 0.001 or 1e-3, found {shown(value)}")
 
 
 def read_count(name: str, value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\d{1,3}\.\d{3}", folded(value)):
-        raise ValueError(f"{name}: expected a whole number, found {value!r}, whose point is ambiguous: leave it out")
+        raise ValueError(
+            f"{name}: expected a whole number, found {shown(value)}, whose point is ambiguous: leave it out"
+        )
     number = read_number(name, value)
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
@@ -156,7 +161,8 @@ def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: boo
         # "1,000, 2,000" and "0,9 0,99" may hold two numbers or four.
         if (pair and len(items) != 2) or (re.search(r"\d,\d", inner) and " " in inner.strip()):
             raise ValueError(
-                f"{name}: expected {'two ' * pair}numbers between commas, with points for decimals; found {value!r}"
+                f"{name}: expected {'two ' * pair}numbers between commas, with points for decimals; "
+                f"found {shown(value)}"
             )
         value = items
     if (listed := items_of(value)) is not None:
@@ -172,24 +178,26 @@ def _read_by_key(name: str, value: Any) -> Any:
     keyed = all(len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
     if not keyed or len(dict(pairs)) < len(pairs):
         what = "factor" if name == "lr_mult" else "bound"
-        raise ValueError(f"{name}: expected a number, or [key, {what}] pairs with each key once; found {value!r}")
-    return {key: read_number(f"{name}[{key!r}]", item) for key, item in pairs}
+        raise ValueError(f"{name}: expected a number, or [key, {what}] pairs with each key once; found {shown(value)}")
+    return {key: read_number(f"{name}[{shown(key)}]", item) for key, item in pairs}
 
 
-def _read_made(name: str, mapping: Mapping[Any, Any]) -> Any:
+def _read_made(name: str, mapping: Mapping[Any, Any], depth: int = 1) -> Any:
     """A schedule or a loss scaler."""
+    if depth > _MOST:
+        raise ValueError(f"expected at most {_MOST} schedules within one another, found more, or one within itself")
     kind, pairs = take_type(mapping, _MADE if name == "grad_scale" else SCHEDULES, name)
     signature = inspect.signature(_MADE[kind])
     with errors_naming(name):
         given = by_name(pairs, signature.parameters, kind, refusals := Refusals())
         refusals.raise_any()
         signature.bind(**given)
-        return _MADE[kind](**{field: _read_field(field, value) for field, value in given.items()})
+        return _MADE[kind](**{field: _read_field(field, value, depth) for field, value in given.items()})
 
 
-def _read_field(field: str, value: Any) -> Any:
+def _read_field(field: str, value: Any, depth: int) -> Any:
     if isinstance(value, Mapping):
-        return _read_made(field, value)
+        return _read_made(field, value, depth + 1)
     read = read_count if field in ("steps", "interval", "boundaries") else read_number
     if field in ("boundaries", "values"):
         return _read_list(field, value, read)

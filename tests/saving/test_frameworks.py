@@ -57,7 +57,7 @@ def test_torchs_defaults(rule):
         (og.Adam, {"adam_w_mode": False, "torch_adam": True, "betas": [0.5, 0.75]}, {"betas": (0.5, 0.75)}),
         (og.AdamW, {"adam_w_mode": False}, {"weight_decay": 0}),
         (og.AdamW, {"torch_adam": True, "fused": True}, {}),
-        (og.Lion, {}, {"weight_decay": 0}),
+        (og.Lion, {}, {"weight_decay": 0, "betas": (0.9, 0.999)}),
         (og.SGD, {"momentum": 0.5}, {"momentum": 0.5}),
     ],
 )
@@ -94,3 +94,48 @@ def test_usual_spellings_of_values(name, theirs, meant):
     assert config({"type": "adam", name: theirs})[name] == meant
     with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
         ours(og.Adam, **{name: theirs})
+
+
+@pytest.mark.parametrize(
+    ("rule", "theirs", "meant"),
+    [
+        (og.Adam, {}, {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "decoupled_weight_decay": True}),
+        (og.Adagrad, {}, {"lr": 1e-2, "eps": 1e-10, "weight_decay": 0}),
+        (og.Lion, {}, {"lr": 1e-3, "betas": (0.9, 0.999), "weight_decay": 0}),
+        (og.Lion, {"learning_rate": 0.5, "betas": [0.5, 0.75]}, {"lr": 0.5, "betas": (0.5, 0.75), "weight_decay": 0}),
+        (og.Muon, {}, {"lr": 0.02, "momentum": 0.95, "weight_decay": 0}),
+        (og.Muon, {"lr": 0.25, "weight_decay": 0.5}, {"lr": 0.25, "weight_decay": 0.5}),
+        (og.Muon, {"lr": 1, "muon_lr": 0.5, "adam_lr": 2, "betas": [0, 0], "eps": 1}, {"lr": 0.5, "weight_decay": 0}),
+    ],
+)
+def test_a_deepspeed_block_has_the_defaults_of_its_classes(rule, theirs, meant):
+    assert config({"type": rule.__name__, "params": theirs}) == ours(rule, **meant)
+
+
+KERAS_2 = {"name": "mine", "learning_rate": 0.25, "decay": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("rule", "theirs", "meant"),
+    [
+        (og.Adam, {name: value for name, value in KERAS_ADAM.items() if name != "type"}, {"betas": (0.5, 0.999)}),
+        (og.Adam, KERAS_2 | {"beta_1": 0.5, "epsilon": 1e-7, "amsgrad": False}, {"betas": (0.5, 0.999)}),
+        (og.SGD, KERAS_2 | {"momentum": 0.5, "clipnorm": 2}, {"momentum": 0.5, "clip_norm": 2, "clip_scope": "array"}),
+        (og.RMSprop, KERAS_2 | {"momentum": 0.5}, {"momentum": 0.5}),
+        (og.RMSprop, KERAS_2 | {"momentum": 0.0}, {"eps_in_sqrt": False}),
+        (og.Adagrad, KERAS_2, {"eps_in_sqrt": False}),
+        (og.Adagrad, KERAS, {}),
+    ],
+)
+def test_what_keras_saves_gives_its_optimizer(rule, theirs, meant):
+    name, expected = rule.__name__, ours(rule, lr=0.25, convention="keras", **meant)
+    assert config({"type": name, **theirs}) == expected
+    assert config({"class_name": f"Custom>{name}", "config": theirs}) == expected
+    saved = {"module": "keras.optimizers", "class_name": name, "config": theirs, "registered_name": None}
+    assert config(saved) == expected
+
+
+def test_a_saved_keras_optimizer_has_keras_defaults_and_no_falling_rate():
+    assert config({"class_name": "SGD", "config": {}}) == ours(og.SGD, convention="keras")
+    with pytest.raises(ValueError, match=r"decay: expected 0, found 0\.5"):
+        config({"class_name": "SGD", "config": KERAS_2 | {"decay": 0.5}})
