@@ -123,8 +123,8 @@ class _State:
             is_used = state in self._names[at] and self._counts[at, STEPS]
             if is_used and old != live and old != SCHEDULE and not callable(live):
                 raise ValueError(
-                    f"{name}: expected the saved {shown(old)} for {shown(key)}, whose {state} means something else under "
-                    f"another; found {live!r}"
+                    f"{name}: expected the saved {shown(old)} for {shown(key)}, whose {state} means something "
+                    f"else under another; found {live!r}"
                 )
 
     def check_arrays(self, params: Parameters, groups: list[Any]) -> None:
