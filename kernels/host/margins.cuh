@@ -232,8 +232,8 @@ template <class V>
 void sum_margins(const Task<V>& task, const Axis<V>* axes, Patch patch) {
   using T = typename V::T;
   const Matrices m = *task.extras.matrices;
-  const bool small = m.turns > 1;  // Then a matrix fits the buffers.
-  const int most = m.strips > 1 ? 1 : small ? kStrip / (m.rows * m.columns) * m.rows : kStrip / patch.width;
+  const bool small = m.turns > 1;  // Then a matrix's rows in the walk fit the buffers, though a table's may not.
+  const int most = m.strips > 1 ? 1 : small ? kStrip / (m.height * m.columns) * m.height : kStrip / patch.width;
   T terms[kStrip], means[kStrip];
   double columns[V::kColumnStates ? kStrip : 1];
   for (int i = 0; V::kColumnStates && i < patch.width; ++i) columns[i] = 0;
