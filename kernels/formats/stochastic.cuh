@@ -10,7 +10,7 @@ template <class Narrow>
 INLINE unsigned stochastic(float x, unsigned noise) {
   unsigned bits = bits_of(x);
   if constexpr (kIs<Narrow, BFloat16>) {
-#ifdef __CUDACC__  // A dot product picks the noise's upper half and adds it, in one instruction for three.
+#if __CUDA_ARCH__ >= 610  // A dot product picks the noise's upper half and adds it, in one instruction for three.
     asm("{ .reg .pred p; setp.lt.ftz.f32 p, %1, %2; @p dp2a.lo.u32.u32 %0, %3, 0x100, %0; }"
         : "+r"(bits) : "f"(abs(x)), "f"(float_of(Narrow::kMost)), "r"(noise));
     return bits;

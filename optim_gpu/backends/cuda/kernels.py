@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -193,7 +194,7 @@ def coalesce_kernel(grad: str) -> Kernel:
 @cache
 def write_kernel() -> Kernel:
     """Launched with a thread for each of WRITTEN_WORDS. Only a RawKernel takes a struct."""
-    return cupy.RawKernel(f"constexpr int kWords = {WRITTEN_WORDS};\n{inlined('gpu/write.cuh')}", "og_write")
+    return cupy.RawKernel(_ascii(f"constexpr int kWords = {WRITTEN_WORDS};\n{inlined('gpu/write.cuh')}"), "og_write")
 
 
 @cache
@@ -231,5 +232,10 @@ def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) 
 
 def _kernel(name: str, preamble: str, arguments: str, body: str, options: tuple[str, ...] = ()) -> Kernel:
     return cupy.ElementwiseKernel(
-        arguments, "", body, name, preamble=preamble, no_return=True, options=("--fmad=false", *options)
+        arguments, "", body, name, preamble=_ascii(preamble), no_return=True, options=("--fmad=false", *options)
     )
+
+
+def _ascii(source: str) -> str:
+    """The same C++, with escapes. CuPy writes it in the encoding of the locale, which NVRTC up to 12.6.20 resets."""
+    return re.sub(rb"[\x80-\xff]", lambda byte: b"\\%o" % ord(byte[0]), source.encode()).decode()
