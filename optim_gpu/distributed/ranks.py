@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -115,10 +116,14 @@ class Ranks:
 
 
 def is_cuda_aware() -> bool:
-    """Open MPI and MPICH say so through a function, and Cray's by the variable that turns it on."""
-    with suppress(AttributeError, OSError):
-        return bool(ctypes.CDLL(MPI.__file__).MPIX_Query_cuda_support())
-    return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
+    """Whether MPI says at run time that it takes GPU memory. Open MPI before 5 only says how it was built."""
+    library = MPI.Get_library_version()
+    if "CRAY MPICH" in library:
+        return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
+    if re.match(r"Open MPI v[5-9]\.|MPICH ", library):
+        with suppress(AttributeError, OSError):  # The function is optional.
+            return bool(ctypes.CDLL(MPI.__file__).MPIX_Query_cuda_support())
+    return False
 
 
 def _plain_kind(error: Exception) -> Callable[[str], Exception]:
