@@ -1,9 +1,11 @@
 """Every way to install carries the CUDA source, and runs the README's example away from the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,26 @@ import sys
 from optim_gpu.source import KERNELS
 print(round(float(w[0]), 4), KERNELS, {{"cupy", "torch"}} & set(sys.modules), sep="\\n")
 """
+
+#: Each library that CuPy loads, and what makes it do so. A simulated device hides the lack of most.
+LOADED_BY = {
+    "cudart": r"import cupy",
+    "nvrtc": r"import cupy",
+    "cublas": r" @=? |\.(matmul|dot|vdot|tensordot|einsum|asfortranarray)\(|cublas",
+    "curand": r"\b(xp|cupy)\.random\b",
+    "cufft": r"\b(xp|cupy|cupyx\.scipy)\.fft\b",
+    "cusolver": r"\b(xp|cupy|cupyx\.scipy)\.linalg\.(?!norm)",
+    "cusparse": r"\bcupyx\.scipy\.sparse\b",
+}
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13"])
+def test_a_cuda_extra_brings_each_library_that_the_package_and_its_examples_load(extra):
+    files = [path for name in ("optim_gpu", "examples", "bench") for path in (ROOT / name).rglob("*.py")]
+    source = "".join(path.read_text(encoding="utf-8") for path in files)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    brought = re.search(r"cuda-toolkit\[(.*?)\]", " ".join(project["optional-dependencies"][extra]))[1]
+    assert {*brought.split(",")} == {library for library, use in LOADED_BY.items() if re.search(use, source)}
 
 
 def run(*command, **more):
