@@ -45,9 +45,10 @@ def three_steps(param, grad):
 
 
 def test_every_launch_goes_to_the_current_stream(cupy, trace):
-    param, grad = ones(cupy), ones(cupy)
-    with cupy.cuda.Stream(non_blocking=True) as stream, trace() as counts:
-        three_steps(param, grad)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        param, grad = ones(cupy), ones(cupy)
+        with trace() as counts:
+            three_steps(param, grad)
     assert {launch.stream for launch in counts.launches} == {stream.ptr}
     assert counts.syncs == 0
 

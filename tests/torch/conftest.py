@@ -28,9 +28,12 @@ def device(backend):
 
 
 @pytest.fixture
-def put(cupy, trace, monkeypatch):
-    """Copies a tensor to a simulated GPU, or to the host for -1."""
-    from . import stand_ins
+def put(cuda, cupy):
+    """Copies a tensor to the GPU of that number, or to the host for -1."""
 
-    yield stand_ins.install(cupy, monkeypatch)
-    stand_ins.BLOCKS.clear()
+    def copy(tensor, device):
+        if device >= cupy.cuda.runtime.getDeviceCount():
+            pytest.skip("needs two GPUs")
+        return tensor.detach().to("cpu" if device < 0 else f"cuda:{device}", copy=True)
+
+    return copy

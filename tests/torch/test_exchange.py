@@ -40,9 +40,8 @@ def test_a_held_state_dict_stands_still_once_the_state_is_replaced():
 
 
 @pytest.mark.parametrize("step", [torch.zeros(()), torch.zeros(1), torch.tensor(0), torch.tensor(0, dtype=torch.int32)])
+@pytest.mark.parametrize("backend", ["numpy", "native"], indirect=True)  # Shared memory is the host's.
 def test_optimizers_that_share_their_state_share_its_count(step, backend):
-    if backend == "cuda":
-        pytest.skip("shared memory is the host's")
     entry = {"step": step.clone(), "exp_avg": torch.zeros(1), "exp_avg_sq": torch.zeros(1)}
     w, optimizers = torch.ones(1), []
     for tensor in entry.values():

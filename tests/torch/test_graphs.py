@@ -1,7 +1,6 @@
-"""Steps of the torch classes in CUDA graphs, on stand-ins. test_card.py has the same with torch's own graphs."""
+"""Steps of the torch classes in CUDA graphs."""
 
 import gc
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,29 +8,15 @@ import torch
 import optim_gpu.torch as ours
 
 from ..support import assert_close
-from .stand_ins import Mirror
 from .support import flat, give_gradients, parameters
 
 SHAPES = [(5, 32), (33,), (3, 7)]
 
 
-@pytest.fixture
-def capture(cupy, put, monkeypatch):
-    """Records a call on a stream that is torch's meanwhile, and returns the graph."""
-    monkeypatch.setattr(Mirror, "record_stream", lambda *_: None)
-
-    def record(call):
-        stream = cupy.cuda.Stream(non_blocking=True)
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=stream.ptr))
-            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
-            try:
-                call()
-            finally:
-                graph = stream.end_capture()
-        return graph
-
-    return record
+def capture(call):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return graph
 
 
 class Twins:
@@ -62,7 +47,7 @@ class Twins:
             twin.grad = None if buffer is None else twin.grad
             if buffer is not None:
                 buffer.copy_(twin.grad)
-        graph.launch() if graph else self.opt.step()
+        graph.replay() if graph else self.opt.step()
         self.plain.step()
         self.steps += 1
 
@@ -74,11 +59,11 @@ class Twins:
 
 
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {"clip_norm": 1.0}), ("NAdam", {}), ("LAMB", {})])
-def test_replays_follow_a_tensor_rate_and_gradients_that_no_step_has_seen(name, options, put, capture, trace):
+def test_replays_follow_a_tensor_rate_and_gradients_that_no_step_has_seen(name, options, put, trace):
     both = Twins(put, name, **options)
     buffers = both.new_gradients()
-    with trace() as counts:
-        graph = capture(both.opt.step)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), trace() as counts:
+        both.opt.step()
     assert (counts.syncs, counts.allocated_bytes, counts.modules_loaded) == (0, 0, 0)
     both.assert_agree()  # A capture takes no step.
     for _ in range(3):
@@ -89,7 +74,7 @@ def test_replays_follow_a_tensor_rate_and_gradients_that_no_step_has_seen(name, 
     assert not options or float(both.opt.grad_norm) == pytest.approx(float(both.plain.grad_norm), rel=1e-12)
 
 
-def test_each_graph_keeps_its_gradients_and_numbers_beside_ordinary_steps(put, capture):
+def test_each_graph_keeps_its_gradients_and_numbers_beside_ordinary_steps(put):
     both, graphs = Twins(put), []
     for decay in (0.5, 0.25):
         both.opt.weight_decay = decay
@@ -103,7 +88,7 @@ def test_each_graph_keeps_its_gradients_and_numbers_beside_ordinary_steps(put, c
     both.assert_agree()
 
 
-def test_a_graph_carries_tables_that_take_several_launches(put, capture):
+def test_a_graph_carries_tables_that_take_several_launches(put):
     both = Twins(put, shapes=[(2,)] * 200)
     buffers = both.new_gradients()
     graph = capture(both.opt.step)
@@ -112,7 +97,7 @@ def test_a_graph_carries_tables_that_take_several_launches(put, capture):
     both.assert_agree()
 
 
-def test_a_graph_outlives_the_engine_that_it_was_captured_with(put, capture, cupy):
+def test_a_graph_outlives_the_engine_that_it_was_captured_with(put):
     both = Twins(put, clip_norm=1.0)
     buffers = both.new_gradients()
     graph = capture(both.opt.step)
@@ -120,26 +105,23 @@ def test_a_graph_outlives_the_engine_that_it_was_captured_with(put, capture, cup
         opt.state["note"] = "calls for new engines"
     both.step()
     gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
     both.step(graph, buffers)
     both.assert_agree()
 
 
-def test_replays_advance_the_count_of_a_state_dict(put, capture):
+def test_replays_advance_the_count_of_a_state_dict(put):
     both = Twins(put)
-    buffers, step = both.new_gradients(), both.opt.state[both.params[0]]["step"]
+    buffers = both.new_gradients()
     graph = capture(both.opt.step)
-    both.opt._records.count_copies[step] = put(torch.zeros(()), 0)  # A mirror cannot be cast.
-    both.opt._records.has_new_copies = True
     saved = both.opt.state_dict()
     both.step(graph, buffers)
     assert saved["state"][0]["step"].item() == 2
 
 
-def test_one_warm_up_is_enough_after_a_state_dict_without_engines(put, capture):
+def test_one_warm_up_is_enough_after_a_load_and_a_state_dict(put):
     both = Twins(put)
-    both.opt._engines, both.opt._records.has_new_copies = None, True
-    both.opt._records.count_copies.update({x["step"]: put(torch.zeros(()), 0) for x in both.opt.state.values()})
+    both.opt.load_state_dict(both.opt.state_dict())
     both.opt.state_dict()
     both.step()
     buffers = both.new_gradients()
@@ -165,7 +147,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("change", REFUSED.values(), ids=REFUSED.keys())
-def test_a_capture_that_needs_a_new_plan_or_a_wait_is_refused(change, put, capture):
+def test_a_capture_that_needs_a_new_plan_or_a_wait_is_refused(change, put):
     change(both := Twins(put))
     with pytest.raises(RuntimeError, match="CUDA graph"):
         capture(both.opt.step)
@@ -173,7 +155,7 @@ def test_a_capture_that_needs_a_new_plan_or_a_wait_is_refused(change, put, captu
 
 
 @pytest.mark.parametrize("devices", [(0,), (0, -1), (0, 1)])
-def test_a_first_step_and_one_on_several_devices_are_refused(devices, put, capture):
+def test_a_first_step_and_one_on_several_devices_are_refused(devices, put):
     opt = ours.SGD(params := [put(torch.zeros(3), device) for device in devices], 1)
     for param, device in zip(params, devices, strict=True):
         param.grad = put(torch.ones(3), device)

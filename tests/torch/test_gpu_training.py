@@ -1,4 +1,4 @@
-"""What only CUDA tensors can show. The other files' tests also run on them."""
+"""Training on CUDA tensors: busy streams, GradScaler, and whole steps in a CUDA graph."""
 
 import pytest
 import torch
@@ -7,10 +7,8 @@ import optim_gpu.torch as ours
 
 from .support import assert_agree, give_gradients, parameters, run
 
-pytestmark = [pytest.mark.card, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")]
 
-
-def test_the_step_follows_torchs_stream(cupy):
+def test_the_step_follows_torchs_stream(cuda):
     opt = ours.SGD([w := torch.zeros(1 << 20, device="cuda")], 1)
     w.grad = torch.zeros_like(w)
     opt.step()
@@ -24,7 +22,7 @@ def test_the_step_follows_torchs_stream(cupy):
     assert (w == -1).all()
 
 
-def test_a_scaled_step_does_not_wait_and_its_state_is_torchs(cupy):
+def test_a_scaled_step_does_not_wait_and_its_state_is_torchs(cuda):
     w, lr = torch.ones(1 << 22, device="cuda", requires_grad=True), torch.tensor(0.1, device="cuda")
     opt, scaler = ours.Adam([w], lr, clip_norm=1e9, fused=True), torch.amp.GradScaler()
     before = torch.cuda.memory_allocated()
@@ -39,14 +37,14 @@ def test_a_scaled_step_does_not_wait_and_its_state_is_torchs(cupy):
     assert torch.cuda.memory_allocated() - before >= 3 * w.nbytes
 
 
-def test_a_model_on_the_gpu_and_the_host(cupy):
+def test_a_model_on_the_gpu_and_the_host(cuda):
     plain = ours.SGD(parameters("cpu"), 0.1, clip_norm=1)
     opt = ours.SGD(parameters("cuda")[:1] + parameters("cpu")[1:], 0.1, clip_norm=1)
     run(opt, plain, steps=3)
     assert_agree(opt, plain, 3)
 
 
-def test_a_capture_without_a_warm_up_is_refused(cupy):
+def test_a_capture_without_a_warm_up_is_refused(cuda):
     give_gradients(opt := ours.Adam(parameters("cuda"), capturable=True), 0)
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         opt.step()
@@ -54,7 +52,7 @@ def test_a_capture_without_a_warm_up_is_refused(cupy):
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "NAdam", "RMSprop"])
 @pytest.mark.parametrize("scaled", [False, True])
-def test_a_whole_training_step_replays_like_torchs(name, scaled, cupy):
+def test_a_whole_training_step_replays_like_torchs(name, scaled, cuda):
     """The gradients are first allocated during the capture, and a scheduler writes the tensor `lr`."""
 
     def train(module, **options):
@@ -88,7 +86,7 @@ def test_a_whole_training_step_replays_like_torchs(name, scaled, cupy):
     torch.testing.assert_close(train(ours, **{"fused": True} if scaled else {}), train(torch.optim), atol=1e-5, rtol=0)
 
 
-def test_a_held_state_dict_follows_the_steps_and_no_memory_is_cupys(cupy):
+def test_a_held_state_dict_follows_the_steps_and_no_memory_is_cupys(cuda, cupy):
     before = cupy.get_default_memory_pool().used_bytes()
     run(opt := ours.Adam(parameters("cuda"), clip_norm=1), steps=2)
     saved = opt.state_dict()

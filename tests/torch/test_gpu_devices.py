@@ -1,16 +1,12 @@
-"""The torch layer on the CUDA backend, without CUDA in torch."""
-
-from types import SimpleNamespace
+"""The torch classes on CUDA tensors: devices, streams and memory."""
 
 import numpy as np
 import pytest
 import torch
 
 import optim_gpu.torch as ours
-from optim_gpu.torch import tensors
 
 from ..support import assert_close
-from .stand_ins import Mirror
 from .support import flat, give_gradients, parameters
 
 SHAPES = [(5, 32), (33,), (3, 7)]
@@ -31,38 +27,38 @@ def test_a_model_over_two_gpus_and_the_host_shares_its_norm_and_its_skips(name, 
         assert bool(opt.skipped) == (step == 1)
         assert float(opt.grad_norm) == pytest.approx(float(plain.grad_norm), rel=1e-12)
     assert_close(flat(map(opt.full_precision, params)), flat(map(plain.full_precision, twins)), 3)
-    assert [tensors.device_number(opt.state[param]["exp_avg"]) for param in params] == devices
+    assert [opt.state[param]["exp_avg"].get_device() for param in params] == devices
     assert [int(opt.state[param]["step"]) for param in params] == [2, 3, 3]
 
 
-def test_a_scaled_step_is_two_launches_on_torchs_stream(put, cupy, trace, monkeypatch):
-    stream = cupy.cuda.Stream(non_blocking=True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=stream.ptr))
-    opt = ours.SGD([w := put(torch.zeros(3), 0)], 1)
-    for found_inf in (0.0, 1.0, 0.0):
-        w.grad = put(torch.full((3,), 8.0), 0)
-        opt.grad_scale, opt.found_inf = torch.tensor(4.0), torch.tensor(found_inf)
-        with trace() as counted:
-            opt.step()
-    assert [launch.stream for launch in counted.launches] == [stream.ptr] * 2
-    assert counted.allocated_bytes == 0
-    assert w.tolist() == [-4] * 3
+def test_a_scaled_step_is_two_launches_on_torchs_stream(put, cupy, trace):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        opt = ours.SGD([w := put(torch.zeros(3), 0)], 1)
+        for found_inf in (0.0, 1.0, 0.0):
+            w.grad = put(torch.full((3,), 8.0), 0)
+            opt.grad_scale, opt.found_inf = torch.tensor(4.0), torch.tensor(found_inf)
+            with trace() as counted:
+                opt.step()
+        assert w.tolist() == [-4] * 3
+    assert [launch.stream for launch in counted.launches] == [stream.cuda_stream] * 2
+    assert counted.allocated_bytes == counted.syncs == 0
     assert cupy.cuda.get_current_stream().ptr == 0
 
 
 def test_all_memory_is_torchs_and_is_recorded_on_each_other_stream(put, cupy, monkeypatch):
-    recorded, streams = [], [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
-    monkeypatch.setattr(Mirror, "record_stream", lambda _, stream: recorded.append(stream.cuda_stream))
+    recorded, streams, record = [], [torch.cuda.Stream() for _ in range(2)], torch.Tensor.record_stream
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: recorded.append(stream) or record(x, stream))
     opt, pool = ours.Adam([w := put(torch.ones(3), 0)], 0.1, clip_norm=9), cupy.cuda.MemoryPool()
     w.grad, counts = put(torch.ones(3), 0), []
     for stream in (*streams, *streams):
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda _, ptr=stream.ptr: SimpleNamespace(cuda_stream=ptr))
-        with cupy.cuda.using_allocator(pool.malloc):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream), cupy.cuda.using_allocator(pool.malloc):
             opt.step()
+        torch.cuda.current_stream().wait_stream(stream)
         counts.append(len(recorded))
     assert pool.total_bytes() == 0
     assert 0 == counts[0] < counts[1] == counts[3]
-    assert set(recorded) == {streams[1].ptr}
+    assert set(recorded) == {streams[1]}
     assert w.tolist() == pytest.approx([0.6] * 3)
 
 
@@ -70,8 +66,6 @@ def test_a_step_on_the_gpu_advances_the_count_and_a_copy_of_it(put):
     opt = ours.Adam([w := put(torch.ones(3), 0)])
     w.grad = put(torch.ones(3), 0)
     opt.step()
-    opt._records.count_copies[opt.state[w]["step"]] = put(torch.zeros(()), 0)  # A mirror cannot be cast.
-    opt._records.has_new_copies = True
     saved = opt.state_dict()
     opt.state[w]["step"].add_(5)
     opt.step()
