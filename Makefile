@@ -1,6 +1,7 @@
 # RUN= prefixes each command that may use a GPU, and ARGS= is appended to it.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 RUN ?=
 ARGS ?=
 # The extra that brings CuPy: cuda12, cuda13, or empty for none. By default the driver is asked.
@@ -8,13 +9,17 @@ CUDA ?= $(shell $(PYTHON) optim_gpu/driver.py)
 
 PY = $(VENV)/bin/python
 
-.PHONY: demo test bench docs lint integration sanitize gpu-check cupy
+.PHONY: demo test test-cuda bench docs lint integration sanitize gpu-check cupy
 
 demo: $(VENV)/has-demo cupy
 	$(RUN) $(PY) examples/digits.py $(ARGS)
 
 test: $(VENV)/has-test cupy
 	$(RUN) $(PY) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-cuda:
+	$(MAKE) --silent VENV=$(CUDA_VENV) $(CUDA_VENV)/has-test-cuda
+	$(RUN) $(CUDA_VENV)/bin/python -m pytest -n auto --maxprocesses 8 -m 'cuda_torch and not card' tests/torch $(ARGS)
 
 bench: $(VENV)/has-bench cupy
 	$(RUN) $(PY) -m bench $(ARGS)
@@ -50,7 +55,7 @@ $(PY):
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(PY)
-	$(PY) -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	$(PY) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]'
 	@touch $@
 
 # Apart from the other extras, since torch may pin another CUDA than the driver needs.
