@@ -71,13 +71,15 @@ class Engines:
             [infos[at]._replace(entry=state.setdefault(infos[at].param, {})) for at in ats] for ats in self._places
         ]
         self._engines = [DeviceEngine(each, common, values, backend, records) for each in entered]
-        self._sums, several = joint or DeviceSums(process_group), process_group is not None or len(self._engines) > 1
+        self._sums = sums = joint or DeviceSums(process_group)
+        sums.gpu = next((param.device for param in self._params if param.is_cuda), sums.gpu)
+        several = len(self._engines) > 1 or (process_group is not None and (measured or common.switches.scaled))
         for engine in self._engines:
             sharded = [shards.sharded_over(each.param) for each in engine.infos]
             if any(sharded) or (measured and (several or joint)):
                 engine.store.combine = ShardSums(self._sums, sharded)
-            if joint and not measured:  # Otherwise the others go on when this one has measured.
-                engine.store.before_writing = lambda *_: joint.go_on()
+            if (joint or several) and not measured:  # Otherwise the others go on when this one has measured.
+                engine.store.before_writing = lambda *_: sums.go_on()
         #: Takes part in the others' sum where this rank has no gradient.
         self._stand_in = None
         if measured and process_group is not None:

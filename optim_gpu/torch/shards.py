@@ -52,7 +52,10 @@ def shard_of(tensor: Tensor, param: Any, whole: Sequence[int] | None = None) -> 
         shape, stride = torch.Size(whole), torch.empty(whole, device="meta").stride()
     elif tensor.ndim > param.ndim:  # pairs of bytes
         shape, stride = torch.Size([*shape, 2]), (*(2 * each for each in stride), 1)
-    return type(param).from_local(tensor, param.device_mesh, param.placements, shape=shape, stride=stride)
+    # `from_local` would copy the tensor to the mesh's device, where offloaded weights are not. It leaves a meta one.
+    stand_in = torch.empty_like(tensor, device="meta")
+    described = type(param).from_local(stand_in, param.device_mesh, param.placements, shape=shape, stride=stride)
+    return type(param)(tensor, described._spec, requires_grad=False)
 
 
 def sharded_over(param: Any) -> tuple[Any, ...]:
@@ -118,12 +121,18 @@ def check_flattened(params: Sequence[Any], process_group: Any, whole_norm: bool,
         )
 
 
-def add_up(sums: Tensor, groups: Sequence[Any]) -> Tensor:
-    """Over the ranks of each process group in turn. It may overwrite `sums`."""
+def add_up(sums: Tensor, groups: Sequence[Any], gpu: torch.device | None = None) -> Tensor:
+    """Sum over the ranks of each process group in turn. It may overwrite `sums`.
+
+    NCCL sends from `gpu`. Without one, it sends from the GPU of the sums, or else from the current one.
+    """
     for group in groups:
         # All ranks must take the same one of a group's backends, wherever their own sums lie.
         backends = torch.distributed.get_backend_config(group)
-        there = sums.cuda() if "nccl" in backends else sums if "cuda" in backends else sums.cpu()
+        if "nccl" in backends:
+            there = sums.to(gpu or (sums.device if sums.is_cuda else group.bound_device_id or "cuda"))
+        else:
+            there = sums if "cuda" in backends else sums.cpu()
         torch.distributed.all_reduce(there, group=group)
         sums = there.to(sums.device)
     return sums

@@ -22,6 +22,7 @@ class DeviceSums(Turns):
         self._groups = [] if process_group is None else [process_group]
         self._totals: list[Tensor] = []
         self.total: Tensor | None = None
+        self.gpu: torch.device | None = None  #: that of this rank's parameters, which need not be the current one
 
     def _begin(self) -> None:
         self._totals, self.total = [], None
@@ -34,7 +35,7 @@ class DeviceSums(Turns):
         return self.total
 
     def over_ranks(self, own: Tensor) -> Tensor:
-        return shards.add_up(own.clone(), self._groups) if self._groups else own
+        return shards.add_up(own.clone(), self._groups, self.gpu) if self._groups else own
 
 
 class ShardSums:

@@ -163,8 +163,13 @@ def on_stream(device: int, allocate: Callable[[int, int], Any]) -> AbstractConte
 @contextmanager
 def _on_stream(device: int, allocate: Callable[[int, int], Any]) -> Iterator[Any]:
     cuda, stream = _cupy().cuda, torch.cuda.current_stream(device)
-    with cuda.Device(device), _cupy_stream(device, stream.cuda_stream), cuda.using_allocator(partial(allocate, device)):
-        yield stream
+    with cuda.Device(device), cuda.using_allocator(partial(allocate, device)):
+        callers = cuda.get_current_stream()  # Leaving a stream's `with` would forget one that `use()` has set.
+        try:
+            _cupy_stream(device, stream.cuda_stream).use()
+            yield stream
+        finally:
+            callers.use()
 
 
 @lru_cache(maxsize=64)
