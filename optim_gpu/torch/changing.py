@@ -17,6 +17,7 @@ from ..plan.operands import operands_of
 from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES
 from . import shards
+from .counts import HostCounts
 from .entries import ParamInfo, Records, conformed, drop_outgrown, paired
 from .options import dicts_in, rekeyed
 from .state import cupy_memory
@@ -103,12 +104,12 @@ def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
         else:
             tensor.fill_(complex(start, start) if tensor.is_complex() else start)
     if "step" in info.entry:
-        info.entry["step"].zero_()
+        records.count_copies.write(info.entry["step"], 0)
 
 
 def _conform(info: ParamInfo, settings: Settings, records: Records) -> None:
     drop_outgrown(settings.rule, info, records)
-    entry = conformed(settings, info, info.entry, records)
+    entry = conformed(settings, info, info.entry, records, HostCounts([]))
     info.entry.clear()
     info.entry.update(entry)
 

@@ -100,8 +100,7 @@ class DeviceEngine:
         store, self.store.entered = self.store, False
         if new_copies:
             store.place_counts()
-        # The caller has these too, and could move them, as `share_memory_` does.
-        lent = [*[store.grad_norm, store.skipped] * self._common.switches.measured, *store.count_copies]
+        lent = store.count_copies  # The caller has their memory too, and could move it, as `share_memory_` does.
         entries = [each.entry for each in self.infos]
         self._state = StateTracker(entries, {"step", *store.arrays}, self._local, lent, self._scans)
 

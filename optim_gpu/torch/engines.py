@@ -46,6 +46,7 @@ class Engines:
         self._check_flattened()
         if any(map(is_capturing, {device_number(x) for x in shards.locals_of(self._params) if x.is_cuda})):
             raise CaptureError.needing_a_warm_up()
+        records.graphs.forget_stale()
         measured = common.switches.measured
         by_device: dict[int, list[int]] = {}
         for at, each in enumerate(infos):
@@ -90,7 +91,6 @@ class Engines:
         combined = (measured or bool(common.rule.sums)) and any(engine.store.combine for engine in self._engines)
         #: Whether a step needs more than one engine, or other ranks.
         self._shared = several or combined
-        self.reporting: DeviceEngine | None = None  #: an engine that took the last step, if that measured the gradients
         self._note_entries()
 
     def _check_flattened(self) -> None:
@@ -134,9 +134,10 @@ class Engines:
         for engine in self._engines:
             engine.take_note(new_copies=True)
 
-    def step(self, params: list[Tensor], given: StepInputs) -> dict[object, object]:
-        """Step every engine. During a capture, return what the graph reads, which must stay alive."""
-        grads, self.reporting = [param.grad for param in params], None
+    def step(self, params: list[Tensor], given: StepInputs) -> None:
+        grads = [param.grad for param in params]
+        if not self._records.graphs:  # Otherwise a replay may come next.
+            self._records.outcome = None
         if self._shared and any(is_capturing(engine.device) for engine in self._engines):
             raise CaptureError(
                 "a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks or optimizers"
@@ -146,11 +147,10 @@ class Engines:
         if given.found_inf is not None:
             found_inf = self._sums.over_ranks(torch.as_tensor(given.found_inf, dtype=torch.float32))
             given = given._replace(found_inf=found_inf)
-        recorded: dict[object, object] = {}
         if self._shared:
             self._step_together(grads, given)
         elif self._engines and (program := self._take(0, grads, given)):
-            recorded[program] = self._engines[0].store
+            self._engines[0].store.keep_for_a_graph(program)
         for at, each in self._on_meta.items():
             if grads[at] is not None:
                 step_on_meta(self._values[each.group].settings, each)
@@ -158,7 +158,6 @@ class Engines:
             if engine.store.entered:
                 engine.take_note()
                 self._note_entries()
-        return recorded
 
     @cached_property
     def _ids(self) -> set[int]:
@@ -187,13 +186,14 @@ class Engines:
         own = grads if len(places) == len(grads) else [grads[at] for at in places]
         if not any(map(is_not, own, _NONES)):
             return None
-        self.reporting = engine if self.common.switches.measured else None
+        if self.common.switches.measured:
+            self._records.outcome = self._records.outcomes[engine.device]
         return engine.step(own, given)
 
     def _step_together(self, grads: list[Any], given: StepInputs) -> None:
         self._sums.run([partial(self._take, number, grads, given) for number in range(len(self._engines))])
         if self._stand_in and self._sums.total is None:
-            self.reporting = self._stand_in
+            self._records.outcome = self._records.outcomes[self._stand_in.device]
             self._sums.run([partial(self._stand_in.step, [self._stand_in.infos[0].param], given)])
 
 

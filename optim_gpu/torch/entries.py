@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..arrays.descriptors import Layout
+from ..arrays.descriptors import HOST, Layout
 from ..arrays.dtypes import is_float, named
 from ..arrays.layouts import c_order
 from ..engine.state import when_made
@@ -27,7 +27,9 @@ from ..plan.operands import operands_of
 from ..plan.settings import Settings
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
+from .counts import CountCopies, HostCounts
 from .global_state import GlobalState
+from .graphs import Graphs
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
 #: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
@@ -62,9 +64,10 @@ class Records:
     """What an optimizer knows of its state beyond the entries. It outlives the engines, and is not saved."""
 
     def __init__(self) -> None:
-        #: By an integer count: the float that `state_dict` gave for it, which steps keep equal to it.
-        self.count_copies: Any = WeakIdKeyDictionary()
-        self.has_new_copies = False
+        self.count_copies, self.graphs = CountCopies(), Graphs()
+        #: By device: where steps write the gradient norm, and whether they were skipped.
+        self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
+        self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
         #: By a tensor of int8 scales: the shape of the codes that it was made for.
         self.coded_shapes: Any = WeakIdKeyDictionary()
         self.global_state = GlobalState()
@@ -102,7 +105,31 @@ def drop_outgrown(rule: Rule, info: ParamInfo, records: Records) -> None:
         entry.pop(name, None)
 
 
-def conformed(settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> dict[str, Any]:
+def first_moment(rule: Rule, entry: Mapping[str, Any]) -> str | None:
+    """The name of an entry's first state whose format `state_dtype` chooses."""
+    names = (each.name for each in rule.states if each.name in rule.compactable)
+    return next((name for name in names if isinstance(entry.get(name), Tensor)), None)
+
+
+def check_loaded(rule: Rule, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
+    """Refuse an entry that still has the parameter's `own` moments, if a checkpoint was loaded into its count alone."""
+    if name := first_moment(rule, own):
+        given = _without_wrapper(info.entry.get(name))
+        if isinstance(given, Tensor) and _lies_with(shards.local(given), shards.local(own[name])):
+            records.count_copies.check_loaded(own[name], f"{name} of {info.label}")
+
+
+def _without_wrapper(value: Any) -> Any:
+    return value[CODES] if isinstance(value, Mapping) and CODES in value else value
+
+
+def _lies_with(tensor: Tensor, other: Tensor) -> bool:
+    return tensor is other or (is_plain(tensor) and is_plain(other) and tensor.data_ptr() == other.data_ptr())
+
+
+def conformed(
+    settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records, counts: HostCounts
+) -> dict[str, Any]:
     """The entry in the formats that the options call for. It shares no memory but with the parameter's `own` entry.
 
     Other keys stay.
@@ -125,7 +152,7 @@ def conformed(settings: Settings, info: ParamInfo, own: Mapping[str, Any], recor
         entry |= converter.remainder(given[REMAINDER])
     if given or "step" in entry:
         # torch's SGD keeps no count, and makes its buffer in a step.
-        entry["step"] = converter.count(entry.get("step", 1))
+        entry["step"] = converter.count(entry.get("step", 1), counts)
     return entry
 
 
@@ -161,7 +188,7 @@ class _Converter:
             if (tensor := self._tensor(name, value)).numel() != 1:
                 raise ValueError(f"{self._label(name)}: expected one element, found shape {tuple(tensor.shape)}")
             return self._entered(name, tensor)
-        values = self._elementwise(name, value[CODES] if isinstance(value, Mapping) and CODES in value else value)
+        values = self._elementwise(name, _without_wrapper(value))
         found = stored_as(name_of(values.dtype))
         scales = self._checked_scales(name, found, values, scales)
         if found != self._format and found.dtype and not values.is_floating_point():
@@ -216,25 +243,26 @@ class _Converter:
             tensor = torch.from_numpy(lost.view(self._layouts[REMAINDER][2]))
         return self._entered(REMAINDER, tensor)
 
-    def count(self, value: Any) -> Tensor:
+    def count(self, value: Any, counts: HostCounts) -> Tensor:
         """The caller's own tensor if a step can advance it in place, as it must in shared memory. Else an int64."""
         label, device = self._label("step"), device_number(shards.local(self._info.param))
-        number = self._tensor("step", value) if isinstance(value, Tensor) else value
-        number = number.item() if isinstance(number, Tensor) and number.numel() == 1 else number
+        if isinstance(value, Tensor):
+            check_readable(shards.local(value), label)
+        number = counts[value]
         count = check_count(label, int(number) if isinstance(number, float) and number.is_integer() else number, 0)
-        own = self._own.get("step")
-        is_copy = isinstance(own, Tensor) and self._records.count_copies.get(own) is value  # in our own state_dict
+        own: Any = self._own.get("step")
+        is_copy = self._records.count_copies.is_copy(value, own)  # in our own state_dict
         if (value is own or is_copy) and isinstance(own, Tensor) and is_plain(own) and device_number(own) == device:
             alone = own.untyped_storage().nbytes() == own.element_size() and (count < 2**24 or own.element_size() == 8)
             if (
                 name_of(own.dtype) in _COUNT_TYPES
-                and (value is own or own == count)
+                and (value is own or counts[own] == count)
                 and (alone or (own.is_cpu and own.is_shared()))
             ):
                 return own
         made = empty(c_order((), named("int64"), device)).fill_(count)
         if is_copy:
-            self._records.count_copies[made] = value
+            self._records.count_copies.hand_over(own, made)
         return made
 
     def _label(self, name: str) -> str:
@@ -266,7 +294,9 @@ class _Converter:
         layout, own = self._layouts[name], shards.local(self._own.get(name))
         if _lies_as(tensor, layout) and _lies_as(own, layout) and own.data_ptr() == tensor.data_ptr():
             return {name: self._own[name]}
-        copy = empty(layout).copy_(tensor.reshape(layout[0]))
+        # CUDA has read pageable memory when the call returns, so only a pinned source needs the wait.
+        unwaited = layout[3] != HOST and tensor.is_cpu and not tensor.is_pinned()
+        copy = empty(layout).copy_(tensor.reshape(layout[0]), non_blocking=unwaited)
         return {name: as_entered(name, copy, self._info.param, self._rule)}
 
 

@@ -15,27 +15,43 @@ from .tensors import device_number, empty
 
 
 class GlobalState:
-    """One tensor that steps advance, of which the groups hold 0-d views. The first group's values are the truth."""
+    """One tensor that steps advance. The groups show 0-d views of a copy, and edits to the first group's reach it."""
 
     def __init__(self) -> None:
         self.tensor: Tensor | None = None
-        self._views: dict[str, Tensor] = {}
+        self._live: dict[str, Tensor] = {}  #: views of `tensor`
+        self._shown: dict[str, Tensor] = {}
+        self._version = 0  #: of those
 
     def is_entered(self, first: Mapping[str, Any]) -> bool:
-        return all(first.get(name) is view for name, view in self._views.items())
+        return len(self.unedited(first)) == len(self._shown)
+
+    def unedited(self, first: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The live views of the values that the first group still has as they were shown."""
+        shown = self._shown.items()
+        return {name: self._live[name] for name, x in shown if first.get(name) is x and x._version == self._version}
 
     def enter(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, device: int) -> None:
         """The tensor stays in its place if it can, for a CUDA graph that reads it."""
         moves = self.tensor is None or device_number(self.tensor) != device
         if moves or not self.is_entered(groups[0]):
-            numbers = {name: float(groups[0].get(name, start)) for name, start in first_numbers(settings).items()}
+            numbers = checked_numbers({**groups[0], **self.unedited(groups[0])}, settings)
             if moves or self.tensor is None:
                 self.tensor = empty(c_order((len(numbers),), named("float64"), device))
                 with torch.inference_mode(False):
-                    self._views = dict(zip(numbers, self.tensor.unbind(), strict=True))
+                    self._live = dict(zip(numbers, self.tensor.unbind(), strict=True))
             self.tensor.copy_(torch.tensor([*numbers.values()], dtype=torch.float64, device="cpu"))
-        for group in groups:
-            group.update(self._views)
+            self.show(groups, live=False)
+
+    def show(self, groups: Sequence[MutableMapping[str, Any]], live: bool) -> None:
+        """Put the current values into the groups: copies that the caller may keep, or for a graph the `live` views."""
+        if self.tensor is not None:
+            with torch.inference_mode(False):
+                source = self.tensor if live else self.tensor.clone()
+                shown = self._live if live else dict(zip(self._live, source.unbind(), strict=True))
+            for group in groups:
+                group.update(shown)
+            self._shown, self._version = shown, source._version
 
     def restart(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
         for group in groups:
@@ -46,3 +62,8 @@ class GlobalState:
 
 def first_numbers(settings: Settings) -> dict[str, float]:
     return {each.name: each.first_value(settings.options) for each in settings.rule.global_states}
+
+
+def checked_numbers(group: Mapping[str, Any], settings: Settings) -> dict[str, float]:
+    """A group's values, or else the first ones."""
+    return {name: float(group.get(name, start)) for name, start in first_numbers(settings).items()}

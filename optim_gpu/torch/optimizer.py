@@ -26,7 +26,7 @@ from . import averaging, changing, saving
 from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
-from .entries import ParamInfo, Records, UnsteppedEntry
+from .entries import ParamInfo, Records
 from .global_state import first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
@@ -47,6 +47,7 @@ from .options import (
 from .saving import infos_of, keys_of
 from .state import decoded_state, full_precision
 from .sums import DeviceSums
+from .watched import WatchedState
 
 #: What only the constructor takes. A convention's defaults are in the groups by then.
 _FIXED = ("backend", "process_group", "convention")
@@ -86,7 +87,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _averaging = False  #: whether the weights hold their average
     _joint: DeviceSums | None = None  #: that of a `Combined`
     _outline: object  #: the lengths of its groups, and whether it unscales
-    _recorded: dict[object, object]  #: what CUDA graphs read, which must outlive the engines
 
     def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -111,9 +111,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
         self._backend, self._process_group, self._built = backend, process_group, False
-        self._engines, self._lock, self._records, self._recorded = None, threading.RLock(), Records(), {}
+        self._engines, self._lock, self._records = None, threading.RLock(), Records()
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
-        self.state.default_factory = UnsteppedEntry
+        self.state = WatchedState.of(self.state, self._drop_engines)
         values = self._check(self.param_groups)
         for group in self.param_groups:
             group.update(first_numbers(values[0].settings) | group)
@@ -168,6 +168,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
         groups = self.param_groups
         params = [param for group in groups for param in group["params"]]
+        self._take_edits()
+        self._records.count_copies.return_to_devices()
         attributes: Any = vars(self)  # Writing here spares `__setattr__`.
         # GradScaler sets these two for the length of a step.
         outer_scale, found_inf = attributes.get("grad_scale"), attributes.get("found_inf")
@@ -176,8 +178,23 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         engines = self._brought_up_to_date(engines, params, outer_scale is not None or found_inf is not None)
         scale = 1 if (own := groups[0].get("grad_scale")) is None else own
         given = StepInputs(groups, scale if outer_scale is None else outer_scale * scale, found_inf, masks)
-        self._recorded.update(engines.step(params, given))
+        engines.step(params, given)
         attributes["_engines"] = engines
+        if self._rule.global_states:
+            self._show_global_state()
+
+    def _drop_engines(self) -> None:
+        self._engines = None
+
+    def _take_edits(self) -> None:
+        """Take up what was written into a `state_dict`, as torch.distributed.checkpoint loads in place."""
+        if self._records.count_copies.take_edits():
+            self._drop_engines()
+            self._show_global_state()
+
+    def _show_global_state(self) -> None:
+        if self._records.global_state.is_entered(self.param_groups[0]):
+            self._records.global_state.show(self.param_groups, live=bool(self._records.graphs))
 
     def _brought_up_to_date(self, engines: Engines | None, params: list[Tensor], scaled: bool) -> Engines:
         """Each kind of change takes the cheapest repair that will do, and the dearest is new engines."""
@@ -263,6 +280,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state" and value is not vars(self).get("state"):
+            self._drop_engines()
         if not assigned(self, name, value, self._set_option):
             super().__setattr__(name, value)
 
@@ -301,16 +320,15 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def grad_norm(self) -> Tensor | None:
         """The norm of the last step's gradients, unscaled and before clipping: a 0-d float64 tensor.
 
-        The next step overwrites it. It is None unless that step had gradients, and `clip_norm` or `skip_nonfinite`.
+        It is a copy, made without synchronizing, or None unless that step had gradients, and `clip_norm` or
+        `skip_nonfinite`.
         """
-        engine = self._engines and self._engines.reporting
-        return engine.store.grad_norm if engine else None
+        return self._records.outcome[0].clone() if self._records.outcome else None
 
     @property
     def skipped(self) -> Tensor | None:
         """Whether the last step was skipped: a 0-d bool tensor, and otherwise like `grad_norm`."""
-        engine = self._engines and self._engines.reporting
-        return engine.store.skipped if engine else None
+        return self._records.outcome[1].clone() if self._records.outcome else None
 
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
         """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
@@ -330,8 +348,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                     changing.restart_rows(info, rows, settings, self._records)
                 elif info.entry:
                     changing.restart(info, settings, self._records)
+            if rows is None:
+                self._records.graphs.restart({id(info.param) for info, _ in chosen})
             if param is None and chosen and self._rule.global_states:
                 self._records.global_state.restart(self.param_groups, chosen[0][1])
+                self._show_global_state()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -351,6 +372,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 del self._averaging
 
     def _with_settings(self) -> list[tuple[ParamInfo, Settings]]:
+        self._take_edits()
         values = self._check(self.param_groups)
         return [(each, values[each.group].settings) for each in infos_of(self.param_groups, self.state)]
 
@@ -388,13 +410,16 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return saved
 
     def _export(self, saved: dict[str, Any]) -> None:
-        infos = infos_of(self.param_groups, self.state)
-        saved["param_groups"] = saving.by_keys(saved["param_groups"], self.param_groups)
+        self._take_edits()
+        infos, copies = infos_of(self.param_groups, self.state), self._records.count_copies
+        live = self._records.global_state.unedited(self.param_groups[0])
+        saved["param_groups"] = [each | live for each in saving.by_keys(saved["param_groups"], self.param_groups)]
+        copies.note_groups(saved["param_groups"])
         saved["state"] = saving.exported(self._rule, saved["state"], infos, self._records, self._begun_by_a_step)
         # A graph's replays must keep the new copies up too, and no step may come before them.
-        if self._records.has_new_copies and self._engines:
+        if copies.has_new and self._engines:
             self._engines.place_counts([info.param for info in infos], self.state)
-        self._records.has_new_copies = False
+        copies.has_new = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing."""
@@ -406,8 +431,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             group.update(own)
 
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
+        self._take_edits()
         saved = in_torchs_form(saved)
-        live, listed = self.param_groups, saved["param_groups"]
+        live, listed = self.param_groups, saving.with_shared_values(saved["param_groups"], self._rule)
         if [len(group["params"]) for group in listed] != [len(group["params"]) for group in live]:
             return saved  # which torch refuses
         groups = saving.with_fitting_names([self._merged(*x) for x in zip(listed, live, strict=True)], listed, live)
@@ -423,6 +449,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return {key: value for key, value in live.items() if key in known} | dict(saved)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._take_edits()
         own = {"state": defaultdict(dict, self.state), "_backend": self._backend, "_process_group": self._process_group}
         return {**super().__getstate__(), **own}
 
@@ -430,8 +457,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
         self._built, self._engines, self._lock = True, None, threading.RLock()
-        self._records, self._recorded = vars(self).get("_records") or Records(), vars(self).get("_recorded", {})
-        self.state = defaultdict(UnsteppedEntry, self.state)
-        for param, entry in self.state.items():
-            if isinstance(entry, saving.Loaded):
-                self.state[param] = entry.entry
+        self._records = vars(self).get("_records") or Records()
+        entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
+        self.state = WatchedState.of(entries, self._drop_engines)

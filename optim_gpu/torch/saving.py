@@ -16,8 +16,9 @@ from ..plan.operands import operands_of
 from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
-from .entries import CODES, ParamInfo, Records, conformed, drop_outgrown
-from .options import dicts_in, rekeyed
+from .counts import HostCounts, float_for
+from .entries import CODES, ParamInfo, Records, check_loaded, conformed, drop_outgrown, first_moment
+from .options import WHOLE, dicts_in, rekeyed
 from .tensors import is_plain, numpy_dtype, on_host
 
 
@@ -33,11 +34,13 @@ def imported(
 ) -> dict[Any, Any]:
     """A `state_dict`'s state, checked and in the formats of each group's settings. `infos` have the live entries."""
     state, numbers = dict(saved["state"]), (number for group in saved["param_groups"] for number in group["params"])
+    counts = HostCounts.of([*state.values(), *(live.entry for live in infos)])
     for number, live in zip(numbers, infos, strict=True):
         if entry := state.get(number):
             _check_is_ours(settings[live.group], info := live._replace(entry=entry))
+            check_loaded(settings[live.group].rule, info, live.entry, records)
             if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
-                entry = conformed(settings[live.group], info, live.entry, records)
+                entry = conformed(settings[live.group], info, live.entry, records, counts)
             state[number] = Loaded(entry)
     return state
 
@@ -46,24 +49,24 @@ def exported(
     rule: Rule, state: Mapping[Any, Any], infos: Sequence[ParamInfo], records: Records, begun_by_a_step: Collection[str]
 ) -> dict[Any, Any]:
     """The state of torch's own `state_dict`, in a form that other optimizers and checkpointers can take."""
-    saved = dict(state)
+    saved, counts = dict(state), HostCounts.of(state.values())
     for number, info in enumerate(infos):
         if isinstance(entry := saved.get(number), dict):
             saved[number] = entry = dict(entry)
             drop_outgrown(rule, info._replace(entry=entry), records)
-            if "step" in entry:
-                saved[number] = _exported_entry(rule, info.param, entry, records, begun_by_a_step)
+            step = entry.get("step")
+            is_offloaded = isinstance(step, Tensor) and not is_plain(step)
+            if step is not None and not is_offloaded:
+                saved[number] = _exported_entry(rule, info.param, entry, int(counts[step]), records, begun_by_a_step)
     return saved
 
 
 def _exported_entry(
-    rule: Rule, param: Tensor, entry: Mapping[str, Any], records: Records, begun_by_a_step: Collection[str]
+    rule: Rule, param: Tensor, entry: Mapping[str, Any], count: int, records: Records, begun_by_a_step: Collection[str]
 ) -> dict[str, Any]:
     """An entry as `state_dict` gives it. Its tensors are all live, as torch's are, or else all copies."""
     saved, step = dict(entry), entry["step"]
-    if isinstance(step, Tensor) and not is_plain(step):  # It is offloaded.
-        return saved
-    count, elementwise = int(step), [name for name in operands_of(rule).kept if getattr(saved.get(name), "ndim", 0)]
+    elementwise = [name for name in operands_of(rule).kept if getattr(saved.get(name), "ndim", 0)]
     dtypes = {saved[name].dtype for name in elementwise}
     if not count and "step" in begun_by_a_step:
         return {}
@@ -75,26 +78,17 @@ def _exported_entry(
         saved = {name: x.clone() if isinstance(x, Tensor) else x for name, x in saved.items()}
     saved = {name: value for name, value in saved.items() if name not in unbegun}
 
-    dtype = torch.float32 if count <= 2**24 else torch.float64
     if flattened or unbegun or not isinstance(step, Tensor):
-        saved["step"] = torch.tensor(count, dtype=dtype, device="cpu")
+        saved["step"] = torch.tensor(count, dtype=float_for(count), device="cpu")
     elif not step.is_floating_point():  # torch's optimizers need a float.
-        saved["step"] = _live_copy(step, dtype, records)
+        moment = entry.get(first_moment(rule, entry) or "")
+        saved["step"] = records.count_copies.copy_of(step, count, moment, on_host=not records.graphs)
     for each in rule.states:
         if isinstance(values := saved.get(each.name), Tensor) and not (
             values.is_floating_point() or values.is_complex()
         ):
             saved[each.name] = {CODES: saved[each.name]}
     return saved
-
-
-def _live_copy(step: Tensor, dtype: torch.dtype, records: Records) -> Tensor:
-    copy = records.count_copies.get(step)
-    if copy is None or not is_plain(copy) or (copy.dtype, copy.device) != (dtype, step.device):
-        with torch.inference_mode(False):
-            copy = records.count_copies[step] = step.to(dtype)
-        records.has_new_copies = True
-    return copy.copy_(step)
 
 
 def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Tensor) -> dict[str, Any]:
@@ -133,6 +127,16 @@ def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
 def infos_of(groups: Sequence[Mapping[str, Any]], state: Mapping[Tensor, Any]) -> list[ParamInfo]:
     places = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
     return [ParamInfo(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)]
+
+
+def with_shared_values(saved: Sequence[Mapping[str, Any]], rule: Rule) -> list[dict[str, Any]]:
+    """torch.distributed.checkpoint drops an empty group's values. It gets back those that all groups share."""
+    full = next((group for group in saved if group["params"]), {})
+    names = [*WHOLE, *(each.name for each in rule.global_states)]
+    if full.get("clip_scope", "global") == "global":
+        names.append("clip_norm")
+    shared = {name: full[name] for name in names if name in full}
+    return [dict(group) if group["params"] else shared | dict(group) for group in saved]
 
 
 def with_fitting_names(

@@ -22,9 +22,11 @@ from ..options.checks import NUMBER_TYPES
 from ..plan.settings import Settings
 from ..rule import AVERAGE, REMAINDER, SCALES
 from . import shards, tensors
-from .entries import ParamInfo, Records, as_entered, conformed, drop_outgrown, entered_layouts, paired
+from .counts import HostCounts
+from .entries import ParamInfo, Records, as_entered, check_loaded, conformed, drop_outgrown, entered_layouts, paired
+from .graphs import CountTables
 from .options import GroupValues
-from .tensors import device_number, empty, is_plain, numpy_dtype, state_view, torch_dtype, view
+from .tensors import empty, numpy_dtype, state_view, torch_dtype, view
 
 
 class TensorStore(StateStore):
@@ -39,29 +41,26 @@ class TensorStore(StateStore):
         self._infos, self._records, self._made = infos, records, dict[tuple[str, int], Tensor]()
         self.entered = True  #: since its owner last looked
         self.own: list[Tensor] = []  #: what `new` has made
-        counts, steps = np.zeros((len(infos), 2), np.int64), set[int]()
-        for at, each in enumerate(infos):
-            drop_outgrown(rule, each, records)
-            entry = conformed(values[each.group].settings, each, each.entry, records)
-            if "step" in entry:
-                if entry["step"].data_ptr() in steps:  # Each parameter advances its own.
-                    entry["step"] = entry["step"].clone()
-                steps.add(entry["step"].data_ptr())
-            each.entry.update(entry)
-            for name in each.entry.keys() - entry.keys():
-                del each.entry[name]
-            begun = bool(entry.get("step", 0))
+        _conform_all(infos, values, records)
+        counts, numbers = np.zeros((len(infos), 2), np.int64), HostCounts.of(each.entry for each in infos)
+        for at, (*_, entry) in enumerate(infos):
+            begun = bool(numbers[entry.get("step", 0)])
             for name in entry.keys() & self.arrays.keys():
                 self.arrays[name][at] = state_view(name, shards.local(entry[name]))
                 counts[at, USED] |= used_bit(name) * begun
             if AVERAGE.name in entry and not begun:
                 self.unstarted.add(at)
-        self.counts = view(self.new(counts.shape, "int64").copy_(torch.from_numpy(counts), non_blocking=True))
-        self._places = self.new((len(infos), 2, 2), "int64")
-        self.count_places = view(self._places)
+        params = [id(each.param) for each in infos]
+        self._tables = tables = records.graphs.tables_for(params, backend.device) or CountTables(
+            params, self.new(counts.shape, "int64"), self.new((len(infos), 2, 2), "int64")
+        )
+        self.counts = view(tables.counts.copy_(torch.from_numpy(counts), non_blocking=True))
+        self.count_places = view(tables.places)
         self.place_counts()
-        self.grad_norm, self.skipped = self.new((), "float64").zero_(), self.new((), "bool").zero_()
-        self.outcome = view(self.grad_norm), view(self.skipped)
+        if backend.device not in records.outcomes:
+            records.outcomes[backend.device] = self.new((), "float64").zero_(), self.new((), "bool").zero_()
+        grad_norm, skipped = records.outcomes[backend.device]
+        self.outcome = view(grad_norm), view(skipped)
         self.first_indices = {at: shards.first_index(each.param) for at, each in enumerate(infos)}
         if rule.global_states and records.global_state.tensor is not None:
             self.own.append(records.global_state.tensor)
@@ -79,16 +78,20 @@ class TensorStore(StateStore):
 
     def place_counts(self) -> None:
         """Tell the steps where each count lies, and the copy of it that a `state_dict` holds."""
-        places, self.count_copies = np.zeros(self._places.shape, np.int64), []
+        places, self.count_copies = np.zeros(self._tables.places.shape, np.int64), []
         for at, each in enumerate(self._infos):
             counts = [each.entry["step"]] if "step" in each.entry else []
-            copy = self._records.count_copies.get(counts[0]) if counts else None
-            if copy is not None and is_plain(copy) and device_number(copy) == self.backend.device:
+            copy = self._records.count_copies.kept_beside(counts[0]) if counts else None
+            if copy is not None:
                 counts.append(copy)
                 self.count_copies.append(copy)
             for column, tensor in enumerate(counts):
                 places[at, column] = 1 + NUMBER_TYPES.index(numpy_dtype(tensor.dtype)), tensor.data_ptr()
-        self._places.copy_(torch.from_numpy(places), non_blocking=True)
+        self._tables.places.copy_(torch.from_numpy(places), non_blocking=True)
+
+    def keep_for_a_graph(self, program: object) -> None:
+        counts = [each.entry["step"] for each in self._infos if "step" in each.entry]
+        self._records.graphs.keep(program, self._tables, self.own, counts)
 
     def allocate(self, name: str, layouts: Mapping[int, Layout], value: float, params: Descriptors) -> dict[int, Array]:
         made = {}
@@ -113,6 +116,23 @@ class TensorStore(StateStore):
             self.place_counts()
         self.entered = True
         return used
+
+
+def _conform_all(infos: Sequence[ParamInfo], values: Sequence[GroupValues], records: Records) -> None:
+    """Bring the entries into the formats that a step takes, in place."""
+    numbers, steps = HostCounts.of(each.entry for each in infos), set[int]()
+    for each in infos:
+        settings = values[each.group].settings
+        drop_outgrown(settings.rule, each, records)
+        check_loaded(settings.rule, each, each.entry, records)
+        entry = conformed(settings, each, each.entry, records, numbers)
+        if "step" in entry:
+            if entry["step"].data_ptr() in steps:  # Each parameter advances its own.
+                entry["step"] = entry["step"].clone()
+            steps.add(entry["step"].data_ptr())
+        each.entry.update(entry)
+        for name in each.entry.keys() - entry.keys():
+            del each.entry[name]
 
 
 def full_precision(param: Tensor, remainder: Tensor | None) -> Tensor:

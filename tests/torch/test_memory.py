@@ -83,6 +83,40 @@ def test_dropping_an_optimizer_frees_its_state_without_the_garbage_collector(dev
         assert moment() is None
 
 
+DROPS = {
+    "cleared": lambda opt, w: opt.state.clear(),
+    "deleted": lambda opt, w: opt.state.__delitem__(w),
+    "popped": lambda opt, w: opt.state.pop(w),
+    "an entry assigned": lambda opt, w: opt.state.__setitem__(w, {k: x.clone() for k, x in opt.state[w].items()}),
+    "updated": lambda opt, w: opt.state.update({w: {}}),
+    "all assigned": lambda opt, w: setattr(opt, "state", {}),
+}
+
+
+@pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS.keys())
+@pytest.mark.parametrize("wrap", [lambda opt: opt, ours.Combined])
+def test_state_that_is_dropped_is_freed_before_the_next_step(drop, wrap):
+    run(ours.Adam(parameters("cpu")), steps=1)
+    with without_collector():
+        run(opt := wrap(ours.Adam(params := parameters("cpu"))), steps=2)
+        moment = weakref.ref(opt.state[params[0]]["exp_avg"])
+        drop(opt, params[0])
+        assert moment() is None
+
+
+def test_logged_norms_skips_and_estimates_keep_their_values(device):
+    opt, w = ours.Prodigy(params := [torch.ones(1, device=device)], skip_nonfinite=True), params[0]
+    log, expected = [], []
+    for size in (1, 2, torch.inf, 3, 4):
+        w.grad = torch.full_like(w, size)
+        opt.step()
+        opt.state_dict()
+        log.append((opt.grad_norm, opt.skipped, opt.param_groups[0]["d"]))
+        expected.append([x.item() for x in log[-1]])
+    assert [[x.item() for x in each] for each in log] == expected
+    assert expected[-1][2] > expected[0][2]
+
+
 RESIZES = {
     "pruned": lambda x: x[torch.tensor([0, 2, 3])],
     "pruned by one": lambda x: x[1:].clone(),

@@ -1,8 +1,12 @@
 """What only CUDA tensors show: devices, streams, waits and graphs."""
 
+import copy
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map
 
 import optim_gpu.torch as ours
 
@@ -58,3 +62,85 @@ def test_a_gradient_that_does_not_fit_stops_every_device(devices, options, combi
     with pytest.raises(ValueError, match="gradient"):
         opt.step()
     assert flat(params).tolist() == [1] * 4
+
+
+def stepped(kind, count=1, **options):
+    params = [torch.zeros(1000, device="cuda") for _ in range(count)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    (opt := kind(params, **options)).step()
+    return opt, params[0]
+
+
+def captured(opt):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        opt.step()
+    return graph
+
+
+@pytest.mark.parametrize("place", [None, "cpu", "cuda"])
+def test_a_save_a_load_and_the_next_step_wait_a_few_times(place, trace):
+    opt, w = stepped(ours.AdamW, 50)
+    with trace() as saving:
+        saved = opt.state_dict()
+    if place:
+        saved["state"] = tree_map(lambda tensor: tensor.to(place, copy=True), saved["state"])
+    with trace() as loading:
+        opt.load_state_dict(saved)
+        opt.step()
+    assert saving.syncs + loading.syncs <= 10  # five downloads, each of two blocking calls
+    assert opt.state[w]["step"] == 2
+
+
+def test_torchs_class_steps_without_a_wait_after_it_loads_our_state(trace):
+    theirs, _ = stepped(torch.optim.AdamW, 3)
+    theirs.load_state_dict(stepped(ours.AdamW, 3)[0].state_dict())
+    with trace() as counts:
+        theirs.step()
+    assert counts.syncs == 0
+
+
+def test_a_state_dict_from_before_a_capture_follows_the_replays():
+    opt, _ = stepped(ours.AdamW)
+    saved = opt.state_dict()
+    captured(opt).replay()
+    assert saved["state"][0]["step"] == 2
+
+
+@pytest.mark.parametrize("eager_between", [False, True])
+def test_a_replay_after_a_reset_is_a_first_step_and_reports_its_norm(eager_between):
+    opt, w = stepped(ours.SGD, lr=1, momentum=0.9, dampening=0.5, skip_nonfinite=True)
+    graph = captured(opt)
+    opt.reset()
+    opt.step() if eager_between else graph.replay()
+    assert w[0] == -2
+    w.grad.fill_(2)
+    graph.replay()
+    assert (w[0].item(), opt.grad_norm.item()) == pytest.approx((-3.9, 4000**0.5))
+
+
+def test_replays_show_in_prodigys_groups():
+    (opt, _), (twin, _) = (stepped(ours.Prodigy) for _ in range(2))
+    graph = captured(opt)
+    for _ in range(4):
+        graph.replay(), twin.step()
+    assert opt.param_groups[0]["d"] == twin.param_groups[0]["d"] > 1e-6
+
+
+def test_logging_the_norm_and_the_estimate_does_not_wait(trace):
+    opt, _ = stepped(ours.Prodigy, clip_norm=1)
+    with trace() as counts:
+        opt.step()
+        assert opt.grad_norm.is_cuda and opt.skipped.is_cuda and opt.param_groups[0]["d"].is_cuda  # noqa: PT018
+    assert counts.syncs == 0
+
+
+def test_capturing_and_reloading_again_and_again_takes_no_more_memory():
+    (opt, _), taken = stepped(ours.AdamW), []
+    for _ in range(4):
+        captured(opt).replay()
+        opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+        opt.step()
+        gc.collect()
+        taken.append(torch.cuda.memory_allocated())
+    assert taken[3] <= taken[1]

@@ -197,9 +197,9 @@ def test_schedule_free_trains_on_from_weights_that_were_edited_in_eval_mode(devi
 
 def test_a_reset_reaches_the_tensor_that_holds_prodigys_estimate(device):
     run(opt := made(ours, "Prodigy", device, d0=0.5), steps=[0] * 9)
-    assert (d := opt.param_groups[0]["d"]) > 0.5
+    assert (d := opt.state_dict()["param_groups"][0]["d"]) > 0.5
     opt.reset()
-    assert d == 0.5
+    assert d == opt.param_groups[0]["d"] == 0.5
 
 
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
