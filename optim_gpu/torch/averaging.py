@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
 from ..plan.settings import Settings
 from ..rule import AVERAGE
 from . import shards
+from .counts import HostCounts
 from .entries import ParamInfo
 from .tensors import check_readable
 
+Infos = Sequence[tuple[ParamInfo, Settings]]
+
 
 @contextmanager
-def averaged(infos: Sequence[tuple[ParamInfo, Settings]]) -> Iterator[None]:
-    """Parameters without an average stay as they are."""
-    having = [(info, settings) for info, settings in infos if has_average(info, settings, settings.switches.states[-1])]
+def averaged(infos: Infos, swapping: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Parameters without an average stay as they are. The weights are written only within `swapping()`."""
+    having = [(x, settings) for x, settings in stepped(infos) if has_average(x, settings, settings.switches.states[-1])]
     copies = [info.param.detach().clone() for info, _ in having]
     try:
-        for info, settings in having:
-            weights = info.param.detach()
-            weights.copy_(
-                info.entry[AVERAGE.name] if settings.switches.states[-1] else own_average(info, settings, weights)
-            )
+        with swapping():
+            for info, settings in having:
+                weights, by_ema = info.param.detach(), settings.switches.states[-1]
+                weights.copy_(info.entry[AVERAGE.name] if by_ema else own_average(info, settings, weights))
         yield
     finally:
-        for (info, _), copy in zip(having, copies, strict=True):
-            info.param.detach().copy_(copy)
+        with swapping():
+            for (info, _), copy in zip(having, copies, strict=True):
+                info.param.detach().copy_(copy)
+
+
+def stepped(infos: Infos) -> Infos:
+    counts = HostCounts.of(info.entry for info, _ in infos)
+    return [(info, settings) for info, settings in infos if info.entry and counts[info.entry.get("step", 1)]]
 
 
 def has_average(info: ParamInfo, settings: Settings, by_ema: bool) -> bool:
@@ -37,7 +45,7 @@ def has_average(info: ParamInfo, settings: Settings, by_ema: bool) -> bool:
     names = (
         [AVERAGE.name] if by_ema else [each.name for each in rule.states if rule.average and each.name in rule.copies]
     )
-    if not (by_ema or rule.average) or not (info.entry and info.entry.get("step", 1) and info.entry.keys() >= {*names}):
+    if not (by_ema or rule.average) or not info.entry.keys() >= {*names}:
         return False
     check_readable(shards.local(info.param.detach()), "a parameter")
     for average in map(info.entry.__getitem__, names):

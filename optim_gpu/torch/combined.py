@@ -232,24 +232,27 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         return self._owner(param).full_precision(param, name)
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
         """As `Optimizer.averaged`. The weights of an optimizer without an average stay as they are."""
         any_ema = any(group.get("ema_decay") is not None for group in self.param_groups)
         check_averaging([each._rule for each in self.optimizers], any_ema)
         with ExitStack() as stack:
             for each in self.optimizers:
-                stack.enter_context(each._averaged())
+                stack.enter_context(each._averaged(model))
             yield
 
-    def train(self) -> None:
+    def train(self, model: torch.nn.Module | None = None) -> None:
         """For those of the optimizers that have two modes, such as `ScheduleFreeAdamW`."""
-        for each in self.optimizers:
-            getattr(each, "train", lambda: None)()
+        self._change_mode("train", model)
 
-    def eval(self) -> None:
+    def eval(self, model: torch.nn.Module | None = None) -> None:
         """As `train`."""
+        self._change_mode("eval", model)
+
+    def _change_mode(self, call: str, model: torch.nn.Module | None) -> None:
         for each in self.optimizers:
-            getattr(each, "eval", lambda: None)()
+            if change := getattr(each, call, None):
+                change() if model is None else change(model)
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizers' one after another, with the parameters numbered through all of them."""

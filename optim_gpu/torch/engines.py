@@ -62,7 +62,7 @@ class Engines:
             by_device.setdefault(device_number(tensor), []).append(at)
         self._places = list(by_device.values())
         if common.rule.sums and common.rule.sums.over == "all" and (len(by_device) > 1 or process_group is not None):
-            found = "a process_group" if process_group is not None else "parameters on several devices"
+            found = "a process_group, as under ZeRO" if process_group is not None else "parameters on several devices"
             raise ValueError(
                 f"{common.rule.name} sums over all parameters, on one device or under FSDP2; found {found}"
             )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -22,7 +24,7 @@ from ..options.table import DEFAULT, SHARED, Key
 from ..plan.checks import check_param
 from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, Rule, check_rule
-from . import averaging, changing, saving
+from . import averaging, changing, saving, wrappers
 from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
@@ -68,8 +70,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     differentiable
         Must be False.
     process_group
-        Ranks that each hold other parameters of one model, as under ZeroRedundancyOptimizer. They then share the
-        global norm and the decision to skip.
+        Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
+        global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
     """
 
     _rule: ClassVar[Rule]
@@ -86,6 +88,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _groups: GroupTracker  #: has the options that `_engines` has taken
     _averaging = False  #: whether the weights hold their average
     _joint: DeviceSums | None = None  #: that of a `Combined`
+    _wrapper: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
     _outline: object  #: the lengths of its groups, and whether it unscales
 
     def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
@@ -110,6 +113,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         SHARED["backend"].check("backend", backend)
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
+        if zero := wrappers.zero_under_construction():
+            self._wrapper, process_group = weakref.ref(zero), process_group or zero.process_group
         self._backend, self._process_group, self._built = backend, process_group, False
         self._engines, self._lock, self._records = None, threading.RLock(), Records()
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
@@ -166,8 +171,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         }
 
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
-        groups = self.param_groups
-        params = [param for group in groups for param in group["params"]]
+        groups, params = self.param_groups, self._params()
         self._take_edits()
         self._records.count_copies.return_to_devices()
         attributes: Any = vars(self)  # Writing here spares `__setattr__`.
@@ -182,6 +186,12 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         attributes["_engines"] = engines
         if self._rule.global_states:
             self._show_global_state()
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _zero(self) -> Any:
+        return self._wrapper and self._wrapper()
 
     def _drop_engines(self) -> None:
         self._engines = None
@@ -333,7 +343,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
         """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
         with self._changing("replace", param) as ((info, settings),):
-            if new is not param and any(new is each for group in self.param_groups for each in group["params"]):
+            if new is not param and any(new is each for each in self._params()):
                 raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
             changing.carry(info, new, rows, settings, self._records)
             changing.put_in_place(self, info, new)
@@ -355,16 +365,20 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 self._show_global_state()
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """A context in which the weights hold their average, as in `optim_gpu.Optimizer.averaged`."""
+    def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
+        """A context in which the weights hold their average, as in `optim_gpu.Optimizer.averaged`.
+
+        Sharded weights need their `model`, so that FSDP gathers them anew. Under ZeRO, all ranks must enter it.
+        """
         check_averaging([self._rule], any(group.get("ema_decay") is not None for group in self.param_groups))
-        with self._averaged():
+        with self._averaged(model):
             yield
 
     @contextmanager
-    def _averaged(self) -> Iterator[None]:
+    def _averaged(self, model: torch.nn.Module | None) -> Iterator[None]:
         self._check_not_averaged("averaged")
-        with averaging.averaged(self._with_settings()):
+        wrappers.check_model("averaged", model, self._params())
+        with averaging.averaged(self._with_settings(), partial(wrappers.swapping_weights, model, self._zero())):
             try:
                 self._averaging = True
                 yield
@@ -387,7 +401,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             yield chosen
 
     def _check_is_ours(self, param: Tensor) -> None:
-        if not any(param is each for group in self.param_groups for each in group["params"]):
+        if not any(param is each for each in self._params()):
             raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 
     def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
@@ -405,6 +419,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""
+        self._check_not_averaged("state_dict")
         with self._lock, self.register_state_dict_post_hook(type(self)._export, prepend=True):
             saved: dict[str, Any] = super().state_dict()
         return saved
@@ -449,6 +464,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return {key: value for key, value in live.items() if key in known} | dict(saved)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._check_not_averaged("pickle")
         self._take_edits()
         own = {"state": defaultdict(dict, self.state), "_backend": self._backend, "_process_group": self._process_group}
         return {**super().__getstate__(), **own}

@@ -35,7 +35,7 @@ from ..rules import (
     schedulefree,
     sgd,
 )
-from . import schedule_free
+from . import schedule_free, wrappers
 from .optimizer import Optimizer
 from .options import IMPLEMENTATIONS
 
@@ -405,7 +405,7 @@ class SparseAdam(Optimizer, rule=adam.ADAM):
 
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
         """A gradient that is sparse in several axes is stepped as a dense one under a mask."""
-        params = (param for group in self.param_groups for param in group["params"])
+        params = self._params()
         found = {p: _mask_of(p.grad) for p in params if getattr(p.grad, "is_sparse", False) and p.grad.sparse_dim() > 1}
         super()._step({**found, **(masks or {})} if found else masks)
 
@@ -464,8 +464,8 @@ class AdEMAMix(Optimizer, rule=ademamix.RULE):
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
         alpha: float = 5.0,
-        t_alpha: float = 0,
-        t_beta3: float = 0,
+        t_alpha: float | None = 0,
+        t_beta3: float | None = 0,
         eps: float = 1e-8,
         weight_decay: float = 0,
         *,
@@ -589,20 +589,33 @@ class ScheduleFreeAdamW(Optimizer, rule=schedulefree.RULE):
         **shared: Any,
     ) -> None: ...
 
-    def eval(self) -> None:
-        """Put the average into the weights, to evaluate or export the model. A step is refused until `train`."""
-        super()._check_not_averaged("eval")
-        schedule_free.to_eval(self._with_settings(), self.param_groups, self._records)
+    def eval(self, model: torch.nn.Module | None = None) -> None:
+        """Put the average into the weights, to evaluate or export the model. A step is refused until `train`.
 
-    def train(self) -> None:
+        Sharded weights need their `model`, as in `averaged`.
+        """
+        super()._check_not_averaged("eval")
+        self._change_mode("eval", model)
+
+    def train(self, model: torch.nn.Module | None = None) -> None:
         """Put the weights back at which gradients are taken. Unless they were edited or loaded, that is to the bit."""
         if not all(group.get("train_mode", True) for group in self.param_groups):
-            schedule_free.to_train(self._with_settings(), self.param_groups, self._records)
+            self._change_mode("train", model)
+
+    def _change_mode(self, call: str, model: torch.nn.Module | None) -> None:
+        wrappers.check_model(call, model, self._params())
+        change, zero = schedule_free.to_train if call == "train" else schedule_free.to_eval, self._zero()
+        with wrappers.swapping_weights(model, zero):
+            change(self._with_settings(), self.param_groups, self._records)
+        for group in (*self.param_groups, *(zero.param_groups if zero else ())):  # ZeRO copies its own over ours.
+            group["train_mode"] = call == "train"
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return super()._with_defaults(given) | {"train_mode": True}
 
     def _check_not_averaged(self, call: str) -> None:
         super()._check_not_averaged(call)
-        if call != "load" and not all(group.get("train_mode", True) for group in self.param_groups):
+        if call not in ("load", "state_dict", "pickle") and not all(
+            group.get("train_mode", True) for group in self.param_groups
+        ):
             raise AveragedError(f"{call}: expected it in training mode; call the optimizer's train() first")

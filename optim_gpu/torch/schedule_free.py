@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..plan.settings import Settings
-from .averaging import has_average, own_average
-from .entries import ParamInfo, Records
-
-Infos = Sequence[tuple[ParamInfo, Settings]]
+from .averaging import Infos, has_average, own_average, stepped
+from .entries import Records
 
 
 def to_eval(infos: Infos, groups: list[dict[str, Any]], records: Records) -> None:
@@ -21,8 +17,6 @@ def to_eval(infos: Infos, groups: list[dict[str, Any]], records: Records) -> Non
     for info, settings in chosen:
         records.training_weights[info.param] = weights = info.param.detach().clone()
         info.param.detach().copy_(own_average(info, settings, weights))
-    for group in groups:
-        group["train_mode"] = False
 
 
 def to_train(infos: Infos, groups: list[dict[str, Any]], records: Records) -> None:
@@ -35,10 +29,8 @@ def to_train(infos: Infos, groups: list[dict[str, Any]], records: Records) -> No
             weights = torch.where(own_average(info, settings, copy).to(average) == average, copy, weights)
         average.copy_(weights)
     records.training_weights.clear()
-    for group in groups:
-        group["train_mode"] = True
 
 
 def _in_mode(training: bool, infos: Infos, groups: list[dict[str, Any]]) -> Infos:
-    chosen = (each for each in infos if bool(groups[each[0].group].get("train_mode", True)) == training)
+    chosen = (each for each in stepped(infos) if bool(groups[each[0].group].get("train_mode", True)) == training)
     return [each for each in chosen if has_average(*each, by_ema=False)]

@@ -102,16 +102,23 @@ def is_flattened(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
+def flat_shards(params: Sequence[Any]) -> list[Any]:
+    """The parameters that FSDP1 has divided among ranks."""
+    flattened = [param for param in params if is_flattened(param)]
+    if not flattened or torch.distributed.get_world_size() == 1:
+        return []
+    if any(param.ndim != 1 or param.shape == getattr(param, "_unpadded_unsharded_size", None) for param in flattened):
+        return []  # NO_SHARD
+    return flattened
+
+
 def check_flattened(params: Sequence[Any], process_group: Any, whole_norm: bool, by_array: str | None) -> None:
     """FSDP1's shards are plain 1-d tensors, which tell neither their ranks nor where one array ends.
 
     `by_array` names what needs to know that.
     """
-    flattened = [param for param in params if is_flattened(param)]
-    if not flattened or torch.distributed.get_world_size() == 1:
+    if not flat_shards(params):
         return
-    if any(param.ndim != 1 or param.shape == getattr(param, "_unpadded_unsharded_size", None) for param in flattened):
-        return  # NO_SHARD
     if by_array:
         raise ValueError(f"{by_array} needs whole arrays, which FSDP1's flat shards are not; use FSDP2 (fully_shard)")
     if whole_norm and process_group is None:

@@ -79,16 +79,62 @@ def test_ddp(name, options, views, mesh):
 
 @each_rule
 def test_zero_and_its_checkpoint(name, options, mesh):
-    model, kind = DistributedDataParallel(network()), partial(getattr(ours, name), process_group=dist.group.WORLD)
+    model, kind = DistributedDataParallel(network()), getattr(ours, name)
     train(model, opt := ZeroRedundancyOptimizer(model.parameters(), kind, **options), range(2))
     for rank in range(COUNT):
         opt.consolidate_state_dict(rank)
         if rank == RANK:
             saved = copy.deepcopy(opt.state_dict())
+    kind = partial(kind, process_group=dist.group.WORLD)  # which is the default there
     (opt := ZeroRedundancyOptimizer(model.parameters(), kind, **options)).load_state_dict(saved)
     train(model, opt, range(2, 4))
     plain = assert_trained_like_one_process(model, name, options, 4)
     assert name == "LAMB" or float(opt.optim.grad_norm) == pytest.approx(float(plain.grad_norm), rel=1e-9)
+
+
+AVERAGES = [("SGD", {"lr": 0.1, "ema_decay": 0.5}), ("ScheduleFreeAdamW", {"lr": 0.1, "eps": 0.1})]
+
+
+def outputs_around_averages(model, opt, *arguments):
+    """Passes without gradients, which leave FSDP's root gathered, before, inside and after each swap."""
+    found, x = [], torch.ones(6, dtype=torch.float64)
+    with torch.no_grad():
+        found.append(model(x))
+        with opt.averaged(*arguments):
+            found.append(model(x))
+        found.append(model(x))
+        for change in (opt.eval, opt.train) if hasattr(opt, "eval") else ():
+            change(*arguments)
+            found.append(model(x))
+    return whole(found)
+
+
+def outputs_of_one_process(name, options):
+    train(plain := network(), opt := getattr(ours, name)(plain.parameters(), **options), range(3), range(COUNT))
+    return outputs_around_averages(plain, opt)
+
+
+@pytest.mark.parametrize(("name", "options"), AVERAGES)
+def test_fsdp_evaluates_the_average_and_goes_back(name, options, mesh):
+    fully_shard((model := network())[0], mesh=mesh, reshard_after_forward=False)
+    fully_shard(model, mesh=mesh)
+    train(model, opt := getattr(ours, name)(model.parameters(), **options), range(3))
+    for wrong, cause in ((None, r"opt\.averaged\(model\)"), (model[0], "the whole model")):
+        with pytest.raises(ValueError, match=cause), opt.averaged(wrong):
+            pass
+    opt = ours.Combined(opt) if hasattr(opt, "eval") else opt
+    assert_close(outputs_around_averages(model, opt, model), outputs_of_one_process(name, options), 3)
+
+
+@pytest.mark.parametrize(("name", "options"), AVERAGES)
+def test_zero_averages_the_parameters_of_all_ranks(name, options, mesh):
+    model = DistributedDataParallel(network())
+    train(model, opt := ZeroRedundancyOptimizer(model.parameters(), getattr(ours, name), **options), range(3))
+    assert_close(outputs_around_averages(model, opt.optim), outputs_of_one_process(name, options), 3)
+    if name == "ScheduleFreeAdamW":
+        opt.optim.eval()
+        with pytest.raises(RuntimeError, match="training mode"):
+            opt.step()
 
 
 def test_a_rank_without_parameters_or_gradients_joins_in(mesh):
@@ -253,3 +299,5 @@ def test_a_combined_shares_its_norm_over_the_shards_and_resumes(mesh):
 def test_prodigy_refuses_a_process_group(mesh):
     with pytest.raises(ValueError, match=r"Prodigy sums over all parameters.*process_group"):
         train(model := network(), ours.Prodigy(model.parameters(), process_group=dist.group.WORLD), [0])
+    with pytest.raises(ValueError, match=r"Prodigy sums over all parameters.*ZeRO"):
+        train(model, ZeroRedundancyOptimizer(model.parameters(), ours.Prodigy), [0])

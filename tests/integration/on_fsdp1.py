@@ -9,7 +9,17 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import optim_gpu.torch as ours
 
-from ..distributed.on_gloo import RANK, assert_trained_like_one_process, mesh, network, train  # noqa: F401
+from ..distributed.on_gloo import (
+    AVERAGES,
+    RANK,
+    assert_trained_like_one_process,
+    mesh,  # noqa: F401
+    network,
+    outputs_around_averages,
+    outputs_of_one_process,
+    train,
+)
+from ..support import assert_close
 from ..torch.support import bits
 
 pytestmark = [pytest.mark.usefixtures("mesh"), pytest.mark.parametrize("use_orig_params", [False, True])]
@@ -43,6 +53,13 @@ def test_a_norm_of_one_shard_is_refused(use_orig_params, name, options, cause):
     model = wrapped(use_orig_params)
     with pytest.raises(ValueError, match=cause):
         train(model, getattr(ours, name)(model.parameters(), **options), range(1))
+
+
+@pytest.mark.parametrize(("name", "options"), AVERAGES)
+def test_the_average_is_evaluated_and_the_weights_come_back(use_orig_params, name, options):
+    model = wrapped(use_orig_params)
+    train(model, opt := getattr(ours, name)(model.parameters(), **options), range(3))
+    assert_close(outputs_around_averages(model, opt, model), outputs_of_one_process(name, options), 3)
 
 
 def test_one_ranks_overflow_skips_the_step_on_all(use_orig_params):

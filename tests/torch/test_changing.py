@@ -1,6 +1,7 @@
 """Masks, tensors as options, moduli and changing models in the torch classes, beside the classes on arrays."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -84,6 +85,16 @@ def test_the_average_stands_in_the_weights_and_leaves_no_trace(device):
         opt.step()
     assert bits(opt) == before
     opt.step()
+
+
+@pytest.mark.parametrize("wrap", [lambda opt: opt, ours.Combined])
+@pytest.mark.parametrize("save", [lambda opt: opt.state_dict(), pickle.dumps, copy.deepcopy])
+def test_a_save_is_refused_while_the_weights_are_averaged_but_not_after_eval(wrap, save):
+    run(opt := wrap(ours.ScheduleFreeAdamW(parameters("cpu"))), steps=2)
+    with opt.averaged(), pytest.raises(RuntimeError, match=r"outside `with opt\.averaged"):
+        save(opt)
+    opt.eval()
+    assert save(opt)
 
 
 def test_one_moment_may_be_assigned_before_the_first_step(device):
