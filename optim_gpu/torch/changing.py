@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor
 
 from .. import backends
 from ..arrays.descriptors import Array, Layout
+from ..engine.by_key import PARTS, mapped
 from ..engine.carrying import Carrier, checked_rows
-from ..engine.changing import STATE_LOST
 from ..engine.storage import first_values
 from ..plan.checks import check_match, check_param, check_state_dtype
 from ..plan.operands import operands_of
@@ -18,14 +20,14 @@ from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES
 from . import shards
 from .counts import HostCounts
-from .entries import ParamInfo, Records, conformed, drop_outgrown, paired
+from .entries import ParamInfo, Records, conformed, follow_resizing, paired
 from .options import dicts_in, rekeyed
 from .state import cupy_memory
-from .tensors import check_steppable, device_number, empty, layout_of, on_stream, state_view, view
+from .tensors import check_steppable, device_number, empty, layout_of, on_stream, state_view, tensor_over, view
 
 
-def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: Records) -> None:
-    """Make the parameter's entry fit `new`."""
+def carry(info: ParamInfo, group: dict[str, Any], new: Tensor, rows: Any, settings: Settings, records: Records) -> None:
+    """Make the parameter's entry, and its tensors in the group's options, fit `new`."""
     label = f"the new {info.label}"
     if not isinstance(new, Tensor):
         raise TypeError(f"{label}: expected a tensor, found {type(new).__name__}")
@@ -40,31 +42,23 @@ def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: 
     check_param(settings.rule, layout[0], new.is_complex(), label)
     if settings.switches.state_dtype:
         check_state_dtype(settings.switches.state_dtype, [layout], [label].__getitem__)
-    entry, made = info.entry, dict[str, tuple[Tensor, Array]]()
-
-    def enter_finished() -> None:
-        entry.update({name: made.pop(name)[0] for name in [*made] if carrier.kept.get(name) is made[name][1]})
+    entry, made = info.entry, dict[str, Tensor]()
 
     def allocate(name: str, layout: Layout) -> Array:
-        enter_finished()
-        made[name] = (tensor := empty(paired(layout))), state_view(name, tensor)
-        if operands_of(settings.rule).kept[name].extent == "scale":
-            records.coded_shapes[tensor] = new.shape
-        return made[name][1]
+        made[name] = empty(paired(layout))
+        return state_view(name, made[name])
 
     with on_stream(layout[3], cupy_memory):
         rows = None if rows is None else checked_rows(_as_array(rows), old[0], view(new), sources=True)
+        options = {} if rows is None else _options_for_rows(group, info, tensor_over(rows))
         carrier = _carrier(info, new, settings, records)
-        before = {name: id(entry[name]) for name in carrier.kept}
-        try:
-            carrier.carry(rows, fresh := rows is None and layout[0] != old[0], allocate)
-        except BaseException as error:
-            if any(id(entry[name]) != known for name, known in before.items()):
-                entry.clear()
-                error.add_note(STATE_LOST)
-            raise
-    enter_finished()
-    for name in before.keys() - carrier.kept.keys():
+        before = {*carrier.kept}
+        carrier.carry(rows, fresh := rows is None and layout[0] != old[0], allocate)
+
+    # Nothing has changed so far, and nothing takes memory from here on.
+    group.update(options)
+    entry.update(made)
+    for name in before - carrier.kept.keys():
         del entry[name]
     if REMAINDER in entry and layout[2] != old[2]:
         entry[REMAINDER].zero_()
@@ -72,6 +66,31 @@ def carry(info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: 
         if state.needed_by:  # A step would take it for begun, since the count stays. So it makes it anew.
             for name in (state.name, state.name + SCALES):
                 entry.pop(name, None)
+    records.resizing.note(settings.rule, new, entry)
+
+
+def _options_for_rows(group: dict[str, Any], info: ParamInfo, rows: Tensor) -> dict[str, Any]:
+    """A group's `lr_mult` and `bounds`, where their tensors for this parameter have to follow its rows."""
+
+    def follow(name: str, part: Any) -> Any:
+        by_key = part if isinstance(part, Mapping) else dict.fromkeys(group["params"], part)
+        key = info.param if info.param in by_key else info.key
+        tensor = by_key.get(key)
+        if not isinstance(tensor, Tensor) or tensor.ndim < info.param.ndim or len(tensor) == 1:
+            return part
+        if len(tensor) == len(info.param) and not (rows < 0).any():
+            followed.add(name)
+            return {**by_key, key: tensor.detach()[rows]}
+        if len(tensor) == len(info.param) == len(rows):  # Another size is refused by the next step.
+            raise ValueError(
+                f"{name}: its tensor for {info.label} has no values for the new rows. Take it out of the option "
+                "before replace, and assign the new one afterwards"
+            )
+        return part
+
+    followed: set[str] = set()
+    options = {name: mapped(name, group[name], partial(follow, name)) for name in PARTS if name in group}
+    return {name: options[name] for name in followed}
 
 
 def put_in_place(optimizer: torch.optim.Optimizer, info: ParamInfo, new: Tensor) -> None:
@@ -108,7 +127,7 @@ def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
 
 
 def _conform(info: ParamInfo, settings: Settings, records: Records) -> None:
-    drop_outgrown(settings.rule, info, records)
+    follow_resizing(settings.rule, info, records)
     entry = conformed(settings, info, info.entry, records, HostCounts([]))
     info.entry.clear()
     info.entry.update(entry)

@@ -14,8 +14,9 @@ from torch import Tensor
 from ..engine.averaging import check_averaging
 from ..engine.turns import check_agrees, check_count_of
 from ..errors import errors_naming
-from ..options.attributes import assigned, ordinary_attribute
+from ..options.attributes import assigned, check_alike, ordinary_attribute
 from .amp import FusedUnscaling
+from .joined import JoinedGroups, JoinedStates, assign_groups, owner_of
 from .optimizer import Optimizer
 from .sums import DeviceSums
 from .tensors import check_apart
@@ -114,20 +115,25 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         """In all the optimizers that have it, or in none."""
         for each in self._having(name):
             each._checked_edit(name, value)
+        check_alike(name, [option for each in self._having(name) for option in each._options(name)])
         for each in self._having(name):
             each._set_option(name, value)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [group for each in self.optimizers for group in each.param_groups]
+        return JoinedGroups(self.optimizers)
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        assign_groups(self.optimizers, list(groups))
 
     @property
     def state(self) -> MutableMapping[Tensor, Any]:
-        return _States(self)
+        return JoinedStates(self.optimizers)
 
     @state.setter
     def state(self, entries: Mapping[Tensor, Any]) -> None:
-        parts: list[Any] = entries.parts if isinstance(entries, _States) else self._divided(entries)
+        parts: list[Any] = entries.parts if isinstance(entries, JoinedStates) else self._divided(entries)
         for each, part in zip(self.optimizers, parts, strict=True):
             each.state = part
 
@@ -135,7 +141,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         """Each optimizer's share."""
         parts: list[defaultdict[Tensor, Any]] = [defaultdict(dict) for _ in self.optimizers]
         for param, value in by_param.items():
-            parts[self.optimizers.index(self._owner(param))][param] = value
+            parts[self.optimizers.index(owner_of(self.optimizers, param))][param] = value
         return parts
 
     @property
@@ -209,27 +215,18 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
             if each._joint is not self._joint:
                 each._joint, each._engines = self._joint, None
 
-    def _owner(self, param: Tensor) -> Optimizer:
-        for each in self.optimizers:  # the quick way, which does not search the groups
-            if param in each.state:
-                return each
-        for each in self.optimizers:
-            if any(param is own for group in each.param_groups for own in group["params"]):
-                return each
-        raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
-
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
         """As `Optimizer.replace`."""
-        self._owner(param).replace(param, new, rows)
+        owner_of(self.optimizers, param).replace(param, new, rows)
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
         """As `Optimizer.reset`."""
-        for each in self.optimizers if param is None else [self._owner(param)]:
+        for each in self.optimizers if param is None else [owner_of(self.optimizers, param)]:
             each.reset(param, rows)
 
     def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
         """As `Optimizer.full_precision`."""
-        return self._owner(param).full_precision(param, name)
+        return owner_of(self.optimizers, param).full_precision(param, name)
 
     @contextmanager
     def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -302,36 +299,3 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         self._process_group, self._joint = first._process_group, DeviceSums(first._process_group)
         self._check_params()
         self._check_agreement()
-
-
-class _States(MutableMapping[Tensor, Any]):
-    """The optimizers' `state`s as one."""
-
-    def __init__(self, combined: Combined) -> None:
-        self._combined = combined
-        self.parts = [each.state for each in combined.optimizers]  #: which assigning this to `state` puts back
-
-    def __getitem__(self, param: Tensor) -> Any:
-        try:
-            return self._combined._owner(param).state[param]
-        except ValueError:
-            raise KeyError(param) from None
-
-    def __setitem__(self, param: Tensor, entry: Any) -> None:
-        self._combined._owner(param).state[param] = entry
-
-    def __delitem__(self, param: Tensor) -> None:
-        del self._combined._owner(param).state[param]
-
-    def __contains__(self, param: object) -> bool:
-        return any(param in each.state for each in self._combined.optimizers)
-
-    def get(self, param: Tensor, default: Any = None) -> Any:
-        """Unlike `state[param]`, it makes no entry."""
-        return next((each.state[param] for each in self._combined.optimizers if param in each.state), default)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (param for each in self._combined.optimizers for param in each.state)
-
-    def __len__(self) -> int:
-        return sum(len(each.state) for each in self._combined.optimizers)

@@ -42,11 +42,13 @@ class Engines:
         """`groups` are torch's, and `joint` is that of a `Combined`."""
         self.common, self._values, self.keys, self._state = common, values, [each.key for each in infos], state
         self._params, self._idle, self._on_meta = [each.param for each in infos], [], dict[int, ParamInfo]()
-        self.frame, self._process_group, self._records = frame(common, values), process_group, records
+        self.frame: object = frame(common, values)
+        self._process_group, self._records = process_group, records
         self._check_flattened()
         if any(map(is_capturing, {device_number(x) for x in shards.locals_of(self._params) if x.is_cuda})):
             raise CaptureError.needing_a_warm_up()
         records.graphs.forget_stale()
+        records.resizing.forget_all_but(self._params)
         measured = common.switches.measured
         by_device: dict[int, list[int]] = {}
         for at, each in enumerate(infos):
@@ -119,6 +121,8 @@ class Engines:
 
     def overwrite(self, edits: Mapping[str, Mapping[int, Any]]) -> bool:
         """Write new numbers into the engines' tables. False if the options have to be checked as a whole."""
+        if "clip_norm" in edits:  # The frame has the old one, which a later edit may bring back.
+            self.frame = None
         return bool(self._engines) and all(x.overwrite(*edit) for x in self._engines for edit in edits.items())
 
     def edit(self, values: Sequence[GroupValues], edited: Iterable[int]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ from . import shards
 from .counts import CountCopies, HostCounts
 from .global_state import GlobalState
 from .graphs import Graphs
+from .resizing import Resizing
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
 #: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
@@ -68,41 +68,13 @@ class Records:
         #: By device: where steps write the gradient norm, and whether they were skipped.
         self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
         self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
-        #: By a tensor of int8 scales: the shape of the codes that it was made for.
-        self.coded_shapes: Any = WeakIdKeyDictionary()
-        self.global_state = GlobalState()
+        self.global_state, self.resizing = GlobalState(), Resizing()
         #: By parameter, between a schedule-free optimizer's `eval` and `train`.
         self.training_weights: Any = WeakIdKeyDictionary()
-        self._warned: set[str] = set()
-
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            warnings.warn(message, stacklevel=2)
-            self._warned.add(topic)
 
 
-def drop_outgrown(rule: Rule, info: ParamInfo, records: Records) -> None:
-    """The caller may have resized a parameter with the state that torch's optimizer has, but not with the rest."""
-    entry, shape, operands = info.entry, info.param.shape, operands_of(rule)
-    tensors = {name: each for name, each in entry.items() if isinstance(each, Tensor) and name in operands.kept}
-    own = [operands[k].name for k in operands.rows("state", "element") if operands[k].name in tensors]
-    offloaded = not (own or info.param.numel()) and info.param.grad is None
-    if offloaded or any(tensors[name].shape != shape for name in own):
-        return  # A step leaves it out, or refuses it.
-    shapes = {name: (*shape, 2) if each.dtype == torch.uint8 else shape for name, each in tensors.items()}
-    outgrown = [name for name in (AVERAGE.name, REMAINDER) if name in tensors and tensors[name].shape != shapes[name]]
-    for name in [name for name in own if name + SCALES in tensors]:
-        scales, length = tensors[name + SCALES], 2 * companion_length(state_format("int8"), shape.numel())
-        if records.coded_shapes.get(scales, shape) != shape or scales.numel() != length:
-            outgrown = [name, "step", *operands.kept]  # Moments that start again need their bias correction.
-    if outgrown:
-        records.warn_once(
-            "outgrown",
-            f"{outgrown[0]} of {info.label} no longer fits the parameter's shape, and is made afresh. So is any "
-            "remainder, average or int8 state of a parameter that is resized, from now on without a warning",
-        )
-    for name in outgrown:
-        entry.pop(name, None)
+def follow_resizing(rule: Rule, info: ParamInfo, records: Records) -> None:
+    records.resizing.follow(rule, info.param, info.entry, info.label)
 
 
 def first_moment(rule: Rule, entry: Mapping[str, Any]) -> str | None:
@@ -153,6 +125,7 @@ def conformed(
     if given or "step" in entry:
         # torch's SGD keeps no count, and makes its buffer in a step.
         entry["step"] = converter.count(entry.get("step", 1), counts)
+    records.resizing.note(rule, info.param, entry)
     return entry
 
 
@@ -200,10 +173,7 @@ class _Converter:
                 torch.from_numpy(codes),
                 None if beside is None else torch.from_numpy(beside.view(np.uint8)),
             )
-        entered = self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
-        if scales is not None:
-            self._records.coded_shapes[entered[scales_name]] = values.shape
-        return entered
+        return self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
 
     def _margin(self, state: State, value: Any) -> dict[str, Tensor]:
         label, param = self._label(state.name), self._info.param

@@ -22,7 +22,6 @@ class GroupTracker:
         #: For each of those: its group's number, its key, and our name for it, if it is an option.
         self._places = [(number, key, names.get(key)) for number, group in enumerate(groups) for key in group]
         self._mutable = {at for at, x in enumerate(self._objects) if self._places[at][2] and not is_immutable(x)}
-        self.has_lr_mult = any("lr_mult" in group for group in groups)
 
     def edits(self, groups: Sequence[Mapping[str, Any]]) -> dict[str, dict[int, Any]] | None:
         """The new values by option and group, which `given` takes too. None if the groups have other keys."""

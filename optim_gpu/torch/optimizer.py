@@ -17,7 +17,7 @@ from ..engine.averaging import check_averaging
 from ..engine.state import when_made
 from ..engine.turns import alone_error
 from ..errors import AveragedError, FixedOptionError
-from ..options.attributes import assigned, ordinary_attribute
+from ..options.attributes import assigned, check_alike, ordinary_attribute
 from ..options.checks import non_negative
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SHARED, Key
@@ -28,7 +28,7 @@ from . import averaging, changing, saving, wrappers
 from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
-from .entries import ParamInfo, Records
+from .entries import ParamInfo, Records, follow_resizing
 from .global_state import first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
@@ -37,13 +37,14 @@ from .options import (
     WHOLE,
     GroupValues,
     check_keys_are_names,
+    check_no_factor,
     checked,
     dicts_in,
     frame,
     read,
     spellings,
     storable,
-    twice_multiplied,
+    with_a_factor,
     with_tensors,
 )
 from .saving import infos_of, keys_of
@@ -69,13 +70,16 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         Accepted, and without effect. A step can be captured in a CUDA graph either way, after an ordinary one.
     differentiable
         Must be False.
+    lr_mult
+        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
+        value makes it this option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
     """
 
     _rule: ClassVar[Rule]
-    _names: ClassVar[dict[str, str]]  #: our options by their keys in a group
+    _names: dict[str, str]  #: our options by their keys in a group
     #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
     #: With "step" among it, that is all of the state.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
@@ -89,6 +93,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _averaging = False  #: whether the weights hold their average
     _joint: DeviceSums | None = None  #: that of a `Combined`
     _wrapper: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
+    #: Whether a number under a group's "lr_mult" is our option, or the caller's own. None until one of them is said.
+    _owns_lr_mult: bool | None = None
     _outline: object  #: the lengths of its groups, and whether it unscales
 
     def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
@@ -117,8 +123,19 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self._wrapper, process_group = weakref.ref(zero), process_group or zero.process_group
         self._backend, self._process_group, self._built = backend, process_group, False
         self._engines, self._lock, self._records = None, threading.RLock(), Records()
+        if "lr_mult" in options:
+            self._settle_lr_mult(options["lr_mult"] is not None)
+        is_one = type(factor := options.get("lr_mult")) in (int, float) and factor == 1
+        if factor is None or is_one:
+            options.pop("lr_mult", None)
         super().__init__(params, self._with_defaults({"lr": lr, **options}))
+        # Where 1 only claims the groups' own key, it adds that to no other group, which their checkpoints would lack.
+        if is_one and not with_a_factor(self.param_groups):
+            for group in (self.defaults, *self.param_groups):
+                group.setdefault("lr_mult", factor)
         self.state = WatchedState.of(self.state, self._drop_engines)
+        if self._owns_lr_mult is None:
+            check_no_factor(self.param_groups)
         values = self._check(self.param_groups)
         for group in self.param_groups:
             group.update(first_numbers(values[0].settings) | group)
@@ -126,6 +143,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if name in ("lr", *self._signed) and isinstance(value, int | float):
                 non_negative(name, value)
         self._built = True
+
+    def _settle_lr_mult(self, ours: bool) -> None:
+        self._owns_lr_mult = ours
+        if not ours:
+            self._names = {key: name for key, name in self._names.items() if key != "lr_mult"}
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Options that torch lacks stand in a group only if they were given, so that its keys are torch's."""
@@ -217,8 +239,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         edits = self._groups.edits(groups) if engines else None
         if edits is None:
             self._groups = GroupTracker(self._rule, self._names, groups)
-        if edits != {} and self._groups.has_lr_mult:
-            self._warn_of_doubled_factor(groups)
+        if self._owns_lr_mult is None and (edits is None or "lr_mult" in edits):
+            check_no_factor(groups)
         if engines and edits is not None and (not edits or engines.overwrite(edits)):
             return engines
 
@@ -240,10 +262,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         except Exception:
             self.param_groups.pop()
             raise
+        for param in group["params"]:
+            self._records.resizing.note(self._rule, param, {})
 
     def _check_last_group(self) -> None:
         """The first stands for the others, unless keys or the global norm are concerned. A step checks them all."""
         groups = self.param_groups
+        if self._owns_lr_mult is None and with_a_factor(groups[-1:]):
+            check_no_factor(groups)
         with suppress(TypeError, ValueError):  # The whole check gives a refusal the right numbers.
             if (
                 not ("lr_mult" in groups[0] | groups[-1] or dicts_in(groups[0]) or dicts_in(groups[-1]))
@@ -260,21 +286,12 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
                 raise ValueError(f"parameter {key!r}: expected each tensor once, found parameter {first!r} again")
             self._check_param(param, f"parameter {key!r}")
         _, values = self._checked_options([read(self._rule, group, self._names) for group in groups], keys)
-        self._warn_of_doubled_factor(groups)
         return values
 
     def _check_param(self, param: Tensor, label: str) -> None:
         """As in torch, a complex one is refused only at its step."""
         if self._rule.transform:
             check_param(self._rule, param.shape, False, label)
-
-    def _warn_of_doubled_factor(self, groups: list[dict[str, Any]]) -> None:
-        if (number := twice_multiplied(groups, self.defaults)) is not None:
-            self._records.warn_once(
-                "lr_mult",
-                f"param_groups[{number}]: its lr seems to be multiplied by its lr_mult already, as mmengine does, and "
-                "here lr_mult is an option, so the factor is applied twice. Remove the key from the groups",
-            )
 
     def _option_names(self) -> tuple[str, ...]:
         return self._attribute_names if getattr(self, "_built", False) else ()
@@ -284,9 +301,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             return ordinary_attribute(super(), name)
         if name in ("backend", "process_group"):
             return getattr(self, f"_{name}")
-        if name in (first := self.param_groups[0]):
-            return first[name]
-        settings = settle(self._rule, {"convention": first.get("convention")})
+        return self._option(self.param_groups[0], name)
+
+    def _option(self, group: Mapping[str, Any], name: str) -> Any:
+        if name not in self._names:  # It is left to the caller.
+            return None
+        if name in group:
+            return group[name]
+        settings = settle(self._rule, {"convention": group.get("convention")})
         return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -295,9 +317,13 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if not assigned(self, name, value, self._set_option):
             super().__setattr__(name, value)
 
+    def _options(self, name: str) -> list[Any]:
+        return [self._option(group, name) for group in self.param_groups]
+
     def _checked_edit(self, name: str, value: Any) -> dict[str, Any]:
-        if name in _FIXED:
+        if name in _FIXED or name not in self._names:
             raise FixedOptionError.of(name)
+        check_alike(name, self._options(name))
         edit = {name: storable(self._rule, name, value)}
         self._check([group | edit for group in self.param_groups])
         return edit
@@ -306,6 +332,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         edit = self._checked_edit(name, value)
         for group in self.param_groups:
             group.update(edit)
+        if name == "lr_mult":
+            self._settle_lr_mult(True)
         if name in (*WHOLE, "clip_norm", "clip_scope"):  # Later groups must agree.
             self.defaults.update(edit)
 
@@ -345,7 +373,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         with self._changing("replace", param) as ((info, settings),):
             if new is not param and any(new is each for each in self._params()):
                 raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
-            changing.carry(info, new, rows, settings, self._records)
+            changing.carry(info, self.param_groups[info.group], new, rows, settings, self._records)
             changing.put_in_place(self, info, new)
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
@@ -378,7 +406,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _averaged(self, model: torch.nn.Module | None) -> Iterator[None]:
         self._check_not_averaged("averaged")
         wrappers.check_model("averaged", model, self._params())
-        with averaging.averaged(self._with_settings(), partial(wrappers.swapping_weights, model, self._zero())):
+        with averaging.averaged(self._with_fitting_state(), partial(wrappers.swapping_weights, model, self._zero())):
             try:
                 self._averaging = True
                 yield
@@ -389,6 +417,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._take_edits()
         values = self._check(self.param_groups)
         return [(each, values[each.group].settings) for each in infos_of(self.param_groups, self.state)]
+
+    def _with_fitting_state(self) -> list[tuple[ParamInfo, Settings]]:
+        for info, _ in (infos := self._with_settings()):
+            follow_resizing(self._rule, info, self._records)
+        return infos
 
     @contextmanager
     def _changing(self, call: str, param: Tensor | None) -> Iterator[list[tuple[ParamInfo, Settings]]]:
@@ -439,11 +472,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing."""
         self._check_not_averaged("load")
-        staying = list(map(with_tensors, self.param_groups))  # The caller may go on editing those in place.
         with self.register_load_state_dict_pre_hook(Optimizer._checked), torch.no_grad():
             super().load_state_dict(state_dict)
-        for group, own in zip(self.param_groups, staying, strict=True):
-            group.update(own)
 
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
         self._take_edits()
@@ -457,6 +487,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         ]
         settings = [each.settings for each in self._check(as_live)]
         state = saving.imported(saved, infos_of(as_live, self.state), settings, self._records)
+        groups = list(map(saving.with_live_objects, groups, listed, live))
         return {**saved, "state": state, "param_groups": groups}
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
@@ -467,6 +498,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._check_not_averaged("pickle")
         self._take_edits()
         own = {"state": defaultdict(dict, self.state), "_backend": self._backend, "_process_group": self._process_group}
+        own["_owns_lr_mult"] = self._owns_lr_mult
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -474,5 +506,11 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__setstate__(state)
         self._built, self._engines, self._lock = True, None, threading.RLock()
         self._records = vars(self).get("_records") or Records()
+        if self._owns_lr_mult is False:
+            self._settle_lr_mult(False)
+        elif with_a_factor(self.param_groups):  # A saved factor keeps its effect.
+            self._settle_lr_mult(True)
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)
+        for param in self._params():
+            self._records.resizing.note(self._rule, param, entries.get(param, {}))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Real
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -217,17 +218,16 @@ def check_keys_are_names(given: Sequence[Mapping[str, Any]]) -> None:
             raise ValueError(f"{name}: expected names, since each rank counts its own parameters; found {key!r}")
 
 
-def twice_multiplied(groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> int | None:
-    """The first group whose own `lr_mult` seems to be in its `lr` already, where mmengine and Megatron put it."""
-    if any(isinstance(each.get("lr_mult"), Tensor) for each in (defaults, *groups)):
-        return None
-    rates: list[Any] = [each.get("lr") for each in (defaults, *groups) if each.get("lr_mult", 1) == 1]
-    rates = [rate for rate in rates if isinstance(rate, int | float)]
-    for number, group in enumerate(groups):
-        factor, lr = group.get("lr_mult", 1), group.get("lr", 0)
-        numbers = isinstance(factor, int | float) and isinstance(lr, int | float)
-        if numbers and factor not in (0, 1, defaults.get("lr_mult")):
-            scaled = lr not in (0, defaults.get("lr")) and any(math.isclose(lr, rate * factor) for rate in rates[:2])
-            if scaled or not group.keys().isdisjoint(("decay_mult", "wd_mult")):
-                return number
-    return None
+def with_a_factor(groups: Sequence[Mapping[str, Any]]) -> list[int]:
+    """The groups whose `lr_mult` is a number other than 1."""
+    factors = [group.get("lr_mult") for group in groups]
+    return [number for number, factor in enumerate(factors) if isinstance(factor, Real) and factor != 1]
+
+
+def check_no_factor(groups: Sequence[Mapping[str, Any]]) -> None:
+    """For an optimizer that was not told whose key `lr_mult` is. mmengine and Megatron multiply theirs into `lr`."""
+    for number in with_a_factor(groups):
+        raise ValueError(
+            f"param_groups[{number}]: lr_mult: found {groups[number]['lr_mult']!r}, which may be in the group's lr "
+            "already. Pass the constructor lr_mult=None to leave that key alone, or lr_mult=1 to multiply lr by it"
+        )

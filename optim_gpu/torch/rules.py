@@ -606,7 +606,7 @@ class ScheduleFreeAdamW(Optimizer, rule=schedulefree.RULE):
         wrappers.check_model(call, model, self._params())
         change, zero = schedule_free.to_train if call == "train" else schedule_free.to_eval, self._zero()
         with wrappers.swapping_weights(model, zero):
-            change(self._with_settings(), self.param_groups, self._records)
+            change(self._with_fitting_state(), self.param_groups, self._records)
         for group in (*self.param_groups, *(zero.param_groups if zero else ())):  # ZeRO copies its own over ours.
             group["train_mode"] = call == "train"
 

@@ -17,8 +17,8 @@ from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
 from .counts import HostCounts, float_for
-from .entries import CODES, ParamInfo, Records, check_loaded, conformed, drop_outgrown, first_moment
-from .options import WHOLE, dicts_in, rekeyed
+from .entries import CODES, ParamInfo, Records, check_loaded, conformed, first_moment, follow_resizing
+from .options import WHOLE, dicts_in, rekeyed, with_tensors
 from .tensors import is_plain, numpy_dtype, on_host
 
 
@@ -27,6 +27,22 @@ class Loaded:
 
     def __init__(self, entry: dict[str, Any]) -> None:
         self.entry = entry
+
+
+class _Staying:
+    """Carries a live option past torch's deep copy, which would copy the parameters that are its keys."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self._value
+
+
+def with_live_objects(merged: Mapping[str, Any], saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """A group to load, in which what stays is the live object, which the caller may go on editing in place."""
+    staying = {key: value for key, value in live.items() if key not in saved and merged.get(key) is value}
+    return {**merged, **{key: _Staying(value) for key, value in (staying | with_tensors(live)).items()}}
 
 
 def imported(
@@ -52,8 +68,8 @@ def exported(
     saved, counts = dict(state), HostCounts.of(state.values())
     for number, info in enumerate(infos):
         if isinstance(entry := saved.get(number), dict):
-            saved[number] = entry = dict(entry)
-            drop_outgrown(rule, info._replace(entry=entry), records)
+            follow_resizing(rule, info, records)
+            saved[number] = dict(entry)
             step = entry.get("step")
             is_offloaded = isinstance(step, Tensor) and not is_plain(step)
             if step is not None and not is_offloaded:

@@ -23,7 +23,7 @@ from ..plan.settings import Settings
 from ..rule import AVERAGE, REMAINDER, SCALES
 from . import shards, tensors
 from .counts import HostCounts
-from .entries import ParamInfo, Records, as_entered, check_loaded, conformed, drop_outgrown, entered_layouts, paired
+from .entries import ParamInfo, Records, as_entered, check_loaded, conformed, entered_layouts, follow_resizing, paired
 from .graphs import CountTables
 from .options import GroupValues
 from .tensors import empty, numpy_dtype, state_view, torch_dtype, view
@@ -109,9 +109,9 @@ class TensorStore(StateStore):
             new = {"step": empty(c_order((), named("int64"), self.backend.device)).zero_()} if at in uncounted else {}
             for name in [name for name in self.arrays if (name, at) in self._made]:
                 new[name] = as_entered(name, self._made.pop((name, at)), param, self.rule)
-                if self.operands.kept[name].extent == "scale":
-                    self._records.coded_shapes[new[name]] = shards.local(param).shape
             entry.update(new)  # at once, so that Ctrl-C leaves no half of a state
+            if new:
+                self._records.resizing.note(self.rule, param, entry)
         if uncounted:
             self.place_counts()
         self.entered = True
@@ -123,7 +123,7 @@ def _conform_all(infos: Sequence[ParamInfo], values: Sequence[GroupValues], reco
     numbers, steps = HostCounts.of(each.entry for each in infos), set[int]()
     for each in infos:
         settings = values[each.group].settings
-        drop_outgrown(settings.rule, each, records)
+        follow_resizing(settings.rule, each, records)
         check_loaded(settings.rule, each, each.entry, records)
         entry = conformed(settings, each, each.entry, records, numbers)
         if "step" in entry:

@@ -19,7 +19,7 @@ def zero_under_construction() -> Any:
     It tells that optimizer nothing of itself, not even its process group, so it is looked for among the callers.
     """
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame: Any = sys._getframe()
+    frame: Any = sys._getframe(1)
     while module and (frame := frame.f_back):
         caller = frame.f_locals.get("self") if frame.f_globals is vars(module) else None
         if isinstance(caller, module.ZeroRedundancyOptimizer) and caller.world_size > 1:

@@ -58,12 +58,17 @@ def test_accelerate_learns_of_a_skipped_step():
     assert model.weight.item() == pytest.approx(0.8)
 
 
-def test_mmengines_factors_get_a_warning():
+def test_mmengines_factors_are_refused_or_left_to_it():
     from mmengine.optim import build_optim_wrapper
 
     config = {"optimizer": {"type": ours.SGD, "lr": 0.1}, "paramwise_cfg": {"custom_keys": {"bias": {"lr_mult": 0.1}}}}
-    with pytest.warns(UserWarning, match="lr_mult.*applied twice"):
+    with pytest.raises(ValueError, match="lr_mult=None"):
         build_optim_wrapper(torch.nn.Linear(1, 1), config)
+    config["optimizer"]["lr_mult"] = None
+    wrapper = build_optim_wrapper(model := torch.nn.Linear(1, 1), config)
+    before = model.bias.item()
+    wrapper.update_params(model.bias.sum())
+    assert model.bias.item() == pytest.approx(before - 0.01, abs=1e-6)
 
 
 def test_omegaconfs_lists_and_dicts(tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 import optim_gpu as og
 import optim_gpu.torch as ours
+from optim_gpu.torch import changing
 
 from ..support import assert_close
 from .support import bits, flat, give_gradients, parameters, run, through_a_file
@@ -165,3 +166,32 @@ def test_a_load_leaves_a_live_rate_in_its_place(device):
     rate[0] = 0
     opt.step()
     assert w.tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("keyed", [lambda w, x: x, lambda w, x: {w: x}, lambda w, x: {0: x}])
+def test_tensors_in_options_follow_their_rows(keyed, device):
+    w, other, high, rate = (torch.tensor(x, device=device) for x in ([1.0, 10], [1.0, 10], [2.0, 20], [1.0, 3]))
+    opt = ours.SGD([w, other], 1, bounds=(None, keyed(w, high)), lr_mult=keyed(w, rate))
+    with pytest.raises(ValueError, match="no values for the new rows"):
+        opt.replace(w, w.clone(), [1, -1])
+    opt.replace(w, new := w[[1, 1]], [1, 1])
+    new.grad, other.grad = -torch.ones_like(w), -torch.ones_like(w)
+    opt.step()
+    assert new.tolist() == [13, 13]
+    assert other.tolist() == [2, 13 if keyed(w, rate) is rate else 11]
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_a_replace_that_runs_out_of_memory_changes_nothing(failing, device, monkeypatch):
+    run(opt := ours.Adam(params := parameters(device, shapes=[(4, 3)]), ema_decay=0.5), steps=2)
+    before, left, empty = bits(opt), iter(range(failing)), changing.empty
+
+    def allocate(layout):
+        if next(left, None) is None:
+            raise torch.OutOfMemoryError
+        return empty(layout)
+
+    monkeypatch.setattr(changing, "empty", allocate)
+    with pytest.raises(torch.OutOfMemoryError):
+        opt.replace(params[0], params[0].detach()[:2].clone(), [0, 1])
+    assert bits(opt) == before

@@ -143,6 +143,9 @@ def test_options_are_attributes_of_all_that_have_them(device):
     matrix, bias = parameters(device, shapes=[(2, 3), (3,)])
     opt = ours.Combined(ours.Muon([matrix], 0.1), ours.AdamW([bias], 0.2))
     assert (opt.lr, opt.betas) == (0.1, (0.9, 0.999))
+    with pytest.raises(ValueError, match="param_groups"):
+        opt.lr *= 0.5
+    opt.optimizers[1].lr = 0.1
     opt.lr, opt.momentum = 0.0, 0.5
     assert [(group["lr"], group.get("momentum")) for group in opt.param_groups] == [(0, 0.5), (0, None)]
     with pytest.raises(ValueError, match="lr_mult"):
@@ -175,3 +178,20 @@ def test_grad_scalers_scale_does_not_outlive_its_step(device):
     scaler.step(opt)
     opt.step()  # The gradient is still scaled.
     assert param.item() == pytest.approx(start - 1 - 4)
+
+
+def test_groups_may_be_assigned_one_by_one_or_all_at_once():
+    a, b, c = params = [torch.ones(1) for _ in range(3)]
+    opt = ours.Combined(ours.SGD([{"params": [a]}, {"params": [b]}], 1), ours.SGD([c], 1))
+    for param in params:
+        param.grad = torch.ones(1)
+    opt.param_groups[2] = opt.param_groups[2] | {"lr": 2}
+    opt.step()
+    opt.param_groups = [group | {"lr": 10 * group["lr"]} for group in opt.param_groups]
+    del opt.param_groups[1]
+    opt.step()
+    assert flat(params).tolist() == [-10, 0, -21]
+    for edit in (lambda groups: groups.append({"params": [torch.ones(1)]}), lambda groups: groups.reverse()):
+        with pytest.raises(ValueError, match="param_groups"):
+            edit(opt.param_groups)
+    assert [group["lr"] for group in copy.deepcopy(opt.param_groups)] == [10, 20]

@@ -1,6 +1,7 @@
 """State that is offloaded, resized, moved or dropped, and tensors that have no memory of their own."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -83,6 +84,14 @@ def test_dropping_an_optimizer_frees_its_state_without_the_garbage_collector(dev
         assert moment() is None
 
 
+def test_a_parameter_may_be_swapped_as_a_module_converts_it():
+    run(opt := ours.SGD(params := [torch.ones(2)], 1, ema_decay=0.5), steps=1)
+    torch.utils.swap_tensors(params[0], torch.zeros(2))
+    params[0].grad = torch.ones(2)
+    opt.step()
+    assert params[0].tolist() == [-1, -1]
+
+
 DROPS = {
     "cleared": lambda opt, w: opt.state.clear(),
     "deleted": lambda opt, w: opt.state.__delitem__(w),
@@ -124,26 +133,60 @@ RESIZES = {
 }
 
 
-@pytest.mark.parametrize("resize", RESIZES.values(), ids=RESIZES.keys())
-@pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5}, {"state_dtype": "int8"}])
-@pytest.mark.parametrize("saved_at_once", [False, True])
-def test_our_other_state_starts_afresh_when_splatting_code_resizes_torchs(resize, options, saved_at_once, device):
-    run(opt := ours.Adam(parameters(device, torch.bfloat16, [(10, 3)] * 2), 0.01, **options), steps=2)
-    for at, old in enumerate(listed := opt.param_groups[0]["params"]):
-        entry, listed[at] = opt.state.pop(old), torch.nn.Parameter(resize(old.detach()))
-        entry.update({name: resize(entry[name]) for name in ("exp_avg", "exp_avg_sq")})
-        opt.state[listed[at]] = entry
+def resize_by_hand(opt, resize, names=("exp_avg", "exp_avg_sq"), resize_weights=None):
+    listed = opt.param_groups[0]["params"]
+    entry, listed[0] = opt.state.pop(listed[0]), torch.nn.Parameter((resize_weights or resize)(listed[0].detach()))
+    entry.update({name: resize(entry[name]) for name in names or entry.keys() - {"step"}})
+    opt.state[listed[0]] = entry
+    return listed[0]
 
-    expected = ours.Adam([torch.nn.Parameter(param.detach().clone()) for param in listed], 0.01, **options)
-    for param, twin in zip(listed, weights(expected), strict=True):
-        if "state_dtype" not in options:
-            expected.state[twin] = {name: opt.state[param][name].clone() for name in ("step", "exp_avg", "exp_avg_sq")}
-    with pytest.warns(UserWarning, match="made afresh") as caught:  # noqa: PT031
-        if saved_at_once:
-            opt.load_state_dict(opt.state_dict())
-        run(opt, expected, steps=2)
-    assert len(caught) == 1
+
+@pytest.mark.parametrize("resize", RESIZES.values(), ids=RESIZES.keys())
+@pytest.mark.parametrize("saved_at_once", [False, True])
+def test_remainders_start_afresh_when_splatting_code_resizes_the_moments(resize, saved_at_once, device):
+    run(opt := ours.Adam(parameters(device, torch.bfloat16, [(10, 3)]), 0.01), steps=2)
+    param = resize_by_hand(opt, resize)
+    expected = ours.Adam([twin := torch.nn.Parameter(param.detach().clone())], 0.01)
+    expected.state[twin] = {name: opt.state[param][name].clone() for name in ("step", "exp_avg", "exp_avg_sq")}
+    if saved_at_once:
+        opt.load_state_dict(opt.state_dict())
+    run(opt, expected, steps=2)
     assert bits(opt) == bits(expected)
+
+
+@pytest.mark.parametrize("resize", [*RESIZES.values(), lambda x: x.flip(0)], ids=[*RESIZES, "reordered"])
+@pytest.mark.parametrize("options", [{"ema_decay": 0.5}, {"state_dtype": "int8"}])
+def test_moments_that_leave_the_average_or_their_scales_behind_are_refused(resize, options):
+    run(opt := ours.Adam(parameters("cpu", torch.float32, [(10, 3)]), 0.01, **options), steps=2)
+    resize_by_hand(opt, lambda x: resize(x).to(x.dtype))
+    give_gradients(opt, 2)
+    before = bits(opt)
+    for call in (opt.step, opt.state_dict):
+        with pytest.raises(ValueError, match=r"opt\.replace"):
+            call()
+    assert bits(opt) == before
+
+
+def test_a_new_parameter_with_zeroed_moments_keeps_its_average():
+    run(opt := ours.Adam(params := parameters("cpu", shapes=[(4, 3)]), ema_decay=1), steps=1)
+    average = opt.state[params[0]]["ema"].clone()
+    param = resize_by_hand(opt, torch.zeros_like, resize_weights=torch.ones_like)
+    run(opt, steps=1)
+    assert torch.equal(opt.state[param]["ema"], average)
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+def test_the_average_of_a_row_whose_state_is_padded_with_zeros_starts_from_its_weights(stepped, device):
+    opt = ours.Adam([w := torch.ones(2, 3, device=device)], 0.5, ema_decay=0.5)
+    w.grad = torch.ones_like(w)
+    opt.step(), opt.step()
+    pad = partial(torch.nn.functional.pad, pad=(0, 0, 0, 1))
+    w = resize_by_hand(opt, pad, names=None, resize_weights=partial(pad, value=7))
+    if stepped:
+        opt.lr, w.grad = 0, torch.zeros_like(w)
+        opt.step()
+    with opt.averaged():
+        assert w[:, 0].tolist() == pytest.approx([0.125 if stepped else 0.25] * 2 + [7], abs=1e-6)
 
 
 def test_floats_that_replace_int8_codes_are_refused_unless_they_are_zeros():
@@ -198,7 +241,8 @@ def test_any_other_shape_counts_as_resized(before, after):
     run(opt := ours.Adam(params := parameters("cpu", torch.bfloat16, [before]), ema_decay=0.5), steps=1)
     params[0].data, entry = params[0].new_ones(after), opt.state[params[0]]
     entry.update(exp_avg=torch.ones(after), exp_avg_sq=torch.ones(after))
-    with pytest.warns(UserWarning, match="made afresh"):
-        assert opt.state_dict()["state"][0].keys() == entry.keys() - {"ema", "remainder"} != entry.keys()
+    with pytest.raises(ValueError, match=r"ema of parameter 0: .*replace"):
+        opt.state_dict()
+    del entry["ema"]
     run(opt, steps=1)
     assert (entry["ema"].shape, entry["remainder"].shape, entry["step"]) == (after, (*after, 2), 2)

@@ -1,12 +1,15 @@
 """Options as attributes, and in the forms that other libraries leave in `param_groups`."""
 
+import copy
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import optim_gpu.torch as ours
 
-from .support import assert_agree, in_torch, pair, parameters, run, stateful, through_a_file
+from .support import assert_agree, in_torch, pair, parameters, run, stateful, through_a_file, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -78,21 +81,79 @@ def test_a_scheduler_may_take_a_value_below_zero(name, key, device):
             getattr(ours, name)(parameters(device), **{key: -1e-3})
 
 
-@pytest.mark.parametrize("group", [{"lr": 0.01, "lr_mult": 0.1}, {"lr_mult": 0.1, "wd_mult": 1.0}])
-def test_a_factor_that_is_in_the_rate_already_gets_one_warning(group):
+def test_an_option_in_which_the_groups_differ_cannot_be_assigned():
     a, b, *_ = parameters("cpu")
-    with pytest.warns(UserWarning, match=r"param_groups\[1\]: .*lr_mult.*applied twice"):
-        opt = ours.SGD([{"params": a}, {"params": b, **group}], 0.1)
-    run(opt, steps=2)
+    opt = ours.SGD([{"params": a}, {"params": b, "lr": 1e-3, "clip_value": 1}], 1)
+    for name in ("lr", "clip_value"):
+        with pytest.raises(ValueError, match=f"{name}: .*param_groups"):
+            setattr(opt, name, 0.5)
+    assert [group["lr"] for group in opt.param_groups] == [1, 1e-3]
 
 
-def test_a_factor_that_a_scheduler_multiplies_in_gets_it_too():
-    a, b, *_ = parameters("cpu")
-    run(opt := ours.SGD([{"params": a}, {"params": b, "lr_mult": 0.5}], 0.1), steps=1)
-    for group in opt.param_groups:
-        group["lr"] = 0.07 * group.get("lr_mult", 1)
-    with pytest.warns(UserWarning, match="applied twice"):
+def with_own_factor(**options):
+    w, other = torch.ones(1), torch.ones(1)
+    w.grad = torch.ones(1)
+    return ours.SGD([{"params": [other]}, {"params": [w], "lr": 5e-3, "lr_mult": 10}], 5e-4, **options)
+
+
+@pytest.mark.parametrize(("lr_mult", "expected"), [(None, 0.995), (1, 0.95), (2, 0.95)])
+@pytest.mark.parametrize("copied", [lambda opt: opt, copy.deepcopy])
+def test_the_constructor_says_whose_a_groups_factor_is(lr_mult, expected, copied):
+    opt = copied(with_own_factor(lr_mult=lr_mult))
+    opt.load_state_dict(opt.state_dict())
+    (w := weights(opt)[1]).grad = torch.ones(1)
+    opt.step()
+    assert w.item() == pytest.approx(expected)
+    assert [group.get("lr_mult", "none") for group in opt.param_groups] == [2 if lr_mult == 2 else "none", 10]
+
+
+def test_a_factor_that_nobody_has_claimed_is_refused_wherever_it_comes():
+    refused = partial(pytest.raises, ValueError, match=r"param_groups\[\d\]: lr_mult: .*lr_mult=None.*lr_mult=1")
+    with refused():
+        with_own_factor()
+    run(opt := ours.SGD([{"params": parameters("cpu"), "lr_mult": 1.0}]), steps=1)
+    with refused():
+        opt.add_param_group({"params": [torch.ones(1)], "lr_mult": 0.1})
+    opt.param_groups[0]["lr_mult"] = 0.5
+    for _ in range(2):
+        with refused():
+            opt.step()
+
+
+@pytest.mark.parametrize("how", ["assigned", "loaded"])
+def test_a_factor_that_is_assigned_or_loaded_applies(how):
+    opt, w = ours.SGD(params := [torch.ones(1)], 1), params[0]
+    if how == "assigned":
+        opt.lr_mult = 0.5
+    else:
+        opt.load_state_dict(ours.SGD([torch.ones(1)], 1, lr_mult=0.5).state_dict())
+    w.grad = torch.ones(1)
+    opt.step()
+    assert w == 0.5
+
+
+@pytest.mark.parametrize("name", ["lr_mult", "bounds"])
+def test_options_by_parameter_stay_through_a_load_that_lacks_them(name):
+    w = torch.ones(1)
+    opt, w.grad = ours.SGD([w], 1, **{name: {w: 0.5} if name == "lr_mult" else ({w: 0.5}, None)}), torch.ones(1)
+    opt.load_state_dict(torch.optim.SGD([torch.ones(1)], 1).state_dict())
+    opt.step()
+    assert w == 0.5
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_new_clip_norm_keeps_the_plan_and_may_return_with_another_edit(wrap, work):
+    w = torch.zeros(1)
+    opt = ours.Combined(ours.SGD([w], 1), clip_norm=1.0) if wrap else ours.SGD([w], 1, clip_norm=1.0)
+    w.grad = torch.full((1,), 8.0)
+    opt.step()
+    plans = work["plans"]
+    for opt.clip_norm in (2.0, 4.0):
         opt.step()
+    assert work["plans"] == plans
+    opt.param_groups[0].update(maximize=True, clip_norm=1.0)
+    opt.step()
+    assert w.item() == pytest.approx(-6, abs=1e-4)
 
 
 def test_factors_by_name_need_named_parameters():
