@@ -11,14 +11,17 @@ from torch.optim import LBFGS as LBFGS
 from torch.optim import lr_scheduler as lr_scheduler
 from torch.optim import swa_utils as swa_utils
 
+from .base import Optimizer
 from .combined import Combined
+from .optimizer import FusedOptimizer
 from .rules import *  # noqa: F403
 from .rules import __all__ as __all__
 
+__all__ = [*__all__, "Combined", "FusedOptimizer", "Optimizer"]
 #: What a version of torch has beyond our classes.
 _PASSED_THROUGH = [name for name in torch.optim.__all__ if name not in __all__]
 globals().update({name: getattr(torch.optim, name) for name in _PASSED_THROUGH})
-__all__ = [*__all__, "Combined", *_PASSED_THROUGH]
+__all__ = [*__all__, *_PASSED_THROUGH]
 
 # For ``from optim_gpu.torch.lr_scheduler import StepLR``.
 sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})

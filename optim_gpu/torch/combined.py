@@ -17,7 +17,7 @@ from ..errors import errors_naming
 from ..options.attributes import assigned, check_alike, ordinary_attribute
 from .amp import FusedUnscaling
 from .joined import JoinedGroups, JoinedStates, assign_groups, owner_of
-from .optimizer import Optimizer
+from .optimizer import FusedOptimizer
 from .sums import DeviceSums
 from .tensors import check_apart
 
@@ -47,12 +47,12 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __init__(
         self,
-        *optimizers: Optimizer,
+        *optimizers: FusedOptimizer,
         clip_norm: float | None = None,
         skip_nonfinite: bool = False,
         grad_scale: float | Tensor | None = None,
     ) -> None:
-        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        if not optimizers or not all(isinstance(each, FusedOptimizer) for each in optimizers):
             found = ", ".join(f"{type(each).__module__}.{type(each).__name__}" for each in optimizers) or "none"
             raise TypeError(f"optimizers: expected one or more of optim_gpu.torch, each an argument; found {found}")
         check_count_of(optimizers)
@@ -108,14 +108,14 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         if not assigned(self, name, value, self._set_option):
             super().__setattr__(name, value)
 
-    def _having(self, name: str) -> list[Optimizer]:
+    def _having(self, name: str) -> list[FusedOptimizer]:
         return [each for each in self.optimizers if name in each._option_names()]
 
     def _set_option(self, name: str, value: Any) -> None:
         """In all the optimizers that have it, or in none."""
         for each in self._having(name):
             each._checked_edit(name, value)
-        check_alike(name, [option for each in self._having(name) for option in each._options(name)])
+        check_alike(name, [option for each in self._having(name) for option in each._option_by_group(name)])
         for each in self._having(name):
             each._set_option(name, value)
 
@@ -162,12 +162,12 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """As `Optimizer.grad_norm`, of all gradients."""
+        """As `FusedOptimizer.grad_norm`, of all gradients."""
         return self._outcome("grad_norm")
 
     @property
     def skipped(self) -> Tensor | None:
-        """As `Optimizer.skipped`."""
+        """As `FusedOptimizer.skipped`."""
         return self._outcome("skipped")
 
     def _outcome(self, name: str) -> Tensor | None:
@@ -179,7 +179,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
-        """As `Optimizer.step`."""
+        """As `FusedOptimizer.step`."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -216,21 +216,21 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
                 each._joint, each._engines = self._joint, None
 
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
-        """As `Optimizer.replace`."""
+        """As `FusedOptimizer.replace`."""
         owner_of(self.optimizers, param).replace(param, new, rows)
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
-        """As `Optimizer.reset`."""
+        """As `FusedOptimizer.reset`."""
         for each in self.optimizers if param is None else [owner_of(self.optimizers, param)]:
             each.reset(param, rows)
 
     def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
-        """As `Optimizer.full_precision`."""
+        """As `FusedOptimizer.full_precision`."""
         return owner_of(self.optimizers, param).full_precision(param, name)
 
     @contextmanager
     def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
-        """As `Optimizer.averaged`. The weights of an optimizer without an average stay as they are."""
+        """As `FusedOptimizer.averaged`. The weights of an optimizer without an average stay as they are."""
         any_ema = any(group.get("ema_decay") is not None for group in self.param_groups)
         check_averaging([each._rule for each in self.optimizers], any_ema)
         with ExitStack() as stack:

@@ -29,7 +29,7 @@ class GlobalState:
     def unedited(self, first: Mapping[str, Any]) -> dict[str, Tensor]:
         """The live views of the values that the first group still has as they were shown."""
         shown = self._shown.items()
-        return {name: self._live[name] for name, x in shown if first.get(name) is x and x._version == self._version}
+        return {name: self._live[name] for name, x in shown if x._version == self._version and first.get(name) is x}
 
     def enter(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, device: int) -> None:
         """The tensor stays in its place if it can, for a CUDA graph that reads it."""

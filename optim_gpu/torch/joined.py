@@ -8,24 +8,24 @@ from typing import Any
 
 from torch import Tensor
 
-from .optimizer import Optimizer
+from .optimizer import FusedOptimizer
 
 
-def owner_of(optimizers: Sequence[Optimizer], param: Tensor) -> Optimizer:
+def owner_of(optimizers: Sequence[FusedOptimizer], param: Tensor) -> FusedOptimizer:
     for each in optimizers:  # the quick way, which does not search the groups
         if param in each.state:
             return each
     for each in optimizers:
-        if any(param is own for own in each._params()):
+        if any(param is own for own in each._listed_params()):
             return each
     raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 
 
-def assign_groups(optimizers: Sequence[Optimizer], groups: list[dict[str, Any]]) -> None:
+def assign_groups(optimizers: Sequence[FusedOptimizer], groups: list[dict[str, Any]]) -> None:
     """A group goes to the optimizer that has its parameters, or else to the one whose group it replaces."""
     before = [(number, group) for number, each in enumerate(optimizers) for group in each.param_groups]
     known = {id(x): number for number, group in before for x in (group, *group["params"])}
-    owners = []
+    owners: list[int] = []
     for at, group in enumerate(groups):
         found = {known[id(x)] for x in (group, *group["params"]) if id(x) in known}
         if not found and len(groups) == len(before):
@@ -54,7 +54,7 @@ def _passed_on(method: Callable[..., Any]) -> Any:
 class JoinedGroups(list[dict[str, Any]]):
     """The optimizers' `param_groups` as one list."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, optimizers: Sequence[FusedOptimizer]) -> None:
         super().__init__([group for each in optimizers for group in each.param_groups])
         self.optimizers = optimizers
 
@@ -77,7 +77,7 @@ class JoinedGroups(list[dict[str, Any]]):
 class JoinedStates(MutableMapping[Tensor, Any]):
     """The optimizers' `state`s as one."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, optimizers: Sequence[FusedOptimizer]) -> None:
         self._optimizers = optimizers
         self.parts = [each.state for each in optimizers]  #: which assigning this to `state` puts back
 

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,35 +16,22 @@ from torch import Tensor
 from ..engine.averaging import check_averaging
 from ..engine.state import when_made
 from ..engine.turns import alone_error
-from ..errors import AveragedError, FixedOptionError
-from ..options.attributes import assigned, check_alike, ordinary_attribute
-from ..options.checks import non_negative
-from ..options.naming import no_option
-from ..options.table import DEFAULT, SHARED, Key
-from ..plan.checks import check_param
-from ..plan.settings import Settings, settle
-from ..rule import REMAINDER, Rule, check_rule
+from ..errors import AveragedError
+from ..options.table import DEFAULT
+from ..plan.settings import Settings
+from ..rule import REMAINDER
 from . import averaging, changing, saving, wrappers
 from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
 from .entries import ParamInfo, Records, follow_resizing
-from .global_state import first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
+from .option_holder import OptionHolder
 from .options import (
     IMPLEMENTATIONS,
-    WHOLE,
-    GroupValues,
-    check_keys_are_names,
     check_no_factor,
-    checked,
-    dicts_in,
     frame,
-    read,
-    spellings,
-    storable,
-    with_a_factor,
     with_tensors,
 )
 from .saving import infos_of, keys_of
@@ -52,12 +39,9 @@ from .state import decoded_state, full_precision
 from .sums import DeviceSums
 from .watched import WatchedState
 
-#: What only the constructor takes. A convention's defaults are in the groups by then.
-_FIXED = ("backend", "process_group", "convention")
 
-
-class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
-    """The base class of the torch optimizers. For a rule of your own, derive a class with ``rule=``.
+class FusedOptimizer(OptionHolder):
+    """The base class of our torch optimizers. For a rule of your own, derive from it or `Optimizer` with ``rule=``.
 
     They take torch's arguments, and the options that `optim_gpu.Optimizer` lists. Schedules are left to
     `torch.optim.lr_scheduler`, and loss scalers to `torch.amp.GradScaler`.
@@ -78,32 +62,17 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
     """
 
-    _rule: ClassVar[Rule]
-    _names: dict[str, str]  #: our options by their keys in a group
     #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
     #: With "step" among it, that is all of the state.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
-    #: The options beside `lr` that torch checks only in the constructor, and that a scheduler may take below 0.
-    _signed: ClassVar[tuple[str, ...]] = ("weight_decay",)
-    _attribute_names: ClassVar[tuple[str, ...]]
     _step_supports_amp_scaling = FusedUnscaling()
     state: defaultdict[Tensor, Any]
     _engines: Engines | None
     _groups: GroupTracker  #: has the options that `_engines` has taken
     _averaging = False  #: whether the weights hold their average
     _joint: DeviceSums | None = None  #: that of a `Combined`
-    _wrapper: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
-    #: Whether a number under a group's "lr_mult" is our option, or the caller's own. None until one of them is said.
-    _owns_lr_mult: bool | None = None
+    _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
     _outline: object  #: the lengths of its groups, and whether it unscales
-
-    def __init_subclass__(cls, rule: Rule | None = None, renamed: Mapping[str, str] = {}, **more: Any) -> None:
-        super().__init_subclass__(**more)
-        if rule is not None:
-            check_rule(rule)
-            cls._rule, cls._names = rule.signed(*cls._signed), spellings(rule, renamed)
-            # `grad_scale` is the attribute that GradScaler sets.
-            cls._attribute_names = (*(key for key in cls._names if key != "grad_scale"), "backend", "process_group")
 
     def __init__(
         self,
@@ -114,52 +83,21 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         process_group: Any = None,
         **options: Any,
     ) -> None:
-        if not hasattr(self, "_rule"):
-            raise TypeError(f"{type(self).__name__} has no rule; use a class such as AdamW, or derive one with rule=")
-        SHARED["backend"].check("backend", backend)
-        if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
-            raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
         if zero := wrappers.zero_under_construction():
-            self._wrapper, process_group = weakref.ref(zero), process_group or zero.process_group
-        self._backend, self._process_group, self._built = backend, process_group, False
+            self._zero_ref, process_group = weakref.ref(zero), process_group or zero.process_group
         self._engines, self._lock, self._records = None, threading.RLock(), Records()
-        if "lr_mult" in options:
-            self._settle_lr_mult(options["lr_mult"] is not None)
-        is_one = type(factor := options.get("lr_mult")) in (int, float) and factor == 1
-        if factor is None or is_one:
-            options.pop("lr_mult", None)
-        super().__init__(params, self._with_defaults({"lr": lr, **options}))
-        # Where 1 only claims the groups' own key, it adds that to no other group, which their checkpoints would lack.
-        if is_one and not with_a_factor(self.param_groups):
-            for group in (self.defaults, *self.param_groups):
-                group.setdefault("lr_mult", factor)
+        super().__init__(params, {"lr": lr, **options}, backend, process_group)
         self.state = WatchedState.of(self.state, self._drop_engines)
-        if self._owns_lr_mult is None:
-            check_no_factor(self.param_groups)
-        values = self._check(self.param_groups)
-        for group in self.param_groups:
-            group.update(first_numbers(values[0].settings) | group)
-        for name, value in read(self._rule, self.defaults, self._names).items():
-            if name in ("lr", *self._signed) and isinstance(value, int | float):
-                non_negative(name, value)
-        self._built = True
 
-    def _settle_lr_mult(self, ours: bool) -> None:
-        self._owns_lr_mult = ours
-        if not ours:
-            self._names = {key: name for key, name in self._names.items() if key != "lr_mult"}
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state" and value is not vars(self).get("state"):
+            self._drop_engines()
+        super().__setattr__(name, value)
 
-    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Options that torch lacks stand in a group only if they were given, so that its keys are torch's."""
-        rule, names = self._rule, self._names
-        for key in given.keys() - names.keys() - {*IMPLEMENTATIONS}:
-            raise TypeError(no_option(type(self).__name__, key, names, {ours: key for key, ours in names.items()}))
-        settings = settle(rule, {"convention": given.get("convention")})
-        usual = {"lr": settings.default_lr, **vars(settings.options)}
-        # A scheduler that cycles momentum looks for its key.
-        cycled = [name for name in ("weight_decay", "betas", "momentum") if name in names]
-        shown = dict.fromkeys(cycled, DEFAULT) | dict(given)
-        return {key: usual[names[key]] if x is DEFAULT else storable(rule, key, x) for key, x in shown.items()}
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        for param in self.param_groups[-1]["params"]:
+            self._records.resizing.note(self._rule, param, {})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
@@ -182,18 +120,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if self._averaging:
             raise AveragedError.of(call)
 
-    def _shared_options(self) -> dict[str, Any]:
-        """The options that a `Combined` has for all its optimizers. One that is off is None."""
-        first = self.param_groups[0]
-        limit = first.get("clip_norm") if first.get("clip_scope", "global") == "global" else None
-        return {
-            "clip_norm": limit,
-            "skip_nonfinite": first.get("skip_nonfinite") or None,
-            "grad_scale": first.get("grad_scale"),
-        }
-
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
-        groups, params = self.param_groups, self._params()
+        groups, params = self.param_groups, self._listed_params()
         self._take_edits()
         self._records.count_copies.return_to_devices()
         attributes: Any = vars(self)  # Writing here spares `__setattr__`.
@@ -209,11 +137,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if self._rule.global_states:
             self._show_global_state()
 
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _zero(self) -> Any:
-        return self._wrapper and self._wrapper()
+    def _zero_wrapper(self) -> Any:
+        return self._zero_ref and self._zero_ref()
 
     def _drop_engines(self) -> None:
         self._engines = None
@@ -251,109 +176,6 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._joint)
         return Engines(infos_of(groups, self.state), self.state, common, values, *more)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            group = self.param_groups[-1]
-            group.update({key: storable(self._rule, key, group[key]) for key in group.keys() & self._names.keys()})
-            if self._built:
-                self._check_last_group()
-                group.update({each.name: self.param_groups[0].get(each.name) for each in self._rule.global_states})
-        except Exception:
-            self.param_groups.pop()
-            raise
-        for param in group["params"]:
-            self._records.resizing.note(self._rule, param, {})
-
-    def _check_last_group(self) -> None:
-        """The first stands for the others, unless keys or the global norm are concerned. A step checks them all."""
-        groups = self.param_groups
-        if self._owns_lr_mult is None and with_a_factor(groups[-1:]):
-            check_no_factor(groups)
-        with suppress(TypeError, ValueError):  # The whole check gives a refusal the right numbers.
-            if (
-                not ("lr_mult" in groups[0] | groups[-1] or dicts_in(groups[0]) or dicts_in(groups[-1]))
-                and groups[0].get("clip_scope", "global") == "global"
-            ):
-                self._check([groups[0], groups[-1]])
-                return
-        self._check(groups)
-
-    def _check(self, groups: list[dict[str, Any]]) -> list[GroupValues]:
-        keys, seen = keys_of(groups), dict[int, Key]()
-        for key, param in zip(keys, (param for group in groups for param in group["params"]), strict=True):
-            if (first := seen.setdefault(id(param), key)) != key:
-                raise ValueError(f"parameter {key!r}: expected each tensor once, found parameter {first!r} again")
-            self._check_param(param, f"parameter {key!r}")
-        _, values = self._checked_options([read(self._rule, group, self._names) for group in groups], keys)
-        return values
-
-    def _check_param(self, param: Tensor, label: str) -> None:
-        """As in torch, a complex one is refused only at its step."""
-        if self._rule.transform:
-            check_param(self._rule, param.shape, False, label)
-
-    def _option_names(self) -> tuple[str, ...]:
-        return self._attribute_names if getattr(self, "_built", False) else ()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._option_names():
-            return ordinary_attribute(super(), name)
-        if name in ("backend", "process_group"):
-            return getattr(self, f"_{name}")
-        return self._option(self.param_groups[0], name)
-
-    def _option(self, group: Mapping[str, Any], name: str) -> Any:
-        if name not in self._names:  # It is left to the caller.
-            return None
-        if name in group:
-            return group[name]
-        settings = settle(self._rule, {"convention": group.get("convention")})
-        return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "state" and value is not vars(self).get("state"):
-            self._drop_engines()
-        if not assigned(self, name, value, self._set_option):
-            super().__setattr__(name, value)
-
-    def _options(self, name: str) -> list[Any]:
-        return [self._option(group, name) for group in self.param_groups]
-
-    def _checked_edit(self, name: str, value: Any) -> dict[str, Any]:
-        if name in _FIXED or name not in self._names:
-            raise FixedOptionError.of(name)
-        check_alike(name, self._options(name))
-        edit = {name: storable(self._rule, name, value)}
-        self._check([group | edit for group in self.param_groups])
-        return edit
-
-    def _set_option(self, name: str, value: Any) -> None:
-        edit = self._checked_edit(name, value)
-        for group in self.param_groups:
-            group.update(edit)
-        if name == "lr_mult":
-            self._settle_lr_mult(True)
-        if name in (*WHOLE, "clip_norm", "clip_scope"):  # Later groups must agree.
-            self.defaults.update(edit)
-
-    def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
-        """For a group's values that torch's class would step with, though its constructor refuses them."""
-        return options
-
-    def _checked_options(
-        self, given: list[dict[str, Any]], keys: list[Key], scaled: bool = False
-    ) -> tuple[Settings, list[GroupValues]]:
-        given = saving.by_keys(given, self.param_groups)
-        if self._process_group is not None:
-            check_keys_are_names(given)
-        try:
-            return checked(self._rule, list(map(self._as_torch_takes, given)) if self._built else given, keys, scaled)
-        except (TypeError, ValueError) as error:
-            for theirs, ours in self._names.items():  # The caller knows an option by torch's name.
-                error.args = (str(error).replace(f" {ours}: ", f" {theirs}: "),)
-            raise
-
     @property
     def grad_norm(self) -> Tensor | None:
         """The norm of the last step's gradients, unscaled and before clipping: a 0-d float64 tensor.
@@ -371,7 +193,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
         """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
         with self._changing("replace", param) as ((info, settings),):
-            if new is not param and any(new is each for each in self._params()):
+            if new is not param and any(new is each for each in self._listed_params()):
                 raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
             changing.carry(info, self.param_groups[info.group], new, rows, settings, self._records)
             changing.put_in_place(self, info, new)
@@ -405,8 +227,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     @contextmanager
     def _averaged(self, model: torch.nn.Module | None) -> Iterator[None]:
         self._check_not_averaged("averaged")
-        wrappers.check_model("averaged", model, self._params())
-        with averaging.averaged(self._with_fitting_state(), partial(wrappers.swapping_weights, model, self._zero())):
+        wrappers.check_model("averaged", model, self._listed_params())
+        with averaging.averaged(
+            self._with_fitting_state(), partial(wrappers.swapping_weights, model, self._zero_wrapper())
+        ):
             try:
                 self._averaging = True
                 yield
@@ -434,7 +258,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             yield chosen
 
     def _check_is_ours(self, param: Tensor) -> None:
-        if not any(param is each for each in self._params()):
+        if not any(param is each for each in self._listed_params()):
             raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 
     def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
@@ -472,7 +296,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing."""
         self._check_not_averaged("load")
-        with self.register_load_state_dict_pre_hook(Optimizer._checked), torch.no_grad():
+        with self.register_load_state_dict_pre_hook(FusedOptimizer._checked), torch.no_grad():
             super().load_state_dict(state_dict)
 
     def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -497,20 +321,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         self._check_not_averaged("pickle")
         self._take_edits()
-        own = {"state": defaultdict(dict, self.state), "_backend": self._backend, "_process_group": self._process_group}
-        own["_owns_lr_mult"] = self._owns_lr_mult
-        return {**super().__getstate__(), **own}
+        return {**super().__getstate__(), "state": defaultdict(dict, self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
-        self._built, self._engines, self._lock = True, None, threading.RLock()
+        self._engines, self._lock = None, threading.RLock()
         self._records = vars(self).get("_records") or Records()
-        if self._owns_lr_mult is False:
-            self._settle_lr_mult(False)
-        elif with_a_factor(self.param_groups):  # A saved factor keeps its effect.
-            self._settle_lr_mult(True)
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)
-        for param in self._params():
+        for param in self._listed_params():
             self._records.resizing.note(self._rule, param, entries.get(param, {}))

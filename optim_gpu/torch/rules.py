@@ -36,7 +36,7 @@ from ..rules import (
     sgd,
 )
 from . import schedule_free, wrappers
-from .optimizer import Optimizer
+from .optimizer import FusedOptimizer
 from .options import IMPLEMENTATIONS
 
 __all__ = [
@@ -55,7 +55,6 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
-    "Optimizer",
     "Prodigy",
     "RAdam",
     "RMSprop",
@@ -77,15 +76,15 @@ def _passed_on(declared: F) -> F:
     left_out = {each.name: each.default if each.name in IMPLEMENTATIONS else DEFAULT for each in named}
 
     @wraps(declared)
-    def construct(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    def construct(self: FusedOptimizer, /, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         shared = given.pop("shared", {})
-        Optimizer.__init__(**left_out | given | shared)
+        FusedOptimizer.__init__(**left_out | given | shared)
 
     return cast(F, construct)
 
 
-class SGD(Optimizer, rule=sgd.RULE):
+class SGD(FusedOptimizer, rule=sgd.RULE):
     """`optim_gpu.SGD`, in place of `torch.optim.SGD`."""
 
     _begun_by_a_step = ("momentum_buffer",)
@@ -113,7 +112,7 @@ class SGD(Optimizer, rule=sgd.RULE):
         return options | {"nesterov": False} if options.get("nesterov") and options.get("momentum") == 0 else options
 
 
-class RMSprop(Optimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
+class RMSprop(FusedOptimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
     """`optim_gpu.RMSprop`, in place of `torch.optim.RMSprop`."""
 
     @_passed_on
@@ -138,7 +137,7 @@ class RMSprop(Optimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
         return options | {"momentum": 0} if type(x := options.get("momentum")) is float and x < 0 else options
 
 
-class Adam(Optimizer, rule=adam.ADAM):
+class Adam(FusedOptimizer, rule=adam.ADAM):
     """`optim_gpu.Adam`, in place of `torch.optim.Adam`."""
 
     @_passed_on
@@ -190,7 +189,7 @@ class AdamW(Adam, rule=adam.ADAMW):
         return super()._merged(saved, live) | {"decoupled_weight_decay": live["decoupled_weight_decay"]}
 
 
-class Adadelta(Optimizer, rule=adadelta.RULE):
+class Adadelta(FusedOptimizer, rule=adadelta.RULE):
     """`optim_gpu.Adadelta`, in place of `torch.optim.Adadelta`."""
 
     @_passed_on
@@ -210,7 +209,7 @@ class Adadelta(Optimizer, rule=adadelta.RULE):
     ) -> None: ...
 
 
-class Adagrad(Optimizer, rule=adagrad.RULE):
+class Adagrad(FusedOptimizer, rule=adagrad.RULE):
     """`optim_gpu.Adagrad`, in place of `torch.optim.Adagrad`."""
 
     @_passed_on
@@ -231,7 +230,7 @@ class Adagrad(Optimizer, rule=adagrad.RULE):
     ) -> None: ...
 
 
-class Adamax(Optimizer, rule=adamax.RULE):
+class Adamax(FusedOptimizer, rule=adamax.RULE):
     """`optim_gpu.Adamax`, in place of `torch.optim.Adamax`."""
 
     @_passed_on
@@ -251,7 +250,7 @@ class Adamax(Optimizer, rule=adamax.RULE):
     ) -> None: ...
 
 
-class NAdam(Optimizer, rule=nadam.RULE):
+class NAdam(FusedOptimizer, rule=nadam.RULE):
     """`optim_gpu.NAdam`, in place of `torch.optim.NAdam`."""
 
     @_passed_on
@@ -273,7 +272,7 @@ class NAdam(Optimizer, rule=nadam.RULE):
     ) -> None: ...
 
 
-class RAdam(Optimizer, rule=radam.RULE):
+class RAdam(FusedOptimizer, rule=radam.RULE):
     """`optim_gpu.RAdam`, in place of `torch.optim.RAdam`."""
 
     @_passed_on
@@ -294,7 +293,7 @@ class RAdam(Optimizer, rule=radam.RULE):
     ) -> None: ...
 
 
-class Rprop(Optimizer, rule=rprop.RULE):
+class Rprop(FusedOptimizer, rule=rprop.RULE):
     """`optim_gpu.Rprop`, in place of `torch.optim.Rprop`."""
 
     _begun_by_a_step = ("step",)
@@ -315,7 +314,7 @@ class Rprop(Optimizer, rule=rprop.RULE):
     ) -> None: ...
 
 
-class ASGD(Optimizer, rule=asgd.RULE):
+class ASGD(FusedOptimizer, rule=asgd.RULE):
     """`optim_gpu.ASGD`, in place of `torch.optim.ASGD`."""
 
     _begun_by_a_step = ("step",)
@@ -337,7 +336,7 @@ class ASGD(Optimizer, rule=asgd.RULE):
     ) -> None: ...
 
 
-class Adafactor(Optimizer, rule=adafactor.RULE):
+class Adafactor(FusedOptimizer, rule=adafactor.RULE):
     """`optim_gpu.Adafactor`, in place of `torch.optim.Adafactor`."""
 
     @_passed_on
@@ -356,7 +355,7 @@ class Adafactor(Optimizer, rule=adafactor.RULE):
     ) -> None: ...
 
 
-class Muon(Optimizer, rule=muon.RULE):
+class Muon(FusedOptimizer, rule=muon.RULE):
     """`optim_gpu.Muon`, in place of `torch.optim.Muon`."""
 
     @_passed_on
@@ -380,7 +379,7 @@ class Muon(Optimizer, rule=muon.RULE):
         return defaults | {"ns_steps": int(defaults["ns_steps"])} if given["ns_steps"] is DEFAULT else defaults
 
 
-class SparseAdam(Optimizer, rule=adam.ADAM):
+class SparseAdam(FusedOptimizer, rule=adam.ADAM):
     """`optim_gpu.Adam` with `eps_hat`, in place of `torch.optim.SparseAdam`. It takes dense gradients too."""
 
     @_passed_on
@@ -405,7 +404,7 @@ class SparseAdam(Optimizer, rule=adam.ADAM):
 
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
         """A gradient that is sparse in several axes is stepped as a dense one under a mask."""
-        params = self._params()
+        params = self._listed_params()
         found = {p: _mask_of(p.grad) for p in params if getattr(p.grad, "is_sparse", False) and p.grad.sparse_dim() > 1}
         super()._step({**found, **(masks or {})} if found else masks)
 
@@ -421,7 +420,7 @@ def _mask_of(grad: Tensor) -> Tensor:
     return mask.index_put_(tuple(grad._indices()), mask.new_ones(()))
 
 
-class Lion(Optimizer, rule=lion.RULE):
+class Lion(FusedOptimizer, rule=lion.RULE):
     """`optim_gpu.Lion`, which torch lacks."""
 
     @_passed_on
@@ -437,7 +436,7 @@ class Lion(Optimizer, rule=lion.RULE):
     ) -> None: ...
 
 
-class LAMB(Optimizer, rule=lamb.RULE):
+class LAMB(FusedOptimizer, rule=lamb.RULE):
     """`optim_gpu.LAMB`, which torch lacks."""
 
     @_passed_on
@@ -454,7 +453,7 @@ class LAMB(Optimizer, rule=lamb.RULE):
     ) -> None: ...
 
 
-class AdEMAMix(Optimizer, rule=ademamix.RULE):
+class AdEMAMix(FusedOptimizer, rule=ademamix.RULE):
     """`optim_gpu.AdEMAMix`, which torch lacks."""
 
     @_passed_on
@@ -474,7 +473,7 @@ class AdEMAMix(Optimizer, rule=ademamix.RULE):
     ) -> None: ...
 
 
-class FTRL(Optimizer, rule=ftrl.RULE):
+class FTRL(FusedOptimizer, rule=ftrl.RULE):
     """`optim_gpu.FTRL`, which torch lacks."""
 
     @_passed_on
@@ -494,7 +493,7 @@ class FTRL(Optimizer, rule=ftrl.RULE):
     ) -> None: ...
 
 
-class LARS(Optimizer, rule=lars.RULE):
+class LARS(FusedOptimizer, rule=lars.RULE):
     """`optim_gpu.LARS`, which torch lacks."""
 
     @_passed_on
@@ -513,7 +512,7 @@ class LARS(Optimizer, rule=lars.RULE):
     ) -> None: ...
 
 
-class RowwiseAdagrad(Optimizer, rule=rowwiseadagrad.RULE):
+class RowwiseAdagrad(FusedOptimizer, rule=rowwiseadagrad.RULE):
     """`optim_gpu.RowwiseAdagrad`, in place of TorchRec's `RowWiseAdagrad`. It takes sparse gradients too."""
 
     @_passed_on
@@ -531,7 +530,7 @@ class RowwiseAdagrad(Optimizer, rule=rowwiseadagrad.RULE):
     ) -> None: ...
 
 
-class Prodigy(Optimizer, rule=prodigy.RULE):
+class Prodigy(FusedOptimizer, rule=prodigy.RULE):
     """`optim_gpu.Prodigy`, in place of prodigyopt's, whose `use_bias_correction` and `decouple` it also takes.
 
     As there, each group has the estimate under ``"d"``. From the first step on, that is a 0-d tensor.
@@ -569,7 +568,7 @@ class Prodigy(Optimizer, rule=prodigy.RULE):
         return {aliases.get(key, key): x for key, x in given.items()} if given.keys() & aliases else given
 
 
-class ScheduleFreeAdamW(Optimizer, rule=schedulefree.RULE):
+class ScheduleFreeAdamW(FusedOptimizer, rule=schedulefree.RULE):
     """`optim_gpu.ScheduleFreeAdamW`, in place of schedulefree's `AdamWScheduleFree`. It starts in training mode."""
 
     @_passed_on
@@ -603,8 +602,8 @@ class ScheduleFreeAdamW(Optimizer, rule=schedulefree.RULE):
             self._change_mode("train", model)
 
     def _change_mode(self, call: str, model: torch.nn.Module | None) -> None:
-        wrappers.check_model(call, model, self._params())
-        change, zero = schedule_free.to_train if call == "train" else schedule_free.to_eval, self._zero()
+        wrappers.check_model(call, model, self._listed_params())
+        change, zero = schedule_free.to_train if call == "train" else schedule_free.to_eval, self._zero_wrapper()
         with wrappers.swapping_weights(model, zero):
             change(self._with_fitting_state(), self.param_groups, self._records)
         for group in (*self.param_groups, *(zero.param_groups if zero else ())):  # ZeRO copies its own over ours.

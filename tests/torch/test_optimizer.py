@@ -222,3 +222,38 @@ def test_flags_may_be_numbers_and_a_scheduler_may_take_nesterovs_momentum(device
     assert_agree(*both, 3)
     with pytest.raises(ValueError, match="momentum: expected more than 0 with nesterov"):
         ours.SGD(parameters(device), nesterov=True)
+
+
+def test_the_base_class_serves_as_torchs():
+    class Mine(ours.Optimizer):
+        def __init__(self, params, lr):
+            super().__init__(params, {"lr": lr, "lr_mult": 3})
+            self.skipped = 0
+
+        def step(self):
+            for group in self.param_groups:
+                for param in group["params"]:
+                    self.state[param]["seen"] = param.clone()
+                    param -= group["lr"]
+
+    opt = Mine([w := torch.ones(1)], 0.25)
+    opt.step()
+    opt.load_state_dict(opt.state_dict())
+    opt.step()
+    assert (w.item(), opt.state[w]["seen"].item()) == (0.5, 0.75)
+    for each in (opt, ours.LBFGS([w]), torch.optim.SGD([w]), ours.SGD([w]), ours.Combined(ours.SGD([w]))):
+        assert isinstance(each, ours.Optimizer)
+    assert not isinstance(ours.SGD([w]), Mine)
+    assert not isinstance(w, ours.Optimizer)
+
+
+def test_a_rule_may_be_given_below_a_base_of_ones_own():
+    class Halving(ours.Optimizer):
+        def __init__(self, params, lr):
+            super().__init__(params, lr / 2)
+
+    class Mine(Halving, rule=yogi.RULE):
+        pass
+
+    run(opt := Mine(parameters("cpu"), 0.5), plain := Yogi(parameters("cpu"), 0.25), steps=2)
+    assert bits(opt) == bits(plain)
