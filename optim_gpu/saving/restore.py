@@ -211,10 +211,10 @@ def _global_state(rule: Rule, saved: Mapping[str, Any], stepped: bool) -> dict[s
     found, names = field(saved, "global_state", dict), [each.name for each in rule.global_states]
     if found.keys() != {*names}:
         raise ValueError(f"global_state: expected {names}, found {shown([*found])}")
-    return {each.name: _global_number(rule, each, found[each.name]) for each in rule.global_states}
+    return {each.name: global_number(rule, each, found[each.name]) for each in rule.global_states}
 
 
-def _global_number(rule: Rule, state: State, saved: Any) -> float:
+def global_number(rule: Rule, state: State, saved: Any) -> float:
     """Check a number that all parameters share. One that starts as an option is valid where that option is."""
     label = f"global_state[{state.name!r}]"
     if saved in ("inf", "-inf", "nan"):  # as a run that has diverged writes them

@@ -174,6 +174,10 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         found = (getattr(each, name) for each in self.optimizers if self.clip_norm is not None or self.skip_nonfinite)
         return next((each for each in found if each is not None), None)
 
+    def _await_grad_scaler(self) -> None:
+        for each in self.optimizers:
+            each._await_grad_scaler()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise TypeError("add_param_group: Combined cannot tell the group's rule, so call it on one of its optimizers")
 

@@ -68,6 +68,7 @@ class Records:
         #: By device: where steps write the gradient norm, and whether they were skipped.
         self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
         self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
+        self.skipped_by_scaler = False  #: GradScaler has taken up the last step, and has not called it
         self.global_state, self.resizing = GlobalState(), Resizing()
         #: By parameter, between a schedule-free optimizer's `eval` and `train`.
         self.training_weights: Any = WeakIdKeyDictionary()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..arrays.dtypes import named
 from ..arrays.layouts import c_order
 from ..plan.settings import Settings
+from ..saving.restore import global_number
 from .tensors import device_number, empty
 
 
@@ -66,4 +68,9 @@ def first_numbers(settings: Settings) -> dict[str, float]:
 
 def checked_numbers(group: Mapping[str, Any], settings: Settings) -> dict[str, float]:
     """A group's values, or else the first ones."""
-    return {name: float(group.get(name, start)) for name, start in first_numbers(settings).items()}
+    numbers = first_numbers(settings)
+    for state in (each for each in settings.rule.global_states if each.name in group):
+        number = value.item() if isinstance(value := group[state.name], Tensor) else value
+        diverged = isinstance(number, float) and not math.isfinite(number)
+        numbers[state.name] = number if diverged else global_number(settings.rule, state, number)
+    return numbers

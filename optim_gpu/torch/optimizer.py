@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -25,6 +26,7 @@ from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
 from .entries import ParamInfo, Records, follow_resizing
+from .global_state import checked_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
 from .option_holder import OptionHolder
@@ -124,6 +126,7 @@ class FusedOptimizer(OptionHolder):
         groups, params = self.param_groups, self._listed_params()
         self._take_edits()
         self._records.count_copies.return_to_devices()
+        self._records.skipped_by_scaler = False
         attributes: Any = vars(self)  # Writing here spares `__setattr__`.
         # GradScaler sets these two for the length of a step.
         outer_scale, found_inf = attributes.get("grad_scale"), attributes.get("found_inf")
@@ -183,12 +186,23 @@ class FusedOptimizer(OptionHolder):
         It is a copy, made without synchronizing, or None unless that step had gradients, and `clip_norm` or
         `skip_nonfinite`.
         """
-        return self._records.outcome[0].clone() if self._records.outcome else None
+        return self._outcome(0)
 
     @property
     def skipped(self) -> Tensor | None:
         """Whether the last step was skipped: a 0-d bool tensor, and otherwise like `grad_norm`."""
-        return self._records.outcome[1].clone() if self._records.outcome else None
+        return self._outcome(1)
+
+    def _outcome(self, at: int) -> Tensor | None:
+        records, groups = self._records, self.param_groups
+        if records.skipped_by_scaler and any(x.get("clip_norm") is not None or x.get("skip_nonfinite") for x in groups):
+            device = next((param.device for param in self._listed_params()), "cpu")
+            return torch.full((), (math.inf, True)[at], dtype=(torch.float64, torch.bool)[at], device=device)
+        return records.outcome[at].clone() if records.outcome else None
+
+    def _await_grad_scaler(self) -> None:
+        """GradScaler skips a step by not calling it."""
+        self._records.skipped_by_scaler = True
 
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
         """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
@@ -310,6 +324,7 @@ class FusedOptimizer(OptionHolder):
             group | with_tensors(own) | {"params": own["params"]} for group, own in zip(groups, live, strict=True)
         ]
         settings = [each.settings for each in self._check(as_live)]
+        checked_numbers(groups[0], settings[0])
         state = saving.imported(saved, infos_of(as_live, self.state), settings, self._records)
         groups = list(map(saving.with_live_objects, groups, listed, live))
         return {**saved, "state": state, "param_groups": groups}

@@ -13,7 +13,7 @@ from ..formats.convert import decoded
 from ..formats.table import stored_as
 from ..options.table import Key
 from ..plan.operands import operands_of
-from ..plan.settings import Settings
+from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
 from .counts import HostCounts, float_for
@@ -54,6 +54,7 @@ def imported(
     for number, live in zip(numbers, infos, strict=True):
         if entry := state.get(number):
             _check_is_ours(settings[live.group], info := live._replace(entry=entry))
+            _check_meaning(settings[live.group], saved["param_groups"][live.group], info, counts)
             check_loaded(settings[live.group].rule, info, live.entry, records)
             if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
                 entry = conformed(settings[live.group], info, live.entry, records, counts)
@@ -131,6 +132,18 @@ def _check_is_ours(settings: Settings, info: ParamInfo) -> None:
         raise ValueError(
             f"state of {info.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"
         )
+
+
+def _check_meaning(settings: Settings, group: Mapping[str, Any], info: ParamInfo, counts: HostCounts) -> None:
+    """An option that the saved group lacks stays as it is here, though the state was made with its default."""
+    for name, option in settings.rule.all_options.items():
+        if option.shapes_state in info.entry and name not in group and counts[info.entry.get("step", 1)]:
+            saved = getattr(settle(settings.rule, {"convention": group.get("convention")}).options, name)
+            if (live := getattr(settings.options, name)) != saved:
+                raise ValueError(
+                    f"{name}: expected the saved run's {saved!r} for {info.label}, whose {option.shapes_state} means "
+                    f"something else under another; found {live!r}"
+                )
 
 
 def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:

@@ -86,3 +86,15 @@ def test_float16_weights_are_unscaled_in_the_step(device):
     (scaler := torch.amp.GradScaler(device, init_scale=1024)).scale(w.float().sum()).backward()
     scaler.step(ours.SGD([w], 0.25))
     assert w.item() == 0.75
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_a_step_that_the_scaler_never_calls_counts_as_skipped(combined, device):
+    w, scaler, log = torch.ones(1, device=device, requires_grad=True), torch.amp.GradScaler(device, 4), []
+    opt = ours.Combined(ours.SGD([w]), clip_norm=9) if combined else ours.SGD([w], clip_norm=9)
+    for size in (torch.inf, 2, torch.inf, 3):
+        opt.zero_grad()
+        scaler.scale(w.sum() * size).backward()
+        scaler.step(opt), scaler.update()
+        log.append((opt.grad_norm, opt.skipped))
+    assert log == [(torch.inf, True), (2, False), (torch.inf, True), (3, False)]

@@ -151,3 +151,22 @@ def test_saved_int8_entries_may_be_put_straight_into_the_state_as_zero_does():
     other.state.update(zip(weights(other), copy.deepcopy(opt.state_dict())["state"].values(), strict=True))
     run(opt, other, steps=1)
     assert flat(weights(other)).tolist() == flat(weights(opt)).tolist()
+
+
+@pytest.mark.parametrize("live", [{"lr_in_momentum": True}, {"convention": "keras"}])
+def test_a_buffer_that_a_live_option_would_misread_is_refused(live):
+    run(theirs := torch.optim.SGD(parameters("cpu"), 0.01, 0.5), steps=1)
+    opt = twin(theirs, ours.SGD, momentum=0.5, **live)
+    with pytest.raises(ValueError, match=r"lr_in_momentum: .*momentum_buffer"):
+        opt.load_state_dict(theirs.state_dict())
+    run(opt, steps=1)
+    (other := twin(opt, ours.SGD)).load_state_dict(opt.state_dict())
+    assert bits(other) == bits(opt)
+
+
+@pytest.mark.parametrize("d", [0.0, 10**400, torch.zeros(())], ids=["0", "huge", "a tensor"])
+def test_a_saved_estimate_that_prodigy_cannot_step_with_is_refused(d):
+    run(opt := ours.Prodigy(parameters("cpu")), steps=1)
+    (saved := opt.state_dict())["param_groups"][0]["d"] = d
+    with pytest.raises(ValueError, match="'d'"):
+        opt.load_state_dict(saved)
