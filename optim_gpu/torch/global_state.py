@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import nullcontext
+from operator import is_
 from typing import Any
 
 import torch
@@ -23,15 +25,19 @@ class GlobalState:
         self.tensor: Tensor | None = None
         self._live: dict[str, Tensor] = {}  #: views of `tensor`
         self._shown: dict[str, Tensor] = {}
-        self._version = 0  #: of those
+        self._source: Tensor | None = None  #: what those are views of
+        self._version = 0  #: its version when it was shown
 
     def is_entered(self, first: Mapping[str, Any]) -> bool:
-        return len(self.unedited(first)) == len(self._shown)
+        return not self._was_written() and all(map(is_, map(first.get, self._shown), self._shown.values()))
 
     def unedited(self, first: Mapping[str, Any]) -> dict[str, Tensor]:
         """The live views of the values that the first group still has as they were shown."""
-        shown = self._shown.items()
-        return {name: self._live[name] for name, x in shown if x._version == self._version and first.get(name) is x}
+        shown = {} if self._was_written() else self._shown
+        return {name: self._live[name] for name, view in shown.items() if first.get(name) is view}
+
+    def _was_written(self) -> bool:
+        return self._source is not None and self._source._version != self._version
 
     def enter(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, device: int) -> None:
         """The tensor stays in its place if it can, for a CUDA graph that reads it."""
@@ -48,12 +54,12 @@ class GlobalState:
     def show(self, groups: Sequence[MutableMapping[str, Any]], live: bool) -> None:
         """Put the current values into the groups: copies that the caller may keep, or for a graph the `live` views."""
         if self.tensor is not None:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
                 source = self.tensor if live else self.tensor.clone()
                 shown = self._live if live else dict(zip(self._live, source.unbind(), strict=True))
             for group in groups:
                 group.update(shown)
-            self._shown, self._version = shown, source._version
+            self._shown, self._source, self._version = shown, source, source._version
 
     def restart(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
         for group in groups:
