@@ -13,19 +13,10 @@ from .harness.workloads import DENSE
 from .scenarios import ceiling
 from .scenarios.by_hand import CASES
 from .scenarios.contenders import BOUND, NUMPY, PLAIN, TEXTBOOK, UNBOUND
-from .targets import by_case, fastest_torch, targets
+from .targets import Target, by_case, fastest_torch, targets
 
 
 def markdown(results: Results, title: str, preface: str = "") -> str:
-    goals = [
-        (
-            target.what,
-            f"{'≤' if target.at_most else '≥'} {target.goal:g}",
-            _number(target.measured, ".3f" if target.goal < 1.1 else ".2f"),
-            "–" if math.isnan(target.measured) else "yes" if target.met else "**no**",
-        )
-        for target in targets(results)
-    ]
     host = [(name, _number(seconds * 1e6, ".1f")) for name, seconds in results.host_seconds.items()]
     first = [(name, _number(seconds * 1e3, ".0f")) for name, seconds in results.start_seconds.items()]
     steps = [
@@ -46,12 +37,26 @@ def markdown(results: Results, title: str, preface: str = "") -> str:
         *results.failures,
         table("Machine", ("item", "value"), results.facts.items()),
         preface,
-        table("Targets", ("ratio", "target", "measured", "met"), goals),
+        table_of_targets(results),
         table("Host time of Adam, launches included", ("call", "µs"), host),
         table("In a new process", ("work", "median ms"), first),
         table("Steps, in float32 unless named", columns, steps),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def table_of_targets(results: Results) -> str:
+    return table("Targets", ("ratio", "target", "measured", "met"), map(_cells, targets(results)))
+
+
+def _cells(target: Target) -> tuple[str, ...]:
+    goal = f"{'≤' if target.at_most else '≥'} {target.goal:g}"
+    if target.measured is None:
+        return target.what, goal, "no reference", "**no**"
+    if math.isnan(target.measured):
+        return target.what, goal, "–", "–"
+    measured = format(target.measured, ".3f" if target.goal < 1.1 else ".2f")
+    return target.what, goal, measured, "yes" if target.met else "**no**"
 
 
 def as_json(results: Results) -> str:

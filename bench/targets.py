@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .harness.measure import Results, Row
+from .harness.workloads import DENSE
 from .scenarios import (
     ceiling,
     checkpoints,
@@ -29,12 +30,14 @@ _OVER_TORCH_ON_CPU = {"RMSprop": 2.5, "Adadelta": 3.5, "Adamax": 2.5, "NAdam": 2
 
 class Target(NamedTuple):
     what: str
-    measured: float
+    measured: float | None  #: None if ours was timed without its reference
     goal: float
     at_most: bool = False
 
     @property
     def met(self) -> bool:
+        if self.measured is None:
+            return False
         return self.measured <= self.goal if self.at_most else self.measured >= self.goal
 
 
@@ -47,7 +50,7 @@ def targets(results: Results) -> list[Target]:
         if workload.startswith("sweep"):
             found += _sweep_targets(workload, rows)
         elif workload.startswith("references"):
-            found += _reference_targets(workload, rule, rows, results.on_gpu)
+            found += _reference_targets(workload, rule, rows)
         elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
         elif workload == "fitting":
@@ -86,6 +89,12 @@ def fastest_torch(rows: dict[str, Row]) -> Row | None:
     return min((rows[name] for name in TORCH if name in rows), key=lambda row: row.seconds, default=None)
 
 
+def _speed(what: str, ours: Row, reference: Row | None, goal: float) -> Target:
+    if reference is None:
+        return Target(f"{what}: speed over its reference", None, goal)
+    return Target(f"{what}: speed over {reference.contender}", reference.seconds / ours.seconds, goal)
+
+
 def _share(what: str, row: Row, goal: float) -> Target:
     return Target(f"{what}, {row.contender}: share of the copy bandwidth", row.share, goal)
 
@@ -101,12 +110,12 @@ def _cpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
 
     torch = fastest_torch(rows)
     if workload == "resnet50":
-        if torch:
-            yield speed(torch.contender, _OVER_TORCH_ON_CPU.get(rule, 1.15))
+        if rule not in drop_in.NOT_IN_TORCH:
+            yield _speed(f"{workload} {rule}", rows[UNBOUND], torch, _OVER_TORCH_ON_CPU.get(rule, 1.15))
         yield speed(ceiling.NAME, 0.95 if rule in ("SGD", "Adam") else 0.9)
         yield speed(TEXTBOOK, 1 if rule == "LAMB" else 1.8, NUMPY)
-    elif workload == "small" and rule == "Adam" and torch:
-        yield speed(torch.contender, 20)
+    elif workload == "small" and rule == "Adam":
+        yield _speed(f"{workload} {rule}", rows[UNBOUND], torch, 20)
     elif workload == "rows" and (sparse := sparse_rows.TALL + sparse_rows.TORCH) in rows:
         yield from (speed(sparse, 3, sparse_rows.TALL + promise) for promise in ("", sparse_rows.UNIQUE))
     elif workload.startswith("rows of"):
@@ -129,21 +138,21 @@ def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
         yield _share("gradients", rows[layouts.TRANSPOSED], 0.75)
     if workload == "many rows":
         yield _share("rows of 64", rows[sparse_rows.QUARTER + sparse_rows.UNIQUE], 0.75)
-    if (torch := fastest_torch(rows)) is None:
+    if workload not in DENSE or rule in drop_in.NOT_IN_TORCH:
         return
     goals = {BOUND: 20.0, UNBOUND: 2.0} if workload == "small" else {UNBOUND: _OVER_TORCH.get(rule, 0)}
     for ours, goal in goals.items():
         if goal:
-            what = f"{workload} {rule}{', bound' * (ours == BOUND)}: speed over {torch.contender}"
-            yield Target(what, torch.seconds / rows[ours].seconds, goal)
+            yield _speed(f"{workload} {rule}{', bound' * (ours == BOUND)}", rows[ours], fastest_torch(rows), goal)
 
 
-def _reference_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
-    eager = min((row.seconds for name, row in rows.items() if name.startswith(references.EAGER)), default=None)
-    goal = references.REFERENCES.get(rule, references.MUON).least_speed
-    for ours in (UNBOUND, drop_in.NAME) if eager and (rule == "Muon" or not on_gpu) else ():
-        if ours in rows and eager:
-            yield Target(f"{workload} {rule}, {ours}: speed over its eager reference", eager / rows[ours].seconds, goal)
+def _reference_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
+    reference = references.REFERENCES.get(rule, references.MUON)
+    eager = [row for name, row in rows.items() if name.startswith(references.EAGER)]
+    fastest = min(eager, key=lambda row: row.seconds, default=None)
+    for ours in (UNBOUND, drop_in.NAME):
+        if reference.eager and ours in rows:
+            yield _speed(f"{workload} {rule}, {ours}", rows[ours], fastest, reference.least_speed)
     if ceiling.NAME in rows:
         yield Target(
             f"{workload} {rule}: speed over {ceiling.NAME}", rows[ceiling.NAME].seconds / rows[UNBOUND].seconds, 0.9
@@ -151,10 +160,9 @@ def _reference_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: b
 
 
 def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
-    for torch in (whole_step.TORCH_PASSES, whole_step.TORCH_FOLDED):
-        if torch in rows and (on_gpu or workload == "resnet50"):
-            speed = rows[torch].seconds / rows[UNBOUND].seconds
-            yield Target(f"{workload} {whole_step.NAME}: speed over {torch}", speed, 1.4 if on_gpu else 1.6)
+    if on_gpu or workload == "resnet50":
+        for torch in (whole_step.TORCH_PASSES, whole_step.TORCH_FOLDED):
+            yield _speed(f"{workload} {whole_step.NAME}", rows[UNBOUND], rows.get(torch), 1.4 if on_gpu else 1.6)
 
 
 def _sweep_targets(workload: str, rows: dict[str, Row]) -> Iterator[Target]:

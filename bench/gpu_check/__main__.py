@@ -40,9 +40,12 @@ def run_part(part: int, machine: Machine, tiny: bool, folder: Path, start: float
         print(f"part {part}, {record.seconds:3.0f} s: {counts or 'starting'}", flush=True)
 
     save(0, [])
-    for number, stage in enumerate(PARTS[part]):
-        workers = 1 if tiny else max(min(stage.workers, os.cpu_count() or 1, machine.memory // _WORKER_MEMORY), 1)
-        run_stage(stage, tiny, workers, start + stage.end, partial(save, number))
+    try:
+        for number, stage in enumerate(PARTS[part]):
+            workers = 1 if tiny else max(min(stage.workers, os.cpu_count() or 1, machine.memory // _WORKER_MEMORY), 1)
+            run_stage(stage, tiny, workers, start + stage.end, partial(save, number))
+    finally:  # A borrowed machine's files may be lost, and its output is then all that is left.
+        print(f"\n{report.table_of_targets(summary.results_of([record]))}\n", flush=True)
     return record
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _SIMULATED = "the simulated device, which compiles the real kernels and checks results and memory accesses"
 _UNTIMED = "the simulated device, which checks each benchmark's results but gives no timings"
-_STAND_INS = "only stand-ins for them, on the simulated device"
+_OVER_GLOO = "only over gloo, on the simulated device"
 _NOWHERE = "no run is on record"
 
 
@@ -37,13 +37,19 @@ def _speed(of: str, pattern: str, without_card: str = _UNTIMED) -> CodePath:
 _FIRST_TESTS = [
     CodePath("every kernel family", label="kernel_family"),
     CodePath("CUDA graphs", "graph"),
-    CodePath("torch's CUDA tensors", "^tests/torch/", without_card=_STAND_INS),
+    CodePath("one-rank NCCL with FSDP2, offloading and a distributed checkpoint", "nccl", without_card=_OVER_GLOO),
+    CodePath("torch's CUDA tensors", "^tests/torch/"),
     CodePath("races, busy streams and the driver", label="card", without_card=_NOWHERE),
+]
+_LEAST_KNOWN_TIMINGS = [
+    _speed("int8 and bfloat16 state", "^formats (float32|.* state)$|^formats, large .* state$"),
+    _speed("the torch AdamW, also with int8 state, clipping and a graph", r"^torch \w+ AdamW"),
+    _speed("Muon and Adafactor", "^references.* (Muon|Adafactor)$"),
 ]
 _FIRST_TIMINGS = [
     _speed("the whole step", "^(large|resnet50) whole"),
     _speed("plain steps", "^(large|resnet50) "),
-    _speed("each format", "^formats"),
+    _speed("the other formats", "^formats"),
     _speed("transposed gradients and other layouts", "^(transposed|layouts) "),
     _speed("sparse rows", "^(many |repeated )?rows "),
     _speed("masks, rates for each element and moduli", "^fitting "),
@@ -63,8 +69,8 @@ _OTHER_TESTS = [
 ]
 _OTHER_TIMINGS = [
     _speed("GPT-2 and small arrays", "^(gpt2|small) "),
-    _speed("optim_gpu.torch", "^torch ", _NOWHERE),
-    _speed("Muon, Adafactor and the other rules beside their references", "^references"),
+    _speed("the rest of optim_gpu.torch", "^torch "),
+    _speed("the other rules beside their references", "^references"),
     _speed("bitsandbytes and torchao", "^peers", _NOWHERE),
     _speed("the host's work", "^(host|habits) "),
     _speed("start-up", "^start"),
@@ -74,7 +80,11 @@ _OTHER_TIMINGS = [
 
 #: A part's last stage ends early enough to stop its workers and write the report within 8 minutes.
 PARTS = {
-    1: [Stage(False, _FIRST_TESTS, 220, 90, workers=12), Stage(True, _FIRST_TIMINGS, 450, 60)],
+    1: [
+        Stage(False, _FIRST_TESTS, 200, 90, workers=12),
+        Stage(True, _LEAST_KNOWN_TIMINGS, 400, 90),
+        Stage(True, _FIRST_TIMINGS, 450, 60),
+    ],
     2: [Stage(False, _HUGE_TESTS, 120, 60), Stage(False, _OTHER_TESTS, 450, 240, workers=12)],
     3: [Stage(True, _OTHER_TIMINGS, 450, 150)],
 }

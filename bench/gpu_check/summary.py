@@ -13,19 +13,24 @@ _FAILURES_SHOWN = 20
 def markdown(latest: Record, records: list[Record]) -> str:
     """The report for `latest`'s device and source. Of a part that ran twice, the later run counts."""
     parts = _parts(latest, records)
-    results = Results({}, on_gpu=True, notes=list(dict.fromkeys(note for each in parts for note in each.notes)))
+    results = results_of(parts)
     for item in latest.facts:
         values = {f"part {each.part}": each.facts.get(item, "") for each in parts}
         listed = "; ".join(f"{part}: {value}" for part, value in values.items())
         results.facts[item] = latest.facts[item] if set(values.values()) == {latest.facts[item]} else listed
     for each in parts:
         results.facts[f"part {each.part}"] = f"began {each.began[:19]} UTC, and ran for {each.seconds:.0f} s"
-        for figures in each.figures:
-            results.rows += [Row(*row) for row in figures["rows"]]
-            results.host_seconds |= figures["host_seconds"]
-            results.start_seconds |= figures["start_seconds"]
     title = f"{'Trial of the ' * latest.tiny}GPU check on {latest.device}"
     return report.markdown(results, title, "\n\n".join(filter(None, [status(latest, records), _failures(parts)])))
+
+
+def results_of(parts: list[Record]) -> Results:
+    results = Results({}, on_gpu=True, notes=list(dict.fromkeys(note for each in parts for note in each.notes)))
+    for figures in (figures for each in parts for figures in each.figures):
+        results.rows += [Row(*row) for row in figures["rows"]]
+        results.host_seconds |= figures["host_seconds"]
+        results.start_seconds |= figures["start_seconds"]
+    return results
 
 
 def status(latest: Record, records: list[Record]) -> str:

@@ -83,7 +83,9 @@ class _Plugin:
         """A file that does not import shows only in its text whether it has GPU tests, and their markers."""
         if file.is_dir():
             return [path.name for path in self.stage.paths]
-        if not re.search(r"\b(xp|cupy|device|backend)\b[,)]|mark\.(gpu|card)", text := file.read_text("utf-8")):
+        if not re.search(
+            r"\b(xp|cupy|cuda|put|device|backend)\b[,)]|mark\.(gpu|card)", text := file.read_text("utf-8")
+        ):
             return []
         name, markers = file.relative_to(ROOT).as_posix(), ["", *re.findall(r"mark\.(\w+)", text)]
         found = {path_of(name, timed=False, labels=[marker]) for marker in markers}

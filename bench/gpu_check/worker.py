@@ -20,7 +20,7 @@ from .cases import work
 from .parts import Stage, path_of
 
 #: Between them, these rules have each kind of contender.
-_TINY_RULES = ("AdamW", "LAMB", "Adafactor", "Muon")
+_TINY_RULES = ("AdamW", "LAMB", "Adafactor", "Muon", "ASGD")
 
 
 def chosen_measurements(machine: Machine, tiny: bool) -> Iterator[Measurement]:

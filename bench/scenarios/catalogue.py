@@ -27,6 +27,7 @@ from . import (
     start,
     sweep,
     torch_habits,
+    torch_options,
     whole_step,
 )
 from .by_hand import CASES
@@ -74,6 +75,12 @@ def measurements(
             steps = partial(_checkpoint, every["resnet50"], Path(folder))
             compare(Comparison("checkpoint", "Adam", 8 * elements(every["resnet50"]), steps), machine, results)
 
+    def beside_its_reference(name: str, comparison: Comparison, machine: Machine, results: Results) -> None:
+        fewer = effort._replace(rounds=min(effort.rounds, 7))  # The references take seconds.
+        compare(comparison, machine, results, effort=fewer)
+        if library := references.missing_library(machine, comparison.rule):
+            results.notes.append(f"Left out: {name} beside its reference, which needs {library}.")
+
     if machine.on_gpu:
         yield Measurement("host time", host)
     if "start" in only:
@@ -86,8 +93,8 @@ def measurements(
         least = formats.FORMATS[layout.format].least_bytes * elements(every["resnet50"])
         yield timed(Comparison("layouts", "AdamW", least, partial(_layouts, name, every["resnet50"])), name)
     for comparison in _of_references(machine, every, others, tiny) if "references" in only else ():
-        fewer = effort._replace(rounds=min(effort.rounds, 7))  # The references take seconds.
-        yield Measurement(f"{comparison.workload} {comparison.rule}", partial(compare, comparison, effort=fewer))
+        name = f"{comparison.workload} {comparison.rule}"
+        yield Measurement(name, partial(beside_its_reference, name, comparison))
     if "checkpoint" in only:
         yield Measurement("checkpoint Adam", checkpoint)
 
@@ -109,6 +116,8 @@ def _comparisons(
         for rule in [rule for rule in rules if rule not in drop_in.NOT_IN_TORCH]:
             steps = partial(_drop_in, rule, every[name], sets)
             yield Comparison(f"torch {name}", rule, CASES[rule].least_bytes * elements(every[name]), steps)
+    if "torch" in only and "AdamW" in rules and machine.on_gpu:
+        yield from (_of_torch_option(variant, every["resnet50"]) for variant in torch_options.VARIANTS)
     if "transposed" in only:
         shapes = layouts.matrices(every["gpt2"]) * (12 if machine.on_gpu else 1)
         yield Comparison("transposed", "Adam", _ADAM_BYTES * elements(shapes), partial(_transposed, shapes))
@@ -127,6 +136,14 @@ def _comparisons(
             yield Comparison(name, rule, least, partial(_function, rule, changing))
     for growth in overheads.GROWTHS if "growth" in only and not machine.on_gpu else ():
         yield Comparison("growth", growth, 0, partial(_growth, growth, tiny))
+
+
+def _of_torch_option(variant: str, shapes: list[Shape]) -> Comparison:
+    def steps(machine: Machine) -> dict[str, Step]:
+        _need_torch(machine)
+        return torch_options.checked_contenders(machine, variant, *_arrays(machine, shapes, 2))
+
+    return Comparison("torch resnet50", variant, torch_options.VARIANTS[variant].least_bytes * elements(shapes), steps)
 
 
 def _of_references(

@@ -23,7 +23,7 @@ class Reference(NamedTuple):
     least_bytes: int
     eager: str = ""  #: its module and class
     optax: str = ""  #: its name there, which for Adafactor has a somewhat different formula
-    least_speed: float = 2.5  #: over the fastest eager form, on a CPU
+    least_speed: float = 2.5  #: over the fastest eager form
     elementwise: bool = False
     allowance: float = 1e-3  #: by which a step may differ from the eager one, as a share of its length
 
@@ -95,9 +95,17 @@ def _tensors(machine: Machine, rule: str, shapes: list[Shape]) -> list[Any]:
     return tensors
 
 
+def missing_library(machine: Machine, rule: str) -> str:
+    """What the machine lacks for the rule's eager reference, if it has one."""
+    module = REFERENCES.get(rule, MUON).eager.partition(":")[0]
+    if module and not machine.torch:
+        return "torch on this device"
+    return module.partition(".")[0] if module and not optional(module) else ""
+
+
 def _in_torch(machine: Machine, rule: str, reference: Reference) -> dict[str, Callable[[list[Any]], Any]]:
     module, _, name = reference.eager.partition(":")
-    if not (machine.torch and module and optional(module)):
+    if not module or missing_library(machine, rule):
         return {}
     make = getattr(optional(module), name)
     if rule == "Muon":

@@ -112,15 +112,14 @@ def test_no_measurement_hides_another(run):
         **{f"torch habits {name}": "skipped" for name in torch_habits.HABITS},
         "host time": "failed",
         "start": "failed",
-        "torch resnet50 AdamW": "skipped",
-        "torch small AdamW": "skipped",
         "peers, large bitsandbytes": "skipped",
         "peers, large torchao": "skipped",
-        "references, gpt2 Adafactor": "passed",
-        "references, gpt2 Muon": "passed",
+        "references, gpt2 ASGD": "skipped",
         "checkpoint Adam": "passed",
         "sweep large Adam": "passed",
         "sweep resnet50 Adam": "passed",
     }
-    assert found["torch small AdamW"].detail == "needs torch on this device"
+    assert found["peers, large torchao"].detail == "needs torch on this device"
+    assert found["references, gpt2 ASGD"].detail == "beside its reference, which needs torch on this device"
+    assert found["references, gpt2 ASGD"].figures["rows"]
     assert found["sweep large Adam"].figures["rows"]

@@ -14,7 +14,7 @@ from bench.gpu_check.worker import chosen_measurements
 from bench.harness.machine import ROOT, Machine, source_hash
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-GRAPHS, FORMATS, SECOND_GPU, START = "CUDA graphs", "speed of each format", "a second GPU", "speed of start-up"
+GRAPHS, FORMATS, SECOND_GPU, START = "CUDA graphs", "speed of the other formats", "a second GPU", "speed of start-up"
 
 
 def record(part, source, outcomes, day=1, tiny=False, simulated=False):
@@ -97,6 +97,37 @@ def test_only_a_full_run_on_a_real_gpu_reaches_the_readme():
 def test_each_measurement_has_a_path_and_each_timed_path_a_measurement(tiny):
     found = {path_of(each.name, timed=True) for each in chosen_measurements(Machine(None, None, "GPU", 2**36), tiny)}
     assert found == {path for stages in PARTS.values() for stage in stages if stage.timed for path in stage.paths}
+
+
+def test_the_least_known_is_timed_first():
+    first = next(stage for stage in PARTS[1] if stage.timed)
+    names = [each.name for each in chosen_measurements(Machine(None, None, "GPU", 2**36), tiny=False)]
+    assert {name for name in names if path_of(name, timed=True) in first.paths} >= {
+        "formats float32",
+        "formats compensated, int8 state",
+        "formats, large stochastic, bfloat16 state",
+        *(f"torch resnet50 AdamW{more}" for more in ("", ", int8 state", ", clipped", ", in a graph")),
+        "references, gpt2 Muon",
+        "references, resnet50 Adafactor",
+    }
+    assert path_of("large Adam", timed=True) not in first.paths
+
+
+def test_an_interrupted_part_prints_its_targets_and_none_is_met_without_its_reference(tmp_path, monkeypatch, capsys):
+    seconds = {("Muon", "optim_gpu"): 1, ("Muon", "eager reference"): 2, ("Adafactor", "optim_gpu"): 1}
+    rows = [["references, gpt2", *names, each, 0, 1, 1, 1] for names, each in seconds.items()]
+
+    def run_stage(stage, tiny, workers, deadline, save):
+        save([Outcome("case", [FORMATS], "passed", "", {"rows": rows, "host_seconds": {}, "start_seconds": {}})])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(check, "run_stage", run_stage)
+    monkeypatch.setattr(Machine, "facts", lambda _: {"device": "Some GPU", "source hash": "aaa"})
+    with pytest.raises(KeyboardInterrupt):
+        check.run_part(1, Machine(None, None, "Some GPU", 2**36), False, tmp_path, 0)
+    printed = capsys.readouterr().out
+    assert row(printed, "references, gpt2 Muon.* eager reference") == ["≥ 1", "2.000", "yes"]
+    assert row(printed, "references, gpt2 Adafactor.* its reference") == ["≥ 3", "no reference", "**no**"]
 
 
 def test_each_part_ends_within_8_minutes():
