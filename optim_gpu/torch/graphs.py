@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..backends.base import USED
+from ..options.checks import NUMBER_TYPES
+from .counts import CountCopies
+from .tensors import numpy_dtype
 
 
 class CountTables(NamedTuple):
@@ -17,6 +22,19 @@ class CountTables(NamedTuple):
     params: list[int]  #: their ids
     counts: Tensor  #: also says which state a step has used
     places: Tensor  #: the addresses of each count and its copy
+
+    def place(self, entries: Sequence[Mapping[str, Any]], copies: CountCopies) -> list[Tensor]:
+        """Write the addresses for the parameters' entries, and return the copies among them."""
+        places, placed = np.zeros(self.places.shape, np.int64), []
+        for at, entry in enumerate(entries):
+            counts = [entry["step"]] if "step" in entry else []
+            if counts and (copy := copies.kept_beside(counts[0])) is not None:
+                counts.append(copy)
+                placed.append(copy)
+            for column, tensor in enumerate(counts):
+                places[at, column] = 1 + NUMBER_TYPES.index(numpy_dtype(tensor.dtype)), tensor.data_ptr()
+        self.places.copy_(torch.from_numpy(places), non_blocking=True)
+        return placed
 
 
 class _Captured(NamedTuple):
@@ -46,6 +64,15 @@ class Graphs:
         """A new engine shares a graph's, so that each sees the other's steps."""
         tables = (each.tables for each in self._by_program.values())
         return next((each for each in tables if each.params == params and each.counts.get_device() == device), None)
+
+    def place_counts(self, state: Mapping[Tensor, Any], copies: CountCopies) -> None:
+        """Have replays keep up new copies of their counts, also while no engine shares their tables."""
+        by_id = {id(param): entry for param, entry in state.items()}
+        for each in self._by_program.values():
+            entries = [by_id.get(param, {}) for param in each.tables.params]
+            counts = [entry["step"] for entry in entries if "step" in entry]
+            if [*map(id, counts)] == [id(ref()) for ref in each.state]:
+                each.tables.place(entries, copies)
 
     def restart(self, params: Collection[int]) -> None:
         """Make the next replay the first step of the parameters with these ids."""

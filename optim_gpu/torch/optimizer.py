@@ -303,6 +303,8 @@ class FusedOptimizer(OptionHolder):
         copies.note_groups(saved["param_groups"])
         saved["state"] = saving.exported(self._rule, saved["state"], infos, self._records, self._begun_by_a_step)
         # A graph's replays must keep the new copies up too, and no step may come before them.
+        if copies.has_new:
+            self._records.graphs.place_counts(self.state, copies)
         if copies.has_new and self._engines:
             self._engines.place_counts([info.param for info in infos], self.state)
         copies.has_new = False

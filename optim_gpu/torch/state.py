@@ -18,7 +18,6 @@ from ..engine.storage import needed_names
 from ..formats.compensated import Compensated
 from ..formats.convert import decoded
 from ..formats.table import stored_as
-from ..options.checks import NUMBER_TYPES
 from ..plan.settings import Settings
 from ..rule import AVERAGE, REMAINDER, SCALES
 from . import shards, tensors
@@ -78,16 +77,7 @@ class TensorStore(StateStore):
 
     def place_counts(self) -> None:
         """Tell the steps where each count lies, and the copy of it that a `state_dict` holds."""
-        places, self.count_copies = np.zeros(self._tables.places.shape, np.int64), []
-        for at, each in enumerate(self._infos):
-            counts = [each.entry["step"]] if "step" in each.entry else []
-            copy = self._records.count_copies.kept_beside(counts[0]) if counts else None
-            if copy is not None:
-                counts.append(copy)
-                self.count_copies.append(copy)
-            for column, tensor in enumerate(counts):
-                places[at, column] = 1 + NUMBER_TYPES.index(numpy_dtype(tensor.dtype)), tensor.data_ptr()
-        self._tables.places.copy_(torch.from_numpy(places), non_blocking=True)
+        self.count_copies = self._tables.place([each.entry for each in self._infos], self._records.count_copies)
 
     def keep_for_a_graph(self, program: object) -> None:
         counts = [each.entry["step"] for each in self._infos if "step" in each.entry]

@@ -48,6 +48,8 @@ def swapping_weights(model: Any, zero: Any) -> Iterator[None]:
     """A block that writes other values into the weights. No copy of the old ones is used after it."""
     if model is not None:
         _reshard(model)
+        if torch.cuda.is_initialized() and any(shards.local(param).is_pinned() for param in model.parameters()):
+            torch.cuda.synchronize()  # FSDP may still be uploading offloaded weights.
     yield
     if zero is not None:
         zero._sync_params()

@@ -204,6 +204,21 @@ def test_fsdp_and_its_checkpoint(name, options, mesh):
     assert_trained_like_one_process(model, name, options, 4)
 
 
+@pytest.mark.parametrize("full", [False, True])
+def test_shards_resume_from_a_load_in_place_or_into_whole_tensors(full, mesh):
+    def made():
+        fully_shard(model := network(), mesh=mesh)
+        return model, ours.AdamW(model.parameters(), **OPTIONS[0][1])
+
+    train(*(first := made()), range(3))
+    dcp.save(_both(*first), checkpoint_id=(folder := f"{FOLDER}/full {full}"))
+    dcp.load(saved := _both(*(second := made()), full_state_dict=full), checkpoint_id=folder)
+    if full:
+        set_state_dict(*second, **saved, options=StateDictOptions(full_state_dict=True))
+    train(*second, [3])
+    assert_trained_like_one_process(second[0], *OPTIONS[0], 4)
+
+
 def test_one_shards_overflow_skips_the_step_on_all(mesh):
     w = distribute_tensor(torch.ones(8), mesh, [Shard(0)] * mesh.ndim)
     w.grad = torch.ones_like(w)

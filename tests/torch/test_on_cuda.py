@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("cuda")
 
 @pytest.fixture
 def mesh():
+    torch.cuda.init()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield dist.device_mesh.init_device_mesh("cuda", (1,))
     dist.destroy_process_group()
@@ -39,6 +40,24 @@ def test_fsdp_with_offloaded_weights_keeps_the_state_beside_them(mesh):
         assert all(each.is_cpu for each in tensors)
         found.append(flat(tensors))
     assert found[0] == pytest.approx(found[1], rel=1e-5)
+
+
+def test_offloaded_weights_are_swapped_only_after_their_upload(mesh):
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    torch.nn.init.zeros_((model := torch.nn.Linear(1, 1, bias=False)).weight)
+    fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy())
+    opt, x = ours.SGD(model.parameters(), 1, ema_decay=0.5), torch.ones(1, device="cuda")
+    for _ in range(2):
+        model(x).backward()
+        opt.step()
+        opt.zero_grad()
+    with torch.no_grad():
+        outputs = [model(x)]
+        with opt.averaged(model):
+            outputs.append(model(x))
+        outputs.append(model(x))
+    assert flat(outputs).tolist() == [-2, -1.5, -2]
 
 
 def test_a_step_leaves_cupy_on_the_callers_stream(cupy):
@@ -105,6 +124,15 @@ def test_a_state_dict_from_before_a_capture_follows_the_replays():
     saved = opt.state_dict()
     captured(opt).replay()
     assert saved["state"][0]["step"] == 2
+
+
+def test_a_state_dict_from_after_a_reset_follows_the_replays():
+    opt, _ = stepped(ours.AdamW)
+    graph = captured(opt)
+    opt.reset()
+    saved = opt.state_dict()
+    graph.replay()
+    assert saved["state"][0]["step"] == 1
 
 
 @pytest.mark.parametrize("eager_between", [False, True])
