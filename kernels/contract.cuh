@@ -37,12 +37,13 @@ INLINE constexpr bool writes_state() {
   else return !takes_state<V, k>() && writes_state<V, k + 1>();
 }
 
-// Never run. It has the compiler look at each of the rule's methods.
-template <class V, class... Scalars>
-INLINE void check_contract(Task<V>& task, const typename V::Options& options, Scalars&... scalars) {
+// Calls each of the rule's methods on the values in x, and leaves their results there.
+template <class V, class Values, class... Scalars>
+INLINE void try_methods(Task<V>& task, const typename V::Options& options, Values& x, Scalars&... scalars) {
+  using T = typename V::T;
   if constexpr (V::kScalars + sizeof...(Scalars) < V::kAverage + V::kGlobals) {
-    double scalar = 0;
-    check_contract(task, options, scalars..., scalar);
+    double scalar = 0.5;
+    try_methods(task, options, x, scalars..., scalar);
   } else {
     Step<V>& step = task.step;
     static_assert(sizeof step.rule <= kRuleBytes, "a rule's fields may take 256 bytes");
@@ -51,19 +52,48 @@ INLINE void check_contract(Task<V>& task, const typename V::Options& options, Sc
     static_assert(writes_state<V>(), "operator() must take each state as T&, or its new value is lost");
     static_assert(!V::kTrial || adapts<typename V::Rule>(0),
                   "trial needs adapt(double weights_norm, double step_norm)");
-    typename V::T x[V::kAverage + 1][1] = {};
-    step.prepare(options, Tick{}, scalars...);
-    if constexpr (takes_state<V, -1>()) step.call_rule(x[kGrad][0], x, 0);
-    if constexpr (V::kTerms && (!V::kTrial || adapts<typename V::Rule>(0))) task.adapt(nullptr, options, nullptr);
-    if constexpr (V::kTerms && !V::kTrial)
-      static_assert(kIs<decltype(step.call_terms(x, 0)), Terms<typename V::T, V::kTerms>>,
+    T &grad = x[kGrad][0], &result = x[V::kAverage][0];
+    step.prepare(options, Tick{0.5, 2, false, false, 1, 2, 16, 4, 4}, scalars...);
+    if constexpr (kHasMargins<V>) result += step.rule.margin_term(grad);
+    if constexpr (V::kRowStates != 0) update_margin<V::kRowStates>(step, grad, x);
+    if constexpr (V::kColumnStates != 0) update_margin<V::kColumnStates>(step, grad, x);
+    if constexpr (V::kTerms && !V::kTrial) {
+      static_assert(kIs<decltype(step.call_terms(x, 0)), Terms<T, V::kTerms>>,
                     "terms() must return Terms<T, count>, with the count of its Sums");
-    if constexpr (V::kFollows) call_with<V::kArguments>([&](auto&... all) { step.rule.follow(x[0][0], all...); }, x, 0);
-    if constexpr (V::kStage != kWholeStep) step.rule.finish(x[kUpdate][0]);
-    if constexpr (kHasMargins<V>) step.rule.margin_term(x[kGrad][0]);
-    if constexpr (V::kRowStates != 0) update_margin<V::kRowStates>(step, x[kGrad][0], x);
-    if constexpr (V::kColumnStates != 0) update_margin<V::kColumnStates>(step, x[kGrad][0], x);
+      if constexpr (kIs<decltype(step.call_terms(x, 0)), Terms<T, V::kTerms>>)
+        for (const T term : step.call_terms(x, 0).term) result += term;
+    }
+    if constexpr (V::kTerms && (!V::kTrial || adapts<typename V::Rule>(0))) {
+      Squares sums[V::kTerms];
+      double globals[V::kGlobals + 1] = {};
+      for (Squares& sum : sums) sum = {0, 1, 0};
+      for (double& before : task.extras.globals) before = 0.5;
+      task.extras.stepped = true;
+      task.adapt(sums, options, globals);
+      for (const double after : globals) result += after;
+    }
+    if constexpr (takes_state<V, -1>()) result += step.call_rule(grad, x, 0);
+    if constexpr (V::kFollows)
+      call_with<V::kArguments>([&](auto&... state) { step.rule.follow(T(grad), state...); }, x, 0);
+    if constexpr (V::kStage != kWholeStep) result += step.rule.finish(x[kUpdate][0]);
   }
+}
+
+// Whether the rule's results are the same if its fields are zeros before prepare(), and if they are NaN.
+template <class V>
+INLINE bool sets_its_fields(const typename V::Options& options) {
+  typename V::T x[2][V::kAverage + 1][1];
+  for (int run = 0; run < 2; ++run) {
+    Task<V> task = {};
+    char* fields = reinterpret_cast<char*>(&task.step.rule);
+    if (__is_trivial(typename V::Rule))  // Otherwise its fields may have initialisers.
+      for (unsigned byte = 0; byte < sizeof task.step.rule; ++byte) fields[byte] = -run;
+    for (int k = 0; k <= V::kAverage; ++k) x[run][k][0] = 0.5 + 0.03125 * k;
+    try_methods(task, options, x[run]);
+  }
+  for (int k = 0; k <= V::kAverage; ++k)
+    if (x[0][k][0] == x[0][k][0] && x[0][k][0] != x[1][k][0]) return false;
+  return true;
 }
 
 }  // namespace og

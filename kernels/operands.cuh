@@ -11,6 +11,7 @@
 //     is_halved(k)     whether it has one real number for each complex weight, under kModulus
 //     companion(k)     the row of its format's second array, or k if there is none
 //   kRead, kWritten    a bit for each row that the apply pass reads, and writes
+//   kCopies            the same for the states that start as the weights
 //   kArguments, kSummed   the same for the states that operator() takes, and for what terms() takes after the gradient
 //   kRowStates, kColumnStates   the same for the states in matrices.cuh. With kRowMean, row kMeanOf has a mean too
 //   kUsed              the bits that a step sets in Count::used
@@ -21,7 +22,7 @@
 //                      Drivers walk it like any other. It is -1 where nothing needs noise
 //   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/dtypes.py
 //   kScaled            whether some format has scales, so that kPerScale elements are stepped together
-//   kReadsWeights, kSetsWeights, kFollows, kOwnsDecay, kTrial, kHasMatrices   as the rule declares them
+//   kReadsWeights, kSetsWeights, kFollows, kOwnsDecay, kStopsAtBounds, kTrial, kHasMatrices   as the rule declares them
 //   kTerms, kNorms, kOverAll   how many sums the rule has; whether they are norms; and whether of all arrays together
 //   kGlobals           the number of the rule's states that the whole optimizer shares
 //   kStage             which part of a step the apply pass takes
@@ -36,7 +37,8 @@ namespace og {
 enum Operand { kGrad, kParam, kUpdate, kState };  // the first rows of every table
 enum Addressing { kDense, kStrided, kRows };
 // A rule's transform comes between two passes. The first leaves the rule's step in kUpdate, and the second subtracts it.
-enum Part { kWholeStep, kBeforeTransform, kAfterTransform };
+// A step on some rows leaves the averages to a pass that is kFollowing, since those advance for all rows.
+enum Part { kWholeStep, kBeforeTransform, kAfterTransform, kFollowing };
 
 template <int k, class First, class... Rest>
 struct Nth : Nth<k - 1, Rest...> {};
@@ -50,6 +52,10 @@ using PlainType = typename V::template Format<k>::Type;
 // The real numbers that are stepped as one.
 template <class V>
 constexpr int kParts = V::kModulus ? 2 : 1;
+
+// The copies of the weights that only the rule's sums read. The apply pass writes them only while they are taken anew.
+template <class V>
+constexpr unsigned kUnreadCopies = V::kCopies & V::kWritten & ~V::kRead;
 
 // The bytes that go with each of the weights' real numbers. It is 0 for what has no element for each weight, so that
 // a driver leaves its address as it is.
@@ -117,9 +123,15 @@ struct Operands {
 
   template <int k>
   INLINE void store_one(const Values& x, const unsigned* hashes) const {
-    if constexpr (!(V::has(k) && V::kWritten >> k & 1)) return;
+    if constexpr (!(V::has(k) && (V::kWritten & ~kUnreadCopies<V>) >> k & 1)) return;
     else if constexpr (V::kModulus) store_in_halves<k>(x[k]);
     else V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
+  }
+
+  template <int k = kState>
+  INLINE void store_unread_copies(const typename V::T (&weights)[N]) const {
+    if constexpr (kUnreadCopies<V> >> k & 1) store<PlainType<V, k>, Access>(at[k], weights);
+    if constexpr (k < V::kAverage) store_unread_copies<k + 1>(weights);
   }
 
   // A halved operand fills one access, and the others two. Complex numbers have only the plain format.

@@ -30,12 +30,14 @@ INLINE void prepare_step(Step<V>& step, const typename V::Options& options, Tick
     char* at = reinterpret_cast<char*>(address[k * pitch]);
     double value = is_single ? read_unaligned<float>(at) : is_double ? read_unaligned<double>(at) : 0;
     prepare_step(step, options, tick, address, pitch, globals, scalars..., value);
-    if (is_single && !step.skipped) write_unaligned<float>(at, value);
-    if (is_double && !step.skipped) write_unaligned<double>(at, value);
+    if (step.skipped || V::kStage == kFollowing) return;
+    if (is_single) write_unaligned<float>(at, value);
+    if (is_double) write_unaligned<double>(at, value);
   }
 }
 
-// `addresses` has a row for each operand.
+// `addresses` has a row for each operand. A kFollowing task is prepared before its array's other one, and leaves the
+// count and the scalars to that.
 template <class V>
 INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* groups, const Header& header,
                     Task<V>& out) {
@@ -63,7 +65,9 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     tick.step = double(count.steps + 1);
     tick.first = !(count.used & Count::kRuleState);
     tick.first_average = !(count.used & Count::kAverage);
-    if (!skipped) count = {count.steps + 1, count.used | V::kUsed};
+    task.step.unmoved = !(count.used & Count::kMoved);
+    if (!skipped) count.used |= V::kUsed;
+    if (!skipped && V::kStage != kFollowing) count = {count.steps + 1, count.used | (tick.lr != 0) * Count::kMoved};
     if (places) places->steps.write_count(count.steps), places->copy.write_count(count.steps);
   } else {
     tick.step = group.step.read();

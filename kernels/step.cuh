@@ -47,6 +47,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   typename V::Rule rule;
   T factor, second_factor, clip_value, low, high;  // if conditioned
   T ema_take;                                      // if there is an average
+  T unmoved;  // 1 until a step could move the weights, and so long their copies are taken anew
   bool skipped;
 
   template <class... Scalars>
@@ -123,7 +124,8 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
                          const Margins& margins = {}) const {
     const Operands<V, N, Access> operands = {at, count};
     Values<N> x;
-    take_in<V::kSummed>(operands, x);
+    take_in<V::kSummed | (V::kSummed & V::kCopies ? 1u << kParam : 0)>(operands, x);
+    take_copies<V::kSummed>(x);
     margins.fill(x);
     if constexpr (V::kTrial) {
       T rate[N];
@@ -137,18 +139,29 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   template <int N, class Access, class Margins>
   INLINE void advance(Operands<V, N, Access> operands, const Margins& margins) const {
     Values<N> x;
-    if constexpr (V::kStage == kAfterTransform) operands.template load_all<V::kRead>(x);
+    if constexpr (V::kStage == kAfterTransform || V::kStage == kFollowing) operands.template load_all<V::kRead>(x);
     else take_in<V::kRead>(operands, x);
+    take_copies<V::kRead>(x);
+    if constexpr (kUnreadCopies<V> != 0)
+      if (unmoved) operands.store_unread_copies(x[kParam]);
     margins.fill(x);
-    if constexpr (V::kStage != kBeforeTransform) move_weights(operands, x);
+    if constexpr (V::kStage == kFollowing) for (int n = 0; n < N / kParts<V>; ++n) follow_weight(x, n);
+    else if constexpr (V::kStage != kBeforeTransform) move_weights(operands, x);
     else for (int i = 0; i < N; ++i) x[kUpdate][i] = call_rule(x[kGrad][i], x, i);
     operands.store_all(x, Noise{this->noise.key});
+  }
+
+  // For the copies among the rows that have a bit in kLoaded.
+  template <unsigned kLoaded, int N>
+  INLINE void take_copies(Values<N>& x) const {
+    UNROLL for (int k = kState; k <= kAverage; ++k)
+      for (int i = 0; (V::kCopies & kLoaded) >> k & 1 && i < N; ++i) x[k][i] = unmoved ? x[kParam][i] : x[k][i];
   }
 
   template <int N, class Access>
   INLINE void move_weights(Operands<V, N, Access> operands, Values<N>& x) const {
     constexpr int kNumbers = N / kParts<V>;
-    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate], (&average)[N] = x[kAverage];
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], (&update)[N] = x[kUpdate];
     T rate[kNumbers], lows[kNumbers], highs[kNumbers];
     decay_weights(operands, param, rate);
     find_bounds<V::kLow, true, Access>(operands.at, low, lows);
@@ -161,6 +174,8 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       } else if constexpr (V::kStage == kAfterTransform) {
         update[n] = rule.finish(update[n]);
       } else {
+        if constexpr (V::kConditioned && V::kStopsAtBounds)
+          grad[n] = (grad[n] > 0 && param[n] <= lows[n]) || (grad[n] < 0 && param[n] >= highs[n]) ? 0 : grad[n];
         update[n] = call_rule(grad[n], x, n);
       }
       for (int i = first; i <= last; ++i) {
@@ -171,12 +186,19 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       }
       if constexpr (V::kConditioned && V::kModulus) clamp_modulus(param[first], param[last], lows[n], highs[n]);
       else if constexpr (V::kConditioned) param[n] = clamp(param[n], lows[n], highs[n]);
-      if constexpr (V::kFollows)
-        call_with<V::kArguments>([&](auto&... state) OG_INLINED { rule.follow(T(param[n]), state...); }, x, n);
-      // As floats, d and 1 - d do not add up to 1, so d·e + (1 - d)·p would drift away from steady weights.
-      for (int i = first; V::has(kAverage) && i <= last; ++i)
-        average[i] = ema_take == 1 ? param[i] : fma(ema_take, param[i] - average[i], average[i]);
+      follow_weight(x, n);
     }
+  }
+
+  // Advances the averages of the weight with the number n.
+  template <int N>
+  INLINE void follow_weight(Values<N>& x, int n) const {
+    T(&param)[N] = x[kParam], (&average)[N] = x[kAverage];
+    if constexpr (V::kFollows && V::kAddressing != kRows)
+      call_with<V::kArguments>([&](auto&... state) OG_INLINED { rule.follow(T(param[n]), state...); }, x, n);
+    // As floats, d and 1 - d do not add up to 1, so d·e + (1 - d)·p would drift away from steady weights.
+    for (int i = n * kParts<V>; V::has(kAverage) && i < (n + 1) * kParts<V>; ++i)
+      average[i] = ema_take == 1 ? param[i] : fma(ema_take, param[i] - average[i], average[i]);
   }
 
   // From the array in row k, or else all the same.

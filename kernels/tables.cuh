@@ -47,7 +47,7 @@ struct Group {
 };
 
 struct Count {
-  enum : int64 { kRuleState = 1, kAverage = 2 };
+  enum : int64 { kRuleState = 1, kAverage = 2, kMoved = 4 };  // as in optim_gpu/backends/base.py
   int64 steps, used;
 };
 

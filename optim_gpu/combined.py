@@ -27,6 +27,7 @@ from .options.table import Key, Schedule
 from .rules import SGD
 from .saving import combined, file
 from .scaler import LossScaler
+from .signals import Uninterrupted
 
 _OWN_OPTIONS = ("clip_norm", "skip_nonfinite", "grad_scale")
 
@@ -148,7 +149,7 @@ class Combined:
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step, with gradients as for `Optimizer.step`: by name, in all the parameters' order, or bound."""
-        with self._lock:
+        with self._lock, Uninterrupted():
             self._keys()
             engines, lead, divided = self._engines, engine_of(self._lead), self._divided(grads)
             if lead.backend.capturing() and (

@@ -155,7 +155,8 @@ class Optimizer:
         new
             The array that is stepped from now on.
         rows
-            For each row of `new`, the old row whose state it takes, or -1 for starting state. Rows may repeat.
+            For each row of `new`, the old row whose state it takes, or -1 for starting state. Rows may repeat,
+            and a boolean mask keeps its rows.
             Without `rows`, the state is kept if the shape is the same, and starts afresh otherwise.
         grad
             The new gradient buffer, if the optimizer has bound gradients.
@@ -200,7 +201,8 @@ class Optimizer:
             if name not in made:
                 raise ValueError(f"name: expected one of {made}, found {shown(name)}; {when_made(name)}")
         with self._state.lock:
-            return self._state.full_precision(at, self._engine.params.arrays.owners[at], name)
+            weights = self._engine.params.arrays.owners[at]
+            return self._state.full_precision(at, weights, name, with_remainder=not self._engine.averaging)
 
     def config(self) -> dict[str, Any]:
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.

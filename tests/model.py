@@ -54,7 +54,7 @@ class Model:
 
     def __init__(self, case, param):
         self.rule, self.options = case.rule, _Zeros({"lr_mult": 1} | DEFAULTS[case.rule] | case.options)
-        self.param, self.state, self.t = reals(param), {}, 0
+        self.param, self.state, self.t, self.last_lr = reals(param), {}, 0, None
 
     def step(self, grad, norm=None, **changes):
         """`norm` is that of all gradients, if there are others, and `rates` an array as lr_mult. Returns the step."""
@@ -75,6 +75,8 @@ class Model:
             g = g + o["weight_decay"] * self.param
         update = getattr(self, self.rule.lower())(g, lr, o) * o.get("rates", 1)
         self.param = np.clip(self.param - update, *(o["bounds"] or (-np.inf, np.inf)))
+        if "kept" in o:
+            self.param[o["kept"]] = self.undecayed[o["kept"]]
         if self.rule == "ASGD":
             self.average("ax", self.param, 1 - self.state.get("mu", 1))
             self.keep("mu", 1 / max(1, self.t - o["t0"]))
@@ -83,15 +85,13 @@ class Model:
         return update
 
     def step_rows(self, indices, values, norm=None):
-        """A dense step, of which only the selected rows are kept."""
+        """A dense step, of which only the selected rows are kept. The averages follow all rows."""
         grad, touched = np.zeros_like(self.param), np.isin(np.arange(len(self.param)), indices)
         np.add.at(grad, indices, reals(values))
-        param, state = self.param, dict(self.state)
-        self.step(grad, norm)
-        self.param[~touched] = param[~touched]
-        starts = dict.fromkeys(("ema", "ax", "z"), param)
-        starts |= dict.fromkeys(("square_avg", "sum", "accumulator"), self.options["initial_accumulator_value"])
-        for name, values in [(name, x) for name, x in self.state.items() if np.ndim(x)]:
+        state = dict(self.state)
+        self.step(grad, norm, kept=~touched)
+        starts = dict.fromkeys(("square_avg", "sum", "accumulator"), self.options["initial_accumulator_value"])
+        for name, values in [(name, x) for name, x in self.state.items() if np.ndim(x) and name not in ("ema", "ax")]:
             values[~touched] = np.broadcast_to(state.get(name, starts.get(name, 0)), values.shape)[~touched]
 
     def keep(self, name, value):
@@ -174,6 +174,8 @@ class Model:
         return lr * u * (norms[0] / norms[1] if all(norms) else 1)
 
     def rprop(self, g, lr, o):
+        low, high = o["bounds"] or (-np.inf, np.inf)
+        g = np.where(np.where(g > 0, self.param <= low, self.param >= high), 0, g)
         turn, size = np.sign(g) * np.sign(self.state.get("prev", 0)), self.state.get("step_size", 0)
         factor = np.select([turn < 0, turn > 0], o["etas"], 1)
         size = self.keep("step_size", np.clip(np.where(size == 0, lr, size) * factor, *o["step_sizes"]))
@@ -239,11 +241,16 @@ class Model:
         return lr * (m / c1 + o["alpha"] * alpha * s) / (np.sqrt(v / c2) + o["eps"])
 
     def ftrl(self, g, lr, o):
+        """The paper's, with σ from the last rate. z is put in line with a weight that something else has moved."""
         n, k = self.state.get("accumulator", o["initial_accumulator_value"]), -o["lr_power"]
-        after = self.keep("accumulator", n + g**2) ** k
-        change = g + 2 * o["l2_shrinkage"] * self.param - (after - n**k) * self.param / lr
-        z = self.keep("linear", self.state.get("linear", 0) + change)
-        return self.param - (np.clip(z, -o["l1"], o["l1"]) - z) / ((after + o["beta"]) / lr + 2 * o["l2"])
+        before = (n**k + o["beta"]) / (lr if o["retroactive_lr"] else self.last_lr or lr) + 2 * o["l2"]
+        after = (self.keep("accumulator", n + g**2) ** k + o["beta"]) / lr + 2 * o["l2"]
+        z, self.last_lr = self.state.get("linear", 0), lr
+        if not o["retroactive_lr"]:
+            fitting = np.where(self.param == 0, np.clip(z, -o["l1"], o["l1"]), -o["l1"] * np.sign(self.param))
+            z = fitting - before * self.param
+        z = self.keep("linear", z + g + 2 * o["l2_shrinkage"] * self.param - (after - before) * self.param)
+        return self.param - (np.clip(z, -o["l1"], o["l1"]) - z) / after
 
     def rowwiseadagrad(self, g, lr, o):
         mean = (g**2).mean(tuple(range(1, g.ndim)), keepdims=True)

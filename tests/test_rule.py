@@ -86,14 +86,85 @@ def test_a_compile_error_points_at_the_users_line(compiled, where, tmp_path):
         (TEMPLATE % "grad", {"states": ["m"]}, "a T& for each state"),
         (TEMPLATE % "grad", {"trial": True}, "trial needs adapt"),
         ((TEMPLATE % "grad").replace("T lr;", "T lr, large[99];"), {}, "256 bytes"),
+        (
+            (TEMPLATE % "lr * grad + unset").replace("T lr;", "T lr, unset;"),
+            {},
+            "a field .* that prepare.. has not set",
+        ),
     ],
-    ids=["one type", "no return", "by value", "no state", "no adapt", "large"],
+    ids=["one type", "no return", "by value", "no state", "no adapt", "large", "unset"],
 )
 def test_a_slip_is_refused_before_anything_is_written(compiled, source, more, message):
     opt = make(source, **more)(params := [ones(compiled, 2, "float64"), ones(compiled, 2)])
     with pytest.raises(og.BuildError, match=message):
         opt.step([param.copy() for param in params])
     assert [(host(param).tolist(), opt.state[at]["step"]) for at, param in enumerate(params)] == [([1, 1], 0)] * 2
+
+
+@pytest.mark.parametrize("fields", ["bool padded; T lr, unread;", "T lr, one = 1, zero = 0;"])
+def test_padding_unread_fields_and_initialisers_count_as_set(compiled, fields):
+    step = "lr * grad * one + zero" if "one" in fields else "lr * grad"
+    make((TEMPLATE % step).replace("T lr;", fields))(param := ones(compiled)).step(ones(compiled))
+    assert (host(param) == 0).all()
+
+
+def assigning(options, tick):
+    def step(grad, m):
+        m = 0.5 * m + grad
+        return m
+
+    return step
+
+
+def assigning_at_first(options, tick):
+    def step(grad, m):
+        if tick.first:
+            m = grad
+        else:
+            m += grad
+        return m
+
+    return step
+
+
+def assigning_a_scalar(options, tick, m):
+    m = m * 0.5
+    return lambda grad: m * grad
+
+
+class AssigningRows:
+    def __init__(self, options, tick):
+        self.margin_term = abs
+
+    def update_row(self, mean, m):
+        m = m + mean
+
+    def __call__(self, grad, m):
+        return grad
+
+
+@pytest.mark.parametrize(
+    ("formula", "per"),
+    [(assigning, "element"), (assigning_at_first, "element"), (assigning_a_scalar, "array"), (AssigningRows, "row")],
+)
+def test_a_formula_that_loses_its_state_is_refused(formula, per):
+    opt = make(None, formula=formula, states=[og.State("m", per=per)])(param := np.ones((2, 2)))
+    with pytest.raises(TypeError, match="found `m = `, which leaves the state as it was"):
+        opt.step(np.ones((2, 2)))
+    assert (param.tolist(), opt.state[0]["step"]) == ([[1, 1]] * 2, 0)
+
+
+def test_a_formula_may_reuse_the_name_of_a_state_that_it_has_written():
+    def formula(options, tick):
+        def step(grad, m):
+            np.add(m, grad, out=m)
+            m = m / 2
+            return m
+
+        return step
+
+    make(None, formula=formula, states=["m"])(param := np.ones(2)).step(np.ones(2))
+    assert (param == 0.5).all()
 
 
 def test_a_twin_is_open_to_users_too(xp):

@@ -38,6 +38,7 @@ struct Loops {
   Squares (*measure)(const Job&, const Batch&, const Slot&, int64 begin);
   void (*prepare)(const Job&, const Batch&, void* tasks);
   void (*apply)(const Batch&, const void* task, int64 begin);
+  bool following;  // Its only passes are prepare, and its own.
   // Each pair is null unless the rule has row or column state, or sums of its own.
   void (*sum_margins)(const Batch&, const void* task, int64 begin);
   void (*finish_margins)(const Batch&, const void* task);

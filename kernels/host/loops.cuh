@@ -165,8 +165,9 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
     const auto step_run = [&](char* const* run, const int64* strides, int64, int64 count) {
       apply_run(task.step, run, strides, count);
     };
-    if (transposed(axes, task.axes)) for_each_tile_row(task, axes, begin, step_run);
-    else each_run(step_run);
+    if constexpr (V::has(kGrad))
+      if (transposed(axes, task.axes)) return for_each_tile_row(task, axes, begin, step_run);
+    each_run(step_run);
   }
 }
 
@@ -186,7 +187,8 @@ void apply_patch(const Batch& batch, const void* prepared, int64 begin) {
 
 template <class V>
 constexpr Loops loops() {
-  Loops all = {sizeof(Task<V>), work<V>, measure_part<V>, prepare_batch<V>};
+  Loops all = {sizeof(Task<V>), work<V>, nullptr, prepare_batch<V>, nullptr, V::kStage == kFollowing};
+  if constexpr (V::has(kGrad)) all.measure = measure_part<V>;
   if constexpr (kHasMargins<V>) all.apply = apply_patch<V>;
   else all.apply = apply_part<V>;
   if constexpr (kHasMargins<V>) all.sum_margins = sum_margins_part<V>, all.finish_margins = finish_margins_of<V>;

@@ -41,6 +41,7 @@ inline void measure(const Job& job, const Program& program, int64 threads, Squar
   const Header& header = job.header;
   for (int64 i = 0; i <= header.params; ++i) header.squares[i] = {};
   for (const Batch& batch : program) {
+    if (batch.loops->following) continue;
     for_each_part(job, batch, threads, false, [&](int64 i, int64 part) {
       parts[part] = batch.loops->measure(job, batch, batch.slots[i], (part - batch.slots[i].first_part) * kPart);
     });
@@ -96,7 +97,9 @@ inline int64 bytes_before_work(const Program& program) {
 }
 
 // As in optim_gpu/backends/native/backend.py. The caller runs those that combine sums, and a rule's transform.
-enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kSubtract };
+enum Pass : char {
+  kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kSubtract, kFollow
+};
 
 inline int64 scratch_bytes(const Program& program) {
   int64 bytes = bytes_before_work(program) + program.work_bytes;
@@ -122,11 +125,12 @@ inline void run(const Program& program, Job job, int threads, bool flush, const 
     for (int64 n = 0; totals && n < sums; ++n) totals[n % terms].add(header.own_sums[n]);
     char* tasks = header.work + program.work_bytes;
     for (const Batch& batch : program) {
+      const bool following = batch.loops->following;
       if (*passes == kPrepare) batch.loops->prepare(job, batch, tasks);
-      if (*passes == kMargins) margins(job, batch, threads, flush, tasks);
+      if (*passes == kMargins && !following) margins(job, batch, threads, flush, tasks);
       if (*passes == kSumOwn) sum_terms(job, batch, terms, threads, flush, tasks, parts);
       if (*passes == kFinishOwn) adapt(job, batch, terms, tasks, totals);
-      if (*passes == kApply) on_each_part(job, batch, threads, flush, tasks, batch.loops->apply);
+      if (*passes == (following ? kFollow : kApply)) on_each_part(job, batch, threads, flush, tasks, batch.loops->apply);
       if (*passes == kSubtract) on_each_part(job, batch, threads, flush, tasks, batch.after_transform->apply);
       tasks += batch.count * batch.loops->task_size;
     }

@@ -1,5 +1,5 @@
 // FTRL-Proximal (McMahan et al., 2013). It returns the new weight, so that zeros are exact.
-template <class T, bool kRoot>  // whether lr_power is -0.5
+template <class T, bool kRoot, bool kRetroactive>  // whether lr_power is -0.5, and retroactive_lr
 struct FTRL {
   T moves;  // 0 at a learning rate of 0, by which the formula would divide. Nothing changes then
   T per_lr, exponent, shrinkage, l1, offset;
@@ -17,12 +17,24 @@ struct FTRL {
 
   INLINE T raised(T sum) const { return kRoot ? sqrt(sum) : power(sum, exponent); }
 
+  INLINE T within_l1(T x) const {
+    const T lifted = x < -l1 ? -l1 : x;
+    return lifted > l1 ? l1 : lifted;
+  }
+
   INLINE T operator()(T grad, T weight, T& accumulator, T& linear) const {
     const T taken = moves * grad, before = raised(accumulator);
     accumulator = fma(taken, taken, accumulator);
-    const T after = raised(accumulator);
-    linear += fma(fma(before - after, per_lr, shrinkage), weight, taken);
-    const T lifted = linear < -l1 ? -l1 : linear, within = lifted > l1 ? l1 : lifted;
-    return moves ? (within - linear) / fma(after, per_lr, offset) : weight;
+    const T after = raised(accumulator), stiffness = fma(after, per_lr, offset);
+    if (kRetroactive) {
+      linear += fma(fma(before - after, per_lr, shrinkage), weight, taken);
+      return moves ? (within_l1(linear) - linear) / stiffness : weight;
+    }
+    // The paper's z, plus the last step's stiffness times the weight, follows from the weight alone unless that is 0.
+    const T penalty = weight == 0 ? within_l1(linear) : with_sign_of(-weight, l1);
+    const T pull = fma(shrinkage, weight, taken), next = fma(-stiffness, weight, penalty + pull);
+    linear = moves ? next : linear;
+    const T moved = weight + (within_l1(next) - penalty - pull) / stiffness;
+    return !moves ? weight : abs(next) < l1 ? 0 : moved;
   }
 };

@@ -7,8 +7,9 @@ struct Muon {
 
   template <class Options>
   INLINE void prepare(const Options& options, Tick tick) {
-    const bool match_rms_adamw = options.adjust_lr_fn == 2;
-    const double aspect = maximum(1.0, tick.rows / tick.columns), longer = maximum(tick.rows, tick.columns);
+    const bool match_rms_adamw = options.adjust_lr_fn == 2, unclamped = options.adjust_lr_fn == 3;
+    const double aspect = maximum(unclamped ? 0.0 : 1.0, tick.rows / tick.columns);
+    const double longer = maximum(tick.rows, tick.columns);
     eps = options.eps;
     momentum = options.momentum;
     one_minus_momentum = 1 - options.momentum;

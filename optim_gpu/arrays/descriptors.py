@@ -58,7 +58,7 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class Masked:
-    """A gradient of which only a part counts. The rest of the weights and state is neither read nor written.
+    """A gradient of which only a part counts. The rest of the weights and state stays, apart from averages.
 
     Parameters
     ----------

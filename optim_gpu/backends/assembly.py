@@ -27,9 +27,12 @@ _BEFORE_USERS_RULE = """#ifdef __CUDACC__
 #pragma GCC diagnostic error "-Wreturn-type"
 #endif
 """
-_AFTER_USERS_RULE = (
-    "INLINE void og_check(og::Task<V>& task, const V::Options& options) { check_contract(task, options); }\n"
-)
+_AFTER_USERS_RULE = "INLINE bool og_check(const V::Options& options) { return og::sets_its_fields<V>(options); }\n"
+
+
+def has_contract(variant: Variant) -> bool:
+    """Whether its source checks a user's struct. A following pass comes with another one that does."""
+    return not variant.rule.source.built_in and variant.has(GRAD)
 
 
 def assemble(variant: Variant, driver: str) -> str:
@@ -40,7 +43,8 @@ def assemble(variant: Variant, driver: str) -> str:
     formats = sorted({f"formats/{each.format.struct.lower()}.cuh" for each in variant.operands})
     if built_in:
         return inlined(driver, *formats) + rule + declared
-    return _BEFORE_USERS_RULE + inlined(driver, *formats, "contract.cuh") + rule + declared + _AFTER_USERS_RULE
+    checked = _AFTER_USERS_RULE if has_contract(variant) else ""
+    return _BEFORE_USERS_RULE + inlined(driver, *formats, "contract.cuh") + rule + declared + checked
 
 
 def _declare(variant: Variant) -> str:
@@ -76,6 +80,7 @@ def _declare(variant: Variant) -> str:
   static INLINE constexpr bool is_halved(int k) {{ return {_bits(halved)} >> k & 1; }}
   static constexpr unsigned kRead = {_bits(k for k in variant.walked if table[k].read)};
   static constexpr unsigned kWritten = {_bits(k for k in variant.present if table[k].written)};
+  static constexpr unsigned kCopies = {_bits(variant.copies)};
   static constexpr int kUsed = {used_bits(variant)};
   static constexpr int kOperands = {len(table) + variant.noisy}, kIndex = {len(table) if variant.noisy else -1};
   static constexpr int kScalars = {[*table.scalars, table.average][0]}, kAverage = {table.average};
@@ -92,7 +97,7 @@ def _declare(variant: Variant) -> str:
 
 def _declare_passes(variant: Variant) -> str:
     """The part of `V` about what the rule asks for beyond one pass over the elements."""
-    rule, table, sums, weighted = variant.rule, variant.operands, variant.sums, variant.has(PARAM)
+    rule, table, sums, weighted = variant.rule, variant.operands, variant.sums, variant.has(PARAM) and variant.has(GRAD)
     states = dict(zip(table.rows("state"), rule.states, strict=True))
     rows, columns = ([k for k in variant.margins if table[k].extent == per] for per in ("row", "column"))
     summed = [k for k in (PARAM, *table.states) if sums and table[k].name in sums.reads]
@@ -104,6 +109,7 @@ def _declare_passes(variant: Variant) -> str:
   static constexpr bool kTrial = {rule.trial and weighted:d}, kNorms = {bool(sums and sums.norms):d};
   static constexpr bool kOverAll = {bool(sums and sums.over == "all"):d};
   static constexpr bool kSetsWeights = {rule.sets_weights:d}, kFollows = {rule.follows_weights:d};
+  static constexpr bool kStopsAtBounds = {rule.stops_at_bounds:d};
   static constexpr og::Part kStage = og::k{variant.stage};
 """
 

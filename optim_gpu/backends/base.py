@@ -11,10 +11,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, packed, unpacked
+from ..errors import BuildError
+from ..plan.operands import GRAD
 from ..plan.passes import TRANSFORM, SumKind
-from ..plan.planner import Plan, Variant
+from ..plan.planner import Plan, Slot, Variant
 from ..plan.settings import StepValues
 from ..plan.values import Values
+from ..rule import Options, Rule
+from ..signals import Uninterrupted
 from .transforming import Stacks
 
 #: Takes one step on all of a plan's arrays, given their addresses too. It ignores any array that the plan lacks.
@@ -22,8 +26,8 @@ Call: TypeAlias = Callable[[Sequence[Array], Addresses, StepValues], None]
 
 #: The columns of the int64 counts, which have a row for each parameter: Count in kernels/tables.cuh.
 STEPS, USED = range(2)
-#: The bits of the second column: which state a step has written.
-RULE_STATE_USED, AVERAGE_USED = 1, 2
+#: The bits of the second column: which state a step has written, and whether one could move the weights.
+RULE_STATE_USED, AVERAGE_USED, MOVED = 1, 2, 4
 #: A loss scale's range: the normal numbers of float32, as in kernels/verdict.cuh.
 LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
@@ -61,9 +65,27 @@ class Bookkeeping(NamedTuple):
 
 
 def used_bits(variant: Variant) -> int:
-    """What a step of this variant sets in the counts' second column."""
+    """What a step of this variant sets in the counts' second column, at any learning rate."""
     roles = {variant.operands[k].role for k in variant.present}
-    return RULE_STATE_USED * ("state" in roles) | AVERAGE_USED * ("average" in roles)
+    if variant.stage == "Following":
+        return AVERAGE_USED * ("average" in roles)
+    needs_no_rate = variant.rule.lr == 0
+    return RULE_STATE_USED * ("state" in roles) | AVERAGE_USED * ("average" in roles) | MOVED * needs_no_rate
+
+
+_sound: set[tuple[object, Variant]] = set()
+
+
+def check_users_rule(plan: Plan, groups: Sequence[Options], check: Callable[[Variant, Options], None]) -> None:
+    """Run a backend's check once for each variant, with the options of its first step and before that writes."""
+    for variant, slots in () if plan.rule.source.built_in else plan.batches.items():
+        if (check, variant) not in _sound and variant.present != [GRAD]:
+            check(variant, groups[Slot(*slots[0]).group])
+            _sound.add((check, variant))
+
+
+def unset_field_error(rule: Rule) -> BuildError:
+    return BuildError(f"the rule {rule.name} reads a field of its struct that prepare() has not set")
 
 
 def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
@@ -182,7 +204,7 @@ class Backend(ABC):
         owners = [array if layout else None for array, layout in zip(arrays, planned, strict=True)]
         layouts = [None if array is None else layout for array, layout in zip(arrays, planned, strict=True)]
         grads, targets = Descriptors(owners, layouts, unpacked(packed(addresses))).split(plan.params)
-        with self.active():
+        with self.active(), Uninterrupted():
             load(targets, Bookkeeping()).run(grads, Values.of(values))
 
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:

@@ -22,6 +22,7 @@ from ..options.table import Key, Schedule
 from ..saving import file
 from ..saving.restore import restore
 from ..saving.snapshot import snapshot
+from ..signals import Uninterrupted
 from . import checkpoint
 from .checkpoint import Divided
 from .exchange import Exchange
@@ -137,7 +138,7 @@ class Sharded:
         """
         engine, backend = engine_of(self._own), engine_of(self._own).backend
         weights = engine_of(self._whole).params.arrays.owners
-        with self._ranks.together(), backend.active():
+        with Uninterrupted(), self._ranks.together(), backend.active():
             engine.refresh(scheduled=True)
             zeroed = engine.written
             given = engine_of(self._whole).checked(engine_of(self._whole).in_order(grads), zeroed)

@@ -123,7 +123,8 @@ def check_formats(arguments: Arguments, arrays: Sequence[Layout | None], label: 
     compact = state_format(asked).dtype if asked else next(filter(None, told), None)
     for k, dtype in dtypes.items():
         own = real_type(usual) if arguments.switches.modulus and table[k].name in arguments.rule.squares else usual
-        if dtype != (expected := named(compact) if compact and k in table.compactable else own):
+        format = state_format(compact, dict(arguments.switches.narrowest).get(table[k].name))
+        if dtype != (expected := named(format.dtype) if format.dtype and k in table.compactable else own):
             raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")
 
 

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 from ..arrays.descriptors import Array
 from ..arrays.layouts import packed_like
+from ..backends.base import AVERAGE_USED, MOVED, RULE_STATE_USED, USED
 from ..rule import AVERAGE, Rule
+from ..signals import Uninterrupted
 from .engine import Engine
 
 
@@ -27,6 +29,7 @@ def averaged(engine: Engine) -> Iterator[None]:
     params, store, backend = engine.params, engine.state, engine.backend
     with store.lock, backend.active():
         engine.prepare_to_change("averaged")
+        engine.settle_copies()
         positions = _with_an_average(engine)
         weights = [params.arrays.owners[at] for at in positions]
         layouts = filter(None, map(params.arrays.layouts.__getitem__, positions))
@@ -40,23 +43,23 @@ def averaged(engine: Engine) -> Iterator[None]:
                 backend.copy(array, _average(engine, at, copy))
         yield
     finally:
-        with store.lock, backend.active():
+        with store.lock, backend.active(), Uninterrupted():
             for array, copy in zip(weights, copies, strict=True):
                 backend.copy(array, copy)
             engine.averaging = False
 
 
 def _with_an_average(engine: Engine) -> list[int]:
-    """The positions of the parameters whose average a step has written."""
+    """The positions of the parameters whose average a step has begun. That of any other is its weights."""
     params, store = engine.params, engine.state
-    by_ema = {at for at in range(len(params.keys)) if params.group_at(at).switches.states[-1]}
-    found = by_ema & store.arrays[AVERAGE.name].keys()
-    found -= {*store.still_unstarted(found), *(at for name, at in store.reset if name == AVERAGE.name)}
-    if engine.rule.average:
-        names = {each.name for each in engine.rule.states}
-        stepped = {at for name in names for at in store.arrays[name]}
-        found |= stepped - by_ema - {at for name, at in store.reset if name in names}
-    return sorted(found)
+    used = [] if store.counts is None else store.backend.download(store.counts)[:, USED].tolist()
+    found = []
+    for at, bits in enumerate(used):
+        by_ema = params.group_at(at).switches.states[-1]
+        needed = MOVED | (AVERAGE_USED if by_ema else RULE_STATE_USED)
+        if (by_ema or engine.rule.average) and bits & needed == needed:
+            found.append(at)
+    return found
 
 
 def _average(engine: Engine, at: int, weights: Array) -> Array:

@@ -22,6 +22,7 @@ from ..plan.planner import lead_of, make_plan
 from ..plan.settings import LATER_STEP, Settings, StepValues, settle
 from ..plan.values import Values
 from ..rule import Rule
+from ..signals import Uninterrupted
 from .arguments import (
     Arguments,
     Arrays,
@@ -182,7 +183,7 @@ def _plan_and_step(
     """For a call whose plan depends on more than the layouts of its arguments."""
     original, targets = arrays.split(count := len(arrays.layouts) // len(arguments.names))
     targets = with_options(arguments.rule, targets, count, spread) if spread else targets
-    with backend.active():
+    with backend.active(), Uninterrupted():
         grads = sparse.distinct(original, targets.layouts, backend.coalesce, arguments.label(count))
         plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, [arguments.switches])
         backend.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))

@@ -28,17 +28,16 @@ _PIECE = 1 << 18  #: the elements that are gathered at a time
 
 
 def checked_rows(rows: Any, old: tuple[int, ...], weights: Array, sources: bool) -> Array:
-    """As int64 beside the weights. As `sources` they may be -1. Otherwise they may be a mask, or have any shape."""
+    """As int64 beside the weights. They may be a mask. As `sources` they may be -1, and otherwise have any shape."""
     if not old:
         raise ValueError("rows: expected None for a 0-d parameter, which has no rows")
     given = describe_one(rows, "rows")[0] if is_array(rows) else np.array(rows, None if np.size(rows) else np.int64)
-    if given.dtype.kind == "b" and not sources:
+    if given.dtype.kind == "b":
         if given.shape != old[:1]:
             raise ValueError(f"rows: expected a mask of shape {old[:1]}, found {given.shape}")
         given = given.nonzero()[0]
     if given.dtype.kind not in "iu":
-        advice = "; for a mask, pass mask.nonzero()[0]" * (given.dtype.kind == "b")
-        raise TypeError(f"rows: expected integers, found {given.dtype}{advice}")
+        raise TypeError(f"rows: expected integers or a mask, found {given.dtype}")
     if sources and (weights.shape[1:] != old[1:] or weights.ndim == 0 or given.shape != weights.shape[:1]):
         found = f"{given.shape} for new weights of shape {weights.shape}"
         raise ValueError(f"rows: expected one for each new row, and rows of shape {old[1:]}; found {found}")
@@ -64,7 +63,7 @@ class Carrier(NamedTuple):
     kept: dict[str, Array]
 
     def carry(self, rows: Array | None, fresh: bool, allocate: Callable[[str, Layout], Array]) -> None:
-        """Row i takes the state of the old row `rows[i]`. Each old array is let go before the next new one is made."""
+        """Row i takes the state of the old row `rows[i]`. No old array is written."""
         layouts, kept = kept_layouts(self.settings, self.layout), self.kept
         had_margins = any(map(self._is_margin, kept))
         for name, operand in operands_of(self.settings.rule).kept.items():
@@ -79,7 +78,6 @@ class Carrier(NamedTuple):
                 made = {each: allocate(each, layouts[each]) for each in self._with_scales(name)}
                 self._fill(name, made, rows if self._has_rows(name) else None, fresh)
                 kept.update(made)
-                del made
 
     def restart(self, rows: Array) -> None:
         """These rows of the state take their first values."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +20,8 @@ from ..plan.checks import check_spread
 from ..plan.operands import operands_of, with_options
 from ..plan.overlap import Occupied
 from ..plan.planner import RowsLayout, make_plan
-from ..rule import AVERAGE
 from ..scaler import LossScaler
+from ..signals import Uninterrupted
 from .by_key import LABELS
 from .gradients import Gradients
 from .parameters import Grads, Parameters
@@ -29,6 +30,8 @@ from .state import StateStore
 from .storage import kept_layouts, needed_names
 from .targets import Targets
 from .updates import Updates
+
+_AS_IT_IS = nullcontext()
 
 
 class Engine:
@@ -166,7 +169,7 @@ class Engine:
     def make_state(self, at: int) -> None:
         self.prepare_to_change("state")
         self._forget_plan()
-        self.state.make(self.params.arrays, {at: self.params.group_at(at).settings}, may_skip=True)
+        self.state.make(self.params.arrays, {at: self.params.group_at(at).settings})
         self._make_global_state()
 
     def _make_global_state(self) -> None:
@@ -189,7 +192,8 @@ class Engine:
 
     def step(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
-        with self.state.lock:
+        is_one_call = self.backend.name == "native" and not (self.rule.transform or self.state.combine)
+        with self.state.lock, _AS_IT_IS if is_one_call else Uninterrupted():
             if self.averaging:
                 raise AveragedError.of("step")
             try:
@@ -227,16 +231,31 @@ class Engine:
                 self._ready, self._bound = program, grads
 
     def _run(self, program: Program, grads: Descriptors) -> None:
-        """A step starts an average only at the elements that it reaches, so under `Rows` the rest is copied here."""
         state, values = self.state, self.updates.values
         if state.before_writing:
             state.before_writing(grads, self._exclusive)
-        if not (grads.selections and state.unstarted) or self.backend.capturing():
+        if not (state.fresh_rows or grads.selections) or self.backend.capturing():
             return program.run(grads, values)
-        for at in state.still_unstarted(grads.selections):
-            self.backend.copy(state.arrays[AVERAGE.name][at], self.params.arrays.owners[at])
+        # Up to the first step that can move the weights, their copies are taken anew. A dense step does so itself.
+        weights, sparse = self.params.arrays.owners, [at for at in grads.selections if self._may_move(at)]
+        for at in state.unmoved(sparse):
+            state.take_copies(at, weights[at])
+        for at in [at for at in state.fresh_rows if grads.layouts[at] and self._may_move(at)]:
+            state.take_copies(at, weights[at], rows := state.fresh_rows.pop(at))
+            rows.fill(False)  # Whoever gave it may hand it to a later engine too.
         program.run(grads, values)
-        state.still_unstarted(grads.selections)  # so that the next step need not wait
+        state.unmoved(sparse)  # so that the next step need not wait
+
+    def _may_move(self, at: int) -> bool:
+        """False if the host knows that the parameter's learning rate is 0."""
+        group = self.params.group_at(at)
+        factors = group.options.lr, group.options.lr_mult, group.own.factors.get(self.params.keys[at])
+        return not (self.rule.lr and any(type(each) is float and each == 0 for each in factors))
+
+    def settle_copies(self) -> None:
+        """Bring the copies of fresh rows up to date, before state is read as a whole."""
+        for at, rows in self.state.fresh_rows.items():
+            self.state.take_copies(at, self.params.arrays.owners[at], rows)
 
     def _capture(self) -> None:
         if self._captured:
@@ -251,6 +270,7 @@ class Engine:
             )
         self._captured, self._ready, self._programs = self._ready, None, None
         self.params.edits.locked = True
+        self.state.fresh_rows.clear()  # Replays move them unseen.
 
     def record(self, given: Descriptors) -> object:
         """Capture a step with these gradients and the current values in a CUDA graph. Return what the graph reads."""
@@ -335,7 +355,7 @@ class Engine:
         for (row, at), array in spread.items():  # Either may have been replaced or resized since it was given.
             check_spread(array, params.arrays.layouts[at], f"{LABELS[row]} of parameter {params.keys[at]!r}")
         try:
-            state = store.provide(params.arrays, stepped, self.skip_nonfinite or store.found_inf is not None)
+            state = store.provide(params.arrays, stepped)
         finally:
             self._forget_targets()
         self._make_global_state()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.descriptors import Array, Layout, is_array
 from ..errors import errors_naming
+from ..formats.table import state_format
 from ..options.checks import Rate, check_rate
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Switches
 from ..plan.checks import check_bounds, check_rates_by_element, check_state_dtype
@@ -85,6 +86,9 @@ class Group:
         lr = options.pop("lr", DEFAULT)
         settings = settle(rule, options)
         lr = check_rate(settings.default_lr if lr is DEFAULT else lr, device, rule.check_lr)
+        for name in schedules.keys() & rule.all_options.keys():
+            if (flag := rule.all_options[name].free_under) and not rule.is_free(name, settings.options):
+                raise ValueError(f"{name}: expected a fixed value, or else {flag}=True; found a schedule")
         self._check_against_the_rest(common, settings, schedules.get("clip_norm", settings.options.clip_norm))
         self._check_against_the_arrays(settings, "bounds" in keyed)
         if has_arrays("lr_mult", keyed.get("lr_mult")):
@@ -172,6 +176,11 @@ class Group:
         for name in self._unedited.keys() & {*common.rule.fixed}:
             if (value := getattr(options, name)) != self._unedited[name]:
                 raise ValueError(f"{name}: expected it to stay {self._unedited[name]!r}, found {value!r}")
+        earlier = self.switches if self._unedited else settings.switches
+        if state_format(options.state_dtype).dtype and settings.switches.narrowest != earlier.narrowest:
+            raise ValueError(
+                f"state_dtype: expected None for an edit that needs other formats, found {options.state_dtype!r}"
+            )
         if options.clip_scope == "global" and clip_norm != common.global_clip_norm:
             raise ValueError(GLOBAL_CLIP_IN_GROUP)
 

@@ -13,7 +13,17 @@ import numpy as np
 from ..arrays.descriptors import Array, Descriptors, Layout, describe, describe_one
 from ..arrays.dtypes import computed, is_float, named
 from ..arrays.layouts import c_order
-from ..backends.base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Backend, Bookkeeping, Combine, in_every_part
+from ..backends.base import (
+    AVERAGE_USED,
+    MOVED,
+    RULE_STATE_USED,
+    STEPS,
+    USED,
+    Backend,
+    Bookkeeping,
+    Combine,
+    in_every_part,
+)
 from ..formats.compensated import Compensated
 from ..formats.convert import decoded, encoded
 from ..formats.table import stored_as
@@ -40,8 +50,10 @@ class StateStore(Mapping[Key, "ParamState"]):
         self.arrays: dict[str, dict[int, Array]] = {name: {} for name in self.operands.kept}
         #: The arrays that a loaded checkpoint lacked. Like new ones, they get their first values at their first use.
         self.reset: set[tuple[str, int]] = set()
-        #: The positions of averages that no step is known to have written.
-        self.unstarted: set[int] = set()
+        #: By position: a mask of the rows that were started afresh, and that no step could move since.
+        self.fresh_rows: dict[int, Array] = {}
+        #: The positions whose count is known to say MOVED, which spares reading it.
+        self.moved: set[int] = set()
         self.counts: Array | None = None
         #: A float64 for each of the rule's states that all parameters share. It is made at the first gradient.
         self.global_state: Array | None = None
@@ -74,9 +86,9 @@ class StateStore(Mapping[Key, "ParamState"]):
     def __repr__(self) -> str:
         return f"<state of {len(self)} parameters>"
 
-    def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
+    def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:
         """Make what these parameters lack. Return the state that they use, as a plan's operands."""
-        users, names = self.make(params, stepped, may_skip), [*self.arrays]
+        users, names = self.make(params, stepped), [*self.arrays]
         while self.operands.kept[names[-1]].role == "companion" and not users[names[-1]]:
             names.pop()
         used: list[Array] = []
@@ -85,7 +97,7 @@ class StateStore(Mapping[Key, "ParamState"]):
             used += [arrays[at] if at in own else None for at in range(len(self))] if own else [None] * len(self)
         return describe(used, lambda _: "state", lambda _: True)
 
-    def make(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> dict[str, set[int]]:
+    def make(self, params: Descriptors, stepped: Mapping[int, Settings]) -> dict[str, set[int]]:
         """Return for each name of state the positions that use it."""
         alike: defaultdict[tuple[Settings, Layout | None], list[int]] = defaultdict(list)
         for at, settings in stepped.items():
@@ -101,14 +113,12 @@ class StateStore(Mapping[Key, "ParamState"]):
                         lacking[name, starts[name]].update(dict.fromkeys(new, layout))
         # What is made joins only at the end, so a lack of memory cannot part int8 state from its scales.
         made = [(name, self.allocate(name, layouts, start, params)) for (name, start), layouts in lacking.items()]
-        for name, arrays in [(name, arrays) for name, arrays in made if name in self.rule.copies]:
-            for at, array in arrays.items():  # The average too: its first step may be skipped, or reach only some rows.
+        for arrays in [arrays for name, arrays in made if name in self.rule.copies]:
+            for at, array in arrays.items():  # Steps take them again, but may be skipped.
                 self.backend.copy(array, params.owners[at])
-            self.unstarted.update(arrays if may_skip and name == AVERAGE.name else ())
         for name, arrays in made:
             self.arrays[name] |= arrays
         for name, at in [(name, at) for name, at in self.reset if at in users[name]]:
-            self.unstarted.update([at] if may_skip and name == AVERAGE.name else ())
             self.start_again(name, at, stepped[at], params.owners[at])
             self.reset.remove((name, at))
         return users
@@ -145,21 +155,29 @@ class StateStore(Mapping[Key, "ParamState"]):
         """For a rule's transform, which works with the library that the caller uses."""
         return array
 
-    def still_unstarted(self, positions: Iterable[int]) -> list[int]:
-        """The positions whose EMA no step has written yet. Synchronizes if one is in doubt."""
-        if not (doubted := self.unstarted.intersection(positions)):
-            return []
-        used = self.backend.download(self.grow_counts())[:, USED]
-        self.unstarted -= {at for at in doubted if used[at] & AVERAGE_USED}
-        return sorted(doubted & self.unstarted)
+    def unmoved(self, positions: Iterable[int]) -> list[int]:
+        """Those with copies of their weights that no step could move yet. Synchronizes if one is in doubt."""
+        doubted = [at for at in positions if at not in self.moved and self._copies(at)]
+        used = self.backend.download(self.grow_counts())[:, USED] if doubted else []
+        self.moved.update(at for at in doubted if used[at] & MOVED)
+        return [at for at in doubted if at not in self.moved]
+
+    def take_copies(self, at: int, weights: Array, rows: Array = ...) -> None:
+        """The state that starts as the weights does so anew, since they may have been edited."""
+        for array in self._copies(at):
+            array[rows] = self.backend.aligned(weights)[rows]
+
+    def _copies(self, at: int) -> list[Array]:
+        return [self.arrays[name][at] for name in self.rule.copies if at in self.arrays[name]]
 
     def companion(self, name: str | None, at: int) -> Array | None:
         """The second array of some state, or with None of the weights, if its format has one."""
         return self.arrays.get(self.operands.companion_of(name) or "", {}).get(at)
 
-    def full_precision(self, at: int, weights: Array, name: str | None) -> Array:
+    def full_precision(self, at: int, weights: Array, name: str | None, with_remainder: bool = True) -> Array:
         """A copy of the weights, or of some state, as a step would read it."""
-        backend, stored, beside = self.backend, self.arrays[name][at] if name else weights, self.companion(name, at)
+        backend, stored = self.backend, self.arrays[name][at] if name else weights
+        beside = self.companion(name, at) if name or with_remainder else None
         coded = beside is not None or not is_float(stored.dtype)
         with backend.active():
             backend.wait()  # on both sides, since steps may run on other streams
@@ -277,6 +295,8 @@ class ParamState(Mapping[str, Any]):
         with backend.active():
             if name not in self:
                 engine.make_state(self._at)
+            if is_copy := name in self._store.rule.copies:
+                self._store.fresh_rows.pop(self._at, None)
             live = self._live(name)
             if not coded:
                 backend.copy(live, given)
@@ -288,7 +308,7 @@ class ParamState(Mapping[str, Any]):
                 if scales is not None:
                     backend.upload(self._store.companion(name, self._at), scales)
             # Otherwise a first step, after skipped ones, would overwrite it.
-            self._store.grow_counts()[self._at, USED] |= used_bit(name)
+            self._store.grow_counts()[self._at, USED] |= used_bit(name) | MOVED * is_copy
         self._store.reset -= {(each, self._at) for each in self if used_bit(each) == used_bit(name)}
 
     def _live(self, name: str) -> Array:

@@ -8,15 +8,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..arrays.descriptors import Layout
+from ..arrays.descriptors import Array, Layout
 from ..arrays.dtypes import computed, is_float, named, real_type
 from ..arrays.layouts import c_order, packed_like
 from ..formats.convert import companion_length, encoded
 from ..formats.plain import PLAIN
-from ..formats.table import state_format
 from ..options.table import Switches
 from ..plan.matrices import margin_shape
-from ..plan.operands import KEPT, formats_of, operands_of
+from ..plan.operands import KEPT, format_of, formats_of, operands_of
 from ..plan.settings import Settings
 from ..rule import SCALES, Rule
 
@@ -50,10 +49,10 @@ def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layo
 @lru_cache(maxsize=64)
 def first_values(settings: Settings) -> Mapping[str, float]:
     """What each array is filled with. Those in `Rule.copies` then take the weights."""
-    operands, format = operands_of(settings.rule), state_format(settings.switches.state_dtype)
-    found = dict.fromkeys(operands.kept, 0.0)
+    found = dict.fromkeys(operands_of(settings.rule).kept, 0.0)
     for state in settings.rule.states:
         found[state.name] = value = state.first_value(settings.options)
+        format = format_of(state.name, settings.switches)
         if format.dtype and state.name in settings.rule.compactable and not is_float(named(format.dtype)):
             code, scale = encoded(format, np.array([value], np.float32), named(format.dtype))
             found |= {state.name: code.item(), state.name + SCALES: 0 if scale is None else scale.item()}
@@ -70,6 +69,12 @@ def needed_names(rule: Rule, needs: tuple[bool, ...]) -> frozenset[str]:
 def always_kept(rule: Rule, shape: tuple[int, ...]) -> list[str]:
     """The rule's states that a stepped parameter has under any options."""
     return [each.name for each in rule.states if not each.needed_by and each.is_kept(shape)]
+
+
+def magnitude(values: Array) -> float:
+    """Σ|x|, in which a complex number counts as two real ones."""
+    parts = (values.real, values.imag) if values.dtype.kind == "c" else (values,)
+    return sum(float(abs(part).sum(dtype=np.float64)) for part in parts)
 
 
 def matching_address(layout: Layout, address: int, param: Layout | None) -> int:

@@ -78,6 +78,8 @@ class Updates:
             group = self._params.groups[number]
             if not isinstance(value, Real) or name in group.indirect or value == getattr(group.options, name):
                 continue
+            if self._rule.is_free(name, group.options):
+                continue
             if any(state in store[key] and store[key]["step"] for key in group.keys):
                 raise ValueError(
                     f"{name}: expected it to stay {getattr(group.options, name)}, since the {state} of "

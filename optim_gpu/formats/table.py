@@ -12,6 +12,7 @@ from .plain import PLAIN, Format
 from .stochastic import Stochastic
 
 StateDtype: TypeAlias = Literal["float32", "bfloat16", "int8"]
+#: From the widest to the narrowest.
 STATE_FORMATS: dict[str, Format] = {
     "float32": PLAIN,
     "bfloat16": Stochastic("bfloat16"),
@@ -27,7 +28,9 @@ WEIGHT_FORMATS: dict[str, Callable[[Format], Format]] = {
 }
 
 
-def state_format(state_dtype: str | None) -> Format:
+def state_format(state_dtype: str | None, narrowest: str | None = None) -> Format:
+    if state_dtype and narrowest:
+        state_dtype = min(state_dtype, narrowest, key=list(STATE_FORMATS).index)
     return STATE_FORMATS[state_dtype] if state_dtype else PLAIN
 
 

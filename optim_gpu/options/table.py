@@ -61,6 +61,7 @@ class Option(NamedTuple):
     #: The `Switches` that are on while it is set. Without any, and unless it is itself one, it is only a value.
     turns_on: tuple[str, ...] = ()
     shapes_state: str | None = None  #: the state that, made under one value, means something else under another
+    free_under: str | None = None  #: a flag under which it may change all the same. Only then has it a schedule
     words: tuple[str, ...] = ()  #: its values, if they are text
     doc: str = ""
 
@@ -79,6 +80,7 @@ class Switches(NamedTuple):
     complex_mode: str = "pairs"
     special: tuple[bool, ...] = ()  #: whether each of the rule's `special` options has its special value
     transform_dtype: str | None = None
+    narrowest: tuple[tuple[str, str], ...] = ()  #: states, each with the narrowest format that the rule allows it
 
     @property
     def modulus(self) -> bool:

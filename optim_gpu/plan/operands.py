@@ -92,8 +92,8 @@ def operands_of(rule: Rule) -> Operands:
     rows = [Operand("grad", "grad"), Operand("param", "param"), Operand("update_out", "update", read=False)]
     for state in rule.states:
         extent: Any = state.per
-        read = not state.only_summed
-        rows.append(Operand(state.name, "state", extent, read=read, written=read and not state.is_margin))
+        written = state.name in rule.copies or not (state.only_summed or state.is_margin)
+        rows.append(Operand(state.name, "state", extent, read=not state.only_summed, written=written))
     rows += [Operand(AVERAGE.name, "average")]
     companions = {PARAM: Operand(REMAINDER, "companion")}
     compactable = [k for k in Operands(rows).states if rows[k].name in rule.compactable]
@@ -115,14 +115,27 @@ def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
         if k == UPDATE:
             rows[k] = row._replace(read=after, written=not after)
         elif of_weights != after:
-            rows[k] = row._replace(read=k == PARAM and rule.reads_weights, written=False)
+            rows[k] = row._replace(read=k == PARAM and (rule.reads_weights or len(rule.copies) > 1), written=False)
     return Operands(rows)
+
+
+def followed_rows(rule: Rule) -> list[int]:
+    """The operands of the pass that advances the averages: the weights, the EMA, and the states that `follow` takes."""
+    table = operands_of(rule)
+    states = [k for k in table.states if table[k].read and rule.follows_weights]
+    rows = [PARAM, table.average, *states]
+    return [*rows, *table.scalars, *filter(None, (table[k].companion for k in rows))]
 
 
 def formats_of(operands: Operands, switches: Switches, weights: DType) -> dict[int, Format]:
     """By row, for those operands that may have another than the plain one."""
-    state = state_format(switches.state_dtype)
-    return {PARAM: weight_format(switches.rounding, state, weights)} | dict.fromkeys(operands.compactable, state)
+    states = {k: format_of(operands[k].name, switches) for k in operands.compactable}
+    return {PARAM: weight_format(switches.rounding, state_format(switches.state_dtype), weights)} | states
+
+
+def format_of(name: str, switches: Switches) -> Format:
+    """Of a state that `state_dtype` applies to."""
+    return state_format(switches.state_dtype, dict(switches.narrowest).get(name))
 
 
 def with_options(rule: Rule, targets: Descriptors, params: int, arrays: Mapping[tuple[str, int], Array]) -> Descriptors:

@@ -23,14 +23,15 @@ class Pass(NamedTuple):
     #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums to the result, and "finish" draws what
     #: follows from it. "prepare" advances the counts and works out each array's scalars, and "margins" advances row and
     #: column state. "apply" writes the rest. If a "transform" follows, it leaves the weights to "subtract".
-    action: Literal["sum", "combine", "finish", "prepare", "margins", "apply", "transform", "subtract"]
+    #: "follow" advances the averages of the arrays that were stepped only in some rows.
+    action: Literal["sum", "combine", "finish", "prepare", "margins", "apply", "transform", "subtract", "follow"]
     sums: SumKind | None = None
 
 
 SUM_GRADIENTS, FINISH_GRADIENTS = Pass("sum", GRADIENTS), Pass("finish", GRADIENTS)
 SUM_OWN, FINISH_OWN = Pass("sum", OWN), Pass("finish", OWN)
 PREPARE, MARGINS, APPLY = Pass("prepare"), Pass("margins"), Pass("apply")
-TRANSFORM, SUBTRACT = Pass("transform"), Pass("subtract")
+TRANSFORM, SUBTRACT, FOLLOW = Pass("transform"), Pass("subtract"), Pass("follow")
 
 
 @cache

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
+from itertools import chain
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,8 +22,19 @@ from ..formats.plain import PLAIN
 from ..formats.table import stored_as
 from ..options.table import Key, Switches
 from ..rule import Rule, Sums
-from .operands import GRAD, KEPT, PARAM, UPDATE, Operand, Operands, around_transform, formats_of, operands_of
-from .passes import Pass, SumKind, passes_of
+from .operands import (
+    GRAD,
+    KEPT,
+    PARAM,
+    UPDATE,
+    Operand,
+    Operands,
+    around_transform,
+    followed_rows,
+    formats_of,
+    operands_of,
+)
+from .passes import FOLLOW, Pass, SumKind, passes_of
 from .walk import Walk, walk, walk_masked, walk_rows
 
 Addressing: TypeAlias = Literal["dense", "strided", "rows"]
@@ -70,6 +82,13 @@ class Variant:
         """Whether the rule takes complex numbers whole."""
         return any(each.halved for each in self.operands)
 
+    @cached_property
+    def copies(self) -> list[int]:
+        """The operands that start as the weights, where the step reaches all rows. The engine copies the others."""
+        if self.addressing == "rows" or not (self.has(GRAD) and self.has(PARAM)):
+            return []
+        return [k for k in self.walked if k >= KEPT and self.operands[k].name in self.rule.copies]
+
     @property
     def zero_grad(self) -> bool:
         return self.operands[GRAD].written
@@ -81,11 +100,13 @@ class Variant:
 
     @cached_property
     def margins(self) -> list[int]:
-        return self.operands.margins if self.has(PARAM) else []
+        return self.operands.margins if self.has(PARAM) and self.has(GRAD) else []
 
     @cached_property
-    def stage(self) -> Literal["WholeStep", "BeforeTransform", "AfterTransform"]:
+    def stage(self) -> Literal["WholeStep", "BeforeTransform", "AfterTransform", "Following"]:
         """Part in kernels/operands.cuh."""
+        if not self.has(GRAD):
+            return "Following"
         if not (self.rule.transform and self.has(PARAM)):
             return "WholeStep"
         return "AfterTransform" if self.operands[UPDATE].read else "BeforeTransform"
@@ -135,6 +156,7 @@ class Plan:
     slots: Array  #: a Slot for each parameter
     variants: dict[Variant, int]
     axes: dict[int, tuple[tuple[int, ...], ...]]  #: of each parameter's walk, unless it is dense
+    is_following: bool = False  #: whether it is another plan's `following`
 
     @property
     def params(self) -> int:
@@ -144,9 +166,10 @@ class Plan:
         """The plan in which these parameters have gradients of these layouts. The others cost no Python."""
         layouts, slots, variants, axes = self.grads.copy(), self.slots.copy(), self.variants.copy(), self.axes.copy()
         placements: list[int] = []
+        classify = _classify_following if self.is_following else _classify
         for param, grad in grads.items():
             targets = tuple(self.targets[param :: len(layouts)])
-            variant, (size, own_axes) = _classify(self.rule, grad, targets, self.switches[param])
+            variant, (size, own_axes) = classify(self.rule, grad, targets, self.switches[param])
             layouts[param] = grad
             placements += variants.setdefault(variant, len(variants)), size, len(own_axes)
             if own_axes:
@@ -163,7 +186,26 @@ class Plan:
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
         weighted = any(variant.has(PARAM) for variant in self.batches)
-        return passes_of(self.rule if weighted else None, self.measured, self.combined)
+        passes = passes_of(self.rule if weighted else None, self.measured, self.combined)
+        return (*passes, FOLLOW) if self.following else passes
+
+    @cached_property
+    def following(self) -> Plan | None:
+        """The plan of the pass that advances the averages of all rows, where a gradient has only some."""
+        average = (operands_of(self.rule).average - PARAM) * self.params
+        sparse = [slots[:, 0].tolist() for variant, slots in self.batches.items() if variant.addressing == "rows"]
+        averaged = [at for at in chain(*sparse) if self.rule.follows_weights or self.targets[average + at]]
+        if not averaged:
+            return None
+        slots = self.slots.copy()
+        slots[:, _PLACEMENT] = -1
+        empty = replace(self, slots=slots, variants={}, axes={}, is_following=True)
+        return empty.moved({at: self.weights(at) for at in averaged})
+
+    @cached_property
+    def prepared(self) -> dict[Variant, Plan]:
+        """Every variant with the plan that has its slots, in the order of the prepare pass."""
+        return {variant: plan for plan in (self.following, self) if plan for variant in plan.batches}
 
     def shape_of(self, sums: SumKind) -> tuple[int, int, int]:
         return self.params + sums.total, self.rule.sums.number if self.rule.sums and not sums.total else 1, 3
@@ -207,12 +249,22 @@ def lead_of(arrays: Sequence[Layout | None]) -> Layout:
     return next(each for each in (arrays[PARAM], *arrays[KEPT:], arrays[GRAD]) if each)
 
 
+def _classify_following(
+    rule: Rule, _: object, targets: tuple[Layout | None, ...], switches: Switches
+) -> tuple[Variant, Walk]:
+    rows = followed_rows(rule)
+    followed = tuple(layout if k in rows else None for k, layout in enumerate(targets, PARAM))
+    return _classify(rule, None, followed, switches._replace(zero_grad=False))
+
+
 @lru_cache(maxsize=4096)
 def _classify(
-    rule: Rule, grad: Layout | RowsLayout, targets: tuple[Layout | None, ...], switches: Switches
+    rule: Rule, grad: Layout | RowsLayout | None, targets: tuple[Layout | None, ...], switches: Switches
 ) -> tuple[Variant, Walk]:
     table, (values, mask) = operands_of(rule), grad if isinstance(grad, RowsLayout) else (grad, None)
     layouts = [values, *targets]
+    if isinstance(grad, RowsLayout):  # `Plan.following` has it.
+        layouts[table.average] = None
     if rule.transform and (weights := layouts[PARAM]):
         layouts[UPDATE] = c_order(weights[0], _transformed_type(rule, switches, weights), weights[3])
     if mask:
@@ -226,7 +278,9 @@ def _classify(
     ]
     modulus = switches.modulus and dtype.kind == "c"
     dtypes = [real_type(each[2]) if each else None for each in layouts]
-    for k in table.margins if layouts[PARAM] else ():  # One variant serves the parameters with and without them.
+    for k in (
+        table.margins if layouts[PARAM] and grad else ()
+    ):  # One variant serves the parameters with and without them.
         dtypes[k] = computed(dtype)
     operands = _stored(rule, tuple(dtypes), switches, modulus)
     items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]
@@ -240,7 +294,7 @@ def _classify(
     if mask:
         return variant, walk_masked(walked, lead, items, len(table) - 1, len(mask[0]))
     if isinstance(grad, RowsLayout):
-        return variant, walk_rows(walked, lead, items, values[0][0])
+        return variant, walk_rows(walked, lead, items, grad.values[0][0])
     route = walk(walked, lead, items, _row_by_row(rule, lead) if variant.margins else inner_to_outer(lead))
     return make("strided" if route.axes else "dense"), route
 
@@ -275,6 +329,8 @@ def _stored(rule: Rule, dtypes: tuple[DType | None, ...], switches: Switches, mo
         if dtype is not None and k in table.compactable and not switches.state_dtype:
             format = stored_as(dtype.name)
         name, written = None if dtype is None else dtype.name, row.written and (k != GRAD or switches.zero_grad)
+        if dtypes[GRAD] is None and k in (PARAM, table[PARAM].companion):
+            written = False
         halved = modulus and (row.role == "option" or row.name in rule.squares)
         rows.append(row._replace(dtype=name, format=format, written=written, halved=halved))
     return (

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias, cast
 
 from ..arrays.descriptors import Array
-from ..formats.table import state_format
+from ..formats.table import STATE_FORMATS, state_format
 from ..options.checks import Rate, flag
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SAME_IN_ALL_GROUPS, Switches
@@ -146,9 +146,19 @@ def derive(rule: Rule, options: Options, switches: Switches) -> Settings:
         switches = switches._replace(special=tuple(getattr(options, name) == x for name, x in rule.special.items()))
     if rule.transform and rule.transform.dtype:
         switches = switches._replace(transform_dtype=getattr(options, rule.transform.dtype))
+    if rule.narrowest:
+        switches = switches._replace(narrowest=_checked_narrowest(rule, rule.narrowest(options)))
     lr = rule.conventions.get(options.convention, {}).get("lr", rule.lr)
     needs_step, numbers = rule.needs_step(options), numbers_of(rule, options)
     return Settings(rule, options, lr, switches, needs_step, needs_subnormals(options), numbers)
+
+
+def _checked_narrowest(rule: Rule, formats: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    for name, format in formats.items():
+        if name not in rule.compactable or format not in STATE_FORMATS:
+            expected = f"states out of {rule.compactable}, each with one of {[*STATE_FORMATS]}"
+            raise ValueError(f"narrowest of {rule.name}: expected {expected}; found {name!r} with {format!r}")
+    return tuple(formats.items())
 
 
 def numbers_of(rule: Rule, options: Options) -> bytes:

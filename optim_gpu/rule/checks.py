@@ -65,6 +65,8 @@ def check_states(states: Sequence[State], options: Collection[str]) -> None:
             raise ValueError(f"states: expected no name that is another with {SCALES}, found {state.name!r}")
         names.append(state.name)
         _check_state(state, options)
+        if state.proportional_to not in (None, *(each.name for each in states if each.per == "element")):
+            raise ValueError(f"state {state.name}: expected a state for each element, found {state.proportional_to!r}")
     ranks = [{"array": 1, "optimizer": 2}.get(state.per, 0) for state in states]
     for state, rank, expected in zip(states, ranks, sorted(ranks), strict=True):
         if rank != expected or (rank and state.needed_by):
@@ -86,6 +88,7 @@ def _check_state(state: State, options: Collection[str]) -> None:
         ("needed_by", state.needed_by and state.is_margin, ["element"]),
         ("kept_for", state.kept_for, ["row", "column"]),
         ("with_mean", state.with_mean, ["row"]),
+        ("proportional_to", state.proportional_to, ["optimizer"]),
     ):
         if is_set and state.per not in allowed:
             raise ValueError(f"state {state.name}: expected {what} only with per in {allowed}, found {state.per!r}")

@@ -56,6 +56,8 @@ class Rule:
         The formulas return the new weight, and not the step to subtract.
     follows_weights
         ``follow(weight, *states)`` gets each new weight, after the bounds.
+    stops_at_bounds
+        A gradient that pushes a weight against a bound that it has reached counts as 0.
     row_axis
         For row and column state. With 0, a row is all that lies under one index of the first axis. With -2, a
         parameter is a stack of matrices in its last two axes.
@@ -63,6 +65,8 @@ class Rule:
         A function of whole matrices that the steps pass through. The parameters must then have two axes.
     special
         For some options, a value for which the struct is compiled apart.
+    narrowest
+        Takes the options, and gives for some states the narrowest format that `state_dtype` may store them in.
     average
         What `averaged` shows without `ema_decay`: ``average(options, weights, state)``.
     """
@@ -87,9 +91,11 @@ class Rule:
         sums: Sums | None = None,
         sets_weights: bool = False,
         follows_weights: bool = False,
+        stops_at_bounds: bool = False,
         row_axis: int = 0,
         transform: Transform | None = None,
         special: Mapping[str, Any] = {},
+        narrowest: Callable[[Options], Mapping[str, str]] | None = None,
         average: Callable[[Options, Any, Mapping[str, Any]], Any] | None = None,
     ) -> None:
         for what, value, kind, expected in (
@@ -101,6 +107,7 @@ class Rule:
             ("sums", sums, Sums | None, "an og.Sums or None"),
             ("transform", transform, Transform | None, "an og.Transform or None"),
             ("special", special, Mapping, "a dict of values"),
+            ("narrowest", narrowest, Callable | None, "a function or None"),
             ("average", average, Callable | None, "a function or None"),
         ):
             if not isinstance(value, kind):  # type: ignore[arg-type]
@@ -122,10 +129,12 @@ class Rule:
         self.reads_weights, self.trial = flag("reads_weights", reads_weights), flag("trial", trial)
         self.sets_weights = flag("sets_weights", sets_weights)
         self.follows_weights = flag("follows_weights", follows_weights)
+        self.stops_at_bounds = flag("stops_at_bounds", stops_at_bounds)
         self.owns_weight_decay = flag("owns_weight_decay", owns_weight_decay)
         #: Whether a rule that owns its decay also reads `decoupled_weight_decay`. It says so by that default.
         self.reads_decoupled = options.get("decoupled_weight_decay") is True
         self.row_axis, self.transform, self.special, self.average = row_axis, transform, dict(special), average
+        self.narrowest = narrowest
 
         declared = tuple(map(as_state, states))
         self._take_options(options, declared)
@@ -180,8 +189,10 @@ class Rule:
         self.sums = Sums(2, ("param", *arrays), norms=True) if self.trial else sums
         check_sums(self.sums, states)
         across_rows = any(each.per == "column" or each.with_mean or self.row_axis for each in self.margins)
+        # An average has to advance in the rows without a gradient too, which only a plain `follow` can do.
+        averages_as_it_steps = bool(self.margins) if self.follows_weights else bool(self.average)
         #: Whether each row's step depends on no other row, so that `Rows` and `Masked` have a meaning.
-        self.steps_rows_apart = not (self.sums or self.transform or across_rows)
+        self.steps_rows_apart = not (self.sums or self.transform or across_rows or averages_as_it_steps)
         self.needs_weights = bool(
             self.reads_weights or self.sets_weights or self.follows_weights or self.sums or self.takes_matrices
         )
@@ -199,6 +210,11 @@ class Rule:
     def shared_value(self, options: Options, name: str) -> Any:
         """A shared option's value, which is its default if this rule has the name for itself."""
         return getattr(options, name) if name in self.shared else SHARED[name].default
+
+    def is_free(self, name: str, options: Options) -> bool:
+        """Whether an option in `held_by` may change under these options."""
+        flag = name in self.all_options and self.all_options[name].free_under
+        return bool(flag and getattr(options, flag))
 
     def with_squares(self, *names: str) -> Rule:
         """For a built-in rule whose formulas also take complex numbers."""

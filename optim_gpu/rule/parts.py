@@ -40,6 +40,8 @@ class State(NamedTuple):
     kept_for: Callable[[tuple[int, ...]], bool] | None = None  #: the shapes that have this row or column state
     with_mean: bool = False  #: the formulas also get this row state's mean over its matrix
     only_summed: bool = False  #: it keeps its first values, and only `terms` reads it
+    #: For a number of the whole optimizer: a state whose Σ|x| it keeps its ratio to, when some of that is dropped.
+    proportional_to: str | None = None
 
     @property
     def is_margin(self) -> bool:

@@ -12,8 +12,8 @@ from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..options.checks import Rate, non_negative, or_none
+from ..options.table import Option, Schedule
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -33,8 +33,8 @@ class Formula(NamedTuple):
     def prepare(cls, options: Options, tick: Tick) -> Formula:
         (beta1, beta2, beta3), step = options.betas, tick.step
         root_c2, take = math.sqrt(one_minus_power(beta2, step)), 1 - beta3
-        alpha = options.alpha * (step / options.t_alpha if step < options.t_alpha else 1)
-        if step < options.t_beta3:  # The half-life grows linearly, from that of beta1.
+        alpha = options.alpha * (step / options.t_alpha if step < (options.t_alpha or 0) else 1)
+        if step < (options.t_beta3 or 0):  # The half-life grows linearly, from that of beta1.
             part = step / options.t_beta3
             memory = sum(-share / math.log(beta) for share, beta in ((1 - part, beta1), (part, beta3)) if beta)
             take = -math.expm1(-1 / memory) if memory else 1
@@ -52,15 +52,17 @@ class Formula(NamedTuple):
         out /= root(exp_avg_sq, 0, self.eps, spare)
 
 
+_WARMUP = Option(0.0, or_none(non_negative))
 RULE = Rule(
     "AdEMAMix",
     lr=1e-3,
-    options={"betas": (0.9, 0.999, 0.9999), "alpha": 5.0, "t_alpha": 0.0, "t_beta3": 0.0, "eps": 1e-8}
+    options={"betas": (0.9, 0.999, 0.9999), "alpha": 5.0, "t_alpha": _WARMUP, "t_beta3": _WARMUP, "eps": 1e-8}
     | {"decoupled_weight_decay": True},
     states=["exp_avg", "exp_avg_sq", "exp_avg_slow"],
     cuda=KERNELS / "rules/ademamix.cuh",
     formula=Formula,
     conventions={"optax": {}},
+    narrowest=lambda options: {"exp_avg_slow": "bfloat16"},  # int8's noise would add up over its 10,000 steps.
 )
 
 
@@ -80,9 +82,9 @@ class AdEMAMix(Optimizer, rule=RULE):
     alpha
         The weight of the slow momentum.
     t_alpha
-        The steps over which `alpha` rises linearly from 0. With 0 there is no warmup.
+        The steps over which `alpha` rises linearly from 0. With 0 or None there is no warmup.
     t_beta3
-        The steps over which the half-life of β₃ rises linearly from that of β₁. With 0 there is no warmup.
+        The steps over which the half-life of β₃ rises linearly from that of β₁. With 0 or None there is no warmup.
     eps
         Keeps the denominator above 0.
     params, lr, grads, **shared
@@ -114,8 +116,8 @@ class AdEMAMix(Optimizer, rule=RULE):
         *,
         betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
         alpha: float = 5,
-        t_alpha: float = 0,
-        t_beta3: float = 0,
+        t_alpha: float | None = 0,
+        t_beta3: float | None = 0,
         eps: float = 1e-8,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
@@ -134,8 +136,8 @@ def ademamix_step(
     lr: Rate = 1e-3,
     betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
     alpha: float = 5,
-    t_alpha: float = 0,
-    t_beta3: float = 0,
+    t_alpha: float | None = 0,
+    t_beta3: float | None = 0,
     eps: float = 1e-8,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],

@@ -11,7 +11,7 @@ from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, finite
+from ..options.checks import Rate, finite, non_negative
 from ..options.table import Option, Schedule
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
@@ -29,18 +29,29 @@ class Formula(NamedTuple):
     def prepare(cls, options: Options, tick: Tick) -> Formula:
         moves, per_lr = (1, 1 / tick.lr) if tick.lr else (0, 0)
         offset = max(options.beta * per_lr + 2 * options.l2, float(np.finfo(tick.dtype).tiny))
-        return cls(moves, per_lr, -options.lr_power, 2 * options.l2_shrinkage * moves, options.l1, offset)
+        kind = _Retroactive if options.retroactive_lr else cls
+        return kind(moves, per_lr, -options.lr_power, 2 * options.l2_shrinkage * moves, options.l1, offset)
 
     def apply(self, grad: Chunk, weight: Chunk, accumulator: Chunk, linear: Chunk, out: Chunk, spare: Chunk) -> None:
-        if not self.moves:
-            out[...] = weight
-            return
+        out[...] = self.new_weight(grad, weight, accumulator, linear) if self.moves else weight
+
+    def new_weight(self, grad: Chunk, weight: Chunk, accumulator: Chunk, linear: Chunk) -> Chunk:
+        accumulator += grad * grad
+        stiffness, l1 = accumulator**self.exponent * self.per_lr + self.offset, self.l1
+        penalty = np.where(weight == 0, np.clip(linear, -l1, l1), -l1 * np.sign(weight))
+        pull = self.shrinkage * weight + grad
+        linear[...] = penalty + pull - stiffness * weight
+        return np.where(abs(linear) < l1, 0, weight + (np.clip(linear, -l1, l1) - penalty - pull) / stiffness)
+
+
+class _Retroactive(Formula):
+    def new_weight(self, grad: Chunk, weight: Chunk, accumulator: Chunk, linear: Chunk) -> Chunk:
         before = accumulator**self.exponent
-        accumulator += np.multiply(grad, grad, out=spare)
+        accumulator += grad * grad
         after = accumulator**self.exponent
         linear += ((before - after) * self.per_lr + self.shrinkage) * weight + grad
-        np.subtract(np.clip(linear, -self.l1, self.l1, out=out), linear, out=out)
-        out /= after * self.per_lr + self.offset
+        new: Chunk = (np.clip(linear, -self.l1, self.l1) - linear) / (after * self.per_lr + self.offset)
+        return new
 
 
 def _check(options: Options) -> None:
@@ -48,34 +59,43 @@ def _check(options: Options) -> None:
         raise ValueError(f"lr_power: expected a number <= 0, found {options.lr_power}")
 
 
-RULE = Rule(
-    "FTRL",
-    lr=1e-3,
-    options={"lr_power": Option(-0.5, finite, shapes_state="linear")}
-    | {"initial_accumulator_value": 0.1, "l1": 0.0, "l2": 0.0, "l2_shrinkage": 0.0}
-    | {"beta": 0.0, "decoupled_weight_decay": True},
-    states=[State("accumulator", start="initial_accumulator_value"), "linear"],
-    cuda=KERNELS / "rules/ftrl.cuh",
-    formula=Formula,
-    check=_check,
-    needs_step=False,
-    conventions={"keras": {}},
-    aliases={"learning_rate_power": "lr_power"}
-    | {f"{name}_regularization_strength": name for name in ("l1", "l2", "l2_shrinkage")},
-    reads_weights=True,
-    sets_weights=True,
-    special={"lr_power": -0.5},
-)
+_PENALTY = Option(0.0, non_negative, shapes_state="linear", free_under="retroactive_lr")
+
+
+def _rule(retroactive_lr: bool) -> Rule:
+    return Rule(
+        "FTRL",
+        lr=1e-3,
+        options={"lr_power": Option(-0.5, finite, shapes_state="linear"), "initial_accumulator_value": 0.1}
+        | {"l1": _PENALTY, "l2": _PENALTY, "l2_shrinkage": 0.0}
+        | {"beta": 0.0, "retroactive_lr": retroactive_lr, "decoupled_weight_decay": True},
+        states=[State("accumulator", start="initial_accumulator_value"), "linear"],
+        cuda=KERNELS / "rules/ftrl.cuh",
+        formula=Formula,
+        check=_check,
+        needs_step=False,
+        conventions={"keras": {"retroactive_lr": True}},
+        aliases={"learning_rate_power": "lr_power"}
+        | {f"{name}_regularization_strength": name for name in ("l1", "l2", "l2_shrinkage")},
+        reads_weights=True,
+        sets_weights=True,
+        special={"lr_power": -0.5, "retroactive_lr": True},
+        narrowest=lambda options: {"linear": "float32"},  # It never forgets, and so would add up all rounding noise.
+    )
+
+
+RULE = _rule(retroactive_lr=False)
 
 
 @forwards_arguments
 class FTRL(Optimizer, rule=RULE):
     """FTRL-Proximal (McMahan et al., 2013): an Adagrad for sparse models, whose L1 penalty gives exact zeros.
 
-        n′ = n + g²                             k = −lr_power
-        z ← z + g + 2·l2_shrinkage·p − (n′ᵏ − nᵏ)·p / lr
-        p ← (clamp(z, −l1, l1) − z) / ((n′ᵏ + beta) / lr + 2·l2)
-        n ← n′
+        n ← n + g²
+        q = (nᵏ + beta) / lr + 2·l2             k = −lr_power
+        r = −l1·sign(p)                         Where p is 0: r = clamp(z, −l1, l1)
+        z ← r + g + 2·l2_shrinkage·p − q·p
+        p ← (clamp(z, −l1, l1) − z) / q
 
     Parameters
     ----------
@@ -84,18 +104,22 @@ class FTRL(Optimizer, rule=RULE):
     initial_accumulator_value
         The first value of n.
     l1, l2
-        The strengths of the two penalties.
+        The strengths of the two penalties. They can change during a run only with `retroactive_lr`.
     l2_shrinkage
         An L2 penalty that acts only on the weights that have a gradient.
     beta
         Is added to the denominator, as in the paper.
+    retroactive_lr
+        Use Keras's ``z ← z + g + 2·l2_shrinkage·p − (n′ᵏ − nᵏ)·p / lr``, where n′ is the new n. The weights then
+        follow from z alone: a new learning rate rescales them, and their starting values are forgotten.
     params, lr, grads, **shared
         As for every `Optimizer`.
 
     Notes
     -----
-    The state is ``accumulator`` (n) and ``linear`` (z). The formula is Keras's, but a step at a learning rate of 0
-    changes nothing. Each step sets the weights anew from the state, so `lr_mult` cannot be an array.
+    The state is ``accumulator`` (n) and ``linear`` (z). This is the paper's ``z ← z + g − σ·p``, in which σ is
+    the rise in q since the weight's last step, written so that the last q need not be kept. It goes on from trained
+    weights. A step at a learning rate of 0 changes nothing, and `lr_mult` cannot be an array.
 
     References
     ----------
@@ -122,12 +146,13 @@ class FTRL(Optimizer, rule=RULE):
         l2: float = 0,
         l2_shrinkage: float = 0,
         beta: float = 0,
+        retroactive_lr: bool = False,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
     ) -> None: ...
 
 
-@steps_by(RULE)
+@steps_by(_rule(retroactive_lr=True))
 def ftrl_step(
     param: Arrays,
     grad: Arrays,
@@ -142,10 +167,11 @@ def ftrl_step(
     l2: float = 0,
     l2_shrinkage: float = 0,
     beta: float = 0,
+    retroactive_lr: bool = True,
     update_out: Arrays | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:
-    """Take one step of `FTRL` in place, on arrays or on equally long lists of them.
+    """Take one step of `FTRL` in place, on arrays or on equally long lists of them. By default it is Keras's.
 
     Zeros in `accumulator` take `initial_accumulator_value` at ``step=1``. Without `step`, fill it yourself.
 

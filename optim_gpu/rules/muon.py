@@ -19,6 +19,7 @@ from ..rule import Options, Rule, Sums, Tick, Transform
 from ..source import KERNELS
 from .arithmetic import average
 
+AdjustLr = Literal["original", "match_rms_adamw", "spectral_unclamped"]
 NsDtype = Literal["float16", "bfloat16", "float32", "float64"]
 
 
@@ -28,7 +29,8 @@ class Formula:
         if options.adjust_lr_fn == "match_rms_adamw":
             self.rate = tick.lr * 0.2 * math.sqrt(max(tick.rows, tick.columns))
         else:
-            self.rate = tick.lr * math.sqrt(max(1, tick.rows / max(tick.columns, 1)))
+            least = 0 if options.adjust_lr_fn == "spectral_unclamped" else 1
+            self.rate = tick.lr * math.sqrt(max(least, tick.rows / max(tick.columns, 1)))
 
     def direction(self, grad: Chunk, momentum_buffer: Chunk) -> Chunk:
         momentum = self.options.momentum
@@ -88,7 +90,7 @@ RULE = Rule(
         "ns_coefficients": Option((3.4445, -4.775, 2.0315), partial(several, [finite] * 3)),  # of any sign
         "ns_steps": 5,
         "eps": 1e-7,
-        "adjust_lr_fn": (None, "original", "match_rms_adamw"),
+        "adjust_lr_fn": (None, *get_args(AdjustLr)),
         "ns_dtype": (None, *get_args(NsDtype)),
         "weight_decay": 0.1,
         "decoupled_weight_decay": True,
@@ -125,7 +127,8 @@ class Muon(Optimizer, rule=RULE):
         Keeps the denominator above 0.
     adjust_lr_fn
         For a matrix of r rows and c columns, k is √max(1, r / c) with None or ``"original"``. With
-        ``"match_rms_adamw"`` it is 0.2·√max(r, c), which lets Muon take AdamW's learning rate.
+        ``"match_rms_adamw"`` it is 0.2·√max(r, c), which lets Muon take AdamW's learning rate. With
+        ``"spectral_unclamped"`` it is √(r / c).
     ns_dtype
         The dtype of the matrix products. None is float16 on a GPU, and the type that the step computes in on a CPU.
     params, lr, grads, **shared
@@ -161,7 +164,7 @@ class Muon(Optimizer, rule=RULE):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         ns_steps: int = 5,
         eps: float = 1e-7,
-        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+        adjust_lr_fn: AdjustLr | None = None,
         ns_dtype: NsDtype | None = None,
         grads: Grads | None = None,
         **shared: Unpack[ClassOptions],
@@ -181,7 +184,7 @@ def muon_step(
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
     ns_steps: int = 5,
     eps: float = 1e-7,
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    adjust_lr_fn: AdjustLr | None = None,
     ns_dtype: NsDtype | None = None,
     **shared: Unpack[FunctionOptions],
 ) -> None:

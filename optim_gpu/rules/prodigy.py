@@ -78,7 +78,8 @@ RULE = Rule(
     states=[
         *("exp_avg", "exp_avg_sq", "s", State("p0", start="param", only_summed=True)),
         *(State(name, start="d0", per="optimizer") for name in ("d", "d_max")),
-        *(State(name, per="optimizer") for name in ("d_numerator", "k")),
+        State("d_numerator", per="optimizer", proportional_to="s"),
+        State("k", per="optimizer"),
     ],
     cuda=KERNELS / "rules/prodigy.cuh",
     formula=Formula,
@@ -131,7 +132,7 @@ class Prodigy(Optimizer, rule=RULE):
     numbers ``d``, ``d_max`` (D), ``d_numerator`` (N) and ``k``, which follow the first group's options and stay on
     the device. The formula is prodigyopt's: while Σ|s| is 0 the weights and those numbers stay, and an array with a
     learning rate of 0 keeps its state. At β₁ = 0, prodigyopt puts the new d into m, and this keeps the
-    formula. There is no step function, since state is shared.
+    formula. When a part of s is reset or pruned, N shrinks with it. There is no step function, since state is shared.
 
     References
     ----------

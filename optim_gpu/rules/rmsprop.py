@@ -89,6 +89,8 @@ RULE = Rule(
         "optax": _INSIDE,
     },
     aliases={"alpha": "rho"},
+    # The centered form subtracts these two, which are nearly equal on steady gradients.
+    narrowest=lambda options: dict.fromkeys(("square_avg", "grad_avg"), "float32") if options.centered else {},
 ).with_squares("square_avg")
 
 

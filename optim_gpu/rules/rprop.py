@@ -34,7 +34,7 @@ class Formula(NamedTuple):
         step_size[step_size == 0] = self.lr
         np.multiply(step_size, self.grow, out=step_size, where=agreement > 0)
         np.multiply(step_size, self.shrink, out=step_size, where=agreement < 0)
-        np.clip(step_size, self.least, self.most, out=step_size)
+        np.clip(step_size, self.least, self.most, out=step_size, where=True if self.lr else step_size != 0)
         prev[...] = np.where(agreement < 0, 0, grad)
         np.multiply(step_size, np.sign(prev, out=out), out=out)
 
@@ -56,6 +56,7 @@ RULE = Rule(
     check=_check,
     needs_step=False,
     conventions={"torch": {}},
+    stops_at_bounds=True,
 ).with_rate_as_start_of("step_size")
 
 
@@ -79,8 +80,8 @@ class Rprop(Optimizer, rule=RULE):
     Notes
     -----
     The state is ``prev`` and ``step_size`` (Δ). The formula is torch's. A step size of 0 has not begun, and takes
-    the learning rate at its first step. So a schedule is refused, and so is another `lr` before a `reset`.
-    Rprop is meant for full batches.
+    the first learning rate that is not 0. So a schedule is refused, and so is another `lr` before a `reset`. A gradient
+    that pushes a weight against its bound counts as 0. Rprop is meant for full batches.
 
     References
     ----------

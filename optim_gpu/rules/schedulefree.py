@@ -96,7 +96,7 @@ class ScheduleFreeAdamW(Optimizer, rule=RULE):
     -----
     The state is ``z``, which starts as the weights, ``exp_avg_sq`` (v), and the numbers ``lr_max`` (L) and
     ``weight_sum`` (W). The formula is that of the schedulefree package. It refuses `decoupled_weight_decay`, since its
-    decay is its own, `bounds`, and an array as `lr_mult`.
+    decay is its own, `bounds`, an array as `lr_mult`, `Rows` and `Masked`.
 
     References
     ----------

@@ -46,8 +46,6 @@ class Formula(NamedTuple):
 
 
 def _check(options: Options) -> None:
-    if options.nesterov and not options.momentum:
-        raise ValueError("momentum: expected more than 0 with nesterov, found 0")
     if options.dampening and (options.nesterov or options.lr_in_momentum):
         raise ValueError(f"dampening: expected 0 with nesterov or lr_in_momentum, found {options.dampening}")
 
@@ -92,7 +90,7 @@ class SGD(Optimizer, rule=RULE):
     dampening
         In [0, 1]. Refused with `nesterov` or `lr_in_momentum`.
     nesterov
-        Step by ``lr·(g + momentum·b)``. Needs momentum.
+        Step by ``lr·(g + momentum·b)``.
     lr_in_momentum
         Use ``b ← momentum·b + lr·g`` and ``p ← p − b``.
     params, lr, grads, **shared

@@ -10,8 +10,11 @@ import numpy as np
 from ..arrays.dtypes import FLOATS, computed, named, real_type
 from ..engine.by_key import PARTS, mapped, parts_of
 from ..engine.engine import Engine
+from ..engine.storage import magnitude
+from ..formats.convert import decoded
+from ..formats.table import stored_as
 from ..options.table import Key
-from ..rule import REMAINDER
+from ..rule import REMAINDER, SCALES, Rule
 from .snapshot import Unread, carried, dtype_name, field
 from .spelling import read_option
 
@@ -29,7 +32,7 @@ def fitted(engine: Engine, saved: Mapping[str, Any]) -> tuple[dict[str, Any], li
     for key, weights in zip(params.keys, params.arrays.owners, strict=True):
         record: dict[str, Any] = {"shape": list(weights.shape), "dtype": dtype_name(weights.dtype), "unused": []}
         if key in groups and key in described and _matches(described[key], record):
-            record["unused"] = field(described[key], "unused", list)
+            record |= {"unused": field(described[key], "unused", list), "unmoved": described[key].get("unmoved")}
             found["state"][key] = _converted(
                 field({"state": state.get(key)}, "state", dict), described[key]["dtype"], record["dtype"], scalars
             )
@@ -46,8 +49,28 @@ def fitted(engine: Engine, saved: Mapping[str, Any]) -> tuple[dict[str, Any], li
     present = [key for key in params.keys if key not in absent]
     if not present:  # State that all parameters share says nothing about other ones.
         found.pop("global_state", None)
+    elif "global_state" in saved and state.keys() - {*present}:
+        found["global_state"] = _in_proportion(engine.rule, field(saved, "global_state", dict), state, present)
     found["defaults"] = _for_keys(engine, field(saved, "defaults", dict), carried(params.defaults), present, absent)
     return found, formats, lacking
+
+
+def _in_proportion(rule: Rule, numbers: Mapping[str, Any], state: Mapping[Key, Any], kept: list[Key]) -> dict[str, Any]:
+    """The numbers that all parameters share, once only these keep their state."""
+    found = dict(numbers)
+    for each in rule.global_states:
+        if (name := each.proportional_to) and isinstance(found.get(each.name), float):
+            sizes = {key: _magnitude(field({"state": own}, "state", dict), name) for key, own in state.items()}
+            if total := sum(sizes.values()):
+                found[each.name] *= sum(sizes[key] for key in kept) / total
+    return found
+
+
+def _magnitude(state: Mapping[str, Any], name: str) -> float:
+    if not isinstance(state.get(name), np.ndarray | Unread):
+        return 0
+    values, scales = (x.read() if isinstance(x, Unread) else x for x in (state[name], state.get(name + SCALES)))
+    return magnitude(values if scales is None else decoded(stored_as("int8"), values, scales))
 
 
 def _matches(saved: Any, live: Mapping[str, Any]) -> bool:

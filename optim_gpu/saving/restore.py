@@ -5,13 +5,14 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from ..arrays.descriptors import Array, Layout
-from ..backends.base import AVERAGE_USED, STEPS, USED
+from ..backends.base import MOVED, STEPS, USED
 from ..engine.engine import Engine
 from ..engine.parameters import Parameters
 from ..engine.state import StateStore, used_bit
@@ -19,13 +20,14 @@ from ..engine.storage import always_kept, kept_layouts
 from ..errors import AveragedError, errors_naming, shown
 from ..formats.compensated import in_other_width
 from ..formats.convert import decoded, encoded
-from ..formats.table import stored_as
+from ..formats.table import STATE_FORMATS, stored_as
 from ..options.checks import check_count, finite, flag
 from ..options.table import Key
 from ..plan.checks import check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
+from ..signals import Uninterrupted
 from ..threads import in_threads
 from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
@@ -64,9 +66,10 @@ def restore(
         for message in options.warnings(engine):
             warnings.warn(f"{source}: {message}", stacklevel=3)
         state.convert(options.params)
-        checked()
-        state.write(store, options.params)
-        options.write(engine)
+        with Uninterrupted():
+            checked()
+            state.write(store, options.params)
+            options.write(engine)
         backend.wait()
     return lacking
 
@@ -110,6 +113,8 @@ class _State:
                 if type(array) not in (np.ndarray, np.memmap, Unread):
                     raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
                 self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
+            if self._counts[at].any() and record.get("unmoved") is not True:
+                self._counts[at, USED] |= MOVED
         self._global_state = _global_state(params.common.rule, saved, bool(self._arrays))
         self._names = [state[key].keys() - {"step"} for key in params.keys]
 
@@ -120,7 +125,8 @@ class _State:
         for (name, state), (at, key) in product(shaping.items(), enumerate(params.keys)):
             live = params.group_at(at).view[name]
             old = saved.get(key, {}).get(name, live)
-            is_used = state in self._names[at] and self._counts[at, STEPS]
+            is_free = params.common.rule.is_free(name, params.group_at(at).options)
+            is_used = state in self._names[at] and self._counts[at, STEPS] and not is_free
             if is_used and old != live and old != SCHEDULE and not callable(live):
                 raise ValueError(
                     f"{name}: expected the saved {shown(old)} for {shown(key)}, whose {state} means something "
@@ -141,7 +147,7 @@ class _State:
                 raise ValueError(
                     f"complex_mode: expected the saved {mode!r} for {shown(key)}, whose state cannot be converted"
                 )
-            allowed = kept_layouts(formats, params.arrays.layouts[at])
+            allowed = kept_layouts(self._as_stored(formats, at), params.arrays.layouts[at])
             parted = any((name in found) != (name + SCALES in found) for name in allowed if name + SCALES in allowed)
             if parted or not found <= allowed.keys() or (found - {AVERAGE.name, REMAINDER} and not always <= found):
                 raise ValueError(
@@ -151,6 +157,14 @@ class _State:
                 array = self._arrays[name, at]
                 _check_like(f"{name} of parameter {shown(key)}", array.shape, array.dtype, allowed[name])
         in_threads(operator.call, [x.verify for x in self._arrays.values() if isinstance(x, Unread) and x.verify])
+
+    def _as_stored(self, formats: Settings, at: int) -> Settings:
+        """Where a rule keeps some state wider than `state_dtype`, each array's dtype tells whether it was."""
+        if not formats.rule.narrowest:
+            return formats
+        dtypes = {name: dtype_name(self._arrays[name, at].dtype) for name in sorted(self._names[at])}
+        narrowest = tuple((name, dtype) for name, dtype in dtypes.items() if dtype in STATE_FORMATS)
+        return replace(formats, switches=formats.switches._replace(narrowest=narrowest))
 
     def convert(self, params: Parameters) -> None:
         """Bring the arrays into the formats of these options, where the saved ones differ."""
@@ -199,7 +213,7 @@ class _State:
             store.arrays[name][at] = array
         # A replay would use them unseen, so under a graph they count as made.
         store.calls, store.reset = self._calls, set() if params.edits.locked else staying.keys() - self._arrays.keys()
-        store.unstarted = {at for at in store.arrays[AVERAGE.name] if not self._counts[at, USED] & AVERAGE_USED}
+        store.fresh_rows, store.moved = {}, set()
         store.clear_outcome()
         if params.groups and (self._global_state or store.global_state is not None):
             store.start_global_state(params.groups[0].options, self._global_state)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from ..arrays.descriptors import Array
-from ..backends.base import STEPS, USED
+from ..backends.base import MOVED, STEPS, USED
 from ..engine.by_key import has_arrays
 from ..engine.engine import Engine
 from ..engine.scheduling import is_scheduled
@@ -42,6 +42,7 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
         engine.refresh()
         params = engine.params
         backend.wait()
+        engine.settle_copies()
         counts = [] if store.counts is None else backend.download(store.counts).tolist()
         saved = {"format_version": VERSION, "type": store.rule.type, "calls": store.calls, **_options(engine)}
         if views := store.global_views():
@@ -53,6 +54,8 @@ def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
             live = {name: array for name, array in live.items() if (name, at) not in store.reset}
             unused = [name for name in live if used_bit(name) & ~count[USED]]
             saved["params"][key] = {"shape": list(param.shape), "dtype": dtype_name(param.dtype), "unused": unused}
+            if not count[USED] & MOVED and not store.rule.copies.isdisjoint(live):
+                saved["params"][key]["unmoved"] = True
             saved["state"][key] = state = {"step": count[STEPS]}
             for name, array in live.items():
                 values = backend.download(array)

@@ -188,12 +188,12 @@ def test_a_new_group_is_checked_against_a_checkpoints_options(xp):
     sharded = Sharded(og.SGD, w := xp.zeros(40, "float32"), momentum=0.9)
     with_momentum = sharded.state_dict()
     sharded.load_state_dict(og.SGD(w.copy(), 0.5).state_dict())
-    with pytest.raises(ValueError, match="momentum: expected more than 0"):
-        sharded.add_param_group({"params": xp.ones(5), "nesterov": True})
+    with pytest.raises(ValueError, match="dampening: expected 0 with nesterov"):
+        sharded.add_param_group({"params": xp.ones(5), "nesterov": True, "dampening": 0.5})
     sharded.step(xp.ones_like(w))
     assert host(w).tolist() == [-0.5] * 40
     (sharded := Sharded(og.SGD, w)).load_state_dict(with_momentum)
-    sharded.add_param_group({"params": xp.ones(5), "nesterov": True})
+    sharded.add_param_group({"params": xp.ones(5), "nesterov": True, "dampening": 0.5})
 
 
 def test_small_groups_that_are_added_one_by_one_go_round_the_ranks(backend):

@@ -113,7 +113,7 @@ BAD = {
     "count": (lambda opt, p, xp: opt.replace("w", p[:1], [0, 1]), "one for each new row"),
     "width": (lambda opt, p, xp: opt.replace("w", p[:1, :2], [0]), r"rows of shape \(3,\)"),
     "floats": (lambda opt, p, xp: opt.replace("w", p[:1], [0.0]), "expected integers"),
-    "mask": (lambda opt, p, xp: opt.replace("w", p, xp.ones(5, bool)), "for a mask, pass"),
+    "mask": (lambda opt, p, xp: opt.replace("w", p, xp.ones(4, bool)), r"expected a mask of shape \(5,\)"),
     "complex": (lambda opt, p, xp: opt.replace("w", p * 1j), "expected a real dtype"),
     "state": (lambda opt, p, xp: opt.replace("w", opt.state["w"]["exp_avg"]), "overlaps"),
     "format": (lambda opt, p, xp: opt.replace("w", xp.ones(p.shape, "float16")), "bounds"),
@@ -134,21 +134,53 @@ def test_a_refused_change_changes_nothing(xp, call, message):
 
 
 @pytest.mark.parametrize("enough_for", [0, 1])
-def test_a_lack_of_memory_leaves_the_old_parameter_with_whole_or_fresh_state(monkeypatch, enough_for):
+def test_a_lack_of_memory_changes_nothing(monkeypatch, enough_for):
     opt, param = stepped(np, og.Adam)
     before, allocate, calls = everything(opt), type(opt.state).allocate, iter(range(enough_for))
     monkeypatch.setattr(
         type(opt.state), "allocate", lambda *x: allocate(*x) if next(calls, None) == 0 else np.empty(2**60, bool)
     )
-    with pytest.raises(MemoryError) as caught:
+    with pytest.raises(MemoryError):
         opt.replace("w", param[:2], [0, 1])
     monkeypatch.undo()
-    assert (everything(opt) == before, hasattr(caught.value, "__notes__")) == (not enough_for, bool(enough_for))
+    assert everything(opt) == before
     opt.step(np.ones((5, 3)))
-    assert opt.state["w"]["step"] == (1 if enough_for else 3)
+    assert opt.state["w"]["step"] == 3
 
 
-def test_a_million_rows_take_one_more_array_at_a_time(xp, backend, request):
+def test_a_mask_keeps_its_rows(xp):
+    opt = og.SGD({"w": (param := xp.zeros(3))}, momentum=0.5)
+    opt.step(xp.array([1.0, 2, 3]))
+    opt.replace("w", param[keep := xp.array([True, False, True])], keep)
+    assert host(opt.state["w"]["momentum_buffer"]).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_arrays_among_the_options_follow_their_rows(xp, by_key):
+    params, high, rate = {key: xp.array([1.0, 10]) for key in "wx"}, xp.array([2.0, 20]), xp.array([1.0, 0.5])
+    given = (lambda array: dict.fromkeys("wx", array)) if by_key else (lambda array: array)
+    opt = og.SGD(params, lr=1, bounds=(None, given(high)), lr_mult=given(rate))
+    opt.replace("w", new := params["w"][xp.array([1, 1, 0])], [1, 1, 0])
+    opt.step([xp.full(3, -4.0), xp.full(2, -4.0)])
+    assert (host(new).tolist(), host(params["x"]).tolist()) == ([12, 12, 2], [2, 12])
+    assert host(high).tolist() == [2, 20]
+
+
+def test_an_array_among_the_options_is_not_taken_for_new_rows():
+    opt = og.SGD({"w": np.zeros(2)}, lr=1, lr_mult=np.array([1.0, 2]))
+    before = everything(opt)
+    with pytest.raises(ValueError, match="lr_mult: its array for parameter 'w' has no values for the new rows"):
+        opt.replace("w", np.zeros(2), [1, -1])
+    assert everything(opt) == before
+    opt.replace("w", new := np.zeros(3), [1, -1, 0])
+    with pytest.raises(ValueError, match=r"lr_mult of parameter 'w': expected a shape that broadcasts to \(3,\)"):
+        opt.step(np.ones(3))
+    opt.lr_mult = np.array([2.0, 3, 1])
+    opt.step(np.ones(3))
+    assert new.tolist() == [-2, -3, -1]
+
+
+def test_a_million_rows_take_only_the_memory_of_their_new_state(xp, backend, request):
     def peak(call):
         if backend != "cuda":
             tracemalloc.reset_peak()
@@ -173,7 +205,7 @@ def test_a_million_rows_take_one_more_array_at_a_time(xp, backend, request):
         opt = og.Adam({"w": xp.zeros((10**6, 4), "float32"), "x": xp.zeros((10**6, 4), "float32")})
         opt.step({key: og.Rows(xp.arange(1), ones(xp, (1, 4))) for key in "wx"})
         new, rows = xp.zeros((10**6, 4), "float32"), xp.arange(10**6)[::-1].copy()
-        assert peak(lambda: opt.replace("w", new, rows)) < 1.2 * new.nbytes
+        assert peak(lambda: opt.replace("w", new, rows)) < 1.1 * (2 * new.nbytes)
     finally:
         tracemalloc.stop()
     assert host(opt.state["w"]["exp_avg"][-1]).all()

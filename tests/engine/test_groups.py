@@ -64,7 +64,7 @@ def test_a_bad_lr_mult_is_refused(trio, where):
         trio(**where)
 
 
-@pytest.mark.parametrize(("key", "value"), [("lr", float("nan")), ("nesterov", True), ("momentun", 1), ("params", [])])
+@pytest.mark.parametrize(("key", "value"), [("lr", float("nan")), ("nesterov", "yes"), ("momentun", 1), ("params", [])])
 def test_a_bad_edit_stops_every_step_until_it_is_mended(trio, key, value):
     opt, falls = trio(lr=1)
     before = dict(opt.param_groups[1])

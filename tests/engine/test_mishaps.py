@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def test_threads_that_share_an_optimizer_take_turns(xp):
 
 
 def test_ctrl_c_anywhere_in_a_step_leaves_an_optimizer_that_works(xp, backend):
-    """The step takes up an edit, makes state and plans anew. A native one is whole or not taken."""
+    """The step takes up an edit, makes state and plans anew. It is whole or not taken."""
     grads = [ones(xp, 3), ones(xp, 2, "float64")]
 
     def edited():
@@ -49,7 +50,7 @@ def test_ctrl_c_anywhere_in_a_step_leaves_an_optimizer_that_works(xp, backend):
         return [host(param).tolist() for param in opt.param_groups[0]["params"]]
 
     unbroken = edited()
-    saved, stages = unbroken.state_dict(), [weights(unbroken)]
+    stages = [weights(unbroken)]
     for _ in range(2):
         unbroken.step(grads)
         stages.append(weights(unbroken))
@@ -58,18 +59,49 @@ def test_ctrl_c_anywhere_in_a_step_leaves_an_optimizer_that_works(xp, backend):
         opt = edited()
         if not interrupted(lambda opt=opt: opt.step(grads), line):
             break
-        if backend == "native":
-            taken = stages.index(weights(opt))
-            assert [opt.state[key]["step"] for key in (0, 1)] == [1 + taken] * 2
-        else:
-            taken = 0
-            opt.load_state_dict(saved)
-            for param, values in zip(opt.param_groups[0]["params"], stages[0], strict=True):
-                param[...] = xp.asarray(values, param.dtype)
+        taken = stages.index(weights(opt))
+        assert [opt.state[key]["step"] for key in (0, 1)] == [1 + taken] * 2
         for _ in range(2 - taken):
             opt.step(grads)
         assert weights(opt) == stages[2], line
     assert line > 50
+
+
+@pytest.mark.parametrize("kind", ["function", "rows", "combined"])
+def test_ctrl_c_leaves_no_half_of_any_other_step(xp, backend, kind):
+    for line in itertools.count(0, 7 if backend == "cuda" else 3):
+        params, grads = [ones(xp, (2, 1)), ones(xp, (2, 1), "float64")], [ones(xp, (2, 1))] * 2
+        grads[1] = og.Rows(xp.arange(2), grads[1], unique=True) if kind == "rows" else grads[1]
+        step = partial(og.sgd_step, params, grads, lr=1)
+        if kind == "combined":
+            step = partial(og.Combined(*(og.SGD(param, 1) for param in params)).step, grads)
+        stopped = interrupted(step, line)
+        assert len({value for param in params for value in host(param).ravel().tolist()}) == 1, line
+        if not stopped:
+            break
+    assert line > 3
+
+
+def test_a_handler_that_saves_sees_a_whole_step_and_a_second_signal_is_let_through():
+    def formula(options, tick):
+        def step(grad):
+            for _ in range(presses):
+                signal.raise_signal(signal.SIGTERM)
+            return grad
+
+        return step
+
+    class Signalling(og.Optimizer, rule=og.Rule("Signalling", lr=1, cuda=None, formula=formula)):
+        pass
+
+    opt, seen = Signalling(param := np.ones(1)), []
+    usual = signal.signal(signal.SIGTERM, lambda *_: seen.append(float(param[0])))
+    try:
+        for presses in (1, 2):  # noqa: B007
+            opt.step(np.ones(1))
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    assert seen == [0, 0]  # after the first step, and before the second has written
 
 
 def test_ctrl_c_leaves_no_average_without_its_first_values():

@@ -48,7 +48,6 @@ def test_every_option_refuses_a_bad_value_by_name(case, value):
         (og.Adam, {"lr": True}, "lr: expected"),
         (og.Adam, {"amsgrad": 1}, "amsgrad: expected True or False"),
         (og.RMSprop, {"rho": 1.1}, r"rho: expected a number in \[0, 1\]"),
-        (og.SGD, {"nesterov": True}, "momentum: .*nesterov"),
         (og.SGD, {"momentum": 0.9, "dampening": 0.1, "nesterov": True}, "dampening"),
         (og.SGD, {"momentum": 0.9, "dampening": 0.1, "lr_in_momentum": True}, "dampening"),
         (og.Adam, {"weight_decy": 0.1}, "no option 'weight_decy'; did you mean 'weight_decay'"),
@@ -118,6 +117,8 @@ def test_signatures_show_the_defaults_that_apply(rule):
     for target in [getattr(og, name) for name in (rule, f"{rule.lower()}_step") if name != "prodigy_step"]:
         shown = {name: x.default for name, x in inspect.signature(target).parameters.items() if name in config}
         shown.pop("params", None)
+        if target is og.ftrl_step:  # It has Keras's formula.
+            assert shown.pop("retroactive_lr") is True
         assert shown == {name: config[name] for name in shown}
 
 

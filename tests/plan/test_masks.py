@@ -31,6 +31,10 @@ def assert_like_a_dense_step(xp, make, values, masks, place=None):
         assert opt.param_groups[0]["zero_grad"] <= (not host(given).any())
         for name, expected in snapshot(dense, twin).items():
             found = snapshot(opt, param)[name]
+            if name == "ema":  # It follows the hidden weights too.
+                decay = opt.ema_decay
+                assert_close(found, decay * before[name] + (1 - decay) * host(param))
+                continue
             assert (found[~shown] == before[name][~shown]).all(), name
             if opt.grad_norm is None:
                 assert (found[shown] == expected[shown]).all(), name

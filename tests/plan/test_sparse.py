@@ -248,7 +248,7 @@ def test_the_average_starts_from_the_weights_of_the_first_step_that_is_taken(xp,
     assert host(opt.state[0]["ema"]).ravel().tolist() == [2, 3]
     weights[1] = 5
     opt.step(None if habit == "bound" else rows)
-    assert host(opt.state[0]["ema"]).ravel().tolist() == [1.5, 3]
+    assert host(opt.state[0]["ema"]).ravel().tolist() == [1.5, 4]
 
 
 def test_rows_with_an_average_wait_no_more_once_a_step_was_taken(cupy, trace):
@@ -257,4 +257,4 @@ def test_rows_with_an_average_wait_no_more_once_a_step_was_taken(cupy, trace):
     opt.step()
     with trace() as counts:
         opt.step()
-    assert (counts.syncs, len(counts.launches)) == (0, 3)
+    assert (counts.syncs, len(counts.launches)) == (0, 5)

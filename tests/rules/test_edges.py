@@ -5,9 +5,7 @@ import pytest
 
 import optim_gpu as og
 
-from ..model import Model
 from ..support import assert_close, host, normal, ones
-from ..table import PAIRED_CASES
 
 
 def test_rprop_sees_the_signs_of_gradients_whose_product_underflows(xp):
@@ -29,26 +27,44 @@ def test_rprop_begins_at_the_rate_that_a_device_array_has(xp):
     assert host(param).tolist() == [-0.5, -0.5]
 
 
-def test_ftrl_passes_over_a_rate_of_zero_and_gives_exact_zeros_on_an_empty_accumulator(xp):
-    opt = og.FTRL(param := ones(xp), 0, l1=3, l2_shrinkage=0.1, initial_accumulator_value=0)
-    opt.step(grad := xp.array([0, 1, -9], "float32"))
-    assert host(param).tolist() == [1, 1, 1]
-    opt.lr = 1
-    opt.step(grad)
-    assert host(param).tolist() == [0, 0, pytest.approx(14.8 / 9)]
+def test_nesterov_without_momentum_takes_plain_steps(xp):
+    og.SGD(param := ones(xp), 0.25, nesterov=True).step(ones(xp))
+    assert host(param).tolist() == [0.75] * 3
 
 
-def test_ftrl_takes_another_kernel_when_its_power_changes(xp):
-    case, rng, powers = PAIRED_CASES["ftrl"], np.random.default_rng(0), [-0.5, -0.25, -0.5, 0.0]
-    start = normal(rng, 9, "float64")
-    params, model, state = [xp.array(start) for _ in range(2)], Model(case, start), [xp.full(9, 0.5), xp.zeros(9)]
-    scheduled = case.optimizer(params[0], lr_power=powers.__getitem__)
-    for step, power in enumerate(powers, 1):
-        grad = xp.array(normal(rng, 9, "float64"))
-        scheduled.step(grad), model.step(grad, lr_power=power)
-        og.ftrl_step(params[1], grad, *state, step=step, lr_power=power, **case.options)
-    for param in params:
-        assert_close(param, model.param, 4)
+def test_ademamix_takes_none_for_no_warmup(xp):
+    params = [ones(xp), ones(xp)]
+    for param, steps in zip(params, (None, 0), strict=True):
+        og.AdEMAMix(param, t_alpha=steps, t_beta3=steps).step(ones(xp))
+    assert host(params[0]).tolist() == host(params[1]).tolist() != [1] * 3
+
+
+@pytest.mark.parametrize(("shape", "ratio"), [((2, 8), 0.5), ((8, 2), 1)])
+def test_muon_may_shorten_the_steps_of_wide_matrices(xp, shape, ratio):
+    params, grad = [xp.zeros(shape), xp.zeros(shape)], xp.array(normal(np.random.default_rng(0), shape, "float64"))
+    for param, kind in zip(params, ("spectral_unclamped", "original"), strict=True):
+        og.Muon(param, adjust_lr_fn=kind, ns_dtype="float64").step(grad)
+    assert_close(params[0], ratio * params[1])
+
+
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_rprop_leaves_a_bound_that_it_was_pushed_against(xp, as_arrays):
+    bounds = (xp.zeros(2), xp.ones(2)) if as_arrays else (0, 1)
+    opt, target = og.Rprop(param := xp.array([0.0, 1]), bounds=bounds), xp.array([0.1, 0.9])
+    for _ in range(60):
+        opt.step(xp.array([1.0, -1]))
+    for _ in range(60):
+        opt.step(param - target)
+        assert abs(param - target).max() <= 0.1
+    assert host(param) == pytest.approx([0.1, 0.9], abs=1e-5)
+
+
+def test_rprops_step_sizes_wait_for_a_learning_rate(xp):
+    opt = og.Rprop(param := xp.ones(2), lr := xp.array(0.0))
+    opt.step(xp.zeros(2))
+    lr[...] = 0.25
+    opt.step(xp.ones(2))
+    assert host(param).tolist() == [0.75] * 2
 
 
 @pytest.mark.parametrize(("weight", "grad", "expected"), [(1e25, 1e25, 0.5e25), (1e9, 1e-36, 0.5e9), (0, 2, -2)])

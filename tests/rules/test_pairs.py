@@ -164,13 +164,14 @@ def test_a_function_steps_like_its_class(xp, case):
     state = {name: [x[name].copy() if name in x else None for x in opt.state.values()] for name in case.states}
     grads = [xp.full(shape, 0.5) for shape in shapes]
     opt.step(grads)
+    case = case.but(retroactive_lr=False) if case.rule == "FTRL" else case
     case.function(params[1:], grads[1:], {name: arrays[1:] for name, arrays in state.items()}, step=2)
     case.function(params[0], grads[0], {name: arrays[0] for name, arrays in state.items()}, step=2)
     for found, expected in zip(params, (x for group in opt.param_groups for x in group["params"]), strict=True):
         assert_close(found, expected)
 
 
-@pytest.mark.parametrize("name", ["rprop", "asgd", "schedulefreeadamw", "ademamix", "ftrl", "rowwiseadagrad"])
+@pytest.mark.parametrize("name", ["rprop", "asgd", "ademamix", "ftrl", "rowwiseadagrad"])
 @pytest.mark.sampled("rowwise")
 def test_rows_and_masks_step_only_their_rows(xp, name):
     case, rng, shape = PAIRED_CASES[name].but(weight_decay=0.1), np.random.default_rng(0), (9, 12)

@@ -20,7 +20,7 @@ def joined(arrays):
 @pytest.mark.parametrize("run", RECORDED["runs"], ids=lambda run: "-".join([run["rule"], *run["options"]]))
 def test_a_rule_follows_its_reference_under_the_references_names(xp, run):
     params, steps = list(map(xp.array, RECORDED["start"])), len(run["rates"])
-    opt = og.create(run["rule"], params, **run["options"])
+    opt = og.create(run["rule"], params, convention="keras" if run["rule"] == "FTRL" else None, **run["options"])
     for grads, opt.lr in zip(RECORDED["grads"], run["rates"], strict=True):
         opt.step(list(map(xp.array, grads)))
     assert_close(joined(params), joined(run["weights"]), steps, run.get("dtype"))
@@ -39,7 +39,7 @@ KNOWN = {
     "ScheduleFreeAdamW": ({}, [0.87, 2.02743, 2.826561, 3.79]),
     "Prodigy": ({"d0": 0.5}, [0.56456, 2.196618, 2.414525, 3.381895]),
     "AdEMAMix": ({"betas": (0.5, 0.9, 0.99), "t_alpha": 4, "t_beta3": 4}, [0.779392, 2.083018, 2.683954, 3.655171]),
-    "FTRL": ({"l1": 2.5}, [0.352566, 1.57819, 2.421302, 2.33444]),
+    "FTRL": ({"l1": 2.5, "convention": "keras"}, [0.352566, 1.57819, 2.421302, 2.33444]),
     "RowwiseAdagrad": ({}, [0.930443, 2.025898, 2.758507, 3.884464]),
     "LARS": ({"trust_coefficient": 0.5}, [0.741614, 2.065554, 1.915195, 3.490676]),
 }

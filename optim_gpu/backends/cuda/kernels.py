@@ -10,14 +10,16 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import cupy
+import numpy as np
 
 from ...arrays.dtypes import named
 from ...errors import BuildError
 from ...formats.noise import noise_key
 from ...plan.planner import Variant
-from ...plan.settings import StepValues
-from ...rule import Tick
+from ...plan.settings import StepValues, numbers_of
+from ...rule import Options, Tick
 from ..assembly import C_TYPES, assemble, inlined
+from ..base import unset_field_error
 from ..numpy.step import Step
 
 Kernel: TypeAlias = Any
@@ -204,6 +206,15 @@ def _check_source(variant: Variant) -> None:
         _kernel("og_check_rule", assemble(variant, "step.cuh"), "int32 unused", "")(0, size=1)
     except cupy.cuda.compiler.CompileException as error:
         raise BuildError(f"the rule {variant.rule.name} cannot be built: {error}") from None
+
+
+def check_fields(variant: Variant, options: Options) -> None:
+    """Raise if a user's struct reads a field that it has not set. It synchronizes."""
+    body = "*(bool*)&sound[0] = og_check(*(const V::Options*)&options[0])"
+    kernel = _kernel("og_check_fields", assemble(variant, "step.cuh"), "raw float64 options, raw bool sound", body)
+    kernel(cupy.asarray(np.frombuffer(numbers_of(variant.rule, options))), sound := cupy.empty(1, bool), size=1)
+    if not sound.item():
+        raise unset_field_error(variant.rule)
 
 
 def _resident_threads(variant: Variant) -> int:

@@ -41,15 +41,15 @@ class Launches:
         if len(self._patches.table):
             self.constants["matrices"], self.scratch["work"] = self._patches.table, self._patches.work_bytes // 8
         self.by_pass: dict[Pass, list[Launch]] = {each: [] for each in plan.passes}
-        for number, variant in enumerate(plan.batches, 1):
-            for each, launch in self._lay_out(variant, last=number == len(plan.batches)):
+        for number, variant in enumerate(plan.prepared, 1):
+            for each, launch in self._lay_out(variant, last=number == len(plan.prepared)):
                 self.by_pass[each].append(launch)
 
     def _lay_out(self, variant: Variant, last: bool) -> Iterator[tuple[Pass, Launch]]:
         slots, axis_rows, chunks, parts = batch(
-            self.plan, variant, self.sparse, kernels.CHUNK, kernels.PART, self._patches
+            self.plan.prepared[variant], variant, self.sparse, kernels.CHUNK, kernels.PART, self._patches
         )
-        count, listed = len(slots), self.plan.passes
+        count, listed, following = len(slots), self.plan.passes, variant.stage == "Following"
 
         def constant(name: str, words: Array) -> Hashable:
             self.constants[variant, name] = words
@@ -63,7 +63,7 @@ class Launches:
         axes, tasks = constant("axes", axis_rows), scratch("tasks", count * kernels.task_words(variant))
         yield passes.PREPARE, Launch(kernels.prepare_kernel(variant), (*shared, axes, tasks), count)
 
-        if passes.SUM_GRADIENTS in listed:
+        if passes.SUM_GRADIENTS in listed and not following:
             summed = constant("part owners", _owners(parts)), axes, scratch("parts", 3 * int(parts.sum()))
             kernel = kernels.measure_kernel(variant)
             yield passes.SUM_GRADIENTS, Launch(kernel, (*shared, *summed), _threads(parts), (count * last,))
@@ -92,7 +92,10 @@ class Launches:
                     yield each, Launch(kernels.margins_kernel(variant, function), arguments, _threads(blocks))
         else:
             applied = tasks, constant("chunk owners", _owners(chunks)), *[axes] * (variant.addressing != "dense")
-            yield passes.APPLY, Launch(kernels.apply_kernel(variant), applied, _threads(chunks))
+            yield (
+                passes.FOLLOW if following else passes.APPLY,
+                Launch(kernels.apply_kernel(variant), applied, _threads(chunks)),
+            )
             if passes.SUBTRACT in listed:
                 yield passes.SUBTRACT, Launch(kernels.apply_kernel(variant.subtracting), applied, _threads(chunks))
 

@@ -12,7 +12,7 @@ from ...arrays.descriptors import Descriptors, packed
 from ...errors import CaptureError
 from ...plan.passes import GRADIENTS, OWN
 from ...plan.values import Values
-from ..base import Bookkeeping
+from ..base import Bookkeeping, check_users_rule
 from ..tables import HEADER, header, selection_rows
 from . import kernels
 from .device_tables import Tables
@@ -78,6 +78,7 @@ class CudaProgram:
 
     def _build(self, values: Values) -> Tables:
         launches, params = self._launches, self._launches.plan.params
+        check_users_rule(launches.plan, values.groups, kernels.check_fields)
         # What changes comes first and side by side, so that no upload covers what kernels have written.
         lengths: dict[Hashable, int] = {
             "by key": len(values.by_key or b"") // 8,

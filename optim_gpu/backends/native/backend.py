@@ -16,12 +16,13 @@ from ...arrays.descriptors import HOST, Addresses, Array, Descriptors, address_o
 from ...errors import BuildError
 from ...plan import passes
 from ...plan.planner import Plan, Variant
-from ...plan.settings import StepValues
+from ...plan.settings import StepValues, numbers_of
 from ...plan.values import Values, row
+from ...rule import Options
 from ...threads import get_num_threads
 from .. import tables
-from ..assembly import assemble, inlined
-from ..base import Bookkeeping, Call, Program
+from ..assembly import assemble, has_contract, inlined
+from ..base import Bookkeeping, Call, Program, check_users_rule, unset_field_error
 from ..matrices import Cutter, Patches, for_cpu
 from ..numpy.backend import NumpyBackend
 from .builtins import builtin
@@ -30,7 +31,7 @@ from .compiler import library
 _warned = False
 #: Pass in kernels/host/passes.cuh.
 _COMPILED: tuple[passes.Pass, ...] = (passes.SUM_GRADIENTS, passes.FINISH_GRADIENTS, passes.PREPARE, passes.MARGINS)
-_COMPILED += (passes.SUM_OWN, passes.FINISH_OWN, passes.APPLY, passes.SUBTRACT)
+_COMPILED += (passes.SUM_OWN, passes.FINISH_OWN, passes.APPLY, passes.SUBTRACT, passes.FOLLOW)
 _CODES = {each: code for code, each in enumerate(_COMPILED, 1)}
 
 
@@ -86,13 +87,26 @@ def runtime() -> _Runtime:
     return _Runtime(builtin(loaded, "step"), builtin(loaded, "scratch_bytes"), part, partial(for_cpu, part))
 
 
+def _library(variant: Variant) -> ctypes.CDLL:
+    """Dense arrays are strided ones without axes, so one library has both."""
+    if variant.addressing == "dense":
+        return _library(variant.but(variant.operands, "strided"))
+    source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::loops<V>();\n'
+    if has_contract(variant):
+        source += 'extern "C" bool og_sets_its_fields(const V::Options* options) { return og_check(*options); }\n'
+    return library(source)
+
+
 @cache
 def _loops(variant: Variant) -> int:
-    """The address of a variant's Loops. Dense arrays are strided ones without axes, so one library has both."""
-    if variant.addressing == "dense":
-        return _loops(variant.but(variant.operands, "strided"))
-    source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::loops<V>();\n'
-    return ctypes.addressof(ctypes.c_char.in_dll(library(source), "og_loops"))
+    """The address of a variant's Loops."""
+    return ctypes.addressof(ctypes.c_char.in_dll(_library(variant), "og_loops"))
+
+
+def _check_fields(variant: Variant, options: Options) -> None:
+    sets_its_fields = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(("og_sets_its_fields", _library(variant)))
+    if not sets_its_fields(numbers_of(variant.rule, options)):
+        raise unset_field_error(variant.rule)
 
 
 class NativeProgram:
@@ -102,7 +116,10 @@ class NativeProgram:
         self._step, self._scratch_bytes, part, cut = runtime()
         self._plan, self._bookkeeping = plan, bookkeeping
         self._sparse, patches, sums = tables.sparse_params(plan), Patches(plan, cut), plan.rule.sums
-        batches = {variant: tables.batch(plan, variant, self._sparse, part, part, patches) for variant in plan.batches}
+        batches = {
+            variant: tables.batch(own, variant, self._sparse, part, part, patches)
+            for variant, own in plan.prepared.items()
+        }
         words = [passes.SUM_GRADIENTS in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
         words += patches.work_bytes, len(batches)
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
@@ -113,13 +130,15 @@ class NativeProgram:
         places = 0, 0, 0, 0, 0, address_of(patches.table), 0  # `og_step` sets the others.
         self._program = tables.header(plan.params, bookkeeping, places) + packed(words)
         self._small = sum(int(batch.parts.sum()) for batch in batches.values()) <= 1
-        self._pointed_to = batches, patches
+        self._pointed_to, self._unchecked = (batches, patches), not plan.rule.source.built_in
         self.rebind(targets)
 
     def rebind(self, targets: Descriptors) -> None:
         self._targets, self._owners = packed(targets.addresses), targets.owners
 
     def run(self, grads: Descriptors, values: Values) -> None:
+        if self._unchecked:
+            self._check_rule(values.groups)
         selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
         read = self._program, packed(grads.addresses) + self._targets, values.rows, values.by_key, selections
         how = 1 if self._small else get_num_threads(), not values.exact
@@ -130,9 +149,15 @@ class NativeProgram:
 
     def call(self, arrays: Sequence[Array], addresses: Addresses, values: StepValues) -> None:
         settings, lr, scale, step = values
+        if self._unchecked:
+            self._check_rule([settings.options])
         threads, group = 1 if self._small else get_num_threads(), row(lr, scale, step, settings.numbers)
         places, flush = addresses if type(addresses) is bytes else packed(addresses), not settings.needs_subnormals
         self._step(self._program, places, group, None, None, self._passes, None, threads, flush)
+
+    def _check_rule(self, groups: Sequence[Options]) -> None:
+        check_users_rule(self._plan, groups, _check_fields)
+        self._unchecked = False
 
     def _run_in_stages(self, values: Values, take: Callable[[bytes, bytearray], None]) -> None:
         scratch, plan, bookkeeping = bytearray(self._scratch_bytes(self._program)), self._plan, self._bookkeeping

@@ -73,6 +73,18 @@ def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: D
                 step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
 
 
+def follow(variant: Variant, arrays: Stepped, steps: Mapping[int, Step]) -> None:
+    """Advance the averages of arrays that were stepped only in some rows."""
+    split = _Splitter(variant, arrays)
+    for operands, slot in arrays:
+        if slot.param in steps and slot.size:
+            step = steps[slot.param]
+            for chunks in split(
+                step.key, [operands[PARAM], *operands[PARAM:]]
+            ):  # The gradient's place gives the shape.
+                step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])
+
+
 class _Splitter:
     """The cheapest way to cut a variant's operands into chunks."""
 

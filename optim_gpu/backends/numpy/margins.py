@@ -23,7 +23,9 @@ def advance(variant: Variant, step: Step, operands: list[Array], selection: Sele
     for _, there, taken in pieces:
         values = np.array(grad[taken], variant.real, order="C")
         flat = values.reshape(-1)
-        weights = _weights(variant, operands, there).reshape(-1) if step.l2 else flat  # Without a decay it is not read.
+        weights = (
+            read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
+        )  # Without a decay it is not read.
         terms = step.formula.margin_term(step.gradient(flat, weights, flat, weights)).reshape(values.shape)
         for per, update in (("row", "update_row"), ("column", "update_column")):
             states = [operands[k] for k in variant.margins if table[k].extent == per]
@@ -36,7 +38,7 @@ def advance(variant: Variant, step: Step, operands: list[Array], selection: Sele
                         state[there] = part.reshape(state[there].shape)
 
 
-def _weights(variant: Variant, operands: list[Array], there: Array) -> Array:
+def read_weights(variant: Variant, operands: list[Array], there: Array) -> Array:
     """A copy, as a step reads them."""
     weights, format, second = operands[PARAM][there], variant.operands[PARAM].format, variant.operands[PARAM].companion
     if format.companion and second:

@@ -17,9 +17,9 @@ from ...plan.passes import GRADIENTS, OWN
 from ...plan.planner import Plan, Slot, Variant
 from ...plan.values import Values
 from ...rule import Options, Tick
-from ..base import AVERAGE_USED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
+from ..base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
 from . import margins
-from .apply import apply, own_sums
+from .apply import apply, follow, own_sums
 from .chunks import CHUNK_BYTES, buffered, sliced, valid_rows
 from .norm import Norm, Squares, conclude, squares_of
 from .step import Step
@@ -36,25 +36,29 @@ class Passes:
     ) -> None:
         self._plan, self._targets, self._bookkeeping = plan, targets.owners, bookkeeping
         self._grads, self._values, self._scale = grads, values, _read(values.grad_scale)
-        self._batches = {
-            variant: [
-                (self._operands(variant, slot), slot)
-                for slot in map(Slot._make, slots.tolist())
-                if grads.layouts[slot.param]
-            ]
-            for variant, slots in plan.batches.items()
-        }
+        self._batches = self._stepped(plan)
+        self._following = self._stepped(plan.following) if plan.following else {}
         self.sums = {each.sums: np.zeros(plan.shape_of(each.sums)) for each in plan.passes if each.sums}
         self._skipped = bool(bookkeeping.found_inf)
         self._globals = [] if bookkeeping.global_state is None else bookkeeping.global_state.tolist()  #: as they were
         self._steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
+        self._following_steps: dict[int, Step] = {}
+
+    def _stepped(self, plan: Plan) -> dict[Variant, list[tuple[list[Array], Slot]]]:
+        return {
+            variant: [
+                (self._operands(variant, slot), slot)
+                for slot in map(Slot._make, slots.tolist())
+                if self._grads.layouts[slot.param]
+            ]
+            for variant, slots in plan.batches.items()
+        }
 
     def _operands(self, variant: Variant, slot: Slot) -> list[Array]:
         operands = [self._grads.owners[slot.param], *self._targets[slot.param :: self._plan.params]]
         table, weights = variant.operands, operands[PARAM]
         operands = [*operands, *[None] * len(table)][: len(table)]
-        for k in table.scalars:
-            operands[k] = None
+        operands = [x if variant.has(k) and k not in table.scalars else None for k, x in enumerate(operands)]
         for k in [k for k in table.rows("option") if variant.has(k)]:
             values = (
                 operands[k] if table[k].name == "lr_mult" else _inward(operands[k], weights.real.dtype, table[k].name)
@@ -98,7 +102,7 @@ class Passes:
         """Advance the count of each array, and work out its scalars."""
         counts = None if self._bookkeeping.counts is None else self._bookkeeping.counts.tolist()
         by_key = np.frombuffer(self._values.by_key or b"").reshape(-1, 3).tolist()
-        for variant, arrays in self._batches.items():
+        for variant, arrays in (self._following | self._batches).items():
             if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
                 continue
             in_use, shareable = (
@@ -106,31 +110,38 @@ class Passes:
                 not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices),
             )
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
-            for _, slot in arrays:
+            following = variant.stage == "Following"  # It leaves the count to the array's other variant.
+            steps = self._following_steps if following else self._steps
+            for operands, slot in arrays:
                 options = self._values.groups[slot.group]
                 lr_mult, low, high = by_key[slot.param] if by_key else (1.0, -math.inf, math.inf)
+                lr = _read(options.lr) * options.lr_mult * lr_mult
                 if counts is None:
                     step = _read(self._values.step)
-                    used = AVERAGE_USED | RULE_STATE_USED * (step != 1)
+                    used = AVERAGE_USED | MOVED | RULE_STATE_USED * (step != 1)
                 else:
                     places = self._count_places(slot.param)
                     step, used = int(places[0] if places else counts[slot.param][STEPS]) + 1, counts[slot.param][USED]
-                    counts[slot.param] = step, used | in_use
-                    for place in places:
-                        place[()] = step
+                    if following:
+                        counts[slot.param][USED] = used | in_use
+                    else:
+                        counts[slot.param] = step, used | in_use | MOVED * (lr != 0)
+                        for place in places:
+                            place[()] = step
+                if not used & MOVED:
+                    _take_copies(variant, operands)
                 factor = self._factor(options, slot.param)
                 if (key := (slot.group, lr_mult, step, used, factor)) not in known or not shareable:
-                    lr = _read(options.lr) * options.lr_mult * lr_mult
                     tick = Tick(
                         lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor, dtype=variant.real
                     )
                     known[key] = self._prepared(variant, options, tick, slot.param)
-                made = self._steps[slot.param] = known[key]
+                made = known[key]
                 if low > made.low or high < made.high:
-                    made = self._steps[slot.param] = made._replace(low=max(low, made.low), high=min(high, made.high))
+                    made = made._replace(low=max(low, made.low), high=min(high, made.high))
                 if variant.noisy:
-                    noise = noise_key(options.seed, slot.identity, step, slot.first_index)
-                    self._steps[slot.param] = made._replace(key=noise)
+                    made = made._replace(key=noise_key(options.seed, slot.identity, step, slot.first_index))
+                steps[slot.param] = made
         if self._bookkeeping.counts is not None:
             self._bookkeeping.counts[...] = counts
 
@@ -143,7 +154,8 @@ class Passes:
             tick = tick._replace(ndim=len(shape), size=math.prod(shape), rows=rows, columns=columns)
         step = Step.prepare(variant, options, tick, *values, *self._globals)
         for scalar, value in zip(scalars, values, strict=True):
-            scalar[...] = value
+            if variant.stage != "Following":
+                scalar[...] = value
             value.flags.writeable = variant.rule.trial or not variant.sums  # What `adapt` wrote would be lost.
         return step
 
@@ -189,6 +201,10 @@ class Passes:
         for variant, arrays in self._batches.items():
             apply(variant.subtracting, arrays, self._steps, self._grads)
 
+    def follow(self) -> None:
+        for variant, arrays in self._following.items():
+            follow(variant, arrays, self._following_steps)
+
 
 RUNNERS = {
     passes.SUM_GRADIENTS: Passes.sum_gradients,
@@ -200,7 +216,15 @@ RUNNERS = {
     passes.APPLY: Passes.apply,
     passes.TRANSFORM: Passes.transform,
     passes.SUBTRACT: Passes.subtract,
+    passes.FOLLOW: Passes.follow,
 }
+
+
+def _take_copies(variant: Variant, operands: list[Array]) -> None:
+    """State that starts as the weights does so anew, until a step can move those."""
+    compensated = variant.operands[PARAM].format.companion
+    for k in variant.copies:
+        operands[k][...] = margins.read_weights(variant, operands, ...) if compensated else operands[PARAM]
 
 
 def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:

@@ -120,6 +120,9 @@ class Step(NamedTuple):
         grad = self.gradient(chunks[GRAD], param, conditioned, spare)
         if variant.stage == "WholeStep":
             self._decay(variant, chunks, spare)
+        if variant.rule.stops_at_bounds and variant.conditioned and param is not None:
+            low, high = self._bounds(variant, chunks)
+            grad = np.where((grad > 0) & (param <= low) | (grad < 0) & (param >= high), 0, grad)
         inputs = (grad, param) if variant.rule.reads_weights else (grad,)
         # After the operands comes the mean of the row state, if the rule asks for it.
         self.rule.apply(*inputs, *_states(variant, chunks), *chunks[len(variant.operands) :], out=update, spare=spare)
@@ -148,7 +151,7 @@ class Step(NamedTuple):
             chunks[GRAD].fill(0)
 
     def _move_weights(self, variant: Variant, chunks: list[Any], update: Chunk, spare: Chunk) -> None:
-        param, ema = chunks[PARAM], chunks[variant.operands.average]
+        param = chunks[PARAM]
         if (rate := _option(variant, chunks, "lr_mult", None)) is not None:
             update *= rate
         if param is None:
@@ -158,10 +161,18 @@ class Step(NamedTuple):
             param[...], update[...] = update, spare
         else:
             param -= update
-        low, high = _option(variant, chunks, "low", self.low), _option(variant, chunks, "high", self.high)
+        low, high = self._bounds(variant, chunks)
         if isinstance(low, np.ndarray) or isinstance(high, np.ndarray) or low > -math.inf or high < math.inf:
             _clamp(param, low, high, param)
-        if variant.rule.follows_weights:
+        self.follow(variant, chunks, spare)
+
+    def _bounds(self, variant: Variant, chunks: list[Any]) -> tuple[Any, Any]:
+        return _option(variant, chunks, "low", self.low), _option(variant, chunks, "high", self.high)
+
+    def follow(self, variant: Variant, chunks: list[Any], spare: Chunk) -> None:
+        """Advance the averages of the weights."""
+        param, ema = chunks[PARAM], chunks[variant.operands.average]
+        if variant.rule.follows_weights and variant.addressing != "rows":
             self.formula.follow(param, *_states(variant, chunks))
         if ema is not None and self.ema_take == 1:
             ema[...] = param
