@@ -11,16 +11,20 @@ from ..plan.settings import Settings
 from ..rule import AVERAGE
 from . import shards
 from .counts import HostCounts
-from .entries import ParamInfo
+from .entries import ParamInfo, Records
 from .tensors import check_readable
 
 Infos = Sequence[tuple[ParamInfo, Settings]]
 
 
 @contextmanager
-def averaged(infos: Infos, swapping: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def averaged(infos: Infos, records: Records, swapping: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Parameters without an average stay as they are. The weights are written only within `swapping()`."""
-    having = [(x, settings) for x, settings in stepped(infos) if has_average(x, settings, settings.switches.states[-1])]
+    having = [
+        (x, settings)
+        for x, settings in stepped(infos, records)
+        if has_average(x, settings, settings.switches.states[-1])
+    ]
     copies = [info.param.detach().clone() for info, _ in having]
     try:
         with swapping():
@@ -34,9 +38,15 @@ def averaged(infos: Infos, swapping: Callable[[], AbstractContextManager[None]])
                 info.param.detach().copy_(copy)
 
 
-def stepped(infos: Infos) -> Infos:
-    counts = HostCounts.of(info.entry for info, _ in infos)
-    return [(info, settings) for info, settings in infos if info.entry and counts[info.entry.get("step", 1)]]
+def stepped(infos: Infos, records: Records) -> Infos:
+    """Those whose average a step has begun. That of any other is its weights."""
+    entries = [info.entry for info, _ in infos]
+    counts, found = HostCounts.of(entries), []
+    for (info, settings), unmoved in zip(infos, records.copies.unmoved(entries, counts), strict=True):
+        if info.entry and counts[info.entry.get("step", 1)] and not unmoved:
+            records.copies.settle(info.param, info.entry)
+            found.append((info, settings))
+    return found
 
 
 def has_average(info: ParamInfo, settings: Settings, by_ema: bool) -> bool:

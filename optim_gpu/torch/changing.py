@@ -13,6 +13,7 @@ from .. import backends
 from ..arrays.descriptors import Array, Layout
 from ..engine.by_key import PARTS, mapped
 from ..engine.carrying import Carrier, checked_rows
+from ..engine.changing import fresh_after
 from ..engine.storage import first_values
 from ..plan.checks import check_match, check_param, check_state_dtype
 from ..plan.operands import operands_of
@@ -22,7 +23,7 @@ from . import shards
 from .counts import HostCounts
 from .entries import ParamInfo, Records, conformed, follow_resizing, paired
 from .options import dicts_in, rekeyed
-from .state import cupy_memory
+from .state import cupy_memory, decoded_state
 from .tensors import check_steppable, device_number, empty, layout_of, on_stream, state_view, tensor_over, view
 
 
@@ -52,8 +53,9 @@ def carry(info: ParamInfo, group: dict[str, Any], new: Tensor, rows: Any, settin
         rows = None if rows is None else checked_rows(_as_array(rows), old[0], view(new), sources=True)
         options = {} if rows is None else _options_for_rows(group, info, tensor_over(rows))
         carrier = _carrier(info, new, settings, records)
-        before = {*carrier.kept}
+        before, note = {*carrier.kept}, records.copies.note_of(entry)
         carrier.carry(rows, fresh := rows is None and layout[0] != old[0], allocate)
+        fresh_rows = fresh_after(note.fresh_rows, None if rows is None else tensor_over(rows), fresh)
 
     # Nothing has changed so far, and nothing takes memory from here on.
     group.update(options)
@@ -67,6 +69,9 @@ def carry(info: ParamInfo, group: dict[str, Any], new: Tensor, rows: Any, settin
             for name in (state.name, state.name + SCALES):
                 entry.pop(name, None)
     records.resizing.note(settings.rule, new, entry)
+    if fresh and new.ndim:
+        fresh_rows = torch.ones(len(new), dtype=torch.bool, device=new.device)
+    records.copies.note(entry, note, fresh_rows=fresh_rows)
 
 
 def _options_for_rows(group: dict[str, Any], info: ParamInfo, rows: Tensor) -> dict[str, Any]:
@@ -109,6 +114,11 @@ def restart_rows(info: ParamInfo, rows: Any, settings: Settings, records: Record
     with on_stream(device_number(info.param), cupy_memory):
         rows = checked_rows(_as_array(rows), tuple(info.param.shape), view(info.param), sources=False)
         _carrier(info, info.param, settings, records).restart(rows)
+        mask = records.copies.note_of(info.entry).fresh_rows
+        if mask is None:
+            mask = torch.zeros(len(info.param), dtype=torch.bool, device=info.param.device)
+        mask[tensor_over(rows)] = True
+    records.copies.note(info.entry, fresh_rows=None if records.graphs else mask)
 
 
 def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
@@ -124,6 +134,18 @@ def restart(info: ParamInfo, settings: Settings, records: Records) -> None:
             tensor.fill_(complex(start, start) if tensor.is_complex() else start)
     if "step" in info.entry:
         records.count_copies.write(info.entry["step"], 0)
+    records.copies.note(info.entry, whole=True, counts=None, fresh_rows=None)
+
+
+def magnitude(name: str, state: Mapping[Tensor, Any]) -> float:
+    """Σ|x| of some state, over all parameters and their shards."""
+    total = 0.0
+    for param, entry in state.items():
+        if isinstance(entry.get(name), Tensor):
+            values = shards.local(decoded_state(name, entry))
+            own = (torch.view_as_real(values) if values.is_complex() else values).abs().sum(dtype=torch.float64)
+            total += float(shards.add_up(own.reshape(1), shards.sharded_over(param)))
+    return total
 
 
 def _conform(info: ParamInfo, settings: Settings, records: Records) -> None:

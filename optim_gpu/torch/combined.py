@@ -15,6 +15,7 @@ from ..engine.averaging import check_averaging
 from ..engine.turns import check_agrees, check_count_of
 from ..errors import errors_naming
 from ..options.attributes import assigned, check_alike, ordinary_attribute
+from ..signals import Uninterrupted
 from .amp import FusedUnscaling
 from .joined import JoinedGroups, JoinedStates, assign_groups, owner_of
 from .optimizer import FusedOptimizer
@@ -195,12 +196,9 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         try:
             for each in self.optimizers:
                 each.__dict__.update(lent)
-            self._joint.run(
-                [
-                    partial(x.step, **{"masks": own} if own else {})
-                    for x, own in zip(self.optimizers, divided, strict=True)
-                ]
-            )
+            pairs = zip(self.optimizers, divided, strict=True)
+            with Uninterrupted():
+                self._joint.run([partial(x.step, **{"masks": own} if own else {}) for x, own in pairs])
         finally:
             for each in self.optimizers:
                 for name in lent:

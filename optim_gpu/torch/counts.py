@@ -75,9 +75,9 @@ class CountCopies:
             copy.given.data = copy.kept.fill_(number)
             if on_host and count.is_cuda:
                 copy.given.data, self._on_host = torch.full(count.shape, number, dtype=dtype, device="cpu"), True
-        copy.count_version = _version(count)
+        copy.count_version = version(count)
         if moment is not None and shards.local(moment).numel():
-            copy.moment, copy.moment_version = weakref.ref(moment), _version(moment)
+            copy.moment, copy.moment_version = weakref.ref(moment), version(moment)
         return copy.given
 
     def note_groups(self, saved: Sequence[Mapping[str, Any]]) -> None:
@@ -94,13 +94,13 @@ class CountCopies:
 
     def hand_over(self, count: Tensor, successor: Tensor) -> None:
         self._by_count[successor] = copy = self._by_count[count]
-        copy.count_version = _version(successor)
+        copy.count_version = version(successor)
 
     def write(self, count: Tensor, number: float) -> None:
         """Set a count and its copy."""
         count.fill_(number)
         if copy := self._by_count.get(count):
-            copy.count_version = _version(count)
+            copy.count_version = version(count)
             for tensor in filter(is_plain, (copy.kept, copy.given.data)):
                 tensor.fill_(number)
 
@@ -120,7 +120,7 @@ class CountCopies:
 
     def _is_current(self, count: Tensor, copy: _Copy) -> bool:
         """An edit to the count itself wins. A copy that the caller has moved elsewhere no longer follows the steps."""
-        if _version(count) != copy.count_version or not (is_plain(count) and is_plain(copy.given)):
+        if version(count) != copy.count_version or not (is_plain(count) and is_plain(copy.given)):
             return False
         return self._on_host or copy.given.data_ptr() == copy.kept.data_ptr()
 
@@ -133,7 +133,7 @@ class CountCopies:
                 self._unloaded[moment] = copy.moment_version
 
     def check_loaded(self, moment: Tensor, label: str) -> None:
-        if self._unloaded.get(moment) == _version(moment):
+        if self._unloaded.get(moment) == version(moment):
             raise ValueError(
                 f"{label}: expected torch.distributed.checkpoint to load it with the step count, but the checkpoint "
                 "lacks it or has it in another format, which allow_partial_load passes over. Load into an optimizer "
@@ -154,9 +154,9 @@ def float_for(count: int) -> torch.dtype:
 
 def _moment_was_written(copy: _Copy) -> bool:
     moment = copy.moment() if copy.moment else None
-    return moment is not None and _version(moment) != copy.moment_version
+    return moment is not None and version(moment) != copy.moment_version
 
 
-def _version(tensor: Tensor) -> int:
+def version(tensor: Tensor) -> int:
     """It rises when torch writes into the tensor or its shard, and not when a step does."""
     return sum(each._version for each in (tensor, shards.local(tensor)) if not each.is_inference())

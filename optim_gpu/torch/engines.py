@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import CaptureError
 from ..plan.settings import Settings
+from ..signals import Uninterrupted
 from . import shards
 from .device import DeviceEngine, StepInputs
 from .entries import ParamInfo, Records
@@ -152,7 +153,8 @@ class Engines:
             found_inf = self._sums.over_ranks(torch.as_tensor(given.found_inf, dtype=torch.float32))
             given = given._replace(found_inf=found_inf)
         if self._shared:
-            self._step_together(grads, given)
+            with Uninterrupted():
+                self._step_together(grads, given)
         elif self._engines and (program := self._take(0, grads, given)):
             self._engines[0].store.keep_for_a_graph(program)
         for at, each in self._on_meta.items():

@@ -18,14 +18,15 @@ from ..engine.storage import always_kept, kept_layouts
 from ..formats.compensated import in_other_width
 from ..formats.convert import companion_length, decoded, encoded
 from ..formats.plain import Format
-from ..formats.table import state_format, stored_as
+from ..formats.table import stored_as
 from ..options.checks import NUMBER_TYPES, check_count
 from ..options.table import Key
 from ..plan.matrices import margin_shape
-from ..plan.operands import operands_of
+from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
+from .copies import Copies
 from .counts import CountCopies, HostCounts
 from .global_state import GlobalState
 from .graphs import Graphs
@@ -63,8 +64,12 @@ class UnsteppedEntry(dict[str, Any]):
 class Records:
     """What an optimizer knows of its state beyond the entries. It outlives the engines, and is not saved."""
 
-    def __init__(self) -> None:
-        self.count_copies, self.graphs = CountCopies(), Graphs()
+    def __init__(self, rule: Rule) -> None:
+        self.count_copies, self.graphs, self.copies = CountCopies(), Graphs(), Copies(rule)
+        #: By state that stays wider than int8: the zeros that stand for its scales in a `state_dict`.
+        self.unused_scales: Any = WeakIdKeyDictionary()
+        #: By the id of a group's first parameter, and an option that shapes state: its value at the last step.
+        self.shaping: dict[tuple[int, str], Any] = {}
         #: By device: where steps write the gradient norm, and whether they were skipped.
         self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
         self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
@@ -152,7 +157,7 @@ class _Converter:
 
     def __init__(self, settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
         self._rule, self._info, self._own, self._records = settings.rule, info, own, records
-        self._format, self._layouts = state_format(settings.switches.state_dtype), entered_layouts(settings, info.param)
+        self._switches, self._layouts = settings.switches, entered_layouts(settings, info.param)
 
     def rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
         if state.is_margin:
@@ -162,19 +167,31 @@ class _Converter:
             if (tensor := self._tensor(name, value)).numel() != 1:
                 raise ValueError(f"{self._label(name)}: expected one element, found shape {tuple(tensor.shape)}")
             return self._entered(name, tensor)
-        values = self._elementwise(name, _without_wrapper(value))
+        values, format = self._elementwise(name, _without_wrapper(value)), format_of(name, self._switches)
+        if values.is_floating_point():
+            values, scales = self._wide_or_codes(value, values, scales)
         found = stored_as(name_of(values.dtype))
         scales = self._checked_scales(name, found, values, scales)
-        if found != self._format and found.dtype and not values.is_floating_point():
+        if found != format and found.dtype and not values.is_floating_point():
             beside = None if scales is None else on_host(scales_name, scales)
             values, scales = torch.from_numpy(decoded(found, on_host(name, values), beside)), None
-        if found != self._format and not is_float(dtype):
-            codes, beside = encoded(self._format, on_host(name, values), dtype)
+        if found != format and not is_float(dtype):
+            codes, beside = encoded(format, on_host(name, values), dtype)
             values, scales = (
                 torch.from_numpy(codes),
                 None if beside is None else torch.from_numpy(beside.view(np.uint8)),
             )
         return self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
+
+    def _wide_or_codes(self, given: Any, floats: Tensor, scales: Any) -> tuple[Tensor, Any]:
+        """Floats that a `state_dict` gave as codes are such, if a checkpoint was loaded into their scales too."""
+        if isinstance(given, Tensor) and scales is None:  # It may have been loaded in place.
+            scales = self._records.unused_scales.get(given)
+            if scales is None or not scales._version:
+                return floats, None
+        elif given is _without_wrapper(given) or getattr(scales, "dtype", None) != torch.uint8:
+            return floats, scales
+        return (floats.to(torch.int8), scales) if scales.any() else (floats, None)
 
     def _margin(self, state: State, value: Any) -> dict[str, Tensor]:
         label, param = self._label(state.name), self._info.param

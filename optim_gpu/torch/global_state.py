@@ -61,9 +61,13 @@ class GlobalState:
                 group.update(shown)
             self._shown, self._source, self._version = shown, source, source._version
 
-    def restart(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
+    def scale(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, name: str, factor: float) -> None:
+        numbers = checked_numbers({**groups[0], **self.unedited(groups[0])}, settings)
+        self.write(groups, settings, numbers | {name: numbers[name] * factor})
+
+    def write(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, numbers: dict[str, float]) -> None:
         for group in groups:
-            group.update(first_numbers(settings))
+            group.update(numbers)
         if self.tensor is not None:
             self.enter(groups, settings, device_number(self.tensor))
 

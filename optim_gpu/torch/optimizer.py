@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -26,7 +27,7 @@ from .amp import FusedUnscaling
 from .device import StepInputs
 from .engines import Engines
 from .entries import ParamInfo, Records, follow_resizing
-from .global_state import checked_numbers
+from .global_state import checked_numbers, first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
 from .option_holder import OptionHolder
@@ -87,7 +88,9 @@ class FusedOptimizer(OptionHolder):
     ) -> None:
         if zero := wrappers.zero_under_construction():
             self._zero_ref, process_group = weakref.ref(zero), process_group or zero.process_group
-        self._engines, self._lock, self._records = None, threading.RLock(), Records()
+        if not hasattr(self, "_rule"):
+            raise TypeError(f"{type(self).__name__} has no rule; use a class such as AdamW, or derive one with rule=")
+        self._engines, self._lock, self._records = None, threading.RLock(), Records(self._rule)
         super().__init__(params, {"lr": lr, **options}, backend, process_group)
         self.state = WatchedState.of(self.state, self._drop_engines)
 
@@ -169,6 +172,8 @@ class FusedOptimizer(OptionHolder):
             self._groups = GroupTracker(self._rule, self._names, groups)
         if self._owns_lr_mult is None and (edits is None or "lr_mult" in edits):
             check_no_factor(groups)
+        if edits is None or not self._rule.held_by.keys().isdisjoint(edits):
+            self._check_shaping_options()
         if engines and edits is not None and (not edits or engines.overwrite(edits)):
             return engines
 
@@ -178,6 +183,21 @@ class FusedOptimizer(OptionHolder):
             return engines
         self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._joint)
         return Engines(infos_of(groups, self.state), self.state, common, values, *more)
+
+    def _check_shaping_options(self) -> None:
+        """Refuse a new value for an option under which the state that a step has made would mean something else."""
+        shaping = {name: each for name, each in self._rule.all_options.items() if each.shapes_state}
+        for (name, option), group in product(shaping.items(), (x for x in self.param_groups if x["params"])):
+            place, new = (id(group["params"][0]), name), self._option_in(group, name)
+            old = self._records.shaping.get(place, new)
+            if old != new and not (option.free_under and self._option_in(group, option.free_under)):
+                entries = (self.state.get(param, {}) for param in group["params"])
+                if any(option.shapes_state in entry and entry.get("step", 1) for entry in entries):
+                    raise ValueError(
+                        f"{name}: expected it to stay {old}, since the {option.shapes_state} was made with that; "
+                        f"found {new}. Call reset() before you change it"
+                    )
+            self._records.shaping[place] = new
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -225,7 +245,7 @@ class FusedOptimizer(OptionHolder):
             if rows is None:
                 self._records.graphs.restart({id(info.param) for info, _ in chosen})
             if param is None and chosen and self._rule.global_states:
-                self._records.global_state.restart(self.param_groups, chosen[0][1])
+                self._records.global_state.write(self.param_groups, chosen[0][1], first_numbers(chosen[0][1]))
                 self._show_global_state()
 
     @contextmanager
@@ -243,7 +263,7 @@ class FusedOptimizer(OptionHolder):
         self._check_not_averaged("averaged")
         wrappers.check_model("averaged", model, self._listed_params())
         with averaging.averaged(
-            self._with_fitting_state(), partial(wrappers.swapping_weights, model, self._zero_wrapper())
+            self._with_fitting_state(), self._records, partial(wrappers.swapping_weights, model, self._zero_wrapper())
         ):
             try:
                 self._averaging = True
@@ -269,7 +289,14 @@ class FusedOptimizer(OptionHolder):
             if param is not None:
                 self._check_is_ours(param)
             chosen, self._engines = [x for x in self._with_settings() if param is None or x[0].param is param], None
+            proportional = {x.name: x.proportional_to for x in self._rule.global_states if x.proportional_to}
+            before = {name: changing.magnitude(state, self.state) for name, state in proportional.items()}
             yield chosen
+            for name, state in proportional.items():
+                if before[name]:
+                    factor = changing.magnitude(state, self.state) / before[name]
+                    self._records.global_state.scale(self.param_groups, chosen[0][1], name, factor)
+                    self._show_global_state()
 
     def _check_is_ours(self, param: Tensor) -> None:
         if not any(param is each for each in self._listed_params()):
@@ -283,7 +310,7 @@ class FusedOptimizer(OptionHolder):
         self._check_is_ours(param)
         entry = self.state.get(param, {})
         if name is None:
-            return full_precision(param, entry.get(REMAINDER))
+            return full_precision(param, None if self._averaging else entry.get(REMAINDER))
         if name not in (made := [each.name for each in self._rule.all_states if each.name in entry]):
             raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
         return decoded_state(name, entry)
@@ -302,6 +329,9 @@ class FusedOptimizer(OptionHolder):
         saved["param_groups"] = [each | live for each in saving.by_keys(saved["param_groups"], self.param_groups)]
         copies.note_groups(saved["param_groups"])
         saved["state"] = saving.exported(self._rule, saved["state"], infos, self._records, self._begun_by_a_step)
+        if self._rule.narrowest:
+            for number, (info, settings) in enumerate(self._with_settings()):
+                saving.with_keys_of_int8(saved["state"].get(number, {}), info.param, settings.switches, self._records)
         # A graph's replays must keep the new copies up too, and no step may come before them.
         if copies.has_new:
             self._records.graphs.place_counts(self.state, copies)
@@ -338,13 +368,16 @@ class FusedOptimizer(OptionHolder):
     def __getstate__(self) -> dict[str, Any]:
         self._check_not_averaged("pickle")
         self._take_edits()
+        for param, entry in self.state.items():
+            self._records.copies.settle(param, entry)
         return {**super().__getstate__(), "state": defaultdict(dict, self.state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
         super().__setstate__(state)
         self._engines, self._lock = None, threading.RLock()
-        self._records = vars(self).get("_records") or Records()
+        self._records = vars(self).get("_records") or Records(self._rule)
+        self._records.shaping.clear()
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)
         for param in self._listed_params():

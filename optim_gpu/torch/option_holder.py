@@ -56,8 +56,6 @@ class OptionHolder(torch.optim.Optimizer):  # type: ignore[misc]
             cls._attribute_names = (*(key for key in cls._names if key != "grad_scale"), "backend", "process_group")
 
     def __init__(self, params: Any, options: dict[str, Any], backend: str | None, process_group: Any) -> None:
-        if not hasattr(self, "_rule"):
-            raise TypeError(f"{type(self).__name__} has no rule; use a class such as AdamW, or derive one with rule=")
         SHARED["backend"].check("backend", backend)
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")

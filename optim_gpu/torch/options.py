@@ -207,7 +207,8 @@ def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
 def frame(common: Settings, groups: Sequence[GroupValues]) -> object:
     """What an engine cannot take up as an edit."""
     fixed = attrgetter("clip_scope", *(name for name in common.rule.fixed if name != "backend"))
-    return common.switches, common.numbers, [(fixed(each.settings.options), each.lr is ON_GPU) for each in groups]
+    by_group = [(fixed(x.settings.options), x.settings.switches.narrowest, x.lr is ON_GPU) for x in groups]
+    return common.switches, common.numbers, by_group
 
 
 def check_keys_are_names(given: Sequence[Mapping[str, Any]]) -> None:

@@ -37,7 +37,7 @@ from ..rules import (
 )
 from . import schedule_free, wrappers
 from .optimizer import FusedOptimizer
-from .options import IMPLEMENTATIONS
+from .options import IMPLEMENTATIONS, GroupValues
 
 __all__ = [
     "ASGD",
@@ -107,9 +107,11 @@ class SGD(FusedOptimizer, rule=sgd.RULE):
         **shared: Any,
     ) -> None: ...
 
-    def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A scheduler may bring Nesterov's momentum to 0."""
-        return options | {"nesterov": False} if options.get("nesterov") and options.get("momentum") == 0 else options
+    def _check(self, groups: list[dict[str, Any]]) -> list[GroupValues]:
+        """As in torch, only the constructor refuses this. A scheduler may bring the momentum to 0."""
+        if not self._built and any(group["nesterov"] and not group["momentum"] for group in groups):
+            raise ValueError("momentum: expected more than 0 with nesterov, found 0")
+        return super()._check(groups)
 
 
 class RMSprop(FusedOptimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):

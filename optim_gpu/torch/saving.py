@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..formats.compensated import in_other_width
-from ..formats.convert import decoded
-from ..formats.table import stored_as
-from ..options.table import Key
+from ..formats.convert import companion_length, decoded
+from ..formats.table import state_format, stored_as
+from ..options.table import Key, Switches
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, SCALES, Rule
@@ -58,6 +58,7 @@ def imported(
             check_loaded(settings[live.group].rule, info, live.entry, records)
             if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
                 entry = conformed(settings[live.group], info, live.entry, records, counts)
+                records.copies.pass_on(live.entry, entry)
             state[number] = Loaded(entry)
     return state
 
@@ -70,12 +71,27 @@ def exported(
     for number, info in enumerate(infos):
         if isinstance(entry := saved.get(number), dict):
             follow_resizing(rule, info, records)
+            records.copies.settle(info.param, entry)
             saved[number] = dict(entry)
             step = entry.get("step")
             is_offloaded = isinstance(step, Tensor) and not is_plain(step)
             if step is not None and not is_offloaded:
                 saved[number] = _exported_entry(rule, info.param, entry, int(counts[step]), records, begun_by_a_step)
     return saved
+
+
+def with_keys_of_int8(entry: dict[str, Any], param: Tensor, switches: Switches, records: Records) -> None:
+    """Give state that stays wider than int8 the keys of codes, with scales of 0.
+
+    torch.distributed.checkpoint loads only into the keys that it finds, and a checkpoint may have codes for that state.
+    """
+    format = state_format(switches.state_dtype)
+    for name, _ in switches.narrowest if format.scaled and not shards.is_flattened(param) else ():
+        if isinstance(values := entry.get(name), Tensor):
+            local = shards.local(values)
+            with torch.inference_mode(False):
+                zeros = torch.zeros(companion_length(format, local.numel()), 2, dtype=torch.uint8, device=local.device)
+            entry[name], entry[name + SCALES] = {CODES: values}, records.unused_scales.setdefault(values, zeros)
 
 
 def _exported_entry(
@@ -137,7 +153,8 @@ def _check_is_ours(settings: Settings, info: ParamInfo) -> None:
 def _check_meaning(settings: Settings, group: Mapping[str, Any], info: ParamInfo, counts: HostCounts) -> None:
     """An option that the saved group lacks stays as it is here, though the state was made with its default."""
     for name, option in settings.rule.all_options.items():
-        if option.shapes_state in info.entry and name not in group and counts[info.entry.get("step", 1)]:
+        is_held = option.shapes_state in info.entry and not settings.rule.is_free(name, settings.options)
+        if is_held and name not in group and counts[info.entry.get("step", 1)]:
             saved = getattr(settle(settings.rule, {"convention": group.get("convention")}).options, name)
             if (live := getattr(settings.options, name)) != saved:
                 raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,14 @@ from torch import Tensor
 from ..arrays.descriptors import Array, Descriptors, Layout
 from ..arrays.dtypes import computed, named
 from ..arrays.layouts import c_order
-from ..backends.base import USED, Backend, in_every_part
+from ..backends.base import MOVED, STEPS, USED, Backend, in_every_part
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import needed_names
 from ..formats.compensated import Compensated
 from ..formats.convert import decoded
 from ..formats.table import stored_as
 from ..plan.settings import Settings
-from ..rule import AVERAGE, REMAINDER, SCALES
+from ..rule import REMAINDER, SCALES
 from . import shards, tensors
 from .counts import HostCounts
 from .entries import ParamInfo, Records, as_entered, check_loaded, conformed, entered_layouts, follow_resizing, paired
@@ -42,19 +43,24 @@ class TensorStore(StateStore):
         self.own: list[Tensor] = []  #: what `new` has made
         _conform_all(infos, values, records)
         counts, numbers = np.zeros((len(infos), 2), np.int64), HostCounts.of(each.entry for each in infos)
+        unmoved = records.copies.unmoved([each.entry for each in infos], numbers)
         for at, (*_, entry) in enumerate(infos):
             begun = bool(numbers[entry.get("step", 0)])
             for name in entry.keys() & self.arrays.keys():
                 self.arrays[name][at] = state_view(name, shards.local(entry[name]))
                 counts[at, USED] |= used_bit(name) * begun
-            if AVERAGE.name in entry and not begun:
-                self.unstarted.add(at)
+            counts[at, STEPS] = numbers[entry.get("step", 0)]
+            counts[at, USED] |= MOVED * (not unmoved[at] if records.copies.of(entry) else begun)
+            if (rows := records.copies.note_of(entry).fresh_rows) is not None and not records.graphs:
+                self.fresh_rows[at] = view(rows, keep=True)
         params = [id(each.param) for each in infos]
         self._tables = tables = records.graphs.tables_for(params, backend.device) or CountTables(
             params, self.new(counts.shape, "int64"), self.new((len(infos), 2, 2), "int64")
         )
         self.counts = view(tables.counts.copy_(torch.from_numpy(counts), non_blocking=True))
         self.count_places = view(tables.places)
+        for at in compress(count(), unmoved):
+            records.copies.note(infos[at].entry, counts=(tables.counts, at))
         self.place_counts()
         if backend.device not in records.outcomes:
             records.outcomes[backend.device] = self.new((), "float64").zero_(), self.new((), "bool").zero_()
@@ -81,6 +87,9 @@ class TensorStore(StateStore):
 
     def keep_for_a_graph(self, program: object) -> None:
         counts = [each.entry["step"] for each in self._infos if "step" in each.entry]
+        self.fresh_rows.clear()  # Replays move them unseen.
+        for each in self._infos:
+            self._records.copies.note(each.entry, fresh_rows=None)
         self._records.graphs.keep(program, self._tables, self.own, counts)
 
     def allocate(self, name: str, layouts: Mapping[int, Layout], value: float, params: Descriptors) -> dict[int, Array]:
@@ -91,15 +100,18 @@ class TensorStore(StateStore):
             made[at].fill(in_every_part(value, layout[2]))
         return made
 
-    def provide(self, params: Descriptors, stepped: Mapping[int, Settings], may_skip: bool) -> Descriptors:
-        used = super().provide(params, stepped, may_skip)
+    def provide(self, params: Descriptors, stepped: Mapping[int, Settings]) -> Descriptors:
+        used = super().provide(params, stepped)
         uncounted = {at for at in stepped if "step" not in self._infos[at].entry}
         for at in stepped:
             *_, param, entry = self._infos[at]
             new = {"step": empty(c_order((), named("int64"), self.backend.device)).zero_()} if at in uncounted else {}
             for name in [name for name in self.arrays if (name, at) in self._made]:
                 new[name] = as_entered(name, self._made.pop((name, at)), param, self.rule)
+            had_copies = self._records.copies.of(entry)
             entry.update(new)  # at once, so that Ctrl-C leaves no half of a state
+            if not had_copies:
+                self._records.copies.note(entry, whole=True, counts=(self._tables.counts, at))
             if new:
                 self._records.resizing.note(self.rule, param, entry)
         if uncounted:

@@ -48,6 +48,18 @@ def test_what_a_release_stored_opens_and_goes_on(releases, release, case, form):
         assert_close(opt.state[net[key]]["ema"].numpy(), expected.numpy())
 
 
+@pytest.mark.parametrize("case", release_2.COMPACT)
+def test_compact_state_of_the_second_release_loads_in_place_too(releases, case):
+    opt, net, _ = opened(releases[2], case, "distributed")
+    twin = release_torch.optimizer(case, other := release_torch.model(release_2.first_weights(case)))
+    dcp.load(
+        dict(zip(("model", "optimizer"), get_state_dict(other, twin), strict=True)), checkpoint_id=releases[2] / case
+    )
+    for each in ((opt, net), (twin, other)):
+        release_torch.step(*each, release_2.STEPS)
+    assert all(torch.equal(net[key], other[key]) for key in net)
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("case", release_2.COMPACT)
 def test_compact_state_of_the_second_release_keeps_its_values(releases, case, form):

@@ -1,0 +1,78 @@
+"""Remembers which copies of the weights no step could move yet, since `optimizer.state` has no key for that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..backends.base import MOVED, STEPS, USED
+from ..rule import Rule
+from . import shards
+from .counts import HostCounts, version
+
+Entry = Mapping[str, Any]
+
+
+class _Note(NamedTuple):
+    versions: list[int]  #: of the entry's copies. One that the caller or a checkpoint writes is no longer ours to take
+    whole: bool = False  #: whether all rows may be unmoved
+    counts: tuple[Tensor, int] | None = None  #: the table and row that tell, once an engine has the parameter
+    fresh_rows: Tensor | None = None  #: a mask, as in `StateStore.fresh_rows`
+
+
+class Copies:
+    """A note goes with an entry's first copy, such as its EMA, and so ends when that is replaced."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._names = [each.name for each in rule.all_states if each.name in rule.copies]
+        self._notes: Any = WeakIdKeyDictionary()
+
+    def of(self, entry: Entry) -> list[Tensor]:
+        return [entry[name] for name in self._names if isinstance(entry.get(name), Tensor)]
+
+    def note_of(self, entry: Entry) -> _Note:
+        copies = self.of(entry)
+        note: _Note | None = self._notes.get(copies[0]) if copies else None
+        return note if note and note.versions == [*map(version, copies)][: len(note.versions)] else _Note([])
+
+    def note(self, entry: Entry, earlier: _Note | None = None, **changes: Any) -> None:
+        """`earlier` is the note of the copies that these were made from."""
+        if copies := self.of(entry):
+            note = (earlier or self.note_of(entry))._replace(versions=[*map(version, copies)])
+            self._notes[copies[0]] = note._replace(**changes)
+
+    def unmoved(self, entries: Sequence[Entry], counts: HostCounts) -> list[bool]:
+        """For each entry. It synchronizes once for each engine that has stepped some since the last call."""
+        tables: dict[int, list[list[int]]] = {}
+        found = []
+        for entry in entries:
+            note, steps, used = self.note_of(entry), 0, 0
+            if note.whole and note.counts:
+                table, row = note.counts
+                if id(table) not in tables:
+                    tables[id(table)] = table.tolist()
+                steps, used = tables[id(table)][row][STEPS], tables[id(table)][row][USED]
+            found.append(note.whole and not used & MOVED and steps == counts[entry.get("step", 0)])
+            if note.whole and not found[-1]:
+                self.note(entry, whole=False, counts=None)
+        return found
+
+    def settle(self, param: Tensor, entry: Entry) -> None:
+        """Bring the copies of fresh rows up to date, before they are read."""
+        if (rows := self.note_of(entry).fresh_rows) is not None and len(rows) == len(param):
+            for copy in self.of(entry):
+                copy.data[rows] = param.data[rows].to(copy.dtype)
+
+    def pass_on(self, live: Entry, loaded: Entry) -> None:
+        """A load may bring back a copy of what `state_dict` gave, as for a parameter that a checkpoint lacks."""
+        note, old, new = self.note_of(live), self.of(live), self.of(loaded)
+        if note.whole and len(old) == len(new) and all(map(_are_equal, old, new)):
+            self.note(loaded, note)
+
+
+def _are_equal(tensor: Tensor, other: Tensor) -> bool:
+    return tensor is other or (tensor.device == other.device and torch.equal(*shards.locals_of([tensor, other])))
