@@ -96,6 +96,19 @@ INLINE T clamp(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;
 }
 
+// condition ? a : b. A CPU's compiler may make a branch of that, and then leaves the loop without vectors.
+template <class Bits, class T>
+INLINE T either_by_bits(bool condition, T a, T b) {
+#ifdef __CUDACC__
+  return condition ? a : b;
+#else
+  const Bits mask = -Bits(condition), bits = (read_unaligned<Bits>(&a) & mask) | (read_unaligned<Bits>(&b) & ~mask);
+  return read_unaligned<T>(&bits);
+#endif
+}
+INLINE float either(bool condition, float a, float b) { return either_by_bits<int>(condition, a, b); }
+INLINE double either(bool condition, double a, double b) { return either_by_bits<int64>(condition, a, b); }
+
 // 1 - base^exponent, without the cancellation that costs hundreds of ulps when base is near 1.
 INLINE double one_minus_power(double base, double exponent) { return -expm1(exponent * log(base)); }
 

@@ -155,7 +155,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   template <unsigned kLoaded, int N>
   INLINE void take_copies(Values<N>& x) const {
     UNROLL for (int k = kState; k <= kAverage; ++k)
-      for (int i = 0; (V::kCopies & kLoaded) >> k & 1 && i < N; ++i) x[k][i] = unmoved ? x[kParam][i] : x[k][i];
+      for (int i = 0; (V::kCopies & kLoaded) >> k & 1 && i < N; ++i) x[k][i] = either(unmoved != 0, x[kParam][i], x[k][i]);
   }
 
   template <int N, class Access>
@@ -174,8 +174,10 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       } else if constexpr (V::kStage == kAfterTransform) {
         update[n] = rule.finish(update[n]);
       } else {
-        if constexpr (V::kConditioned && V::kStopsAtBounds)
-          grad[n] = (grad[n] > 0 && param[n] <= lows[n]) || (grad[n] < 0 && param[n] >= highs[n]) ? 0 : grad[n];
+        if constexpr (V::kConditioned && V::kStopsAtBounds) {
+          const bool below = (grad[n] > 0) & (param[n] <= lows[n]), above = (grad[n] < 0) & (param[n] >= highs[n]);
+          grad[n] = either(below | above, T(0), grad[n]);
+        }
         update[n] = call_rule(grad[n], x, n);
       }
       for (int i = first; i <= last; ++i) {

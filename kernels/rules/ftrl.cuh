@@ -31,10 +31,10 @@ struct FTRL {
       return moves ? (within_l1(linear) - linear) / stiffness : weight;
     }
     // The paper's z, plus the last step's stiffness times the weight, follows from the weight alone unless that is 0.
-    const T penalty = weight == 0 ? within_l1(linear) : with_sign_of(-weight, l1);
+    const T penalty = either(weight == 0, within_l1(linear), with_sign_of(-weight, l1));
     const T pull = fma(shrinkage, weight, taken), next = fma(-stiffness, weight, penalty + pull);
-    linear = moves ? next : linear;
+    linear = either(moves != 0, next, linear);
     const T moved = weight + (within_l1(next) - penalty - pull) / stiffness;
-    return !moves ? weight : abs(next) < l1 ? 0 : moved;
+    return either(moves != 0, either(abs(next) < l1, T(0), moved), weight);
   }
 };

@@ -17,7 +17,7 @@ struct Rprop {
     const T agreement = (lift * grad) * (lift * prev), size = step_size == 0 ? lr : step_size;
     const T grown = agreement > 0 ? grow : 1, next = size * (agreement < 0 ? shrink : grown);
     const T raised = next > least ? next : least;
-    step_size = size == 0 ? 0 : raised < most ? raised : most;
+    step_size = either(size == 0, T(0), raised < most ? raised : most);
     prev = agreement < 0 ? 0 : grad;
     return abs(prev) > 0 ? with_sign_of(prev, step_size) : prev;
   }
