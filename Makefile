@@ -33,7 +33,7 @@ lint: $(VENV)/has-lint
 # The site is build/site/index.html.
 docs: $(VENV)/has-docs
 	rm -rf build/pages && mkdir -p build/pages
-	tar -c --exclude=__pycache__ README.md docs examples bench/results kernels/rules optim_gpu/rules | tar -x -C build/pages
+	tar -c --exclude=__pycache__ README.md CHANGELOG.md docs examples bench/results kernels/rules optim_gpu/rules | tar -x -C build/pages
 	$(PY) -m mkdocs build --strict
 
 integration: $(VENV)/has-integration

@@ -61,5 +61,6 @@ nav:
       - docs/numerics.md
       - docs/performance.md
       - docs/glossary.md
+      - CHANGELOG.md
   - Contributing:
       - docs/architecture.md
