@@ -295,7 +295,7 @@ class Combined:
     def _set_option(self, name: str, value: Any) -> None:
         """A value that one optimizer refuses is taken back from the others."""
         with self._lock:
-            check_assignable(engines := self._having(name), name)
+            check_assignable(engines := self._having(name), name, value)
             self._check_scopes(value if name == "clip_norm" else None)
             views = [view for engine in engines[:-1] for view in engine.params.views if name in view]
             before = [view[name] for view in views]

@@ -305,10 +305,10 @@ class Optimizer:
         # The first release pickled assignments to options as plain attributes, which would now hide the options.
         stale = self._rule.attribute_names if type(self).__module__.startswith("optim_gpu.") else ()
         vars(self).update({name: value for name, value in pickled["attributes"].items() if name not in stale})
-        for options in (*pickled["params"], pickled["options"]):  # Rprop once took a schedule, and used only its start.
-            fixed = {"lr", "lr_mult"} - self._rule.schedulable
-            options.update({name: options[name](0) for name in fixed if callable(options.get(name))})
-        Optimizer.__init__(self, pickled["params"], grads=pickled["grads"], **pickled["options"])
+        for options in (*pickled["params"], pickled["options"]):
+            _admit_schedules(self._rule, options)
+        Optimizer.__init__(self, pickled["params"], **pickled["options"])
+        self._engine.bound = pickled["grads"]  # The next step checks them, so the state opens even if it refuses one.
         restore(self._engine, pickled["checkpoint"], "pickle")
 
     def _option_names(self) -> tuple[str, ...]:
@@ -323,7 +323,7 @@ class Optimizer:
 
     def _set_option(self, name: str, value: Any) -> None:
         with self._state.lock:
-            check_assignable([self._engine], name)
+            check_assignable([self._engine], name, value)
             assign(self._engine, name, value)
 
     def __dir__(self) -> list[str]:
@@ -333,6 +333,15 @@ class Optimizer:
         if self._reordered:
             check_keyed(grads)
         return self._engine.in_order(grads)
+
+
+def _admit_schedules(rule: Rule, options: dict[str, Any]) -> None:
+    """Earlier pickles may have a schedule of which Rprop used only the start, or one that FTRL now needs a flag for."""
+    for name in [name for name, value in options.items() if callable(value)]:
+        if name in ("lr", "lr_mult") and name not in rule.schedulable:
+            options[name] = options[name](0)
+        elif name in rule.all_options and (flag := rule.all_options[name].free_under):
+            options[flag] = True
 
 
 def engine_of(optimizer: Optimizer) -> Engine:

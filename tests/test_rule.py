@@ -1,9 +1,11 @@
 """Rules of the user's own. The example is also a row of the table, and so takes every shared test."""
 
 import inspect
+import operator
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -145,7 +147,14 @@ class AssigningRows:
 
 @pytest.mark.parametrize(
     ("formula", "per"),
-    [(assigning, "element"), (assigning_at_first, "element"), (assigning_a_scalar, "array"), (AssigningRows, "row")],
+    [
+        (assigning, "element"),
+        (lambda *given: np.errstate(all="ignore")(assigning(*given)), "element"),
+        (lambda *given: partial(assigning(*given)), "element"),
+        (assigning_at_first, "element"),
+        (assigning_a_scalar, "array"),
+        (AssigningRows, "row"),
+    ],
 )
 def test_a_formula_that_loses_its_state_is_refused(formula, per):
     opt = make(None, formula=formula, states=[og.State("m", per=per)])(param := np.ones((2, 2)))
@@ -154,17 +163,35 @@ def test_a_formula_that_loses_its_state_is_refused(formula, per):
     assert (param.tolist(), opt.state[0]["step"]) == ([[1, 1]] * 2, 0)
 
 
-def test_a_formula_may_reuse_the_name_of_a_state_that_it_has_written():
-    def formula(options, tick):
-        def step(grad, m):
-            np.add(m, grad, out=m)
-            m = m / 2
-            return m
+def by_a_call(grad, m):
+    np.add(m, grad, out=m)
+    m = m / 2
+    return m
 
-        return step
 
-    make(None, formula=formula, states=["m"])(param := np.ones(2)).step(np.ones(2))
-    assert (param == 0.5).all()
+def by_its_own_result(grad, m):
+    m = np.maximum(m, grad, out=m)
+    return m / 2
+
+
+def now_and_then(grad, m):
+    if grad[0] == 3:
+        m[...] = grad
+    m = m / 2
+    return m
+
+
+def by_a_helper(grad, m):
+    m = operator.iadd(m, grad)
+    return m / 2
+
+
+@pytest.mark.parametrize("step", [by_a_call, by_its_own_result, now_and_then, by_a_helper])
+def test_a_formula_may_reuse_the_name_of_a_state_that_it_writes(step):
+    ticks = []
+    mine = make(None, formula=lambda options, tick: ticks.append(tick) or step, states=["m"])
+    mine(param := np.ones(2)).step(np.full(2, 3.0))
+    assert (param.tolist(), len(ticks)) == ([-0.5, -0.5], 1)
 
 
 def test_a_twin_is_open_to_users_too(xp):

@@ -136,9 +136,13 @@ class Sharded:
 
         A parameter's gradient may be None only on every rank at once.
         """
+        with Uninterrupted():
+            self._step(grads)
+
+    def _step(self, grads: Grads | None) -> None:
         engine, backend = engine_of(self._own), engine_of(self._own).backend
         weights = engine_of(self._whole).params.arrays.owners
-        with Uninterrupted(), self._ranks.together(), backend.active():
+        with self._ranks.together(), backend.active():
             engine.refresh(scheduled=True)
             zeroed = engine.written
             given = engine_of(self._whole).checked(engine_of(self._whole).in_order(grads), zeroed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..arrays.descriptors import is_array
@@ -12,7 +12,7 @@ from ..options.checks import check_rate, check_scale
 from ..options.table import OUTSIDE_GROUPS
 from ..plan.settings import common_settings
 from ..scaler import LossScaler
-from .by_key import narrowed, with_known_keys
+from .by_key import narrowed, parts_of, with_known_keys
 from .edits import Edits
 from .engine import Engine
 from .parameters import Parameters
@@ -34,9 +34,13 @@ def _as_given(engine: Engine, name: str) -> Any:
     return view[name]
 
 
-def check_assignable(engines: Iterable[Engine], name: str) -> None:
-    """Refuse a caller's assignment that would wipe out a difference between the groups of these engines."""
-    if name not in OUTSIDE_GROUPS:
+def check_assignable(engines: Iterable[Engine], name: str, value: Any) -> None:
+    """Refuse a caller's assignment that would wipe out a difference between the groups of these engines.
+
+    A dict by key says itself how they differ.
+    """
+    by_key = any(isinstance(part, Mapping) for part in parts_of(name, value))
+    if name not in OUTSIDE_GROUPS and not by_key:
         check_alike(name, [view.get(name) for x in engines if name not in x.rule.fixed for view in x.params.views])
 
 

@@ -192,7 +192,10 @@ class Engine:
 
     def step(self, given: Sequence[Array] | Descriptors | None) -> None:
         """Step with a gradient or None for each parameter, or else with the bound ones."""
-        is_one_call = self.backend.name == "native" and not (self.rule.transform or self.state.combine)
+        # A native step is one call, which no signal can cut. A schedule's position is counted after it.
+        is_one_call = self.backend.name == "native" and not (
+            self.rule.transform or self.state.combine or self.updates.has_schedules
+        )
         with self.state.lock, _AS_IT_IS if is_one_call else Uninterrupted():
             if self.averaging:
                 raise AveragedError.of("step")
@@ -240,17 +243,25 @@ class Engine:
         weights, sparse = self.params.arrays.owners, [at for at in grads.selections if self._may_move(at)]
         for at in state.unmoved(sparse):
             state.take_copies(at, weights[at])
-        for at in [at for at in state.fresh_rows if grads.layouts[at] and self._may_move(at)]:
-            state.take_copies(at, weights[at], rows := state.fresh_rows.pop(at))
-            rows.fill(False)  # Whoever gave it may hand it to a later engine too.
+        fresh = [at for at in state.fresh_rows if grads.layouts[at] and self._may_move(at)]
+        for at in fresh:
+            state.take_copies(at, weights[at], state.fresh_rows[at])
         program.run(grads, values)
         state.unmoved(sparse)  # so that the next step need not wait
+        if fresh and not self._was_skipped():
+            for at in [at for at in fresh if self.params.group_at(at).options.lr != 0 or not self.rule.lr]:
+                state.fresh_rows.pop(at).fill(False)  # in place, since the torch classes keep the mask too
 
     def _may_move(self, at: int) -> bool:
         """False if the host knows that the parameter's learning rate is 0."""
         group = self.params.group_at(at)
         factors = group.options.lr, group.options.lr_mult, group.own.factors.get(self.params.keys[at])
         return not (self.rule.lr and any(type(each) is float and each == 0 for each in factors))
+
+    def _was_skipped(self) -> bool:
+        """About the last step. It synchronizes if that could be."""
+        state = self.state
+        return bool(self.skip_nonfinite and state.outcome[1]) or bool(state.found_inf is not None and state.found_inf)
 
     def settle_copies(self) -> None:
         """Bring the copies of fresh rows up to date, before state is read as a whole."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays.descriptors import Descriptors
 from ..backends.base import Backend, in_every_part
-from ..plan.operands import GRAD, KEPT, PARAM
+from ..plan.operands import KEPT, PARAM
 from ..plan.settings import Settings
 
 _INTEGERS = (int, np.integer)
@@ -31,14 +31,14 @@ def check_can_start(name: str, value: Any, step: Any) -> None:
 
 
 def start_state(settings: Settings, arrays: Descriptors, count: int, backend: Backend) -> None:
-    """Fill in the zeros of `count` parameters' state. What the caller has already filled stays."""
+    """Fill in the zeros of `count` parameters' state, also of those whose first gradient comes later."""
     for k, state in enumerate(settings.rule.all_states, KEPT):
         value = state.first_value(settings.options)
         if not value and state.start != "param":
             continue
         for at in range(count):
-            grad, weights, array = (arrays.owners[row * count + at] for row in (GRAD, PARAM, k))
-            if grad is None or array is None:
+            weights, array = (arrays.owners[row * count + at] for row in (PARAM, k))
+            if array is None or (weights is None and state.start == "param"):
                 continue
             with backend.active():
                 given = backend.aligned(array)

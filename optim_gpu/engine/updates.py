@@ -12,6 +12,8 @@ from numbers import Real
 from operator import attrgetter, is_, not_
 from typing import Any
 
+import numpy as np
+
 from ..options.checks import non_negative
 from ..plan.settings import is_overwritable
 from ..plan.values import Values
@@ -76,14 +78,19 @@ class Updates:
         store, state = self._state, self._rule.held_by[name]
         for number, value in written.items():
             group = self._params.groups[number]
-            if not isinstance(value, Real) or name in group.indirect or value == getattr(group.options, name):
+            if (
+                not isinstance(value, Real | np.bool_)
+                or name in group.indirect
+                or value == getattr(group.options, name)
+            ):
                 continue
-            if self._rule.is_free(name, group.options):
+            never_moved = name in ("lr", "lr_mult") and getattr(group.options, name) == 0
+            if never_moved or self._rule.is_free(name, group.options):
                 continue
             if any(state in store[key] and store[key]["step"] for key in group.keys):
                 raise ValueError(
                     f"{name}: expected it to stay {getattr(group.options, name)}, since the {state} of "
-                    f"param_groups[{number}] was made with that; found {value}. Call reset() before you change it"
+                    f"param_groups[{number}] was made with that; found {value}. Change it only after a reset()"
                 )
 
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:

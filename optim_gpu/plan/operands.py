@@ -110,12 +110,13 @@ def operands_of(rule: Rule) -> Operands:
 def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
     """The table for the pass that leaves the rule's step in UPDATE, or for the one that subtracts it."""
     rows = list(operands)
+    needs_weights = rule.reads_weights or any(each.name in rule.copies for each in rule.states)
     for k, row in enumerate(operands):
         of_weights = k in (PARAM, operands[PARAM].companion, operands.average)
         if k == UPDATE:
             rows[k] = row._replace(read=after, written=not after)
         elif of_weights != after:
-            rows[k] = row._replace(read=k == PARAM and (rule.reads_weights or len(rule.copies) > 1), written=False)
+            rows[k] = row._replace(read=k == PARAM and needs_weights, written=False)
     return Operands(rows)
 
 

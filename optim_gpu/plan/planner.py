@@ -278,9 +278,8 @@ def _classify(
     ]
     modulus = switches.modulus and dtype.kind == "c"
     dtypes = [real_type(each[2]) if each else None for each in layouts]
-    for k in (
-        table.margins if layouts[PARAM] and grad else ()
-    ):  # One variant serves the parameters with and without them.
+    # One variant serves the parameters with and without margins.
+    for k in table.margins if layouts[PARAM] and grad else ():
         dtypes[k] = computed(dtype)
     operands = _stored(rule, tuple(dtypes), switches, modulus)
     items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]

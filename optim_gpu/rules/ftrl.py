@@ -119,7 +119,8 @@ class FTRL(Optimizer, rule=RULE):
     -----
     The state is ``accumulator`` (n) and ``linear`` (z). This is the paper's ``z ← z + g − σ·p``, in which σ is
     the rise in q since the weight's last step, written so that the last q need not be kept. It goes on from trained
-    weights. A step at a learning rate of 0 changes nothing, and `lr_mult` cannot be an array.
+    weights, which `l1` and `l2` do not shrink by themselves. A step at a learning rate of 0 changes nothing,
+    and `lr_mult` cannot be an array.
 
     References
     ----------

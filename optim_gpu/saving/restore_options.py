@@ -116,6 +116,8 @@ class SavedOptions:
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         stay = {name: x for name, x in live.items() if is_callers(name, x) or saved.get(name) in MARKERS}
+        flags = (each.free_under for each in self._rule.all_options.values() if each.free_under)
+        stay |= {name: live[name] for name in flags if name in live and name not in saved}  # as in earlier releases
         taken = [name for name, value in saved.items() if name not in (*stay, "params") and value not in MARKERS]
         return stay | {name: read_option(self._rule, name, saved[name]) for name in taken}
 

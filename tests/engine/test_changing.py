@@ -166,6 +166,14 @@ def test_arrays_among_the_options_follow_their_rows(xp, by_key):
     assert host(high).tolist() == [2, 20]
 
 
+def test_a_dict_by_key_may_be_assigned_over_groups_that_differ():
+    params = {"w": np.zeros(1), "x": np.zeros(1)}
+    opt = og.SGD([{"params": {key: x}} for key, x in params.items()], lr=1, lr_mult={"w": 2})
+    opt.lr_mult = {"w": 3, "x": 4}
+    opt.step([np.ones(1)] * 2)
+    assert [*params.values()] == [-3, -4]
+
+
 def test_an_array_among_the_options_is_not_taken_for_new_rows():
     opt = og.SGD({"w": np.zeros(2)}, lr=1, lr_mult=np.array([1.0, 2]))
     before = everything(opt)

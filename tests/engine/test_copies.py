@@ -61,9 +61,12 @@ def test_int8_state_and_16_bit_weights_take_them_too(xp, name):
 
 
 @every_copy
-@pytest.mark.parametrize("how", ["all", "rows", "new rows", "rows, then saved", "rows, then replaced"])
+@pytest.mark.parametrize(
+    "how",
+    ["all", "rows", "new rows", "rows, then saved", "rows, then replaced", "rows, then skipped", "rows, then lr 0"],
+)
 def test_weights_that_are_written_after_a_reset_count_as_the_first(xp, name, how):
-    opt = COPIES[name](param := start(xp), 0.1)
+    opt = COPIES[name](param := start(xp), lr := xp.array(0.1), skip_nonfinite="skipped" in how)
     opt.step(xp.ones_like(param))
     if how == "new rows":
         opt.replace(0, param := param.copy(), [0, -1, 2])
@@ -71,6 +74,12 @@ def test_weights_that_are_written_after_a_reset_count_as_the_first(xp, name, how
         opt.reset() if how == "all" else opt.reset(0, [1])
     if how == "rows, then replaced":
         opt.replace(0, param := param[xp.array([2, 1])], [2, 1])
+    if how == "rows, then skipped":
+        opt.step(xp.full_like(param, np.nan))
+    if how == "rows, then lr 0":
+        lr[...] = 0
+        opt.step(xp.zeros_like(param))
+        lr[...] = 0.1
     param[1] = 5
     if how == "rows, then saved":
         saved, opt = opt.state_dict(), COPIES[name](param, 0.1)
@@ -162,6 +171,14 @@ def test_averages_under_rows_are_those_of_dense_steps(xp, layout):
     for state in opt.state.values():
         for name, expected in twin.state[0].items():
             assert state[name] == 6 if name == "step" else (host(state[name]) == host(expected)).all(), name
+
+
+def test_a_function_starts_the_state_of_a_parameter_whose_gradient_comes_later():
+    params, grad = [np.full(1, 5.0), np.full(1, 5.0)], np.zeros(1)
+    z, *state, ema = ([np.zeros(1), np.zeros(1)] for _ in range(5))
+    for step, grads in enumerate([[grad, None], [grad, grad]], 1):
+        og.schedulefreeadamw_step(params, grads, z, *state, step=step, ema=ema, ema_decay=0.5, backend="numpy")
+    assert [*params, *ema] == [5] * 4
 
 
 def test_a_function_averages_all_rows(xp):

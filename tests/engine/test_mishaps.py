@@ -1,5 +1,6 @@
 """What holds after threads, Ctrl-C, a lack of memory and a very long run."""
 
+import faulthandler
 import gc
 import itertools
 import os
@@ -102,6 +103,17 @@ def test_a_handler_that_saves_sees_a_whole_step_and_a_second_signal_is_let_throu
     finally:
         signal.signal(signal.SIGTERM, usual)
     assert seen == [0, 0]  # after the first step, and before the second has written
+
+
+def test_a_step_keeps_a_handler_that_c_code_has_put_before_pythons(tmp_path):
+    usual = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, chain=True)
+        og.SGD(np.ones(1), backend="numpy").step(np.ones(1))
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, usual)
+    assert "most recent call first" in (tmp_path / "dump").read_text()
 
 
 def test_ctrl_c_leaves_no_average_without_its_first_values():

@@ -60,9 +60,9 @@ def test_rprop_leaves_a_bound_that_it_was_pushed_against(xp, as_arrays):
 
 
 def test_rprops_step_sizes_wait_for_a_learning_rate(xp):
-    opt = og.Rprop(param := xp.ones(2), lr := xp.array(0.0))
+    opt = og.Rprop(param := xp.ones(2), 0.0)
     opt.step(xp.zeros(2))
-    lr[...] = 0.25
+    opt.lr = 0.25
     opt.step(xp.ones(2))
     assert host(param).tolist() == [0.75] * 2
 

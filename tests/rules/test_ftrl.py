@@ -84,6 +84,18 @@ def test_penalties_change_only_where_the_weights_follow_them():
     assert param == 0
 
 
+def test_what_was_stored_without_the_flag_opens_with_a_scheduled_penalty():
+    opt = og.FTRL(np.zeros(1), l1=og.schedules.linear(0, 1, 9), retroactive_lr=True)
+    opt.step(np.ones(1))
+    pickled = opt.__getstate__()
+    saved = pickled["checkpoint"]
+    for options in (pickled["options"], *pickled["params"], saved["defaults"], *saved["param_groups"]):
+        del options["retroactive_lr"]
+    (twin := og.FTRL.__new__(og.FTRL)).__setstate__(pickled)
+    opt.load_state_dict(saved)
+    assert [(x.retroactive_lr, x.state[0]["step"]) for x in (opt, twin)] == [(True, 1)] * 2
+
+
 @pytest.mark.parametrize(("retroactive", "expected"), [(False, 1 + 8.8 / 9), (True, 14.8 / 9)])
 def test_it_passes_over_a_rate_of_zero_and_steps_on_an_empty_accumulator(xp, retroactive, expected):
     options = {"l1": 3, "l2_shrinkage": 0.1, "initial_accumulator_value": 0, "retroactive_lr": retroactive}

@@ -79,9 +79,8 @@ def follow(variant: Variant, arrays: Stepped, steps: Mapping[int, Step]) -> None
     for operands, slot in arrays:
         if slot.param in steps and slot.size:
             step = steps[slot.param]
-            for chunks in split(
-                step.key, [operands[PARAM], *operands[PARAM:]]
-            ):  # The gradient's place gives the shape.
+            with_shape = [operands[PARAM], *operands[PARAM:]]  # Chunks take their shape from the gradient's place.
+            for chunks in split(step.key, with_shape):
                 step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])
 
 

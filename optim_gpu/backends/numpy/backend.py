@@ -11,9 +11,8 @@ import numpy as np
 from ...arrays.descriptors import Array, Descriptors, Layout
 from ...plan.planner import Plan
 from ...plan.values import Values
-from ..base import Backend, Bookkeeping, Program, check_users_rule, in_every_part
+from ..base import Backend, Bookkeeping, Program, in_every_part
 from .coalesce import coalesce
-from .lost_state import check_formula
 from .passes import RUNNERS, Passes
 
 
@@ -49,7 +48,6 @@ class NumpyProgram:
         self._plan, self._targets, self._bookkeeping = plan, targets, bookkeeping
 
     def run(self, grads: Descriptors, values: Values) -> None:
-        check_users_rule(self._plan, values.groups, check_formula)
         passes, combine = Passes(self._plan, self._targets, self._bookkeeping, grads, values), self._bookkeeping.combine
         for each in self._plan.passes:
             if each.action != "combine":

@@ -4,98 +4,91 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...plan.planner import Variant
-from ...rule import Options, Tick
 
-_SIDE = 4  #: of the matrix that the formula is tried on
-
-
-def check_formula(variant: Variant, options: Options) -> None:
-    """Try each method that may write state, as in a first step and in a later one."""
-    for step in (1, 2):
-        tick = Tick(0.5, step, step == 1, ndim=2, size=_SIDE**2, rows=_SIDE, columns=_SIDE, dtype=variant.real)
-        _check_methods(variant, options, tick)
+_STATEMENT_ENDS = ("STORE_", "POP_", "RETURN_")
+_sound: set[Variant] = set()
 
 
-def _check_methods(variant: Variant, options: Options, tick: Tick) -> None:
-    rule, table, rng = variant.rule, variant.operands, np.random.default_rng(0)
-
-    def chunk() -> Any:
-        return rng.uniform(0.5, 1, tick.size).astype(variant.real)
-
-    def states(extent: str | None = None) -> list[Any]:
-        rows = [k for k in table.states if table[k].read and extent in (None, table[k].extent)]
-        return [chunk() if variant.has(k) else None for k in rows]
-
-    scalars = [np.array(0.5) for _ in table.scalars]
-    shared = [np.array(0.5) for _ in rule.global_states]
-    prepare = rule.formula.prepare if rule.prepares_on_host else rule.formula
-    numbers = list(map(float, shared))
-    made = prepare(options, tick, *map(np.copy, scalars), *numbers)
-    if not all(hasattr(made, name) for name in rule.methods):
-        return  # The step says which one is missing.
-    _check(prepare, [options, tick, *scalars, *numbers], scalars)
-
-    if variant.sums:
-        first = [options] * (variant.sums.over == "all")
-        sums = [*first, *[1.0] * variant.sums.number]
-        _check(made.adapt, [*sums, *shared], shared)
-        made = made.adapt(*sums, *shared) or made  # The step may read what it sets.
-    for per in {each.per for each in rule.margins}:
-        margins = states(per)
-        _check(getattr(made, f"update_{per}"), [chunk(), *margins], margins)
-
-    every = states()
-    written = [
-        x for x, k in zip(every, (k for k in table.states if table[k].read), strict=True) if k not in table.margins
-    ]
-    inputs = [chunk() for _ in range(1 + rule.reads_weights)]
-    mean = [chunk() for each in rule.margins if each.with_mean]
-    if rule.prepares_on_host:
-        _check(made.apply, [*inputs, *every, *mean], written, out=chunk(), spare=chunk())
-    else:
-        _check(made, [*inputs, *every, *mean], written)
-    if rule.follows_weights:
-        _check(made.follow, [chunk(), *every], written)
-
-
-def _check(method: Callable[..., Any], arguments: list[Any], states: Sequence[Any], **named: Any) -> None:
-    """Raise if it assigns to the name of one of the states among its arguments, and does not write that array."""
-    if not callable(method) or not (assigned := _assigned_names(method)):
+def check_formula(variant: Variant, made: Any) -> None:
+    """Look at each method that may write state. `made` is what the rule's `formula` has returned."""
+    if variant in _sound or variant.stage == "Following":
         return
-    bound = inspect.signature(method).bind(*arguments, **named).arguments
-    suspects = {
-        name: value.copy()
-        for name, value in bound.items()
-        if name in assigned and value is not None and any(value is state for state in states)
-    }
-    if suspects:
-        method(*arguments, **named)
-    for name, before in suspects.items():
-        if np.array_equal(bound[name], before):
-            raise TypeError(
-                f"formula: expected it to update its state in place, as in `{name}[...] = ` or `{name} += `; found "
-                f"`{name} = `, which leaves the state as it was. A value that is not to be kept needs another name"
-            )
+    rule, table = variant.rule, variant.operands
+    prepare = rule.formula.prepare if rule.prepares_on_host else rule.formula
+    _refuse(_lost(prepare, [False, False, *[True] * len(table.scalars)]))
+    if rule.global_states and rule.sums:
+        _refuse(_lost(made.adapt, [False] * (1 + rule.sums.number) + [True] * len(rule.global_states)))
+    for per in {each.per for each in rule.margins}:
+        _refuse(_lost(getattr(made, f"update_{per}"), [False, *(True for each in rule.margins if each.per == per)]))
+
+    states = [k not in table.margins and variant.has(k) for k in table.states if table[k].read]
+    step = partial(made.apply, out=np.ones(1), spare=np.ones(1)) if rule.prepares_on_host else made
+    means = [False for each in rule.margins if each.with_mean]
+    _check_with_a_trial(step, [False] * (1 + rule.reads_weights) + states + means)
+    if rule.follows_weights:
+        _check_with_a_trial(made.follow, [False, *states])
+    _sound.add(variant)
 
 
-def _assigned_names(method: Any) -> set[str]:
-    """Those on the left of a plain `=`."""
-    called = "__init__" if isinstance(method, type) else "__call__"
-    function = method if inspect.isroutine(method) else getattr(method, called)
-    if not hasattr(function, "__code__"):
-        return set()
-    names: set[str] = set()
-    for before, each in pairwise(dis.get_instructions(function)):
-        in_place = before.opname == "BINARY_OP" and before.argrepr.endswith("=")
-        if each.opname.startswith(("STORE_FAST", "STORE_DEREF")) and not in_place:
-            # From Python 3.13 on, one instruction may store two names, or store one and load another.
-            both = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            names.update(both[: each.opname.count("STORE")])
-    return names
+def _check_with_a_trial(method: Callable[..., Any], are_states: list[bool]) -> None:
+    """In ``m = helper(m, grad)``, the helper may write to the array. It raises then, if that is read-only."""
+    for place, name in _lost(method, are_states).items():
+        arguments = [np.ones(1) for _ in are_states]
+        arguments[place].flags.writeable = False
+        try:
+            method(*arguments)
+        except ValueError:
+            continue
+        except AttributeError:  # It reads what `adapt` is yet to set.
+            pass
+        _refuse({place: name})
+
+
+def _refuse(lost: dict[int, str]) -> None:
+    for name in lost.values():
+        raise TypeError(
+            f"formula: expected it to update its state in place, as in `{name}[...] = ` or `{name} += `; found "
+            f"`{name} = `, which leaves the state as it was. A value that is not to be kept needs another name"
+        )
+
+
+def _lost(method: Any, are_states: list[bool]) -> dict[int, str]:
+    """By their place among its arguments: the states whose name it assigns to before it has written them."""
+    function = method
+    while isinstance(function, partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = getattr(function, "__init__" if isinstance(function, type) else "__call__")
+    if not hasattr(function := inspect.unwrap(function), "__code__"):
+        return {}
+    written, assigned = set[str](), set[str]()
+    for loaded, stored, writes in _statements(function):
+        written |= loaded if writes else set()
+        assigned |= stored - written
+    names = zip(inspect.signature(method).parameters, are_states, strict=False)
+    return {place: name for place, (name, is_state) in enumerate(names) if is_state and name in assigned}
+
+
+def _statements(function: Any) -> Iterator[tuple[set[str], set[str], bool]]:
+    """For each: the local names that it reads, those that it assigns, and whether it may write into the first."""
+    loaded, writes = set[str](), False
+    for each in dis.get_instructions(function):
+        # From Python 3.13 on, one instruction may load or store two names.
+        names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        names = names if "FAST" in each.opname or "DEREF" in each.opname else ()
+        stores = each.opname.count("STORE")
+        keywords = function.__code__.co_consts[each.arg] if each.opname in ("KW_NAMES", "LOAD_CONST") else ()
+        writes |= isinstance(keywords, tuple) and "out" in keywords
+        writes |= each.opname in ("STORE_SUBSCR", "STORE_SLICE", "POP_TOP")  # The last ends a call for its effect.
+        writes |= each.opname == "BINARY_OP" and each.argrepr.endswith("=")
+        if each.opname.startswith(_STATEMENT_ENDS):
+            yield loaded, {*names[:stores]}, writes
+            loaded, writes = set(), False
+        loaded.update(names[stores:])

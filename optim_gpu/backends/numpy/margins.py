@@ -23,9 +23,8 @@ def advance(variant: Variant, step: Step, operands: list[Array], selection: Sele
     for _, there, taken in pieces:
         values = np.array(grad[taken], variant.real, order="C")
         flat = values.reshape(-1)
-        weights = (
-            read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
-        )  # Without a decay it is not read.
+        # Without a decay they are not read.
+        weights = read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
         terms = step.formula.margin_term(step.gradient(flat, weights, flat, weights)).reshape(values.shape)
         for per, update in (("row", "update_row"), ("column", "update_column")):
             states = [operands[k] for k in variant.margins if table[k].extent == per]

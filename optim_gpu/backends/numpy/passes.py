@@ -21,6 +21,7 @@ from ..base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeepin
 from . import margins
 from .apply import apply, follow, own_sums
 from .chunks import CHUNK_BYTES, buffered, sliced, valid_rows
+from .lost_state import check_formula
 from .norm import Norm, Squares, conclude, squares_of
 from .step import Step
 
@@ -116,18 +117,16 @@ class Passes:
                 options = self._values.groups[slot.group]
                 lr_mult, low, high = by_key[slot.param] if by_key else (1.0, -math.inf, math.inf)
                 lr = _read(options.lr) * options.lr_mult * lr_mult
+                places = self._count_places(slot.param)
                 if counts is None:
                     step = _read(self._values.step)
                     used = AVERAGE_USED | MOVED | RULE_STATE_USED * (step != 1)
                 else:
-                    places = self._count_places(slot.param)
                     step, used = int(places[0] if places else counts[slot.param][STEPS]) + 1, counts[slot.param][USED]
                     if following:
                         counts[slot.param][USED] = used | in_use
                     else:
                         counts[slot.param] = step, used | in_use | MOVED * (lr != 0)
-                        for place in places:
-                            place[()] = step
                 if not used & MOVED:
                     _take_copies(variant, operands)
                 factor = self._factor(options, slot.param)
@@ -142,6 +141,9 @@ class Passes:
                 if variant.noisy:
                     made = made._replace(key=noise_key(options.seed, slot.identity, step, slot.first_index))
                 steps[slot.param] = made
+                if not following:
+                    for place in places:
+                        place[()] = step
         if self._bookkeeping.counts is not None:
             self._bookkeeping.counts[...] = counts
 
@@ -153,6 +155,8 @@ class Passes:
             _, rows, columns = stack_of(variant.rule, shape)
             tick = tick._replace(ndim=len(shape), size=math.prod(shape), rows=rows, columns=columns)
         step = Step.prepare(variant, options, tick, *values, *self._globals)
+        if not variant.rule.source.built_in:
+            check_formula(variant, step.formula)
         for scalar, value in zip(scalars, values, strict=True):
             if variant.stage != "Following":
                 scalar[...] = value
