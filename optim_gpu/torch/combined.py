@@ -261,7 +261,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         for own in (each.state_dict() for each in self.optimizers):
             first = sum(len(group["params"]) for group in saved["param_groups"])
             saved["state"] |= {first + number: entry for number, entry in own["state"].items()}
-            for group in own["param_groups"]:  # In place, as `CountCopies.note_groups` needs.
+            for group in own["param_groups"]:  # In place, as `InPlaceLoads` needs.
                 group["params"][:] = [first + number for number in group["params"]]
             saved["param_groups"] += own["param_groups"]
         for hook in self._optimizer_state_dict_post_hooks.values():

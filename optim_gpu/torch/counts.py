@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,46 +43,66 @@ class HostCounts:
 @dataclass
 class _Copy:
     given: Tensor  #: what a `state_dict` holds
-    kept: Tensor  #: what steps write, on the count's device. `given` shares its memory, unless it is lent to the host
+    kept: Tensor  #: what steps write, on the count's device. `given` shares its memory
     count_version: int = 0  #: when the two last agreed
-    moment: weakref.ref[Tensor] | None = None  #: state that a checkpoint loads together with the count
-    moment_version: int = 0
+    lent: Tensor | None = None  #: what stands for `given` on the host
+    entry: weakref.ref[OrderedDict[str, Any]] | None = None  #: the entry of a `state_dict` that has `lent`
+
+    @property
+    def shown(self) -> Tensor:
+        return self.given if self.lent is None else self.lent
+
+
+class CountAndCopy(NamedTuple):
+    tensor: Tensor
+    number: int
+    copied: float
 
 
 class CountCopies:
     """The floats that stand for integer counts in a `state_dict`, since torch's optimizers need floats.
 
-    They are as live as torch's counts: steps advance them, and what is written into them reaches the counts. Those of a
-    GPU's counts are lent to the host until the next step, since torch's optimizers would leave them on the GPU.
+    They are as live as torch's counts: steps advance them, and what is written into them can reach the counts.
+    torch's optimizers would leave a GPU's on the GPU. So until the next step, the dict is lent a tensor on the host
+    instead. That tensor then keeps its value, since `.cpu()` has put it into snapshots without copying it.
     """
 
     def __init__(self) -> None:
         self._by_count: Any = WeakIdKeyDictionary()
-        with torch.inference_mode(False):
-            #: All the copies share its version counter, so that one look tells whether any was written.
-            self._counter = torch.empty(0, device="cpu")
-        self._seen, self._on_host = 0, False
-        self._groups: list[tuple[Mapping[str, Any], object]] = []
-        self._unloaded: Any = WeakIdKeyDictionary()  #: by a moment that a checkpoint lacked: its version then
+        #: All the copies share its version counter, so that one look tells whether any was written.
+        self._counter = _new_counter()
+        self._loan: Tensor | None = None  #: the same for the lent ones
+        self._seen = 0
         self.has_new = False
 
-    def copy_of(self, count: Tensor, number: int, moment: Tensor | None, on_host: bool) -> Tensor:
-        copy, dtype = self._by_count.get(count), float_for(number)
+    def with_copy(self, entry: dict[str, Any], number: int, on_host: bool) -> dict[str, Any]:
+        """An entry for a `state_dict`, with a copy in place of its count."""
+        count, dtype = entry["step"], float_for(number)
+        copy = self._by_count.get(count)
         with torch.inference_mode(False):
             if copy is None or not is_plain(copy.kept) or (copy.kept.dtype, copy.kept.device) != (dtype, count.device):
                 copy = self._by_count[count] = _Copy(self._counter.detach(), torch.empty_like(count, dtype=dtype))
                 self.has_new = True
-            copy.given.data = copy.kept.fill_(number)
-            if on_host and count.is_cuda:
-                copy.given.data, self._on_host = torch.full(count.shape, number, dtype=dtype, device="cpu"), True
-        copy.count_version = version(count)
-        if moment is not None and shards.local(moment).numel():
-            copy.moment, copy.moment_version = weakref.ref(moment), version(moment)
-        return copy.given
+            copy.given.data, copy.count_version = copy.kept.fill_(number), version(count)
+            if not (on_host and count.is_cuda):
+                return entry | {"step": copy.given}
+            if self._loan is None:
+                self._loan = _new_counter()
+            copy.lent = self._loan.detach()
+            copy.lent.data = torch.full(count.shape, number, dtype=dtype, device="cpu")
+        saved = OrderedDict(entry, step=copy.lent)  # A plain dict takes no weak reference.
+        copy.entry = weakref.ref(saved)
+        return saved
 
-    def note_groups(self, saved: Sequence[Mapping[str, Any]]) -> None:
-        """torch.distributed.checkpoint replaces their lists of parameters, which tells its writes from other edits."""
-        self._groups = [(group, group["params"]) for group in saved]
+    def end_loan(self) -> None:
+        """Before the counts change, so that a `state_dict` that is still held follows them. It launches nothing."""
+        if self._loan is None:
+            return
+        for copy in self._by_count.values():
+            if copy.entry and (entry := copy.entry()) and entry.get("step") is copy.lent:
+                entry["step"] = copy.given
+            copy.lent = copy.entry = None
+        self._loan, self._seen = None, self._counter._version
 
     def kept_beside(self, count: Tensor) -> Tensor | None:
         """The tensor that steps must keep equal to a count."""
@@ -90,7 +110,7 @@ class CountCopies:
         return copy.kept if copy and is_plain(copy.kept) and copy.kept.device == count.device else None
 
     def is_copy(self, value: Any, count: Any) -> bool:
-        return isinstance(count, Tensor) and count in self._by_count and self._by_count[count].given is value
+        return isinstance(count, Tensor) and count in self._by_count and self._by_count[count].shown is value
 
     def hand_over(self, count: Tensor, successor: Tensor) -> None:
         self._by_count[successor] = copy = self._by_count[count]
@@ -101,60 +121,43 @@ class CountCopies:
         count.fill_(number)
         if copy := self._by_count.get(count):
             copy.count_version = version(count)
-            for tensor in filter(is_plain, (copy.kept, copy.given.data)):
+            for tensor in filter(is_plain, (copy.kept, copy.shown.data)):
                 tensor.fill_(number)
 
-    def take_edits(self) -> bool:
-        """Give the counts what was written into their copies. Return whether anything was."""
-        if self._counter._version == self._seen:
-            return False
-        pairs = [(count, copy) for count, copy in self._by_count.items() if self._is_current(count, copy)]
-        numbers = HostCounts(tensor for count, copy in pairs for tensor in (count, copy.given))
-        edited = [(count, copy) for count, copy in pairs if numbers[count] != numbers[copy.given]]
-        if any(group.get("params") is not listed for group, listed in self._groups):
-            self._note_unloaded([copy for _, copy in pairs], [copy for _, copy in edited])
-        for count, copy in edited:
-            self.write(count, numbers[copy.given])
-        self._seen = self._counter._version
-        return True
+    def new_writes(self) -> int:
+        """The number of writes into any copy since the last call."""
+        before, self._seen = self._seen, self._counter._version + (0 if self._loan is None else self._loan._version)
+        return self._seen - before
 
-    def _is_current(self, count: Tensor, copy: _Copy) -> bool:
-        """An edit to the count itself wins. A copy that the caller has moved elsewhere no longer follows the steps."""
-        if version(count) != copy.count_version or not (is_plain(count) and is_plain(copy.given)):
-            return False
-        return self._on_host or copy.given.data_ptr() == copy.kept.data_ptr()
+    def with_their_copies(self) -> list[CountAndCopy]:
+        pairs = [(count, copy.shown) for count, copy in self._by_count.items() if _is_current(count, copy)]
+        numbers = HostCounts(tensor for pair in pairs for tensor in pair)
+        return [CountAndCopy(count, numbers[count], numbers[shown]) for count, shown in pairs]
 
-    def _note_unloaded(self, copies: list[_Copy], edited: list[_Copy]) -> None:
-        """A loaded count may equal the one before. Then it only shows where no moment at all was written."""
-        if not any(map(_moment_was_written, copies)):
-            edited = copies
-        for copy in edited:
-            if copy.moment and (moment := copy.moment()) is not None and not _moment_was_written(copy):
-                self._unloaded[moment] = copy.moment_version
+    def give_away(self, counts: Iterable[Tensor]) -> None:
+        """Leave these counts' copies to whoever holds them. Later dicts get others."""
+        for count in counts:
+            copy = self._by_count[count]
+            with torch.inference_mode(False):
+                if copy.lent is None:
+                    copy.given.data, copy.given = copy.kept.clone(), self._counter.detach()
+                copy.given.data, copy.lent, copy.entry = copy.kept.copy_(count), None, None
 
-    def check_loaded(self, moment: Tensor, label: str) -> None:
-        if self._unloaded.get(moment) == version(moment):
-            raise ValueError(
-                f"{label}: expected torch.distributed.checkpoint to load it with the step count, but the checkpoint "
-                "lacks it or has it in another format, which allow_partial_load passes over. Load into an optimizer "
-                "with the checkpoint's state_dtype, and assign the new one afterwards"
-            )
 
-    def return_to_devices(self) -> None:
-        """Before a step, so that a `state_dict` that is still held follows it. It launches nothing."""
-        if self._on_host:
-            for copy in self._by_count.values():
-                copy.given.data = copy.kept
-            self._on_host = False
+def _new_counter() -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device="cpu")
+
+
+def _is_current(count: Tensor, copy: _Copy) -> bool:
+    """An edit to the count itself wins. A copy that the caller has moved elsewhere no longer follows the steps."""
+    if version(count) != copy.count_version or not (is_plain(count) and is_plain(copy.shown)):
+        return False
+    return copy.lent is not None or copy.given.data_ptr() == copy.kept.data_ptr()
 
 
 def float_for(count: int) -> torch.dtype:
     return torch.float32 if count <= 2**24 else torch.float64
-
-
-def _moment_was_written(copy: _Copy) -> bool:
-    moment = copy.moment() if copy.moment else None
-    return moment is not None and version(moment) != copy.moment_version
 
 
 def version(tensor: Tensor) -> int:

@@ -17,7 +17,7 @@ from ..signals import Uninterrupted
 from . import shards
 from .device import DeviceEngine, StepInputs
 from .entries import ParamInfo, Records
-from .options import GroupValues, frame
+from .options import ON_GPU, GroupValues, frame
 from .state import step_on_meta
 from .sums import DeviceSums, ShardSums
 from .tensors import check_steppable, device_number, is_capturing, is_plain
@@ -49,6 +49,7 @@ class Engines:
         if any(map(is_capturing, {device_number(x) for x in shards.locals_of(self._params) if x.is_cuda})):
             raise CaptureError.needing_a_warm_up()
         records.graphs.forget_stale()
+        records.in_place.primed = not any(state.values()) and all(each.lr in (0, ON_GPU) for each in values)
         records.resizing.forget_all_but(self._params)
         measured = common.switches.measured
         by_device: dict[int, list[int]] = {}

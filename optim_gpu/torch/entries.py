@@ -14,7 +14,7 @@ from ..arrays.descriptors import HOST, Layout
 from ..arrays.dtypes import is_float, named
 from ..arrays.layouts import c_order
 from ..engine.state import when_made
-from ..engine.storage import always_kept, kept_layouts
+from ..engine.storage import always_kept, kept_layouts, needed_names
 from ..formats.compensated import in_other_width
 from ..formats.convert import companion_length, decoded, encoded
 from ..formats.plain import Format
@@ -30,6 +30,7 @@ from .copies import Copies
 from .counts import CountCopies, HostCounts
 from .global_state import GlobalState
 from .graphs import Graphs
+from .in_place import InPlaceLoads, first_moment
 from .resizing import Resizing
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
@@ -66,6 +67,7 @@ class Records:
 
     def __init__(self, rule: Rule) -> None:
         self.count_copies, self.graphs, self.copies = CountCopies(), Graphs(), Copies(rule)
+        self.in_place = InPlaceLoads(rule, self.count_copies)
         #: By state that stays wider than int8: the zeros that stand for its scales in a `state_dict`.
         self.unused_scales: Any = WeakIdKeyDictionary()
         #: By the id of a group's first parameter, and an option that shapes state: its value at the last step.
@@ -83,26 +85,17 @@ def follow_resizing(rule: Rule, info: ParamInfo, records: Records) -> None:
     records.resizing.follow(rule, info.param, info.entry, info.label)
 
 
-def first_moment(rule: Rule, entry: Mapping[str, Any]) -> str | None:
-    """The name of an entry's first state whose format `state_dtype` chooses."""
-    names = (each.name for each in rule.states if each.name in rule.compactable)
-    return next((name for name in names if isinstance(entry.get(name), Tensor)), None)
-
-
-def check_loaded(rule: Rule, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
+def check_loaded(settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
     """Refuse an entry that still has the parameter's `own` moments, if a checkpoint was loaded into its count alone."""
-    if name := first_moment(rule, own):
+    name = first_moment(settings.rule, own)
+    if name and name in needed_names(settings.rule, settings.switches.states):
         given = _without_wrapper(info.entry.get(name))
-        if isinstance(given, Tensor) and _lies_with(shards.local(given), shards.local(own[name])):
-            records.count_copies.check_loaded(own[name], f"{name} of {info.label}")
+        if isinstance(given, Tensor):
+            records.in_place.check_loaded(own[name], given, f"{name} of {info.label}")
 
 
 def _without_wrapper(value: Any) -> Any:
     return value[CODES] if isinstance(value, Mapping) and CODES in value else value
-
-
-def _lies_with(tensor: Tensor, other: Tensor) -> bool:
-    return tensor is other or (is_plain(tensor) and is_plain(other) and tensor.data_ptr() == other.data_ptr())
 
 
 def conformed(

@@ -128,7 +128,7 @@ class FusedOptimizer(OptionHolder):
     def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
         groups, params = self.param_groups, self._listed_params()
         self._take_edits()
-        self._records.count_copies.return_to_devices()
+        self._records.in_place.before_step()
         self._records.skipped_by_scaler = False
         attributes: Any = vars(self)  # Writing here spares `__setattr__`.
         # GradScaler sets these two for the length of a step.
@@ -151,7 +151,7 @@ class FusedOptimizer(OptionHolder):
 
     def _take_edits(self) -> None:
         """Take up what was written into a `state_dict`, as torch.distributed.checkpoint loads in place."""
-        if self._records.count_copies.take_edits():
+        if self._records.in_place.take_edits():
             self._drop_engines()
             self._show_global_state()
 
@@ -289,6 +289,7 @@ class FusedOptimizer(OptionHolder):
             if param is not None:
                 self._check_is_ours(param)
             chosen, self._engines = [x for x in self._with_settings() if param is None or x[0].param is param], None
+            self._records.count_copies.end_loan()
             proportional = {x.name: x.proportional_to for x in self._rule.global_states if x.proportional_to}
             before = {name: changing.magnitude(state, self.state) for name, state in proportional.items()}
             yield chosen
@@ -327,8 +328,9 @@ class FusedOptimizer(OptionHolder):
         infos, copies = infos_of(self.param_groups, self.state), self._records.count_copies
         live = self._records.global_state.unedited(self.param_groups[0])
         saved["param_groups"] = [each | live for each in saving.by_keys(saved["param_groups"], self.param_groups)]
-        copies.note_groups(saved["param_groups"])
+        copies.end_loan()
         saved["state"] = saving.exported(self._rule, saved["state"], infos, self._records, self._begun_by_a_step)
+        self._records.in_place.watch(saved["param_groups"], [(info.group, info.entry) for info in infos])
         if self._rule.narrowest:
             for number, (info, settings) in enumerate(self._with_settings()):
                 saving.with_keys_of_int8(saved["state"].get(number, {}), info.param, settings.switches, self._records)
@@ -377,6 +379,7 @@ class FusedOptimizer(OptionHolder):
         super().__setstate__(state)
         self._engines, self._lock = None, threading.RLock()
         self._records = vars(self).get("_records") or Records(self._rule)
+        self._records.count_copies.end_loan()
         self._records.shaping.clear()
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)

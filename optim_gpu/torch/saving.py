@@ -17,7 +17,7 @@ from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
 from .counts import HostCounts, float_for
-from .entries import CODES, ParamInfo, Records, check_loaded, conformed, first_moment, follow_resizing
+from .entries import CODES, ParamInfo, Records, check_loaded, conformed, follow_resizing
 from .options import WHOLE, dicts_in, rekeyed, with_tensors
 from .tensors import is_plain, numpy_dtype, on_host
 
@@ -55,7 +55,7 @@ def imported(
         if entry := state.get(number):
             _check_is_ours(settings[live.group], info := live._replace(entry=entry))
             _check_meaning(settings[live.group], saved["param_groups"][live.group], info, counts)
-            check_loaded(settings[live.group].rule, info, live.entry, records)
+            check_loaded(settings[live.group], info, live.entry, records)
             if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
                 entry = conformed(settings[live.group], info, live.entry, records, counts)
                 records.copies.pass_on(live.entry, entry)
@@ -114,8 +114,7 @@ def _exported_entry(
     if flattened or unbegun or not isinstance(step, Tensor):
         saved["step"] = torch.tensor(count, dtype=float_for(count), device="cpu")
     elif not step.is_floating_point():  # torch's optimizers need a float.
-        moment = entry.get(first_moment(rule, entry) or "")
-        saved["step"] = records.count_copies.copy_of(step, count, moment, on_host=not records.graphs)
+        saved = records.count_copies.with_copy(saved, count, on_host=not records.graphs)
     for each in rule.states:
         if isinstance(values := saved.get(each.name), Tensor) and not (
             values.is_floating_point() or values.is_complex()

@@ -126,7 +126,7 @@ def _conform_all(infos: Sequence[ParamInfo], values: Sequence[GroupValues], reco
     for each in infos:
         settings = values[each.group].settings
         follow_resizing(settings.rule, each, records)
-        check_loaded(settings.rule, each, each.entry, records)
+        check_loaded(settings, each, each.entry, records)
         entry = conformed(settings, each, each.entry, records, numbers)
         if "step" in entry:
             if entry["step"].data_ptr() in steps:  # Each parameter advances its own.

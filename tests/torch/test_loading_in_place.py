@@ -35,6 +35,7 @@ def load(run, folder, route, planner=None):
     options = {"full_state_dict": "full" in route, "cpu_offload": "offloaded" in route}
     dcp.load(saved := both(run, **options), checkpoint_id=folder, planner=planner)
     if route != "in place":
+        saved = copy.deepcopy(saved) if route == "copied" else saved
         set_state_dict(*run, **saved, options=StateDictOptions(**options))
 
 
@@ -85,7 +86,7 @@ def test_prodigy_keeps_its_estimate_with_an_empty_first_group(route, tmp_path):
 
 
 @pytest.mark.parametrize("formats", [(None, "int8"), ("int8", None)])
-@pytest.mark.parametrize("route", ["in place", "set", "full"])
+@pytest.mark.parametrize("route", ["in place", "set", "full", "copied"])
 @pytest.mark.parametrize(("make", "steps"), [(adam, 1), (adam, 5), (combined, 5)])
 def test_a_partial_load_that_passes_over_the_moments_is_refused(formats, route, make, steps, tmp_path):
     dcp.save(both(trained(lambda model: make(model, state_dtype=formats[0]), steps)), checkpoint_id=tmp_path)
@@ -94,3 +95,73 @@ def test_a_partial_load_that_passes_over_the_moments_is_refused(formats, route, 
         load(run, tmp_path, route, dcp.DefaultLoadPlanner(allow_partial_load=True))
         assert route == "in place"
         step(*run)
+
+
+def partly(run, folder, route="set"):
+    load(run, folder, route, dcp.DefaultLoadPlanner(allow_partial_load=True))
+    return run
+
+
+def in_groups(**first):
+    return lambda model: ours.Adam([{"params": [model.weight], **first}, {"params": [model.bias]}])
+
+
+def sgd(kind=ours.SGD, **options):
+    return lambda model: kind(model.parameters(), 0.1, **options)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live", "steps"),
+    [
+        (in_groups(), in_groups(state_dtype="int8"), 0),
+        (in_groups(), in_groups(state_dtype="int8"), 3),
+        (sgd(torch.optim.SGD, momentum=0.9), sgd(momentum=0.9, state_dtype="int8"), 0),
+        (sgd(momentum=0.9, state_dtype="int8"), sgd(momentum=0.9), 0),
+    ],
+)
+def test_moments_that_were_passed_over_show_without_a_new_count(saved, live, steps, tmp_path):
+    dcp.save(both(trained(saved, 1)), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="allow_partial_load"):
+        partly(trained(live, steps), tmp_path)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_an_offloaded_dict_is_refused_only_if_its_moments_were_passed_over(state_dtype, device, tmp_path):
+    run = trained(adam, 0, device)
+    for _ in range(5):  # Zero gradients leave the moments as a partial load would.
+        for param in run[0].parameters():
+            param.grad = torch.zeros_like(param)
+        run[1].step()
+    dcp.save(both(run), checkpoint_id=tmp_path)
+    model, _ = run = trained(lambda model: adam(model, state_dtype=state_dtype), 0, device)
+    if state_dtype:
+        with pytest.raises(ValueError, match="allow_partial_load"):
+            partly(run, tmp_path, "offloaded")
+    else:
+        assert step(*partly(run, tmp_path, "offloaded"))[1].state[model.weight]["step"] == 6
+
+
+@pytest.mark.parametrize("route", ["in place", "set", "full"])
+def test_a_run_without_momentum_loads_partly_into_one_with_it(route, tmp_path):
+    dcp.save(both(trained(sgd(), 5)), checkpoint_id=tmp_path)
+    model, _ = step(*partly(trained(sgd(momentum=0.9), 0), tmp_path, route))
+    assert model.weight[0, 0].item() == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize(("steps", "count"), [(0, 0), (1, 9), (3, 0), (3, 9)])
+def test_a_count_may_be_edited_between_get_and_set(steps, count):
+    saved = both(run := trained(adam, steps))
+    for entry in saved["optim_state_dict"]["state"].values():
+        entry["step"].fill_(count)
+    set_state_dict(*run, **saved)
+    model, opt = step(*run)
+    assert opt.state[model.weight]["step"] == count + 1
+
+
+def test_a_torch_optimizer_that_has_cast_our_moments_does_not_advance_our_count(device):
+    model, opt = trained(lambda model: adam(model.bfloat16()), 5, device)
+    twin, theirs = trained(lambda model: torch.optim.Adam(model.bfloat16().parameters()), 0, device)
+    theirs.load_state_dict(opt.state_dict())
+    for _ in range(2):
+        step(twin, theirs, 10), step(model, opt)
+    assert (opt.state[model.weight]["step"], theirs.state[twin.weight]["step"]) == (7, 25)

@@ -113,10 +113,27 @@ def test_a_save_a_load_and_the_next_step_wait_a_few_times(place, trace):
 
 def test_torchs_class_steps_without_a_wait_after_it_loads_our_state(trace):
     theirs, _ = stepped(torch.optim.AdamW, 3)
-    theirs.load_state_dict(stepped(ours.AdamW, 3)[0].state_dict())
+    opt, _ = stepped(ours.AdamW, 3)
+    theirs.load_state_dict(opt.state_dict())
+    opt.step()
     with trace() as counts:
         theirs.step()
     assert counts.syncs == 0
+
+
+@pytest.mark.parametrize("then", ["step", "reset", "a load in place"])
+def test_a_snapshot_on_the_cpu_keeps_its_count_and_a_held_dict_follows(then):
+    opt, w = stepped(ours.AdamW)
+    held = opt.state_dict()["state"][0]
+    snapshot = {name: tensor.cpu() for name, tensor in held.items()}
+    if then == "a load in place":
+        for tensor in opt.state_dict()["state"][0].values():
+            tensor.fill_(7)
+    if then == "reset":
+        opt.reset()
+    opt.step(), opt.step()
+    assert (snapshot["step"].is_cpu, snapshot["step"]) == (True, 1)
+    assert held["step"] == opt.state[w]["step"] == {"step": 3, "reset": 2, "a load in place": 9}[then]
 
 
 def test_a_state_dict_from_before_a_capture_follows_the_replays():
