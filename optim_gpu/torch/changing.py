@@ -115,8 +115,8 @@ def restart_rows(info: ParamInfo, rows: Any, settings: Settings, records: Record
         rows = checked_rows(_as_array(rows), tuple(info.param.shape), view(info.param), sources=False)
         _carrier(info, info.param, settings, records).restart(rows)
         mask = records.copies.note_of(info.entry).fresh_rows
-        if mask is None:
-            mask = torch.zeros(len(info.param), dtype=torch.bool, device=info.param.device)
+        # An earlier one may have been made in inference mode.
+        mask = torch.zeros(len(info.param), dtype=torch.bool, device=info.param.device) if mask is None else mask.clone()
         mask[tensor_over(rows)] = True
     records.copies.note(info.entry, fresh_rows=None if records.graphs else mask)
 

@@ -10,9 +10,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..backends.base import MOVED, STEPS, USED
-from ..rule import Rule
+from ..engine.storage import first_values
+from ..plan.settings import Settings
+from ..rule import AVERAGE, Rule
 from . import shards
 from .counts import HostCounts, version
+from .graphs import Graphs
+from .tensors import is_plain
 
 Entry = Mapping[str, Any]
 
@@ -27,8 +31,11 @@ class _Note(NamedTuple):
 class Copies:
     """A note goes with an entry's first copy, such as its EMA, and so ends when that is replaced."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, graphs: Graphs) -> None:
+        self._graphs = graphs
         self._names = [each.name for each in rule.all_states if each.name in rule.copies]
+        #: The state that tells whether a step has moved, where a copy may stay as it is. An EMA shows that itself.
+        self._telling = [x.name for x in rule.states if x.name not in rule.copies and rule.copies != {AVERAGE.name}]
         self._notes: Any = WeakIdKeyDictionary()
 
     def of(self, entry: Entry) -> list[Tensor]:
@@ -56,7 +63,8 @@ class Copies:
                 if id(table) not in tables:
                     tables[id(table)] = table.tolist()
                 steps, used = tables[id(table)][row][STEPS], tables[id(table)][row][USED]
-            found.append(note.whole and not used & MOVED and steps == counts[entry.get("step", 0)])
+            replayed = self._graphs and steps != counts[entry.get("step", 0)]  # A graph may have another table.
+            found.append(note.whole and not (used & MOVED or replayed))
             if note.whole and not found[-1]:
                 self.note(entry, whole=False, counts=None)
         return found
@@ -70,9 +78,35 @@ class Copies:
     def pass_on(self, live: Entry, loaded: Entry) -> None:
         """A load may bring back a copy of what `state_dict` gave, as for a parameter that a checkpoint lacks."""
         note, old, new = self.note_of(live), self.of(live), self.of(loaded)
-        if note.whole and len(old) == len(new) and all(map(_are_equal, old, new)):
+        if not note.whole or len(old) != len(new):
+            return
+        telling = [(live.get(name), loaded.get(name)) for name in self._telling]
+        if all(_are_equal(*pair) for pair in [*zip(old, new, strict=True), *telling]):
             self.note(loaded, note)
 
+    def note_if_unmoved(self, loaded: Sequence[tuple[Tensor, Entry, Settings]], counts: Sequence[Any]) -> None:
+        """Another optimizer's state has no notes. Its data tell if it has had only a step at a learning rate of 0."""
+        if all(count <= 1 for count in counts) and all(self._is_as_made(*each) for each in loaded if self.of(each[1])):
+            for _, entry, _ in loaded:
+                self.note(entry, whole=True)
 
-def _are_equal(tensor: Tensor, other: Tensor) -> bool:
-    return tensor is other or (tensor.device == other.device and torch.equal(*shards.locals_of([tensor, other])))
+    def _is_as_made(self, param: Tensor, entry: Entry, settings: Settings) -> bool:
+        if not is_plain(weights := shards.local(param.detach())):
+            return False
+        if not all(_are_equal(copy, weights.to(copy.dtype)) for copy in self.of(entry)):
+            return False
+        starts = first_values(settings)
+        return all((shards.local(entry[name]) == starts[name]).all() for name in self._telling if name in entry)
+
+    def for_a_pickle(self, state: Mapping[Tensor, Entry]) -> list[tuple[bool, Tensor | None]]:
+        """The notes, in the order of the entries."""
+        entries = [*state.values()]
+        unmoved = self.unmoved(entries, HostCounts.of(entries if self._graphs else ()))
+        return [(whole, self.note_of(entry).fresh_rows) for whole, entry in zip(unmoved, entries, strict=True)]
+
+
+def _are_equal(tensor: Any, other: Any) -> bool:
+    if tensor is other or not (isinstance(tensor, Tensor) and isinstance(other, Tensor)):
+        return tensor is other
+    tensor, other = shards.locals_of([tensor, other])
+    return tensor.device == other.device and is_plain(tensor) and is_plain(other) and torch.equal(tensor, other)

@@ -66,8 +66,8 @@ class Records:
     """What an optimizer knows of its state beyond the entries. It outlives the engines, and is not saved."""
 
     def __init__(self, rule: Rule) -> None:
-        self.count_copies, self.graphs, self.copies = CountCopies(), Graphs(), Copies(rule)
-        self.in_place = InPlaceLoads(rule, self.count_copies)
+        self.count_copies, self.graphs = CountCopies(), Graphs()
+        self.copies, self.in_place = Copies(rule, self.graphs), InPlaceLoads(rule, self.count_copies)
         #: By state that stays wider than int8: the zeros that stand for its scales in a `state_dict`.
         self.unused_scales: Any = WeakIdKeyDictionary()
         #: By the id of a group's first parameter, and an option that shapes state: its value at the last step.

@@ -372,7 +372,8 @@ class FusedOptimizer(OptionHolder):
         self._take_edits()
         for param, entry in self.state.items():
             self._records.copies.settle(param, entry)
-        return {**super().__getstate__(), "state": defaultdict(dict, self.state)}
+        notes = self._records.copies.for_a_pickle(self.state)
+        return {**super().__getstate__(), "state": defaultdict(dict, self.state), "_notes": notes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""
@@ -383,5 +384,7 @@ class FusedOptimizer(OptionHolder):
         self._records.shaping.clear()
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)
+        for entry, (whole, rows) in zip(entries.values(), vars(self).pop("_notes", ()), strict=False):
+            self._records.copies.note(entry, whole=whole, fresh_rows=rows)
         for param in self._listed_params():
             self._records.resizing.note(self._rule, param, entries.get(param, {}))

@@ -51,6 +51,7 @@ def imported(
     """A `state_dict`'s state, checked and in the formats of each group's settings. `infos` have the live entries."""
     state, numbers = dict(saved["state"]), (number for group in saved["param_groups"] for number in group["params"])
     counts = HostCounts.of([*state.values(), *(live.entry for live in infos)])
+    loaded, steps = [], []
     for number, live in zip(numbers, infos, strict=True):
         if entry := state.get(number):
             _check_is_ours(settings[live.group], info := live._replace(entry=entry))
@@ -59,7 +60,10 @@ def imported(
             if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
                 entry = conformed(settings[live.group], info, live.entry, records, counts)
                 records.copies.pass_on(live.entry, entry)
+                loaded.append((info.param, entry, settings[live.group]))
+                steps.append(counts[info.entry.get("step")] or 0)
             state[number] = Loaded(entry)
+    records.copies.note_if_unmoved(loaded, steps)
     return state
 
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import optim_gpu.torch as ours
 
@@ -29,10 +29,17 @@ def step(opt, param, grad):
 
 
 @every_copy
-@pytest.mark.parametrize("between", ["nothing", "its own dict", "a copy of its dict", "a warmup", "new engines"])
+@pytest.mark.parametrize(
+    "between", ["nothing", "its own dict", "a copy of its dict", "a warmup", "new engines", "a deepcopy", "a file"]
+)
 def test_a_model_that_is_loaded_after_get_state_dict_counts_as_the_first(device, name, between):
     net, param, opt = made(name, device)
     get_state_dict(net, opt)  # It steps at a learning rate of 0.
+    if between == "a deepcopy":
+        net, param, opt = copy.deepcopy((net, param, opt))
+    if between == "a file":
+        saved, opt = through_a_file(opt.state_dict()), COPIES[name]([param])
+        opt.load_state_dict(saved)
     net.load_state_dict({"w": torch.full((3, 2), 5.0)})
     if "dict" in between:
         opt.load_state_dict((copy.deepcopy if "copy" in between else dict)(opt.state_dict()))
@@ -63,6 +70,28 @@ def test_a_copy_that_a_checkpoint_brings_stays(device, name, in_place):
         opt.load_state_dict(saved)
     step(opt, param, 0)
     assert (opt.state[param][name] > 6).all()
+
+
+@every_copy
+def test_a_run_of_one_step_resumes_on_a_model_with_the_same_first_weights(name):
+    (net, param, opt), (twin, resumed, other) = made(name, "cpu"), made(name, "cpu")
+    step(opt, param, 1)
+    weights, saved = copy.deepcopy(get_state_dict(net, opt))
+    set_state_dict(twin, other, model_state_dict=weights, optim_state_dict=saved)
+    for _ in range(9):
+        step(opt, param, 1), step(other, resumed, 1)
+    assert bits(opt) == bits(other)
+
+
+def test_rows_are_reset_in_and_outside_inference_mode():
+    _, param, opt = made("ema", "cpu")
+    step(opt, param, 1)
+    with torch.inference_mode():
+        opt.reset(param, [0])
+    opt.reset(param, [1])
+    param.data.fill_(5)
+    step(opt, param, 0)
+    assert (opt.state[param]["ema"][:, 0] == 5).tolist() == [True, True, False]
 
 
 @every_copy

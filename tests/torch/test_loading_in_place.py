@@ -165,3 +165,10 @@ def test_a_torch_optimizer_that_has_cast_our_moments_does_not_advance_our_count(
     for _ in range(2):
         step(twin, theirs, 10), step(model, opt)
     assert (opt.state[model.weight]["step"], theirs.state[twin.weight]["step"]) == (7, 25)
+
+
+@pytest.mark.parametrize("route", ["in place", "set"])
+def test_an_ema_that_a_checkpoint_lacks_starts_from_the_loaded_weights(route, tmp_path):
+    dcp.save(both(trained(adam, 5)), checkpoint_id=tmp_path)
+    model, opt = step(*partly(trained(lambda model: adam(model, ema_decay=0.99), 0), tmp_path, route))
+    assert opt.state[model.bias]["ema"].item() == pytest.approx(0.499)
