@@ -51,6 +51,9 @@ class Engines:
         records.graphs.forget_stale()
         records.in_place.primed = not any(state.values()) and all(each.lr in (0, ON_GPU) for each in values)
         records.resizing.forget_all_but(self._params)
+        if common.rule.global_states:
+            records.global_state.follow_options(groups, values[0].settings)
+            records.global_state.follow_sizes(groups, values[0].settings, state)
         measured = common.switches.measured
         by_device: dict[int, list[int]] = {}
         for at, each in enumerate(infos):
@@ -107,6 +110,7 @@ class Engines:
         self._known = [*self._params, *self._state, *self._state.values()]
         self._entries = [entry for entry in self._state.values() if isinstance(entry, dict)]
         self._names = sum(map(len, self._entries))
+        self._records.global_state.note_sizes(self._state)
 
     def follow(self, params: list[Tensor], state: Mapping[Tensor, Any]) -> bool:
         """Take up weights that have moved. False if the parameters or the state call for new engines."""

@@ -32,6 +32,7 @@ from .global_state import GlobalState
 from .graphs import Graphs
 from .in_place import InPlaceLoads, first_moment
 from .resizing import Resizing
+from .shaping import ShapingOptions
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
 
 #: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
@@ -70,13 +71,12 @@ class Records:
         self.copies, self.in_place = Copies(rule, self.graphs), InPlaceLoads(rule, self.count_copies)
         #: By state that stays wider than int8: the zeros that stand for its scales in a `state_dict`.
         self.unused_scales: Any = WeakIdKeyDictionary()
-        #: By the id of a group's first parameter, and an option that shapes state: its value at the last step.
-        self.shaping: dict[tuple[int, str], Any] = {}
+        self.shaping = ShapingOptions(rule)
         #: By device: where steps write the gradient norm, and whether they were skipped.
         self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
         self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
         self.skipped_by_scaler = False  #: GradScaler has taken up the last step, and has not called it
-        self.global_state, self.resizing = GlobalState(), Resizing()
+        self.global_state, self.resizing = GlobalState(rule), Resizing()
         #: By parameter, between a schedule-free optimizer's `eval` and `train`.
         self.training_weights: Any = WeakIdKeyDictionary()
 

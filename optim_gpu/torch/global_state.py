@@ -14,6 +14,7 @@ from torch import Tensor
 from ..arrays.dtypes import named
 from ..arrays.layouts import c_order
 from ..plan.settings import Settings
+from ..rule import Rule
 from ..saving.restore import global_number
 from .tensors import device_number, empty
 
@@ -21,12 +22,16 @@ from .tensors import device_number, empty
 class GlobalState:
     """One tensor that steps advance. The groups show 0-d views of a copy, and edits to the first group's reach it."""
 
-    def __init__(self) -> None:
+    def __init__(self, rule: Rule) -> None:
         self.tensor: Tensor | None = None
         self._live: dict[str, Tensor] = {}  #: views of `tensor`
         self._shown: dict[str, Tensor] = {}
         self._source: Tensor | None = None  #: what those are views of
         self._version = 0  #: its version when it was shown
+        self.first: dict[str, float] = {}  #: the first values under the options as they last were
+        #: The numbers that keep their ratio to the Σ|x| of some state, with that state's name.
+        self.proportional = {each.name: each.proportional_to for each in rule.global_states if each.proportional_to}
+        self._sizes: dict[str, int] = {}  #: by such a number: how many elements its state last had
 
     def is_entered(self, first: Mapping[str, Any]) -> bool:
         return not self._was_written() and all(map(is_, map(first.get, self._shown), self._shown.values()))
@@ -61,6 +66,34 @@ class GlobalState:
                 group.update(shown)
             self._shown, self._source, self._version = shown, source, source._version
 
+    def follow_options(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
+        """Numbers that no step has advanced take the first values of the options as they are now."""
+        earlier, self.first = self.first, first_numbers(settings)
+        if earlier != self.first and earlier == checked_numbers({**groups[0], **self.unedited(groups[0])}, settings):
+            self.write(groups, settings, self.first)
+
+    def restart(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
+        self.first = first_numbers(settings)
+        self.write(groups, settings, self.first)
+
+    def note_sizes(self, state: Mapping[Tensor, Any]) -> None:
+        self._sizes = {name: _size(summed, state) for name, summed in self.proportional.items()}
+
+    def follow_sizes(
+        self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, state: Mapping[Tensor, Any]
+    ) -> None:
+        """For state that was dropped by hand. Its share of the sum is not known any more, unless it was all."""
+        for name, summed in self.proportional.items():
+            size, earlier = _size(summed, state), self._sizes.get(name, 0)
+            if 0 < size < earlier:
+                raise ValueError(
+                    f"{summed}: expected {earlier} elements in all, since {name} was added up over them; found {size}. "
+                    "Drop state with opt.replace(param, new, rows) or opt.reset(param), or start again with opt.reset()"
+                )
+            if size < earlier:
+                self.scale(groups, settings, name, 0)
+        self.note_sizes(state)
+
     def scale(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, name: str, factor: float) -> None:
         numbers = checked_numbers({**groups[0], **self.unedited(groups[0])}, settings)
         self.write(groups, settings, numbers | {name: numbers[name] * factor})
@@ -70,6 +103,10 @@ class GlobalState:
             group.update(numbers)
         if self.tensor is not None:
             self.enter(groups, settings, device_number(self.tensor))
+
+
+def _size(name: str, state: Mapping[Tensor, Any]) -> int:
+    return sum(entry[name].numel() for entry in state.values() if isinstance(entry.get(name), Tensor))
 
 
 def first_numbers(settings: Settings) -> dict[str, float]:

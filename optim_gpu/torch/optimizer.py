@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -93,6 +92,7 @@ class FusedOptimizer(OptionHolder):
         self._engines, self._lock, self._records = None, threading.RLock(), Records(self._rule)
         super().__init__(params, {"lr": lr, **options}, backend, process_group)
         self.state = WatchedState.of(self.state, self._drop_engines)
+        self._note_origins()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state" and value is not vars(self).get("state"):
@@ -173,7 +173,7 @@ class FusedOptimizer(OptionHolder):
         if self._owns_lr_mult is None and (edits is None or "lr_mult" in edits):
             check_no_factor(groups)
         if edits is None or not self._rule.held_by.keys().isdisjoint(edits):
-            self._check_shaping_options()
+            self._records.shaping.check(groups, self.state, self._option_in)
         if engines and edits is not None and (not edits or engines.overwrite(edits)):
             return engines
 
@@ -184,20 +184,17 @@ class FusedOptimizer(OptionHolder):
         self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._joint)
         return Engines(infos_of(groups, self.state), self.state, common, values, *more)
 
-    def _check_shaping_options(self) -> None:
-        """Refuse a new value for an option under which the state that a step has made would mean something else."""
-        shaping = {name: each for name, each in self._rule.all_options.items() if each.shapes_state}
-        for (name, option), group in product(shaping.items(), (x for x in self.param_groups if x["params"])):
-            place, new = (id(group["params"][0]), name), self._option_in(group, name)
-            old = self._records.shaping.get(place, new)
-            if old != new and not (option.free_under and self._option_in(group, option.free_under)):
-                entries = (self.state.get(param, {}) for param in group["params"])
-                if any(option.shapes_state in entry and entry.get("step", 1) for entry in entries):
-                    raise ValueError(
-                        f"{name}: expected it to stay {old}, since the {option.shapes_state} was made with that; "
-                        f"found {new}. Call reset() before you change it"
-                    )
-            self._records.shaping[place] = new
+    def _set_option(self, name: str, value: Any) -> None:
+        super()._set_option(name, value)
+        if any(each.start == name for each in self._rule.global_states):
+            self._records.global_state.follow_options(self.param_groups, self._check(self.param_groups)[0].settings)
+
+    def _note_origins(self) -> None:
+        """Take the options and the state as they are for belonging together."""
+        self._records.shaping.note(self.param_groups, self._option_in)
+        if self._rule.global_states:
+            self._records.global_state.first = first_numbers(self._check(self.param_groups)[0].settings)
+            self._records.global_state.note_sizes(self.state)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -245,7 +242,7 @@ class FusedOptimizer(OptionHolder):
             if rows is None:
                 self._records.graphs.restart({id(info.param) for info, _ in chosen})
             if param is None and chosen and self._rule.global_states:
-                self._records.global_state.write(self.param_groups, chosen[0][1], first_numbers(chosen[0][1]))
+                self._records.global_state.restart(self.param_groups, chosen[0][1])
                 self._show_global_state()
 
     @contextmanager
@@ -290,13 +287,16 @@ class FusedOptimizer(OptionHolder):
                 self._check_is_ours(param)
             chosen, self._engines = [x for x in self._with_settings() if param is None or x[0].param is param], None
             self._records.count_copies.end_loan()
-            proportional = {x.name: x.proportional_to for x in self._rule.global_states if x.proportional_to}
-            before = {name: changing.magnitude(state, self.state) for name, state in proportional.items()}
+            shared = self._records.global_state
+            if param is not None:
+                shared.follow_sizes(self.param_groups, chosen[0][1], self.state)
+            before = {name: changing.magnitude(state, self.state) for name, state in shared.proportional.items()}
             yield chosen
-            for name, state in proportional.items():
+            shared.note_sizes(self.state)
+            for name, state in shared.proportional.items():
                 if before[name]:
                     factor = changing.magnitude(state, self.state) / before[name]
-                    self._records.global_state.scale(self.param_groups, chosen[0][1], name, factor)
+                    shared.scale(self.param_groups, chosen[0][1], name, factor)
                     self._show_global_state()
 
     def _check_is_ours(self, param: Tensor) -> None:
@@ -381,9 +381,9 @@ class FusedOptimizer(OptionHolder):
         self._engines, self._lock = None, threading.RLock()
         self._records = vars(self).get("_records") or Records(self._rule)
         self._records.count_copies.end_loan()
-        self._records.shaping.clear()
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)
+        self._note_origins()
         for entry, (whole, rows) in zip(entries.values(), vars(self).pop("_notes", ()), strict=False):
             self._records.copies.note(entry, whole=whole, fresh_rows=rows)
         for param in self._listed_params():

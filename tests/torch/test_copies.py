@@ -146,6 +146,36 @@ def test_prodigys_estimate_does_not_jump_when_state_is_dropped(device, how):
     assert before <= float(opt.param_groups[0]["d"]) < 3 * before
 
 
+def test_prodigys_estimate_does_not_jump_when_state_is_dropped_by_hand():
+    opt = ours.Prodigy(params := [torch.nn.Parameter(torch.ones(size)) for size in (100, 1)])
+    for _ in range(10):
+        params[0].grad = torch.ones(100)
+        step(opt, params[1], 1)
+    before, params[0].grad = float(opt.param_groups[0]["d"]), None
+    del opt.state[params[0]]
+    for call in (opt.step, opt.step, lambda: opt.reset(params[1])):
+        with pytest.raises(ValueError, match=r"d_numerator .*replace.*reset"):
+            call()
+    opt.state.clear()
+    step(opt, params[1], 1e-3)
+    assert float(opt.param_groups[0]["d"]) == before
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("as_attribute", [False, True])
+def test_prodigys_estimate_follows_d0_until_a_step_has_advanced_it(steps, as_attribute):
+    (_, param, opt), (_, twin, _) = made("p0", "cpu"), made("p0", "cpu")
+    for _ in range(steps):
+        step(opt, param, 1)
+    if steps:
+        opt.reset()
+    setattr(opt, "d0", 1e-3) if as_attribute else opt.param_groups[0].update(d0=1e-3)  # noqa: B010
+    param.data.copy_(twin)
+    step(opt, param, 1), step(fresh := ours.Prodigy([twin], d0=1e-3), twin, 1)
+    assert bits(opt) == bits(fresh)
+    assert opt.param_groups[0]["d"] == 1e-3
+
+
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
@@ -174,9 +204,17 @@ def test_a_sparse_embedding_is_averaged_in_all_rows(make, expected):
         (ours.Prodigy, "d0", 0.5),
     ],
 )
-def test_an_option_that_shapes_state_changes_only_after_a_reset(make, name, value):
+@pytest.mark.parametrize("between", ["nothing", "a load", "a deepcopy", "replace"])
+def test_an_option_that_shapes_state_changes_only_after_a_reset(make, name, value, between):
     opt = make([param := torch.nn.Parameter(torch.ones(2))])
     step(opt, param, 1)
+    if between == "a load":
+        opt.load_state_dict(opt.state_dict())
+    if between == "a deepcopy":
+        param, opt = copy.deepcopy((param, opt))
+    if between == "replace":
+        opt.replace(param, param := torch.nn.Parameter(torch.ones(2)))
+    param.grad = torch.ones(2)
     before, opt.param_groups[0][name] = bits(opt), value
     for _ in range(2):
         with pytest.raises(ValueError, match=f"{name}: expected it to stay"):
