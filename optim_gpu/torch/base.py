@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +11,31 @@ import torch
 from .optimizer import FusedOptimizer
 
 
+def _inherited(name: str) -> Callable[..., Any]:
+    """A method that is ours for our optimizers, also where it is called as ``Optimizer.step(self)``."""
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if Optimizer in type(self).__mro__:
+            return getattr(super(Optimizer, self), name)(*args, **kwargs)
+        base = FusedOptimizer if isinstance(self, FusedOptimizer) else torch.optim.Optimizer
+        return getattr(base, name)(self, *args, **kwargs)
+
+    method.__name__, method.__doc__ = name, getattr(torch.optim.Optimizer, name).__doc__
+    return method
+
+
 class Optimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
     """Stands for `torch.optim.Optimizer`: every torch optimizer is an instance, and a subclass brings its own `step`.
 
     A subclass with ``rule=`` is a `FusedOptimizer` of that rule instead.
     """
+
+    step = _inherited("step")
+    add_param_group = _inherited("add_param_group")
+    state_dict = _inherited("state_dict")
+    load_state_dict = _inherited("load_state_dict")
+    __getstate__ = _inherited("__getstate__")
+    __setstate__ = _inherited("__setstate__")
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         if arguments.get("rule") is not None and not issubclass(cls, FusedOptimizer):
@@ -25,7 +46,7 @@ class Optimizer(torch.optim.Optimizer, ABC):  # type: ignore[misc]
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Takes the arguments of torch's class, or with a rule those of `FusedOptimizer`."""
-        super().__init__(params, *args, **kwargs)
+        _inherited("__init__")(self, params, *args, **kwargs)
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:

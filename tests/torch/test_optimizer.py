@@ -257,3 +257,21 @@ def test_a_rule_may_be_given_below_a_base_of_ones_own():
 
     run(opt := Mine(parameters("cpu"), 0.5), plain := Yogi(parameters("cpu"), 0.25), steps=2)
     assert bits(opt) == bits(plain)
+
+
+def test_our_subclasses_may_call_their_base_by_the_name_optimizer():
+    class Loading(ours.AdamW):
+        def load_state_dict(self, saved):
+            ours.Optimizer.load_state_dict(self, saved)
+
+    class Stepping(ours.Optimizer, rule=ours.SGD._rule):
+        def step(self, closure=None):
+            return ours.Optimizer.step(self, closure)
+
+    w = torch.ones(1, dtype=torch.bfloat16)
+    w.grad = torch.ones_like(w)
+    Stepping([w], 0.5).step()
+    assert w == 0.5
+    (opt := Loading([w])).step()
+    opt.load_state_dict(opt.state_dict())
+    assert opt.state[w]["exp_avg"].dtype == torch.float32
