@@ -373,7 +373,8 @@ class FusedOptimizer(OptionHolder):
         for param, entry in self.state.items():
             self._records.copies.settle(param, entry)
         notes = self._records.copies.for_a_pickle(self.state)
-        return {**super().__getstate__(), "state": defaultdict(dict, self.state), "_notes": notes}
+        alone = {"_process_group": None} if self._zero_ref else {}  # A copy is no part of ZeRO.
+        return {**super().__getstate__(), **alone, "state": defaultdict(dict, self.state), "_notes": notes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too."""

@@ -85,6 +85,7 @@ def test_zero_and_its_checkpoint(name, options, mesh):
         opt.consolidate_state_dict(rank)
         if rank == RANK:
             saved = copy.deepcopy(opt.state_dict())
+    assert len(copy.deepcopy(opt.optim).state) == len(opt.optim.state)
     kind = partial(kind, process_group=dist.group.WORLD)  # which is the default there
     (opt := ZeroRedundancyOptimizer(model.parameters(), kind, **options)).load_state_dict(saved)
     train(model, opt, range(2, 4))
