@@ -14,11 +14,12 @@ from torch import Tensor
 from ..engine.averaging import check_averaging
 from ..engine.turns import check_agrees, check_count_of
 from ..errors import errors_naming
-from ..options.attributes import assigned, check_alike, ordinary_attribute
+from ..options.attributes import assigned, ordinary_attribute
 from ..signals import Uninterrupted
 from .amp import FusedUnscaling
 from .joined import JoinedGroups, JoinedStates, assign_groups, owner_of
 from .optimizer import FusedOptimizer
+from .options import check_assignable
 from .sums import DeviceSums
 from .tensors import check_apart
 
@@ -41,7 +42,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
     Notes
     -----
     Any other option, such as `lr`, is an attribute too. Reading it gives the first optimizer's that has it, and setting
-    it sets all of theirs. For one optimizer's, go through `optimizers`.
+    it sets all of theirs, or raises if they differ in it. For one optimizer's, go through `optimizers`.
     """
 
     _step_supports_amp_scaling = FusedUnscaling()
@@ -116,7 +117,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         """In all the optimizers that have it, or in none."""
         for each in self._having(name):
             each._checked_edit(name, value)
-        check_alike(name, [option for each in self._having(name) for option in each._option_by_group(name)])
+        check_assignable(name, value, [option for each in self._having(name) for option in each._option_by_group(name)])
         for each in self._having(name):
             each._set_option(name, value)
 

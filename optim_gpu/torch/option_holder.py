@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import FixedOptionError
-from ..options.attributes import assigned, check_alike, ordinary_attribute
+from ..options.attributes import assigned, ordinary_attribute
 from ..options.checks import non_negative
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SHARED, Key
@@ -23,6 +23,7 @@ from .options import (
     IMPLEMENTATIONS,
     WHOLE,
     GroupValues,
+    check_assignable,
     check_keys_are_names,
     check_no_factor,
     checked,
@@ -178,7 +179,7 @@ class OptionHolder(torch.optim.Optimizer):  # type: ignore[misc]
     def _checked_edit(self, name: str, value: Any) -> dict[str, Any]:
         if name in _FIXED or name not in self._names:
             raise FixedOptionError.of(name)
-        check_alike(name, self._option_by_group(name))
+        check_assignable(name, value, self._option_by_group(name))
         edit = {name: storable(self._rule, name, value)}
         self._check([group | edit for group in self.param_groups])
         return edit

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..arrays.descriptors import HOST, Array
 from ..engine.by_key import PARTS, for_all, goes_by_key, has_arrays, mapped, parts_of, with_known_keys
 from ..errors import CaptureError, errors_naming
+from ..options.attributes import check_alike
 from ..options.checks import check_rate, check_scale, items_of
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
 from ..plan.checks import check_rates_by_element
@@ -202,6 +203,12 @@ def with_tensors(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
     return [part for name in PARTS for part in parts_of(name, group.get(name)) if isinstance(part, Mapping)]
+
+
+def check_assignable(name: str, value: Any, by_group: Sequence[Any]) -> None:
+    """Refuse a value that would wipe out a difference between groups. A dict by key says itself how they differ."""
+    if not dicts_in({name: value}):
+        check_alike(name, by_group)
 
 
 def frame(common: Settings, groups: Sequence[GroupValues]) -> object:

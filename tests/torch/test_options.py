@@ -171,3 +171,24 @@ def test_a_subclasss_method_may_note_an_option_or_set_one():
     w.grad = torch.ones(1)
     opt.step()
     assert w.item() == 1.25
+
+
+def test_a_dict_by_key_may_be_assigned_over_groups_that_differ():
+    params = [torch.ones(1), torch.ones(1)]
+    opt = ours.SGD([{"params": params[:1], "lr_mult": 2}, {"params": params[1:], "bounds": (0.9, None)}], 1, lr_mult=1)
+    with pytest.raises(ValueError, match="param_groups"):
+        opt.lr_mult = 3
+    opt.lr_mult, opt.bounds = {1: 0.5}, ({params[0]: 0.25}, None)
+    for param in params:
+        param.grad = torch.ones(1)
+    opt.step()
+    assert params == [0.25, 0.5]
+
+
+def test_the_model_may_be_bound_to_eval_and_train():
+    model = torch.nn.Linear(1, 1)
+    opt = ours.ScheduleFreeAdamW(model.parameters())
+    opt.eval, opt.train = partial(opt.eval, model), partial(opt.train, model)
+    for call, training in ((opt.eval, False), (opt.train, True)):
+        call()
+        assert opt.param_groups[0]["train_mode"] is training
