@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from .optimizer import FusedOptimizer
 def _inherited(name: str) -> Callable[..., Any]:
     """A method that is ours for our optimizers, also where it is called as ``Optimizer.step(self)``."""
 
+    @wraps(getattr(torch.optim.Optimizer, name), updated=())
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if Optimizer in type(self).__mro__:
             return getattr(super(Optimizer, self), name)(*args, **kwargs)
         base = FusedOptimizer if isinstance(self, FusedOptimizer) else torch.optim.Optimizer
         return getattr(base, name)(self, *args, **kwargs)
 
-    method.__name__, method.__doc__ = name, getattr(torch.optim.Optimizer, name).__doc__
     return method
 
 
