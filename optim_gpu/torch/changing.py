@@ -116,7 +116,9 @@ def restart_rows(info: ParamInfo, rows: Any, settings: Settings, records: Record
         _carrier(info, info.param, settings, records).restart(rows)
         mask = records.copies.note_of(info.entry).fresh_rows
         # An earlier one may have been made in inference mode.
-        mask = torch.zeros(len(info.param), dtype=torch.bool, device=info.param.device) if mask is None else mask.clone()
+        mask = (
+            torch.zeros(len(info.param), dtype=torch.bool, device=info.param.device) if mask is None else mask.clone()
+        )
         mask[tensor_over(rows)] = True
     records.copies.note(info.entry, fresh_rows=None if records.graphs else mask)
 

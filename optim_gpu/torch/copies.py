@@ -75,6 +75,17 @@ class Copies:
             for copy in self.of(entry):
                 copy.data[rows] = param.data[rows].to(copy.dtype)
 
+    def start_average(self, param: Tensor, entry: Entry) -> None:
+        """Take an EMA from the weights, if a checkpoint was loaded into the rule's own copy alone."""
+        copies = self.of(entry)
+        note = self._notes.get(copies[0]) if len(copies) > 1 and copies[-1] is entry.get(AVERAGE.name) else None
+        if not (note and note.whole) or self.note_of(entry).whole or self._graphs:
+            return
+        del self._notes[copies[0]]
+        moved = note.counts and note.counts[0][note.counts[1], USED] & MOVED
+        if not moved and note.versions[len(copies) - 1 :] == [version(copies[-1])]:
+            shards.local(copies[-1]).data.copy_(shards.local(param.data))
+
     def pass_on(self, live: Entry, loaded: Entry) -> None:
         """A load may bring back a copy of what `state_dict` gave, as for a parameter that a checkpoint lacks."""
         note, old, new = self.note_of(live), self.of(live), self.of(loaded)

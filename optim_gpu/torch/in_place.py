@@ -39,6 +39,7 @@ class InPlaceLoads:
         #: By a moment that a checkpoint lacked: its version then, and whether the load was seen in the groups.
         self._passed_over: Any = WeakIdKeyDictionary()
         self.primed = False  #: whether the state was made at a learning rate of 0, as `get_state_dict` makes it
+        self.was_torchs = False  #: whether the last edits were moments without counts, as torch's SGD saves them
 
     def watch(self, groups: Sequence[Mapping[str, Any]], entries: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
         """Take a `state_dict`'s groups, and the live entries with their groups' numbers."""
@@ -55,7 +56,7 @@ class InPlaceLoads:
         self._counts.end_loan()
 
     def take_edits(self) -> bool:
-        """Give the counts what was written into their copies. Return whether any state has changed."""
+        """Give the counts what was written into their copies. Return whether anything was written."""
         writes, loaded = self._counts.new_writes(), bool(self._groups) and self._groups_were_loaded()
         if not (writes or loaded):
             return False
@@ -66,7 +67,10 @@ class InPlaceLoads:
         for each in found if writes == len(found) else edited:  # A loaded count may equal the one before.
             if each.copied and (loaded or (renamed and self.primed and each.number == 1)):
                 self._note_if_unwritten(self._moments.get(each.tensor), loaded)
-        if loaded and not (writes or any_moment):  # torch's SGD saves no count.
+        self.was_torchs = loaded and any_moment and not writes
+        if loaded:  # Each load is taken up once.
+            self._groups = [(group, {**group, "params": given["params"]}) for group, given in self._groups]
+        if loaded and not (writes or any_moment):
             for moment in self._moments.values():
                 if moment.needed_by and getattr(moment.tensor(), "dtype", None) == torch.int8:
                     self._note_if_unwritten(moment, loaded)
@@ -74,10 +78,10 @@ class InPlaceLoads:
         # A torch optimizer that has loaded the dict adds 1 to these same counts, even where it has cast the moments.
         if not (loaded or any_moment) and writes == sum(each.copied - each.number for each in edited):
             self._counts.give_away([each.tensor for each in edited])
-            edited = []
-        for each in edited:
-            self._counts.write(each.tensor, each.copied)
-        return bool(edited or loaded or any_moment or self._passed_over)
+        else:
+            for each in edited:
+                self._counts.write(each.tensor, each.copied)
+        return True
 
     def _groups_were_loaded(self) -> bool:
         """A load replaces each number with a new object, also one that it does not change."""

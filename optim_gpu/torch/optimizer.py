@@ -154,6 +154,9 @@ class FusedOptimizer(OptionHolder):
         if self._records.in_place.take_edits():
             self._drop_engines()
             self._show_global_state()
+            if self._records.in_place.was_torchs:  # Its run had the defaults of the options that torch lacks.
+                self._records.shaping.note(self.param_groups, lambda _, name: self._option_in({}, name))
+                self._records.shaping.check(self.param_groups, self.state, self._option_in)
 
     def _show_global_state(self) -> None:
         if self._records.global_state.is_entered(self.param_groups[0]):
@@ -385,7 +388,7 @@ class FusedOptimizer(OptionHolder):
         entries = {param: x.entry if isinstance(x, saving.Loaded) else x for param, x in self.state.items()}
         self.state = WatchedState.of(entries, self._drop_engines)
         self._note_origins()
-        for entry, (whole, rows) in zip(entries.values(), vars(self).pop("_notes", ()), strict=False):
+        for entry, (whole, rows) in zip(entries.values(), self.__dict__.pop("_notes", ()), strict=False):
             self._records.copies.note(entry, whole=whole, fresh_rows=rows)
         for param in self._listed_params():
             self._records.resizing.note(self._rule, param, entries.get(param, {}))

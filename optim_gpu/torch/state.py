@@ -135,6 +135,7 @@ def _conform_all(infos: Sequence[ParamInfo], values: Sequence[GroupValues], reco
         each.entry.update(entry)
         for name in each.entry.keys() - entry.keys():
             del each.entry[name]
+        records.copies.start_average(each.param, each.entry)
 
 
 def full_precision(param: Tensor, remainder: Tensor | None) -> Tensor:

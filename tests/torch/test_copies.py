@@ -169,7 +169,10 @@ def test_prodigys_estimate_follows_d0_until_a_step_has_advanced_it(steps, as_att
         step(opt, param, 1)
     if steps:
         opt.reset()
-    setattr(opt, "d0", 1e-3) if as_attribute else opt.param_groups[0].update(d0=1e-3)  # noqa: B010
+    if as_attribute:
+        opt.d0 = 1e-3
+    else:
+        opt.param_groups[0]["d0"] = 1e-3
     param.data.copy_(twin)
     step(opt, param, 1), step(fresh := ours.Prodigy([twin], d0=1e-3), twin, 1)
     assert bits(opt) == bits(fresh)

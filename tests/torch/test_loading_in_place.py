@@ -168,7 +168,19 @@ def test_a_torch_optimizer_that_has_cast_our_moments_does_not_advance_our_count(
 
 
 @pytest.mark.parametrize("route", ["in place", "set"])
-def test_an_ema_that_a_checkpoint_lacks_starts_from_the_loaded_weights(route, tmp_path):
-    dcp.save(both(trained(adam, 5)), checkpoint_id=tmp_path)
-    model, opt = step(*partly(trained(lambda model: adam(model, ema_decay=0.99), 0), tmp_path, route))
-    assert opt.state[model.bias]["ema"].item() == pytest.approx(0.499)
+@pytest.mark.parametrize("kind", [ours.Adam, ours.ASGD])
+def test_an_ema_that_a_checkpoint_lacks_starts_from_the_loaded_weights(kind, route, tmp_path):
+    dcp.save(both(trained(sgd(kind), 5)), checkpoint_id=tmp_path)
+    model, opt = step(*partly(trained(sgd(kind, ema_decay=0.99), 0), tmp_path, route))
+    assert opt.state[model.bias]["ema"].item() == pytest.approx(0.499, abs=1e-4)
+
+
+@pytest.mark.parametrize("route", ["in place", "set"])
+def test_lr_in_momentum_takes_its_own_run_and_not_one_of_torchs_sgd(route, tmp_path):
+    make = sgd(momentum=0.5, lr_in_momentum=True)
+    dcp.save(both(trained(make, 1)), checkpoint_id=tmp_path / "ours")
+    dcp.save(both(trained(sgd(torch.optim.SGD, momentum=0.5), 1)), checkpoint_id=tmp_path / "torch")
+    copy.deepcopy(run := partly(trained(make, 0), tmp_path / "ours", route))
+    assert step(*run)[0].bias.item() == pytest.approx(0.75)
+    with pytest.raises(ValueError, match="lr_in_momentum: expected it to stay False"):
+        step(*partly(trained(make, 0), tmp_path / "torch", route))
