@@ -8,16 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
+from itertools import product
 from numbers import Real
 from operator import attrgetter, is_, not_
 from typing import Any
 
 import numpy as np
 
+from ..backends.base import STEPS
 from ..options.checks import non_negative
 from ..plan.settings import is_overwritable
 from ..plan.values import Values
-from ..rule import Options, Rule
+from ..rule import SCALES, Options, Rule
 from .by_key import ByKey
 from .groups import Group
 from .parameters import Parameters
@@ -67,11 +69,27 @@ class Updates:
         whole.update(*params.edits.limits.values())
         for number in sorted(whole):
             group = params.groups[number]
-            before = group.switches, group.own, group.schedules
+            before, options = (group.switches, group.own, group.schedules), group.options
             with group.named_in_errors():
                 group.refresh(params.device)
             self._put(group, *before, on_switch)
+            self._follow_starts(group, options)
         params.edits.clear()
+
+    def _follow_starts(self, group: Group, earlier: Options) -> None:
+        """State that no step has advanced, as after a reset, takes the new value of the option that it starts as."""
+        store, states = self._state, (*self._rule.states, *self._rule.global_states)
+        changed = [each for each in states if each.first_value(earlier) != each.first_value(group.options)]
+        if not changed or store.counts is None:
+            return
+        with store.backend.active():
+            steps = store.backend.download(store.grow_counts())[:, STEPS]
+            names = [each.name + ending for each in changed for ending in ("", SCALES)]
+            for name, at in product(names, range(group.first, group.first + len(group.keys))):
+                if not steps[at] and at in store.arrays.get(name, ()):
+                    store.start_again(name, at, group.settings, None)
+            if group.number == 0 and not steps.any():
+                store.start_global_state(group.options)
 
     def check_against_state(self, name: str, written: Mapping[int, Any]) -> None:
         """Refuse some groups' new value for an option that existing state would ignore, or be misread under."""

@@ -148,6 +148,18 @@ def test_a_lack_of_memory_changes_nothing(monkeypatch, enough_for):
     assert opt.state["w"]["step"] == 3
 
 
+@pytest.mark.parametrize(("rule", "option"), [(og.Prodigy, "d0"), (og.Adagrad, "initial_accumulator_value")])
+def test_after_a_reset_state_starts_from_an_options_new_value(xp, rule, option):
+    params = [ones(xp), ones(xp)]
+    opt, fresh = rule(params[0]), rule(params[1], **{option: 0.25})
+    opt.step(ones(xp))
+    opt.reset()
+    params[0][...] = 1
+    setattr(opt, option, 0.25)
+    opt.step(ones(xp)), fresh.step(ones(xp))
+    assert host(params[0]).tolist() == host(params[1]).tolist() != [1] * 3
+
+
 def test_a_mask_keeps_its_rows(xp):
     opt = og.SGD({"w": (param := xp.zeros(3))}, momentum=0.5)
     opt.step(xp.array([1.0, 2, 3]))
