@@ -55,6 +55,8 @@ def pytest_collection_modifyitems(items):
         sampled = item.get_closest_marker("gpu") and item.get_closest_marker("sampled")
         if sampled and not re.search(sampled.args[0], item.callspec.id):
             item.add_marker("thorough")
+            if not re.search(sampled.kwargs.get("ci", ""), item.callspec.id):
+                item.add_marker("exhaustive")
 
 
 @pytest.hookimpl(wrapper=True)

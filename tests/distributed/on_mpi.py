@@ -186,14 +186,14 @@ def test_each_rank_holds_its_share_of_the_state(xp):
 
 def test_a_new_group_is_checked_against_a_checkpoints_options(xp):
     sharded = Sharded(og.SGD, w := xp.zeros(40, "float32"), momentum=0.9)
-    with_momentum = sharded.state_dict()
-    sharded.load_state_dict(og.SGD(w.copy(), 0.5).state_dict())
+    undamped = sharded.state_dict()
+    sharded.load_state_dict(og.SGD(w.copy(), 0.5, dampening=0.5).state_dict())
     with pytest.raises(ValueError, match="dampening: expected 0 with nesterov"):
-        sharded.add_param_group({"params": xp.ones(5), "nesterov": True, "dampening": 0.5})
+        sharded.add_param_group({"params": xp.ones(5), "nesterov": True})
     sharded.step(xp.ones_like(w))
     assert host(w).tolist() == [-0.5] * 40
-    (sharded := Sharded(og.SGD, w)).load_state_dict(with_momentum)
-    sharded.add_param_group({"params": xp.ones(5), "nesterov": True, "dampening": 0.5})
+    (sharded := Sharded(og.SGD, w, dampening=0.5)).load_state_dict(undamped)
+    sharded.add_param_group({"params": xp.ones(5), "nesterov": True})
 
 
 def test_small_groups_that_are_added_one_by_one_go_round_the_ranks(backend):

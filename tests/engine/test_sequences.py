@@ -163,7 +163,7 @@ class Training(RuleBasedStateMachine):
             assert_follows(model, param, {name: self.opt.state[at][name] for name in model.state})
 
 
-@pytest.mark.sampled("sgd")
+@pytest.mark.sampled("sgd", ci="nadam")
 @pytest.mark.parametrize("name", ["sgd-dampened", "adam-all", "nadam-all", "adagrad-decayed", "rmsprop-all"])
 def test_any_sequence_follows_the_model(xp, backend, name, tmp_path):
     pytest.importorskip("safetensors")

@@ -28,7 +28,7 @@ def draws(dtype, row_shape=(3, 2)):
 
 @pytest.mark.parametrize("case", ELEMENTWISE.values(), ids=ELEMENTWISE.keys())
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.sampled("sgd-all|float32-n?adam-all|yogi")
+@pytest.mark.sampled("sgd-all|float32-n?adam-all|yogi", ci="-all")
 def test_a_class_steps_only_the_given_rows(xp, case, dtype):
     param = xp.array(start := normal(np.random.default_rng(1), (60, 3, 2), dtype))
     opt, model = case.optimizer(param), Model(case, start)

@@ -38,7 +38,7 @@ PAIRS = [(name, name) for name in LAYOUTS] + [("c", "fortran"), ("gaps", "c"), (
 
 @every_case
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.sampled("float32|complex128-.*-all")
+@pytest.mark.sampled("float32|complex128-.*-all", ci="-all")
 def test_a_backend_follows_the_model_and_numpy_in_every_layout(xp, case, dtype):
     runs = zip(train(xp, case, dtype, PAIRS), train(np, case.but(backend="numpy"), dtype, PAIRS), strict=True)
     for (model, param, state), (_, cpu_param, cpu_state) in runs:
@@ -51,7 +51,7 @@ def test_a_backend_follows_the_model_and_numpy_in_every_layout(xp, case, dtype):
 @every_case
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("listed", [False, True], ids=["array", "list"])
-@pytest.mark.sampled("float32")
+@pytest.mark.sampled("float32", ci="-all")
 def test_function_follows_the_model(xp, case, dtype, listed):
     rng = np.random.default_rng(1)
     start = normal(rng, 37, dtype)
@@ -72,7 +72,7 @@ def test_function_follows_the_model(xp, case, dtype, listed):
 
 
 @every_case
-@pytest.mark.sampled("adam-all|lamb-all|sgd-all")
+@pytest.mark.sampled("adam-all|lamb-all|sgd-all", ci="-all")
 def test_the_bits_do_not_depend_on_the_layout(xp, case):
     results = [train(xp, case, "float32", [(name, name)])[0][1] for name in ("c", "gaps", "misaligned")]
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()

@@ -32,7 +32,7 @@ def carry(request, tmp_path):
 
 
 @every_case
-@pytest.mark.sampled("sgd-dampened|nadam-all")
+@pytest.mark.sampled("sgd-dampened|nadam-all", ci="-all")
 def test_a_resumed_run_equals_the_unbroken_one(xp, case, carry):
     """The first step is skipped, one parameter starts late, and the scale is about to grow."""
     rng = np.random.default_rng(0)

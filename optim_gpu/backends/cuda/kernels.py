@@ -227,6 +227,7 @@ def _resident_threads(variant: Variant) -> int:
     tiled = variant.addressing == "strided"
     needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
     needs += [True, True] * bool(variant.margins)
+    needs.append(variant.conditioned and bool(variant.copies))
     needs.append(tiled and variant.conditioned and variant.real == "float64")
     return (1024, 768, 640, 512, 384, 256)[min(sum(needs) + 2 * variant.modulus, 5)]
 
