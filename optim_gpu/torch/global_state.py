@@ -41,6 +41,10 @@ class GlobalState:
         shown = {} if self._was_written() else self._shown
         return {name: self._live[name] for name, view in shown.items() if first.get(name) is view}
 
+    def _current(self, first: Mapping[str, Any], settings: Settings) -> dict[str, float]:
+        """The live numbers, with the first group's edits."""
+        return checked_numbers({**first, **self.unedited(first)}, settings)
+
     def _was_written(self) -> bool:
         return self._source is not None and self._source._version != self._version
 
@@ -48,7 +52,7 @@ class GlobalState:
         """The tensor stays in its place if it can, for a CUDA graph that reads it."""
         moves = self.tensor is None or device_number(self.tensor) != device
         if moves or not self.is_entered(groups[0]):
-            numbers = checked_numbers({**groups[0], **self.unedited(groups[0])}, settings)
+            numbers = self._current(groups[0], settings)
             if moves or self.tensor is None:
                 self.tensor = empty(c_order((len(numbers),), named("float64"), device))
                 with torch.inference_mode(False):
@@ -69,7 +73,7 @@ class GlobalState:
     def follow_options(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
         """Numbers that no step has advanced take the first values of the options as they are now."""
         earlier, self.first = self.first, first_numbers(settings)
-        if earlier != self.first and earlier == checked_numbers({**groups[0], **self.unedited(groups[0])}, settings):
+        if earlier != self.first and earlier == self._current(groups[0], settings):
             self.write(groups, settings, self.first)
 
     def restart(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
@@ -95,7 +99,7 @@ class GlobalState:
         self.note_sizes(state)
 
     def scale(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, name: str, factor: float) -> None:
-        numbers = checked_numbers({**groups[0], **self.unedited(groups[0])}, settings)
+        numbers = self._current(groups[0], settings)
         self.write(groups, settings, numbers | {name: numbers[name] * factor})
 
     def write(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, numbers: dict[str, float]) -> None:

@@ -340,8 +340,8 @@ class FusedOptimizer(OptionHolder):
         # A graph's replays must keep the new copies up too, and no step may come before them.
         if copies.has_new:
             self._records.graphs.place_counts(self.state, copies)
-        if copies.has_new and self._engines:
-            self._engines.place_counts([info.param for info in infos], self.state)
+            if self._engines:
+                self._engines.place_counts([info.param for info in infos], self.state)
         copies.has_new = False
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
