@@ -17,8 +17,6 @@ from .dtypes import is_float
 
 #: A NumPy or CuPy array, or another library's GPU array.
 Array: TypeAlias = Any
-#: Shape, strides in bytes, dtype and device. A plain tuple, since a step reads one per gradient.
-Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any], int]
 #: Where some arrays lie: as numbers, or packed as int64.
 Addresses: TypeAlias = Sequence[int] | bytes
 #: Gives the name by which an error calls the array at a position.
@@ -80,6 +78,15 @@ class Masked:
     mask: Array
 
 
+class Layout(NamedTuple):
+    """How an array is laid out in memory, apart from its address."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  #: in bytes
+    dtype: np.dtype[Any]
+    device: int  #: a GPU's number, or HOST
+
+
 class Selection(NamedTuple):
     """The descriptor of a sparse gradient's indices, or of a mask."""
 
@@ -130,17 +137,7 @@ def describe(
     The first `grads` arrays may be `Rows` or `Masked`.
     """
     if _plain_gpu_types.issuperset(map(type, arrays)):
-        layouts: list[Layout | None] = []
-        addresses = []
-        for array in arrays:
-            if array is None:
-                layouts.append(None)
-                addresses.append(ABSENT)
-            else:
-                memory = array.data
-                layouts.append((array.shape, array.strides, array.dtype, memory.device_id))
-                addresses.append(memory.ptr)
-        return Descriptors(arrays, layouts, addresses)
+        return _describe_cupy(arrays)
     if scan.compiled and (scanned := scan.compiled.scan(owners := tuple(arrays))):
         layouts, locked = _scanned_layouts.get(scanned[1]) or _read_layouts(owners, scanned[1], scan.compiled)
         if not locked or not any(map(written, locked)):
@@ -148,11 +145,39 @@ def describe(
     return _describe_others(arrays, label, written, beside, grads)
 
 
+def _describe_cupy(arrays: Sequence[Array]) -> Descriptors:
+    """Describe plain CuPy arrays. Layouts are reused, since comparing them is quicker than making them."""
+    fields: list[Any] = []
+    addresses = []
+    for array in arrays:
+        if array is None:
+            fields.append(None)
+            addresses.append(ABSENT)
+        else:
+            memory = array.data
+            fields.append((array.shape, array.strides, array.dtype, memory.device_id))
+            addresses.append(memory.ptr)
+    last = _last_layouts(len(arrays))
+    layouts = last.copy()
+    if fields != layouts:
+        last[:] = layouts = [
+            old if new == old else new and Layout(*new) for new, old in zip(fields, layouts, strict=True)
+        ]
+    return Descriptors(arrays, layouts, addresses)
+
+
+@lru_cache(maxsize=64)
+def _last_layouts(count: int) -> list[Layout | None]:
+    """Where `_describe_cupy` keeps its last result for so many arrays."""
+    return [None] * count
+
+
 def _read_layouts(arrays: tuple[Array, ...], key: bytes, scans: scan.Scans) -> tuple[list[Layout | None], list[int]]:
     """Plain NumPy arrays' layouts, and the positions of the read-only ones. Of like arrays, only one is asked."""
     marks = scans.marks(arrays)
     samples = {mark: array for mark, array in dict(zip(marks, arrays, strict=True)).items() if mark}
-    by_mark: dict[bytes | None, Layout] = {mark: (x.shape, x.strides, x.dtype, HOST) for mark, x in samples.items()}
+    by_mark: dict[bytes | None, Layout]
+    by_mark = {mark: Layout(x.shape, x.strides, x.dtype, HOST) for mark, x in samples.items()}
     locked = {mark for mark, array in samples.items() if not array.flags.writeable}
     found = list(map(by_mark.get, marks)), [at for at, mark in enumerate(marks if locked else ()) if mark in locked]
     if len(_scanned_layouts) >= 4096:
@@ -196,7 +221,7 @@ def _describe_others(
             owners[at] = copy_beside(neighbour, owners[at])
     return Descriptors(
         owners,
-        [None if a is None else (a.shape, a.strides, a.dtype, _device_of(a)) for a in owners],
+        [None if a is None else Layout(a.shape, a.strides, a.dtype, _device_of(a)) for a in owners],
         [ABSENT if a is None else address_of(a) for a in owners],
     )
 

@@ -28,11 +28,11 @@ def packed_like(layout: Layout, dtype: DType) -> Layout:
     for axis in inner_to_outer(layout):
         strides[axis] = stride
         stride *= max(shape[axis], 1)
-    return shape, tuple(strides), dtype, device
+    return Layout(shape, tuple(strides), dtype, device)
 
 
 def c_order(shape: tuple[int, ...], dtype: DType, device: int) -> Layout:
-    return packed_like((shape, (0,) * len(shape), dtype, device), dtype)
+    return packed_like(Layout(shape, (0,) * len(shape), dtype, device), dtype)
 
 
 @lru_cache(maxsize=4096)
@@ -53,4 +53,4 @@ def inner_to_outer(layout: Layout) -> list[int]:
 def spread(layout: Layout, shape: tuple[int, ...], leading: bool = False) -> Layout:
     """The layout broadcast to a shape. Its axes are the last of that shape, or else the `leading` ones."""
     strides, lacking = [s * (n > 1) for n, s in zip(*layout[:2], strict=True)], [0] * (len(shape) - len(layout[0]))
-    return shape, tuple(strides + lacking if leading else lacking + strides), layout[2], layout[3]
+    return layout._replace(shape=shape, strides=tuple(strides + lacking if leading else lacking + strides))

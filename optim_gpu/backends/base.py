@@ -210,4 +210,4 @@ class Backend(ABC):
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
         """One small array in C order."""
         like = np.empty(shape, dtype)
-        return self.allocate([(shape, like.strides, like.dtype, self.device)], value)[0]
+        return self.allocate([Layout(shape, like.strides, like.dtype, self.device)], value)[0]

@@ -222,7 +222,7 @@ def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int)
         elif layout and layouts[at % count] and at not in rows and at // count not in table.margins:
             lead = lead_of(table.elementwise(layouts[at % count :: count]))
             if arguments.switches.modulus and table[at // count].name in arguments.rule.squares:
-                lead = (*lead[:2], real_type(lead[2]), lead[3])
+                lead = lead._replace(dtype=real_type(lead.dtype))
             check_match(layout, lead, label, at)
     for at in range(count):
         if layouts[at]:

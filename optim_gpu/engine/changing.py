@@ -40,7 +40,7 @@ def replace(engine: Engine, key: Key, new: Array, rows: Any, grad: Any) -> None:
         if layout is None or old is None:
             raise TypeError(f"{label(0)}: expected a NumPy or CuPy array, found None")
         check_array(layout, backend.device, True, label, 0)
-        check_match(layout, (layout[0], *old[1:]), label, 0)
+        check_match(layout, old._replace(shape=layout.shape), label, 0)
         check_param(engine.rule, layout[0], layout[2].kind == "c", label(0))
         rows = None if rows is None else checked_rows(rows, old[0], weights, sources=True)
         bound = engine.bound and [grad if n == at and grad is not None else x for n, x in enumerate(engine.bound)]

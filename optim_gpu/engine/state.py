@@ -289,7 +289,7 @@ class ParamState(Mapping[str, Any]):
         coded = layout[2] != lead[2] and not is_float(lead[2])
         if coded and self._store.operands.kept[name].role == "companion":
             raise TypeError(f"{label}: expected dtype {lead[2]}, found {layout[2]}")
-        as_stored = (*layout[:2], named("float32"), layout[3]) if layout[2] == lead[2] else layout
+        as_stored = layout._replace(dtype=named("float32")) if layout[2] == lead[2] else layout
         check_array(as_stored, backend.device, False, lambda _: label, 0)
         check_match(layout, lead, lambda _: label, 0)
         with backend.active():

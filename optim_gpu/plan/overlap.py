@@ -195,7 +195,7 @@ def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
         return cluster
     folded = []
     for at, (shape, strides, dtype, device) in layouts.items():
-        low, high = reach((shape, tuple(s if s % period else 0 for s in strides), dtype, device))
+        low, high = reach(Layout(shape, tuple(s if s % period else 0 for s in strides), dtype, device))
         start = (arrays.addresses[at] + low - cluster[0][0]) % period
         if start + high - low > period:
             return cluster

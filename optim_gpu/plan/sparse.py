@@ -46,7 +46,7 @@ def check_rows(
             if rule.margins and len(shape) != 1:
                 raise ValueError(f"{name}: expected a mask of whole rows for {rule.name}, found one of shape {shape}")
             continue
-        check_match(values, ((*shape, *param[0][1:]), *param[1:]), label, at)
+        check_match(values, Layout(shape + param.shape[1:], param.strides, param.dtype, device), label, at)
         # CuPy's own kernels sort and copy them.
         for layout, address in ((values, grads.addresses[at]), (selection.layout, selection.address)):
             if device != HOST and not is_aligned(address, layout[1], layout[2].itemsize):
@@ -117,5 +117,5 @@ def planned_layouts(
             had = old.values[0][0]
             if rows <= had and (had <= 8 * room or math.prod(old.values[0]) <= _CHEAP_ROOM):
                 room = had
-        layouts[at] = RowsLayout(((room, *row_shape), *values[1:]))
+        layouts[at] = RowsLayout(Layout((room, *row_shape), values.strides, values.dtype, values.device))
     return layouts

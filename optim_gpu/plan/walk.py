@@ -31,7 +31,7 @@ def walk_rows(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[in
     """A pass over some rows of the arrays. The last axis is theirs, with the extent of `lead`."""
 
     def one_row(layout: Layout) -> Layout:
-        return layout[0][1:], layout[1][1:], layout[2], layout[3]
+        return Layout(layout.shape[1:], layout.strides[1:], layout.dtype, layout.device)
 
     row = one_row(lead)
     width, axes = _merged_axes([each and one_row(each) for each in layouts], row, items, inner_to_outer(row))

@@ -39,7 +39,7 @@ def carry(info: ParamInfo, group: dict[str, Any], new: Tensor, rows: Any, settin
         raise ValueError(f"{label}: expected a leaf tensor, found the result of an operation; wrap it in nn.Parameter")
     if layout[3] != old[3]:
         raise ValueError(f"{label}: expected a tensor on {info.param.device}, found one on {new.device}")
-    check_match(layout, (layout[0], *old[1:]), [label].__getitem__, 0)
+    check_match(layout, old._replace(shape=layout.shape), [label].__getitem__, 0)
     check_param(settings.rule, layout[0], new.is_complex(), label)
     if settings.switches.state_dtype:
         check_state_dtype(settings.switches.state_dtype, [layout], [label].__getitem__)

@@ -135,7 +135,7 @@ def entered_layouts(settings: Settings, param: Tensor) -> dict[str, Layout]:
 def paired(layout: Layout) -> Layout:
     """16-bit integers are kept as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
     shape, strides, dtype, device = layout
-    return ((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
+    return Layout((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
 
 
 def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:

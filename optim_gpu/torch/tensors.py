@@ -99,7 +99,8 @@ def has_memory(tensor: Tensor) -> bool:
 
 def layout_of(tensor: Tensor) -> Layout:
     dtype = numpy_dtype(tensor.dtype)
-    return tuple(tensor.shape), tuple([dtype.itemsize * each for each in tensor.stride()]), dtype, device_number(tensor)
+    strides = tuple([dtype.itemsize * each for each in tensor.stride()])
+    return tuple.__new__(Layout, (tuple(tensor.shape), strides, dtype, device_number(tensor)))  # `Layout()` is slower.
 
 
 def empty(layout: Layout) -> Tensor:

@@ -15,6 +15,7 @@ import pytest
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
+from optim_gpu.arrays.descriptors import Layout
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
 from optim_gpu.options.table import Switches
@@ -186,7 +187,7 @@ def test_each_installed_compiler_takes_the_source_without_a_warning(cxx, sparse)
     if not shutil.which(cxx):
         pytest.skip(f"needs {cxx}")
     flags = [flag for flag in native_compiler.flags() if not flag.startswith("-m")]
-    grad, array = (((3,), (16,), np.dtype(dtype), -1) for dtype in ("float64", "float32"))
+    grad, array = (Layout((3,), (16,), np.dtype(dtype), -1) for dtype in ("float64", "float32"))
     switches = Switches(zero_grad=True, conditioned=True)
     rule, grad = (og.Adam._rule, RowsLayout(grad)) if sparse else (og.LAMB._rule, grad)
     (variant,) = make_plan(rule, [grad], [array] * (5 + sparse), [switches]).batches

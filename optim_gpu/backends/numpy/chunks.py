@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...arrays.descriptors import HOST, Array, Selection
+from ...arrays.descriptors import HOST, Array, Layout, Selection
 from ...arrays.dtypes import PER_SCALE
 from ...arrays.layouts import real_size
 from ...formats.noise import noise
@@ -129,7 +129,7 @@ def valid_rows(
 ) -> Iterator[tuple[Array, Any, Any]]:
     """About a chunk's worth at a time: the rows' numbers, their index into the weights, and that into the values."""
     indices = np.flatnonzero(selection.indices) if selection.masks else selection.indices
-    count = max(1, length // max(real_size((values.shape[len(leading) :], (), values.dtype, HOST)), 1))
+    count = max(1, length // max(real_size(Layout(values.shape[len(leading) :], (), values.dtype, HOST)), 1))
     for start in range(0, len(indices), count):
         rows = indices[start : start + count].astype(np.int64, copy=False)
         if selection.masks:
