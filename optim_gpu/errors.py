@@ -25,6 +25,13 @@ class CaptureError(RuntimeError, ValueError):
             "options, apart from their numbers, and with gradients of the same layouts for at least these parameters"
         )
 
+    @classmethod
+    def needing_a_bound_step(cls) -> CaptureError:
+        return cls(
+            "a step can be captured in a CUDA graph only straight after an ordinary one, with the same "
+            "options and bound gradients. Rows among them need unique=True"
+        )
+
 
 class AveragedError(RuntimeError, ValueError):
     """A call that would change or save the weights or their state while the average stands in their place."""

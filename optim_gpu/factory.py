@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from . import rules, schedules
 from .arrays.descriptors import Array
-from .engine.by_key import goes_by_key
-from .engine.groups import as_given
-from .engine.parameters import Grads, Params, check_keyed, keyed_arrays, split_groups
-from .engine.scheduling import is_scheduled
+from .combined import Combined
+from .engine.per_parameter import varying
 from .errors import errors_naming, shown
+from .frontend.keys import Grads, Keys, Params, as_given, check_keyed, keyed_arrays, split_groups
+from .frontend.scheduling import is_scheduled
+from .interface import COMBINED_OPTIONS
 from .optimizer import CLASSES, Optimizer
 from .options.checks import items_of
 from .options.naming import key_hint, squeezed
@@ -20,6 +21,7 @@ from .plan.settings import settle
 from .rule import Rule
 from .rules import OptimizerType
 from .saving.frameworks import translated, with_type
+from .saving.snapshot import COMBINED
 from .saving.spelling import (
     Pairs,
     Refusals,
@@ -57,8 +59,8 @@ def create(name: str | OptimizerType, params: Params, *properties: str, **option
     return _make(choice("name", name, _classes()), params, [*pairs, *options.items()], grads)
 
 
-def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | None = None) -> Optimizer:
-    """Make an optimizer from what `Optimizer.config` gave, or from a configuration file's contents.
+def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | None = None) -> Any:
+    """Make an optimizer from what `config()` gave, or from a configuration file's contents.
 
     Parameters
     ----------
@@ -77,6 +79,8 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     """
     if not isinstance(mapping, Mapping):
         raise TypeError(f"mapping: expected options in a dict, found {type(mapping).__name__}")
+    if any(squeezed(key) == "type" and squeezed(value) == "combined" for key, value in mapping.items()):
+        return _make_combined(take_type(mapping, [COMBINED], "mapping")[1], params, grads)
     name, pairs = take_type(with_type(mapping), _classes(), "mapping")
     return _make(name, params, pairs, grads)
 
@@ -111,7 +115,7 @@ def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optim
     if reordered:
         check_keyed(grads)
     made = make(groups, grads=grads, **options)
-    made._reordered = reordered
+    made._controller.groups.keys.reordered = reordered
     return made
 
 
@@ -129,7 +133,7 @@ def _read(
     for name, value in given.items():
         with refusals.gathered():
             options[name] = value = value if name in _STRUCTURE else read_option(rule, name, value)
-            plain = type(value) in (int, float, tuple) and not (is_scheduled(value) or goes_by_key(name, value))
+            plain = type(value) in (int, float, tuple) and not (is_scheduled(value) or varying({name: value}))
             if plain and (name == "lr" or name in declared):
                 (rule.check_lr if name == "lr" else declared[name].check)(name, value)
     refusals.raise_any()
@@ -162,29 +166,63 @@ def _betas(rule: Rule) -> int:
     return len(default) if isinstance(default, tuple) else 0
 
 
-def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
-    """The configuration's groups, after one for the parameters that it leaves out, and whether the order changed."""
-    if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
-        raise TypeError(f"param_groups: expected a list of dicts, found {shown(listed)}")
+def _by_key(params: Params, stated: Collection[str]) -> dict[Key, Array]:
+    """The caller's arrays, for a configuration that divides them itself and has `stated` these options."""
     arrays: dict[Key, Array] = {}
     for group in split_groups(params):
         found = keyed_arrays(group, len(arrays))
-        if unstated := group.keys() - shared.keys() - {"params"}:
+        if unstated := group.keys() - {*stated, "params"}:
             raise ValueError(f"{min(unstated)}: expected it in the configuration, which has groups; found it in params")
         for name in found.keys() & arrays.keys():
             raise ValueError(f"params: expected each name once, found {shown(name)} again")
         arrays |= found
+    return arrays
+
+
+def _taken(listed: Any, left: dict[Key, Array], expected: str) -> list[Key]:
+    """Read a key or a list of them, and take each out of those that are `left`."""
+    keys = [listed] if (items := items_of(listed)) is None else items
+    for key in keys:
+        if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:
+            raise ValueError(f"expected {expected}, found {shown(key)}{key_hint(key, left)}")
+    return keys
+
+
+def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combined:
+    given = by_name(pairs, (*COMBINED_OPTIONS, "optimizers"), COMBINED, refusals := Refusals())
+    refusals.raise_any()
+    listed, arrays, keys = given.pop("optimizers", None), _by_key(params, ()), Keys()
+    if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
+        raise TypeError(f"optimizers: expected a list of dicts, found {shown(listed)}")
+    keys.add_keys(arrays)
+    bound = None if grads is None else dict(zip(arrays, keys.in_order(grads), strict=True))
+    members, left, order = [], dict(arrays), list[Key]()
+    for number, each in enumerate(listed):
+        with errors_naming(f"optimizers[{number}]"):
+            own = _taken(each.get("keys"), left, "under 'keys' those that no other optimizer has")
+            config, order = {name: value for name, value in each.items() if name != "keys"}, order + own
+            own_grads = None if bound is None else as_given(own, map(bound.get, own))
+            members.append(from_config(config, as_given(own, map(arrays.get, own)), grads=own_grads))
+    for key in left:
+        raise ValueError(f"optimizers: expected parameter {shown(key)} under the 'keys' of one, found it in none")
+    if order != list(arrays):
+        if not all(isinstance(key, str) for key in order):
+            raise ValueError(f"optimizers: expected names, or else positions in their order; found {shown(order)}")
+        members[0]._controller.groups.keys.reordered = True
+    rule = _classes()["SGD"]._rule
+    return Combined(*members, **{name: read_option(rule, name, value) for name, value in given.items()})
+
+
+def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
+    """The configuration's groups, after one for the parameters that it leaves out, and whether the order changed."""
+    if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
+        raise TypeError(f"param_groups: expected a list of dicts, found {shown(listed)}")
+    arrays = _by_key(params, shared)
     groups, left = [], dict(arrays)
     for number, each in enumerate(listed):
         with errors_naming(f"param_groups[{number}]"):
             groups.append(group := _read(rule, each.items(), (*OUTSIDE_GROUPS, "params"), shared, Refusals()))
-            group["params"] = [group.get("params")] if (keys := items_of(group.get("params"))) is None else keys
-            for key in group["params"]:
-                if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:
-                    hint = key_hint(key, left)
-                    raise ValueError(
-                        f"expected under 'params' the keys that no other group has, found {shown(key)}{hint}"
-                    )
+            group["params"] = _taken(group.get("params"), left, "under 'params' the keys that no other group has")
     groups = [{"params": list(left)}] * bool(left) + groups
     order = [(key, group["params"][0]) for group in groups for key in group["params"]]
     for at, (key, lead) in enumerate(order):

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 from .arrays.changes import glance
 from .arrays.descriptors import Addresses, Array
 from .engine.arguments import Arrays, check_weightless
-from .engine.calls import Repeatable, check_and_step, settled, spread_in, step_values
+from .engine.calls import Repeatable, check_and_step, settled, step_values
 from .engine.calls import Step as Step
 from .engine.starting import check_can_start, is_first
 from .options.checks import MAX_COUNT, Rate, is_immutable
@@ -67,7 +67,7 @@ def steps_by(rule: Rule) -> Callable[[F], F]:
             kinds = marks, rule, backend, grad_scale is None, update_out is arrays[1], *options
             if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
                 return
-            settings = settled(rule, options, spread := spread_in(options))
+            settings, spread = settled(rule, options)
             checked = check_and_step(settings, operands, step, lr, grad_scale, backend, spread)
             if checked and marks:
                 if len(_shortcuts) >= 4096:
@@ -128,7 +128,7 @@ def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) 
 
 def _settled_alike(options: dict[str, Any], earlier: Settings) -> Settings | None:
     """The settings, if they ask the same of the arrays as the earlier ones."""
-    settings = settled(earlier.rule, options, spread := spread_in(options))
+    settings, spread = settled(earlier.rule, options)
     alike = settings.switches == earlier.switches and settings.options.bounds == earlier.options.bounds
     return settings if alike and not spread else None
 

@@ -1,38 +1,35 @@
-"""The base of the stateful optimizers."""
+"""The base of the optimizer classes for arrays."""
 
 from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from . import backends
 from .arrays.descriptors import HOST, Array, describe_one, is_array
-from .engine import averaging, changing
-from .engine.assignment import assign, check_assignable, option
-from .engine.edits import Edits
-from .engine.engine import Engine
-from .engine.parameters import Grads, Parameters, Params, check_keyed, split_groups
-from .engine.state import ParamState, StateStore, when_made
-from .errors import shown
-from .options.attributes import assigned, ordinary_attribute
+from .engine.editing import check_has_average
+from .frontend.controller import Controller
+from .frontend.groups import ParamGroups
+from .frontend.keys import Grads, Params, split_groups
+from .frontend.state import ParamState, States, averaged_weights, copy_of, replace_parameter, reset_state
+from .frontend.watched import Edits
+from .interface import OptimizerBase, check_assignable
 from .options.checks import Rate, flag
-from .options.table import DEFAULT, SHARED, Key, Schedule, SharedOptions, documentation
+from .options.table import DEFAULT, Key, Schedule, SharedOptions, documentation
 from .plan.settings import common_settings
 from .rule import Rule, check_rule
 from .saving import file
 from .saving.config import configuration
-from .saving.restore import restore
+from .saving.restore import Restoring
 from .saving.snapshot import snapshot
 from .scaler import LossScaler
 
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
 C = TypeVar("C", bound="type[Optimizer]")
-_MADE_ANEW = ("_backend_asked", "_state", "_engine")
 
 
 class ClassOptions(SharedOptions, total=False):
@@ -44,7 +41,59 @@ class ClassOptions(SharedOptions, total=False):
     lr_mult: float | Array | Schedule | Mapping[Any, float | Array]
 
 
-class Optimizer:
+class ArrayOptimizer(OptimizerBase):
+    """What `Optimizer`, `Combined` and `Sharded` share: their checkpoints."""
+
+    def _between_steps(self) -> AbstractContextManager[object]:
+        """A context in which no step runs."""
+        raise NotImplementedError
+
+    def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
+        """Take a checkpoint. One for a file may have the live arrays, and is None where another rank writes it."""
+        raise NotImplementedError
+
+    def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
+        with self._between_steps():
+            return self._snapshot(for_a_file=False) or {}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, options: bool = True, strict: bool = True
+    ) -> list[Key] | None:
+        """Restore what `state_dict` returned. If it does not fit, raise ValueError and change nothing.
+
+        State is copied into the arrays that exist, and reset where the checkpoint has none. A
+        schedule stays, and an `lr` or scale that is an array is written in place.
+
+        The saved options replace this optimizer's, with a warning if you chose others. With
+        ``options=False`` they are ignored, and the state is converted to this optimizer's formats. State that
+        would mean something else under this optimizer's options, as with another `lr_in_momentum`, is refused.
+
+        With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
+        optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
+        """
+        with self._between_steps():
+            return self._restore(state_dict, "state_dict", options, strict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
+        with self._between_steps():
+            if saved := self._snapshot(for_a_file=True):
+                file.write(path, saved)
+
+    def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
+        """Restore a file that `save` wrote, as `load_state_dict` would."""
+        with self._between_steps(), file.opened(path) as saved:
+            return self._restore(saved, os.fspath(path), options, strict)
+
+    def __copy__(self) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} cannot be copied without its weights; use copy.deepcopy")
+
+
+class Optimizer(ArrayOptimizer):
     """The base class of `SGD`, `Adam` and the other optimizers. For a rule of your own, derive one with ``rule=``.
 
     An optimizer updates the arrays that it was given, in place. Threads that step, save, load
@@ -66,8 +115,6 @@ class Optimizer:
 
     __doc__ = f"{inspect.cleandoc(__doc__ or '')}\n\n{documentation()}"
     _rule: ClassVar[Rule]
-    _backend_asked: str | None
-    _reordered = False  #: by `from_config`
 
     def __init_subclass__(cls, rule: Rule | None = None, **more: Any) -> None:
         super().__init_subclass__(**more)
@@ -81,27 +128,12 @@ class Optimizer:
         if not hasattr(self, "_rule"):
             raise TypeError(f"{type(self).__name__} has no rule; use a class such as og.Adam, or derive one with rule=")
         defaults = {name: value for name, value in {"lr": lr, **options}.items() if value is not DEFAULT}
-        self._backend_asked, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
+        backend, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
         skips = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or isinstance(scale, LossScaler)
         common, arrays = common_settings(self._rule, defaults, scale, skips), filter(is_array, (lr, scale))
         device = next((describe_one(array, "lr")[1][3] for array in arrays), HOST)
-        parameters = Parameters(common, split_groups(params), defaults, Edits(self._rule.held_by), device)
-        self._start(parameters, grads, scale, None)
-
-    def _start(self, parameters: Parameters, grads: Grads | None, scale: Any, earlier: StateStore | None) -> None:
-        """The first array tells the device. Until there is one, a backend only stands in."""
-        if parameters.keys or parameters.device != HOST:
-            backend = backends.choose(self._backend_asked, parameters.device, self._rule)
-        else:
-            SHARED["backend"].check("backend", self._backend_asked)
-            backend = backends.for_copies(HOST)
-        state = StateStore(self._rule, backend, scale, earlier)
-        self._engine, self._state = (
-            Engine(parameters, state, None if grads is None else parameters.in_order(grads)),
-            state,
-        )
-        if state.scaler and state.scaling:
-            state.scaler._attach(state.backend, state.scaling)
+        groups = ParamGroups(common, split_groups(params), defaults, Edits(), device)
+        self._controller = Controller(groups, grads, scale, backend)
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step.
@@ -113,14 +145,16 @@ class Optimizer:
             out, skips that parameter, and `Rows` or `Masked` steps only a part of it. Without
             this argument the bound gradients are used.
         """
-        self._engine.step(self._in_order(grads))
+        self._controller.step(self._controller.in_order(grads))
 
     def zero_grad(self, grads: Grads | None = None) -> None:
         """Zero the given gradients, or else the bound ones.
 
         The option ``zero_grad=True`` does so within the step, which is cheaper.
         """
-        self._engine.zero(self._in_order(grads))
+        controller = self._controller
+        with controller.lock, controller.engine.backend.active():
+            controller.engine.zero(controller.in_order(grads))
 
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters.
@@ -132,18 +166,8 @@ class Optimizer:
         grads
             The group's gradient buffers. Required if the optimizer has bound gradients, else refused.
         """
-        engine = self._engine
-        engine.params.edits.check()
-        if engine.bound is not None and grads is None:
-            raise ValueError("grads: expected the new group's buffers, since the optimizer is bound; found None")
-        if engine.bound is None and grads is not None:
-            raise ValueError("grads: expected None, since the optimizer was made without grads=")
-        if engine.params.keys:
-            with self._state.lock:
-                return engine.add(group, grads)
-        engine.refresh()
-        with engine.params.adding([group]):
-            self._start(engine.params, grads, engine.grad_scale, engine.state)
+        with self._controller.lock:
+            self._controller.add_group(group, grads)
 
     def replace(self, key: Key, new: Array, rows: Any = None, *, grad: Any = None) -> None:
         """Put another array in a parameter's place, as when points are pruned or split. The step count stays.
@@ -170,14 +194,14 @@ class Optimizer:
         >>> opt.state["x"]["momentum_buffer"]
         array([3., 0., 1.])
         """
-        changing.replace(self._engine, key, new, rows, grad)
+        replace_parameter(self._controller, key, new, rows, grad)
 
     def reset(self, key: Key | None = None, rows: Any = None) -> None:
         """Return state to its starting values: all of it, one parameter's, or that of some of its rows.
 
         Without `rows`, the step count returns to 0 too. `rows` is integers, or a boolean mask.
         """
-        changing.reset(self._engine, key, rows)
+        reset_state(self._controller, key, rows)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -186,8 +210,8 @@ class Optimizer:
         That is the EMA of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
         the weights are restored to the bit, also after an exception. That takes a copy of them meanwhile.
         """
-        averaging.check_averaging([self._rule], averaging.has_ema(self._engine))
-        with averaging.averaged(self._engine):
+        check_has_average([self._rule], self.param_groups)
+        with averaged_weights(self._controller):
             yield
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
@@ -195,69 +219,45 @@ class Optimizer:
 
         With `name`, return that state instead, decoded if it is int8. Synchronizes with the GPU.
         """
-        at = changing.position_of(self._engine, key)
-        if name is not None:
-            made = [each.name for each in self._rule.all_states if each.name in self._state[key]]
-            if name not in made:
-                raise ValueError(f"name: expected one of {made}, found {shown(name)}; {when_made(name)}")
-        with self._state.lock:
-            weights = self._engine.params.arrays.owners[at]
-            return self._state.full_precision(at, weights, name, with_remainder=not self._engine.averaging)
+        controller, backend = self._controller, self._controller.engine.backend
+        entry = controller.engine.state.entries[controller.groups.params.position_of(key)]
+        with controller.lock, backend.active():
+            backend.wait()  # on both sides, since steps may run on other streams
+            copy = entry.full_precision(name, with_remainder=not controller.averaging)
+            backend.wait()
+        return copy
 
     def config(self) -> dict[str, Any]:
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
 
         A learning rate or scale that is an array is given by its value. A schedule must be one of `og.schedules`.
         """
-        with self._state.lock:
-            return configuration(self._engine)
+        with self._controller.lock:
+            return configuration(self._controller)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
-        return snapshot(self._engine, copy=True)
+    def _between_steps(self) -> AbstractContextManager[object]:
+        return self._controller.lock
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], *, options: bool = True, strict: bool = True
-    ) -> list[Key] | None:
-        """Restore what `state_dict` returned. If it does not fit, raise ValueError and change nothing.
+    def _snapshot(self, for_a_file: bool) -> dict[str, Any]:
+        return snapshot(self._controller, copy=not for_a_file)
 
-        State is copied into the arrays that exist, and reset where the checkpoint has none. A
-        schedule stays, and an `lr` or scale that is an array is written in place.
-
-        The saved options replace this optimizer's, with a warning if you chose others. With
-        ``options=False`` they are ignored, and the state is converted to this optimizer's formats. State that
-        would mean something else under this optimizer's options, as with another `lr_in_momentum`, is refused.
-
-        With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
-        optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
-        """
-        with self._state.lock:
-            return restore(self._engine, state_dict, "state_dict", options, strict=strict)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
-        with self._state.lock:
-            file.write(path, snapshot(self._engine, copy=False))
-
-    def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
-        """Restore a file that `save` wrote, as `load_state_dict` would."""
-        with self._state.lock, file.opened(path) as saved:
-            return restore(self._engine, saved, os.fspath(path), options, strict=strict)
+    def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
+        return Restoring(self._controller, saved, source, options, strict).write()
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
         """Each group's `"params"` and options. Edits are checked and applied at the next step."""
-        return self._engine.params.views
+        return self._controller.groups.views
 
     @property
     def state(self) -> Mapping[Key, ParamState]:
         """By each parameter's key: its live state arrays by name, and its count under `"step"`."""
-        return self._state
+        return States(self._controller)
 
     @property
     def lr(self) -> Rate:
         """The first group's next learning rate, before `lr_mult`. Setting it sets all groups', and ends a schedule."""
-        return option(self._engine, "lr")
+        return self._controller.option("lr")
 
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
@@ -270,35 +270,38 @@ class Optimizer:
         A 0-d float64 array on the parameters' device, which keeps its value. Reading this does not synchronize.
         It is None unless `clip_norm` or `skip_nonfinite` is on.
         """
-        return self._state.copy_of(self._state.outcome[0]) if self._engine.measured else None
+        return self._outcome(0)
 
     @property
     def skipped(self) -> Array | None:
         """Whether the last step was skipped: a 0-d bool array, and otherwise like `grad_norm`."""
-        return self._state.copy_of(self._state.outcome[1]) if self._engine.measured else None
+        return self._outcome(1)
+
+    def _outcome(self, at: int) -> Array | None:
+        engine = self._controller.engine
+        return copy_of(self._controller, engine.state.outcome[at]) if engine.cache.measured else None
 
     @property
     def backend(self) -> str:
         """`"cuda"`, `"native"` or `"numpy"`."""
-        return (not self._state and self._backend_asked) or self._state.backend.name
+        controller = self._controller
+        return (not controller.groups.params.keys and controller.backend_asked) or controller.engine.backend.name
 
     def __repr__(self) -> str:
-        counts = f"{len(self._engine.params.keys)} parameters in {len(self._engine.params.groups)} groups"
+        counts = f"{len(self.state)} parameters in {len(self.param_groups)} groups"
         return f"<{type(self).__name__}: {counts}, backend {self.backend!r}>"
-
-    def __copy__(self) -> NoReturn:
-        raise TypeError(f"{type(self).__name__} cannot be copied without its weights; use copy.deepcopy")
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and a checkpoint, since the engine's tables hold these arrays' addresses."""
-        engine = self._engine
-        saved = snapshot(engine, copy=True)  # Another thread may step before pickle has read it.
+        controller, groups = self._controller, self._controller.groups
+        saved = snapshot(controller, copy=True)  # Another thread may step before pickle has read it.
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_controller", "_constructing")}
         return {
-            "params": [group.remaking() | {"params": group.arrays()} for group in engine.params.groups],
-            "grads": engine.bound,
-            "options": engine.params.defaults | {"backend": self._backend_asked, "grad_scale": engine.grad_scale},
+            "params": [group.own_options() | {"params": group.arrays()} for group in groups],
+            "grads": controller.engine.bound,
+            "options": groups.defaults | {"backend": controller.backend_asked, "grad_scale": controller.grad_scale},
             "checkpoint": saved,
-            "attributes": {name: value for name, value in vars(self).items() if name not in _MADE_ANEW},
+            "attributes": attributes | {"_reordered": groups.keys.reordered},
         }
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
@@ -308,45 +311,34 @@ class Optimizer:
         for options in (*pickled["params"], pickled["options"]):
             _admit_schedules(self._rule, options)
         Optimizer.__init__(self, pickled["params"], **pickled["options"])
-        self._engine.bound = pickled["grads"]  # The next step checks them, so the state opens even if it refuses one.
-        restore(self._engine, pickled["checkpoint"], "pickle")
+        self._controller.groups.keys.reordered = vars(self).pop("_reordered", False)
+        # The next step checks the gradients, so the state opens even if it refuses one.
+        self._controller.engine.bound = pickled["grads"]
+        self._restore(pickled["checkpoint"], "pickle", options=True, strict=True)
 
     def _option_names(self) -> tuple[str, ...]:
-        return self._rule.attribute_names if "_engine" in vars(self) else ()
+        return self._rule.attribute_names if "_controller" in vars(self) else ()
 
-    def __getattr__(self, name: str) -> Any:
-        return option(self._engine, name) if name in self._option_names() else ordinary_attribute(super(), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option, strict=True):
-            super().__setattr__(name, value)
+    def _option(self, name: str) -> Any:
+        return self._controller.option(name)
 
     def _set_option(self, name: str, value: Any) -> None:
-        with self._state.lock:
-            check_assignable([self._engine], name, value)
-            assign(self._engine, name, value)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self._option_names()})
-
-    def _in_order(self, grads: Grads | None) -> Sequence[Array] | None:
-        if self._reordered:
-            check_keyed(grads)
-        return self._engine.in_order(grads)
+        with self._controller.lock:
+            if name not in self._rule.fixed:
+                check_assignable(name, value, [group.get(name) for group in self.param_groups])
+            self._controller.assign(name, value)
 
 
 def _admit_schedules(rule: Rule, options: dict[str, Any]) -> None:
-    """Earlier pickles may have a schedule of which Rprop used only the start, or one that FTRL now needs a flag for."""
+    """Make an earlier release's pickled options valid.
+
+    They may have a schedule of which Rprop used only the start, or one that FTRL now needs a flag for.
+    """
     for name in [name for name, value in options.items() if callable(value)]:
         if name in ("lr", "lr_mult") and name not in rule.schedulable:
             options[name] = options[name](0)
         elif name in rule.all_options and (flag := rule.all_options[name].free_under):
             options[flag] = True
-
-
-def engine_of(optimizer: Optimizer) -> Engine:
-    """For the layers above."""
-    return optimizer._engine
 
 
 def forwards_arguments(cls: C) -> C:

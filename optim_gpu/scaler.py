@@ -11,7 +11,7 @@ from .arrays.descriptors import HOST, Array, is_array
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .backends.numpy.backend import NumpyBackend
 from .errors import FixedOptionError
-from .options.attributes import assigned, ordinary_attribute
+from .interface import HasOptions
 from .options.checks import check_count, within
 
 _in_range = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
@@ -23,7 +23,7 @@ def _check_scale(name: str, scale: Any) -> float:
     return _in_range(name, scale.item() if is_array(scale) and scale.ndim == 0 else scale)
 
 
-class LossScaler:
+class LossScaler(HasOptions):
     """A loss scale that one optimizer adapts on its device. Pass it as that optimizer's `grad_scale`.
 
     Multiply the loss by `scale` before the backward pass. The optimizer divides them by it, and
@@ -79,12 +79,8 @@ class LossScaler:
     def _option_names(self) -> tuple[str, ...]:
         return ("growth", "backoff", "interval") if "_scaling" in vars(self) else ()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._scaling, name) if name in self._option_names() else ordinary_attribute(super(), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option, strict=True):
-            super().__setattr__(name, value)
+    def _option(self, name: str) -> Any:
+        return getattr(self._scaling, name)
 
     def _set_option(self, name: str, value: Any) -> None:
         raise FixedOptionError.of(name)

@@ -12,9 +12,9 @@ from optim_gpu.arrays import scan
 from optim_gpu.arrays.descriptors import HOST
 from optim_gpu.backends.native.compiler import compiler
 from optim_gpu.engine import calls
-from optim_gpu.engine.groups import Group
 from optim_gpu.engine.targets import Targets
 from optim_gpu.errors import BuildError
+from optim_gpu.frontend.groups import ParamGroup
 from optim_gpu.plan.planner import Plan
 
 pytest.register_assert_rewrite("tests.support")
@@ -184,6 +184,6 @@ def work(monkeypatch):
         monkeypatch.setattr(owner, name, counting)
 
     count(Plan, "moved", **{"plans": lambda *_: 1, "arrays planned": lambda plan, grads: len(grads)})
-    count(Group, "check", **{"groups checked": lambda *_: 1})
+    count(ParamGroup, "check", **{"groups checked": lambda *_: 1})
     count(Targets, "check_exactly", **{"exact overlap checks": lambda *_: 1})
     return counted

@@ -262,12 +262,9 @@ def test_an_error_says_whose_position_it_gives():
         og.Combined(og.SGD(np.ones(1)), og.SGD(np.ones(1))).step([np.ones(1), np.ones(2)])
 
 
-def test_the_most_optimizers_fit_pythons_stack():
-    members = [og.SGD(np.ones(1)) for _ in range(33)]
-    with pytest.raises(ValueError, match="at most 32"):
-        og.Combined(*members)
-    (opt := og.Combined(*members[1:], clip_norm=1)).step([np.ones(1)] * 32)
-    assert opt.grad_norm == 32**0.5
+def test_it_takes_any_number_of_optimizers():
+    (opt := og.Combined(*(og.SGD(np.ones(1)) for _ in range(1024)), clip_norm=1)).step([np.ones(1)] * 1024)
+    assert opt.grad_norm == 32
 
 
 def test_a_checkpoint_of_more_optimizers_is_refused():

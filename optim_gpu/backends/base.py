@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -42,8 +42,8 @@ class Scaling(NamedTuple):
     interval: int
 
 
-#: Adds other devices' or ranks' sums to these, in place and in stream order. They are float64 on the program's device.
-Combine: TypeAlias = Callable[[SumKind, Array], None]
+#: A table of float64 sums on the program's device, to which other devices' or ranks' may be added in stream order.
+Pause: TypeAlias = tuple[SumKind, Array]
 
 
 class Bookkeeping(NamedTuple):
@@ -55,7 +55,7 @@ class Bookkeeping(NamedTuple):
     skipped: Array | None = None
     scaling: Scaling | None = None
     found_inf: Array | None = None  #: a 0-d float32 that skips a conditioned step unless it is 0
-    combine: Combine | None = None
+    combined: bool = False  #: whether other sums are added to the step's own, at its pauses
     #: For each parameter, the CountPlaces of kernels/tables.cuh: where the caller keeps its count.
     count_places: Array | None = None
     global_state: Array | None = None  #: a float64 for each of the rule's states that the whole optimizer shares
@@ -98,6 +98,9 @@ class Program(Protocol):
     def run(self, grads: Descriptors, values: Values) -> None:
         """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`."""
 
+    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        """Build what the passes need, and return an iterator that runs them. It pauses at each "combine" pass."""
+
     def rebind(self, targets: Descriptors) -> None:
         """Go on with weights and state that have the same layouts, and may lie elsewhere."""
 
@@ -111,6 +114,10 @@ class _Transforming:
     def run(self, grads: Descriptors, values: Values) -> None:
         self._stacks.try_out(values)
         self._program.run(grads, values)
+
+    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        self._stacks.try_out(values)
+        return self._program.stages(grads, values)
 
     def rebind(self, targets: Descriptors) -> None:
         self._program.rebind(self._stacks.among(targets))

@@ -48,13 +48,13 @@ def batch(plan: Plan, variant: Variant, sparse: list[int], chunk: int, part: int
 
 def header(params: int, bookkeeping: Bookkeeping, places: Sequence[int]) -> bytes:
     """`places` has the tables' addresses: by key, selections, squares, arrivals, the rule's sums, matrices and work."""
-    counts, skip_nonfinite, grad_norm, skipped, scaling, found_inf, combine, count_places, global_state, *_ = (
+    counts, skip_nonfinite, grad_norm, skipped, scaling, found_inf, combined, count_places, global_state, *_ = (
         bookkeeping
     )
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
     guard = (skip_nonfinite, _address(found_inf), _address(grad_norm), _address(skipped), *scaler)
     tables = _address(counts), _address(count_places), *places, _address(global_state)
-    return HEADER.pack(params, *tables, combine is not None, *guard)
+    return HEADER.pack(params, *tables, combined, *guard)
 
 
 def selection_rows(grads: Descriptors, params: list[int]) -> bytes:

@@ -40,7 +40,7 @@ def joined(ranks: Ranks, own: Array, divided: Divided, root: int | None) -> Arra
 
 
 def join(saved: dict[str, Any], rule: Rule, params: Mapping[Key, Divided], ranks: Ranks, root: int | None) -> None:
-    """In place, at `root` or else on every rank."""
+    """Replace a checkpoint's pieces by whole arrays, at `root` or else on every rank."""
     ranks.agree([(f"state of parameter {key!r}", ([*state], state["step"])) for key, state in saved["state"].items()])
     for key, param in params.items():
         saved["params"][key]["shape"], state = list(param.shape), saved["state"][key]
@@ -50,7 +50,7 @@ def join(saved: dict[str, Any], rule: Rule, params: Mapping[Key, Divided], ranks
 
 
 def own_pieces(saved: Mapping[str, Any], rule: Rule, params: Mapping[Key, Divided], rank: int) -> dict[str, Any]:
-    """This rank's part of a whole checkpoint. Only the whole shapes are checked here, and the rest by `restore`."""
+    """This rank's part of a whole checkpoint. Only the whole shapes are checked here, and the rest by `Restoring`."""
     described, state = dict(field(saved, "params", dict)), dict(field(saved, "state", dict))
     for key in [key for key in params if key in described and isinstance(state.get(key), Mapping)]:
         param, label = params[key], f"parameter {key!r}"

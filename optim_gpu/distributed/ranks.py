@@ -65,10 +65,14 @@ class Ranks:
             raise ValueError(_difference([each for _, each in told]))
 
     def combine(self, kind: SumKind, sums: Array) -> None:
-        """The step's `Combine`. Every rank has a piece of every array, so all sums are simply added."""
+        """Add up a step's sums over the ranks, in place. Every rank has a piece of every array."""
         self.agree()
         with self._reachable(sums.reshape(-1), sums.reshape(-1)) as (buffer, _):
             self._comm.Allreduce(MPI.IN_PLACE, buffer)
+
+    def add_up(self, number: float) -> float:
+        self.agree()
+        return float(self._comm.allreduce(number))
 
     def reduce_scatter(self, blocks: Array, own: Array) -> None:
         """`blocks` holds one for each rank, and `own` takes this rank's sum."""

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..arrays.descriptors import HOST, Array, copy_beside, is_array
 from ..arrays.layouts import c_order, is_aligned
-from ..engine.by_key import LABELS
-from ..engine.groups import Group, as_given
-from ..engine.parameters import Grads, Params, split_groups
-from ..engine.state import ParamState
-from ..errors import errors_naming
-from ..optimizer import Optimizer, engine_of
-from ..options.attributes import assigned, ordinary_attribute
-from ..options.checks import Rate, flag
-from ..options.table import Key, Schedule
-from ..saving import file
-from ..saving.restore import restore
+from ..backends.base import STEPS
+from ..engine.parameters import Group
+from ..engine.per_parameter import LABELS
+from ..frontend.controller import Controller
+from ..frontend.keys import Grads, Params, as_given, split_groups
+from ..frontend.state import ParamState, reset_state
+from ..interface import refused
+from ..optimizer import ArrayOptimizer, Optimizer
+from ..options.checks import flag
+from ..options.table import Key
+from ..saving.restore import Restoring
 from ..saving.snapshot import snapshot
 from ..signals import Uninterrupted
 from . import checkpoint
@@ -30,7 +31,7 @@ from .partition import Piece, divide, paired
 from .ranks import Ranks, is_cuda_aware
 
 
-class Sharded:
+class Sharded(ArrayOptimizer):
     """An optimizer whose state is divided among MPI ranks, each of which holds all the weights.
 
     Every rank must make it, and call its methods, in the same order. An error on one rank is raised on all.
@@ -69,237 +70,236 @@ class Sharded:
             if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
                 raise TypeError(f"optimizer: expected a class such as og.AdamW, found {optimizer!r}")
             groups = split_groups(params)
-            #: It takes no step, and so no memory. It checks the whole arrays, and zeroes them.
-            self._whole = optimizer(groups, grads=grads, **options | {"grad_scale": None})
-            if not self._whole.state:
+            self._class = optimizer
+            #: It takes no step, and so no memory. It checks the whole arrays, and zeroes their gradients.
+            self._whole = optimizer(groups, grads=grads, **options | {"grad_scale": None})._controller
+            if not self._whole.groups.params.keys:
                 raise ValueError("params: expected at least one array in Sharded, found none")
-            if (rule := engine_of(self._whole).rule).takes_matrices:
+            if (rule := self._whole.rule).takes_matrices:
                 raise ValueError(
                     f"optimizer: Sharded cuts arrays anywhere, and {rule.name} needs whole rows or matrices"
                 )
-            on_gpu = engine_of(self._whole).backend.device != HOST
+            self._backend = self._whole.engine.backend
+            on_gpu = self._backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)
             self._agree_on_arrays()
-            self._own = optimizer(self._divide(groups), **options)
+            self._local = optimizer(self._divide(groups), **options)  #: It steps this rank's pieces.
+            self._own = self._local._controller
             self._connect()
 
+    @property
+    def _weights(self) -> Sequence[Array]:
+        return self._whole.groups.params.arrays.owners
+
     def _agree_on_arrays(self) -> None:
-        params = engine_of(self._whole).params
-        for key, layout, address in zip(params.keys, params.arrays.layouts, params.arrays.addresses, strict=True):
-            if layout and layout[3] != HOST and not is_aligned(address, layout[1], layout[2].itemsize):
-                raise ValueError(f"parameter {key!r}: expected an array that is aligned to its dtype, found another")
-        arrays = zip(params.keys, params.arrays.owners, strict=True)
-        facts = [
-            ("optimizer", params.common.rule.type),
-            ("the groups' sizes", [len(each.keys) for each in params.groups]),
-        ]
-        facts += [(f"parameter {at}", (key, each.shape, each.dtype.name)) for at, (key, each) in enumerate(arrays)]
+        params = self._whole.groups.params
+        for at, (layout, address) in enumerate(zip(params.arrays.layouts, params.arrays.addresses, strict=True)):
+            if layout and layout.device != HOST and not is_aligned(address, layout.strides, layout.dtype.itemsize):
+                raise ValueError(f"{params.label(at)}: expected an array that is aligned to its dtype, found another")
+        facts = [("optimizer", params.rule.type), ("the groups' sizes", [len(each.keys) for each in params.groups])]
+        facts += [(f"parameter {at}", (params.keys[at], x.shape, x.dtype.name)) for at, x in enumerate(self._weights)]
         self._ranks.agree([*facts, *_options(self._whole)])
 
     def _divide(self, groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """The last groups of the whole optimizer, with this rank's pieces for parameters."""
-        params = engine_of(self._whole).params
-        added, weights = params.groups[-len(groups) :], params.arrays.owners
-        sizes = {params.positions[key]: weights[params.positions[key]].size for each in added for key in each.keys}
-        kinds = [_kind(each, weights[params.positions[key]]) for each in added for key in each.keys]
+        """Divide the last groups of the whole optimizer. Return them with this rank's pieces for parameters."""
+        params, weights = self._whole.groups.params, self._weights
+        added = params.groups[-len(groups) :]
+        sizes = {at: weights[at].size for each in added for at in each.positions}
+        kinds = [_kind(each, weights[at]) for each in added for at in each.positions]
         runs = {at: [(0, 0)] * self._ranks.count for at in sizes}
         for rank, pieces in enumerate(divide(sizes, kinds, self._ranks.count, len(params.groups) - len(added))):
             self._pieces[rank] += pieces
             for at, start, stop in pieces:
                 runs[at][rank] = start, stop
         self._divided |= {params.keys[at]: Divided(weights[at].shape, runs[at]) for at in sizes}
+        pieces_of = {at: self._piece(weights[at], *runs[at][self._ranks.own]) for at in sizes}
         return [
-            {**given, "params": as_given(each.keys, [self._piece(key) for key in each.keys])}
+            {**given, "params": as_given(each.keys, map(pieces_of.get, each.positions))}
             for given, each in zip(groups, added, strict=True)
         ]
 
-    def _piece(self, key: Key) -> Array:
-        params, backend = engine_of(self._whole).params, engine_of(self._whole).backend
-        array, (start, stop) = params.arrays.owners[params.positions[key]], self._divided[key].runs[self._ranks.own]
+    def _piece(self, array: Array, start: int, stop: int) -> Array:
         if array.flags.c_contiguous:
             return array.reshape(-1)[start:stop]
-        with backend.active():
-            (piece,) = backend.allocate([c_order((stop - start,), array.dtype, backend.device)], 0)
+        with self._backend.active():
+            (piece,) = self._backend.allocate([c_order((stop - start,), array.dtype, self._backend.device)], 0)
             self._copies += paired(array, start, piece)
         return piece
 
     def _connect(self) -> None:
-        state, layouts = engine_of(self._own).state, [*filter(None, engine_of(self._whole).params.arrays.layouts)]
-        state.combine = self._ranks.combine
-        state.first_indices = {at: start for at, start, _ in self._pieces[self._ranks.own]}
-        with state.backend.active():
-            self._exchange = Exchange(self._ranks, state.backend, self._pieces, layouts)
+        engine, layouts = self._own.engine, [*filter(None, self._whole.groups.params.arrays.layouts)]
+        engine.combined, engine.join_shards = True, self._ranks.combine
+        engine.state.first_indices = {at: start for at, start, _ in self._pieces[self._ranks.own]}
+        with self._backend.active():
+            self._exchange = Exchange(self._ranks, self._backend, self._pieces, layouts)
         self._ranks.agree(_options(self._own))
+
+    def _take_pieces(self) -> None:
+        """Bring the pieces that are copies up to date with their weights."""
+        for source, piece in self._copies:
+            piece[...] = source
+
+    def _publish_pieces(self) -> None:
+        """Give every rank's weights the values of all ranks' pieces."""
+        with self._backend.active():
+            for target, piece in self._copies:
+                target[...] = piece
+            self._exchange.gather(self._weights)
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step with the average of all ranks' gradients, and leave all with the same weights.
 
         A parameter's gradient may be None only on every rank at once.
         """
+        own, params = self._own, self._own.groups.params
         with Uninterrupted():
-            self._step(grads)
+            with self._ranks.together(), self._backend.active():
+                own.take_edits()
+                own.follow_schedules()
+                zeroed = own.engine.cache.zeroed
+                given = self._whole.engine.checked_gradients(self._whole.in_order(grads), zeroed)
+                for at in given.selections:
+                    reason = "since Sharded cannot divide Rows or Masked"
+                    raise ValueError(f"gradient of {params.label(at)}: expected a dense one, {reason}")
+                absent = [key for key, grad in zip(params.keys, given.owners, strict=True) if grad is None]
+                self._ranks.agree([("the parameters without a gradient", absent), *_options(own)])
 
-    def _step(self, grads: Grads | None) -> None:
-        engine, backend = engine_of(self._own), engine_of(self._own).backend
-        weights = engine_of(self._whole).params.arrays.owners
-        with self._ranks.together(), backend.active():
-            engine.refresh(scheduled=True)
-            zeroed = engine.written
-            given = engine_of(self._whole).checked(engine_of(self._whole).in_order(grads), zeroed)
-            for at in given.selections:
-                key = engine.params.keys[at]
-                raise ValueError(
-                    f"gradient of parameter {key!r}: expected a dense one, since Sharded cannot divide Rows or Masked"
-                )
-            absent = [key for key, grad in zip(engine.params.keys, given.owners, strict=True) if grad is None]
-            self._ranks.agree([("the parameters without a gradient", absent), *_options(self._own)])
-
-            self._exchange.average(given.owners)
-            for source, piece in self._copies:
-                piece[...] = source
-            pairs = zip(given.owners, self._exchange.averaged, strict=True)
-            engine.step([None if grad is None else piece for grad, piece in pairs])
-            for target, piece in self._copies:
-                target[...] = piece
-            if any(zeroed):
-                self._whole.zero_grad([grad if on else None for grad, on in zip(given.owners, zeroed, strict=True)])
-        with backend.active():
-            self._exchange.gather(weights)
+                self._exchange.average(given.owners)
+                self._take_pieces()
+                pairs = zip(given.owners, self._exchange.averaged, strict=True)
+                own.step([None if grad is None else piece for grad, piece in pairs])
+                if any(zeroed):
+                    self._whole.engine.zero([x if on else None for x, on in zip(given.owners, zeroed, strict=True)])
+            self._publish_pieces()
 
     def zero_grad(self, grads: Grads | None = None) -> None:
         """Zero this rank's gradients, or else the bound ones. It needs no other rank."""
-        self._whole.zero_grad(grads)
+        with self._backend.active():
+            self._whole.engine.zero(self._whole.in_order(grads))
 
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters, as `Optimizer.add_param_group` does."""
-        before, ranks = self._whole, self._ranks
+        before = self._whole
         try:
-            with ranks.together():
-                self._whole = self._with_own_options(before)
-                self._whole.add_param_group(group, grads=grads)
+            with self._ranks.together():
+                self._whole = self._whole_with_own_options()
+                self._whole.add_group(group, grads)
                 self._agree_on_arrays()
         except Exception:
             self._whole = before
             raise
-        with ranks.together():
-            self._own.add_param_group(*self._divide([group]))
+        with self._ranks.together():
+            self._local.add_param_group(*self._divide([group]))
             self._connect()
 
-    def _with_own_options(self, whole: Optimizer) -> Optimizer:
-        """Edits and checkpoints reach only the optimizer that steps."""
-        engine_of(self._own).refresh()
-        own, engine = engine_of(self._own).params, engine_of(whole)
-        pairs = zip(own.groups, engine.params.groups, strict=True)
-        groups = [group.remaking() | {"params": arrays.arrays()} for group, arrays in pairs]
-        return type(whole)(groups, grads=engine.bound, **own.defaults | {"backend": whole.backend})
+    def _whole_with_own_options(self) -> Controller:
+        """Make the whole optimizer again, since edits and checkpoints reach only the one that steps."""
+        self._own.take_edits()
+        pairs = zip(self._own.groups, self._whole.groups, strict=True)
+        groups = [own.own_options() | {"params": whole.arrays()} for own, whole in pairs]
+        options = self._own.groups.defaults | {"backend": self.backend}
+        return self._class(groups, grads=self._whole.engine.bound, **options)._controller
+
+    replace = refused("replace", "its state is cut without regard to rows; make a new one, and load with strict=False")
+
+    def reset(self, key: Key | None = None, rows: Any = None) -> None:
+        """Return all state, or one parameter's, to its starting values. It takes no `rows`."""
+        with self._ranks.together(), self._backend.active():
+            if rows is not None:
+                raise ValueError("rows: expected None, since Sharded cuts its state without regard to rows")
+            self._ranks.agree([("the parameter to reset", key)])
+            self._take_pieces()
+            reset_state(self._own, key, None, self._ranks.add_up)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the whole average into every rank's weights, as `Optimizer.averaged` does. All ranks must enter it."""
+        with self._ranks.together(), self._backend.active():
+            self._take_pieces()
+        with ExitStack() as stack:
+            stack.callback(self._publish_pieces)  # once the pieces are restored
+            with self._ranks.together():
+                stack.enter_context(self._local.averaged())
+            self._publish_pieces()
+            yield
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
-        """As `Optimizer.full_precision`: the whole array, on every rank."""
-        backend, rule = engine_of(self._own).backend, engine_of(self._own).rule
-        with self._ranks.together(), backend.active():
-            for source, piece in self._copies:
-                piece[...] = source
-            own = self._own.full_precision(key, name)
+        """Return a copy of a parameter's master weights or state, whole on every rank."""
+        with self._ranks.together(), self._backend.active():
+            self._take_pieces()
+            own = self._local.full_precision(key, name)
             self._ranks.agree([("the array", (key, name))])
-            divided = self._divided[key] if name is None else self._divided[key].of_state(rule, name)
-            return (
-                copy_beside(own, checkpoint.joined(self._ranks, backend.download(own), divided, None))
-                if divided
-                else own
-            )
+            divided = self._divided[key] if name is None else self._divided[key].of_state(self._own.rule, name)
+            if not divided:
+                return own
+            return copy_beside(own, checkpoint.joined(self._ranks, self._backend.download(own), divided, None))
 
-    def state_dict(self) -> dict[str, Any]:
-        """A plain optimizer's `state_dict`, whole on every rank. `save` needs that much memory on one rank only."""
-        with self._ranks.together():
-            return self._joined(None)
+    def _between_steps(self) -> AbstractContextManager[object]:
+        return self._ranks.together()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Rank 0 writes the file that a plain optimizer would."""
-        with self._ranks.together():
-            saved = self._joined(0)
-            if self._ranks.own == 0:
-                file.write(path, saved)
+    def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
+        """It is a plain optimizer's. Only rank 0 gathers one for a file."""
+        saved = snapshot(self._own, copy=False)
+        checkpoint.join(saved, self._own.rule, self._divided, self._ranks, 0 if for_a_file else None)
+        return None if for_a_file and self._ranks.own else saved
 
-    def _joined(self, root: int | None) -> dict[str, Any]:
-        saved = snapshot(engine_of(self._own), copy=False)
-        checkpoint.join(saved, engine_of(self._own).rule, self._divided, self._ranks, root)
-        return saved
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, options: bool = True) -> None:
-        """Load the state of a plain optimizer, or of any number of ranks. Each rank passes all of it."""
-        with self._ranks.together():
-            self._restore(state_dict, "state_dict", options)
-
-    def load(self, path: str | os.PathLike[str], *, options: bool = True) -> None:
-        """As `load_state_dict`, from a file that every rank can read."""
-        with self._ranks.together(), file.opened(path) as saved:
-            self._restore(saved, os.fspath(path), options)
-
-    def _restore(self, saved: Mapping[str, Any], source: str, options: bool) -> None:
-        with errors_naming(source):
-            own = checkpoint.own_pieces(saved, engine_of(self._own).rule, self._divided, self._ranks.own)
-
-        def agree() -> None:
-            steps = [(f"step of parameter {key!r}", own["state"][key]["step"]) for key in self._divided]
-            self._ranks.agree([("the checkpoint's calls", own["calls"]), *steps])
-
-        restore(engine_of(self._own), own, source, options, agree)
+    def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
+        """Each rank reads the checkpoint of a plain optimizer, or of any number of ranks, and takes its pieces."""
+        cut = partial(checkpoint.own_pieces, rule=self._own.rule, params=self._divided, rank=self._ranks.own)
+        checked = Restoring(self._own, saved, source, options, strict, self._weights, cut)
+        steps = zip(self._divided, checked.state.counts[:, STEPS].tolist(), strict=True)
+        facts = [(f"step of parameter {key!r}", step) for key, step in steps]
+        self._ranks.agree([("the checkpoint's calls", checked.state.calls), *facts])
+        with self._backend.active():
+            self._take_pieces()
+        return checked.write()
 
     def config(self) -> dict[str, Any]:
-        """As `Optimizer.config`."""
-        return self._own.config()
+        """The options as plain JSON, as `Optimizer.config` gives them. It needs no other rank."""
+        return self._local.config()
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
         """The groups, which every rank must edit alike. Their `"params"` are this rank's pieces."""
-        return self._own.param_groups
+        return self._local.param_groups
 
     @property
     def state(self) -> Mapping[Key, ParamState]:
         """This rank's pieces of the state, which are 1-d and may be empty."""
-        return self._own.state
-
-    @property
-    def lr(self) -> Rate:
-        return self._own.lr
-
-    @lr.setter
-    def lr(self, lr: Rate | Schedule) -> None:
-        with self._ranks.together():
-            self._own.lr = lr
+        return self._local.state
 
     @property
     def grad_norm(self) -> Array | None:
         """The norm of the averaged gradients, on every rank."""
-        return self._own.grad_norm
+        return self._local.grad_norm
 
     @property
     def skipped(self) -> Array | None:
-        return self._own.skipped
+        """Whether the last step was skipped, on every rank."""
+        return self._local.skipped
 
     @property
     def backend(self) -> str:
-        return self._own.backend
+        """`"cuda"`, `"native"` or `"numpy"`."""
+        return self._local.backend
 
-    def _option_names(self) -> tuple[str, ...]:
-        return engine_of(self._own).rule.attribute_names if "_exchange" in vars(self) else ()
+    def _option_names(self) -> Sequence[str]:
+        return self._own.rule.attribute_names if "_exchange" in vars(self) else ()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name) if name in self._option_names() else ordinary_attribute(super(), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option, strict=True):
-            super().__setattr__(name, value)
+    def _option(self, name: str) -> Any:
+        return getattr(self._local, name)
 
     def _set_option(self, name: str, value: Any) -> None:
         with self._ranks.together():
-            setattr(self._own, name, value)
+            setattr(self._local, name, value)
 
     def __repr__(self) -> str:
-        return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._own!r}>"
+        return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._local!r}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Sharded cannot be copied or pickled by one rank; use state_dict or save")
+
+    __copy__ = __reduce__
 
 
 def _kind(group: Group, weights: Array) -> object:
@@ -307,26 +307,21 @@ def _kind(group: Group, weights: Array) -> object:
     return weights.dtype, settings.switches.states, settings.options.rounding, settings.options.state_dtype
 
 
-def _options(optimizer: Optimizer) -> list[tuple[str, Any]]:
-    """The values that the next step uses. One on a GPU is not read."""
+def _options(controller: Controller) -> list[tuple[str, Any]]:
+    """The values that the next step uses, for the ranks to compare. One on a GPU is not read."""
 
     def plain(number: Any) -> object:
         return "a GPU array" if is_array(number) and not isinstance(number, np.ndarray) else float(np.ravel(number)[0])
 
-    params = engine_of(optimizer).params
-    facts = [
-        ("skip_nonfinite", params.common.switches.skip_nonfinite),
-        ("grad_scale", plain(engine_of(optimizer).state.grad_scale)),
-    ]
+    params = controller.groups.params
+    facts = [("skip_nonfinite", controller.skip_nonfinite), ("grad_scale", plain(params.grad_scale))]
     for number, group in enumerate(params.groups):
         options = {**vars(group.options), "lr": plain(group.options.lr)}
-        if group.own.arrays:
-            raise ValueError(
-                f"{LABELS[next(iter(group.own.arrays))[0]]}: expected numbers, since Sharded cannot divide an array"
-            )
-        if "lr_mult" in group.watched:
-            options["lr_mult"] = [group.own.factors.get(key, 1.0) for key in group.keys]
-        if group.own.limits:
-            options["bounds"] = [group.own.limits.get(key) for key in group.keys]
+        for operand, _ in group.by_key.arrays:
+            raise ValueError(f"{LABELS[operand]}: expected numbers, since Sharded cannot divide an array")
+        if "lr_mult" in group.varying:
+            options["lr_mult"] = [group.by_key.factors.get(key, 1.0) for key in group.keys]
+        if group.by_key.limits:
+            options["bounds"] = [group.by_key.limits.get(key) for key in group.keys]
         facts += [(f"{name} of param_groups[{number}]", value) for name, value in options.items()]
     return facts

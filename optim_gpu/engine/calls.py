@@ -34,7 +34,7 @@ from .arguments import (
     flatten,
     without,
 )
-from .by_key import LABELS, PARTS, for_all, has_arrays, parts_of, resolved
+from .per_parameter import LABELS, ByKey, PerParameter, varying
 from .starting import is_first, start_state
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
@@ -60,22 +60,14 @@ class _Checked(NamedTuple):
     noisy: list[int]  #: the parameters that are rounded stochastically
 
 
-def settled(rule: Rule, options: dict[str, Any], spread: Mapping[str, Any]) -> Settings:
-    """`spread` is `spread_in(options)`."""
+def settled(rule: Rule, options: dict[str, Any]) -> tuple[Settings, list[PerParameter]]:
+    """Check a call's options. Also return those that have arrays. A function has no keys, so a dict is refused."""
     if "skip_nonfinite" in options:
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
-    return settle(rule, {"rounding": "stochastic"} | options | {name: for_all(name, x) for name, x in spread.items()})
-
-
-def spread_in(options: Mapping[str, Any]) -> dict[str, Any]:
-    """`lr_mult` and `bounds`, if they have arrays. A function has no keys, so a dict is left to be refused."""
-    given = {name: options[name] for name in PARTS if name in options and type(options[name]) is not float}
-    plain = {
-        x: value for x, value in given.items() if not any(isinstance(part, Mapping) for part in parts_of(x, value))
-    }
-    return {name: value for name, value in plain.items() if has_arrays(name, value)}
+    spread = [each for each in varying(options) if not each.dicts]
+    return settle(rule, {"rounding": "stochastic"} | options | {each.name: each.common for each in spread}), spread
 
 
 def step_values(settings: Settings, lr: Rate, scale: Any, step: Step, device: int, noisy: bool) -> StepValues:
@@ -104,7 +96,7 @@ def check_and_step(
     lr: Rate,
     scale: Any,
     backend: str | None,
-    spread: Mapping[str, Any],
+    spread: Sequence[PerParameter],
 ) -> Repeatable | None:
     """`operands` is the gradient, the weights, `update_out`, each state and the average."""
     if step is None and settings.needs_step:
@@ -112,7 +104,7 @@ def check_and_step(
     arguments = arguments_of(settings.rule, settings.switches, scale is not None, backend, *map(type, operands))
     flat: Sequence[Array] = without(operands, arguments.unused)
     if flat[PARAM] is None:
-        check_weightless(settings, spread)
+        check_weightless(settings, [each.name for each in spread])
     count = len(flat[GRAD]) if arguments.listed else 1
     label, zero_grad = arguments.label(count), arguments.switches.zero_grad
     flat = flatten(flat, arguments) if arguments.listed else flat
@@ -152,16 +144,21 @@ def check_and_step(
 
 
 def _spread_arrays(
-    options: Mapping[str, Any], settings: Settings, arrays: Descriptors, count: int, written: list[bool], label: Label
+    options: Sequence[PerParameter],
+    settings: Settings,
+    arrays: Descriptors,
+    count: int,
+    written: list[bool],
+    label: Label,
 ) -> dict[tuple[str, int], Array]:
     """By operand and position. As for `lr`, the values of a GPU's arrays are not read, which would wait for it."""
     if not options:
         return {}
-    if "lr_mult" in options:
+    if any(each.name == "lr_mult" for each in options):
         check_rates_by_element(settings.rule)
     params: Any = {at: arrays.layouts[count + at] for at in range(count) if arrays.layouts[at]}
     on_host = all(layout[3] == HOST for layout in params.values())
-    found: Any = resolved(options, params, settings.switches.modulus, None, read=on_host).arrays
+    found: Any = ByKey.of(options, params, settings.switches.modulus, read=on_host).arrays
     distinct = {id(given): (LABELS[row], array) for (row, _), (given, array) in found.items()}.values()
     names, read = [name for name, _ in distinct], describe([array for _, array in distinct], str, lambda _: False)
     every, size = arrays.followed_by(read), len(arrays.layouts)

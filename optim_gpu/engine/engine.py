@@ -1,339 +1,199 @@
-"""Steps an optimizer's parameters. Each kind of change since the last step costs only its own repair."""
+"""Checks the gradients of a step, and finds its program. Each kind of change since the last costs only its repair."""
 
 from __future__ import annotations
 
 import operator
-import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-from ..arrays.changes import Tracker, tracker_for
-from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Layout, packed
-from ..backends.base import Bookkeeping, Program
-from ..errors import AveragedError, CaptureError
+from ..arrays.descriptors import HOST, Array, Descriptors, Layout, packed
+from ..backends.base import Program
+from ..errors import CaptureError
 from ..options.checks import check_rate, check_scale
-from ..options.table import Schedule, Switches
 from ..plan import sparse
 from ..plan.checks import check_spread
-from ..plan.operands import operands_of, with_options
+from ..plan.operands import with_options
 from ..plan.overlap import Occupied
+from ..plan.passes import SumKind
 from ..plan.planner import RowsLayout, make_plan
-from ..scaler import LossScaler
 from ..signals import Uninterrupted
-from .by_key import LABELS
+from .cache import PlanCache, Programs, absent, dense_spans
+from .entry import Entry
 from .gradients import Gradients
-from .parameters import Grads, Parameters
-from .programs import Programs, dense_spans
+from .parameters import Group, Parameters
+from .per_parameter import LABELS
+from .stages import RecordedStep, Step
 from .state import StateStore
-from .storage import kept_layouts, needed_names
-from .targets import Targets
-from .updates import Updates
 
-_AS_IT_IS = nullcontext()
+_ALREADY_WHOLE = nullcontext()
 
 
 class Engine:
-    """Runs an optimizer's steps. Derived tables are made at first use, so adding a group costs only that group."""
+    """Steps checked groups of parameters on one device. Call its methods within `backend.active()`."""
 
-    _bound: Descriptors  #: the bound gradients, as `_ready` or `_captured` steps them
-
-    def __init__(self, params: Parameters, state: StateStore, bound: Sequence[Array] | None) -> None:
-        self.state, self.bound = state, None if bound is None else list(bound)
-        self.rule, self.backend = state.rule, state.backend
-        #: What a graph replays. No other gradients may pass through its tables.
-        self._captured: Program | None = None
-        self.averaging = False  #: whether the weights hold their average
-        state.engine = weakref.ref(self)
+    def __init__(self, params: Parameters, state: StateStore, bound: Sequence[Array] | None = None) -> None:
+        self.state, self.rule, self.backend = state, state.rule, state.backend
+        self.bound = None if bound is None else list(bound)  #: the gradients of a step that is given none
+        #: The program that a CUDA graph replays, and its gradients. No others may pass through its tables.
+        self.captured: tuple[Program, Descriptors] | None = None
+        #: Whether its steps pause at their sums, so that those of other engines or ranks can be added.
+        self.combined = False
+        #: Adds the sums of a parameter's other shards to those of this one, in place and in stream order.
+        self.join_shards: Callable[[SumKind, Array], None] | None = None
+        #: The context in which each stage of a `Step` runs, when it takes turns with other engines.
+        self.active: Callable[[], AbstractContextManager[object]] = partial(self.backend.active, True)
         self.restart(params)
-        with self.backend.active():
-            grads = _absent(len(params.keys)) if bound is None else self._grads.describe(bound, self.written)
-        self._check(grads, self.written)
+        self._check_all(self._described(bound), self.cache.zeroed)
         self._note_sound()
 
-    def restart(self, params: Parameters) -> None:
-        """Go on with these options for the same arrays, and with whatever state there is now."""
-        self.params, self.state.positions = params, params.positions
-        self.updates, self._grads = Updates(params, self.state), Gradients(params)
-        self._forget_plan()
+    def restart(self, params: Parameters | None = None) -> None:
+        """Drop all that was derived from the parameters and the state, after those have changed."""
+        self.params: Parameters = params or self.params
+        entries, memory = self.state.entries, self.state.memory
+        entries += [Entry(memory, weights, {}) for weights in self.params.arrays.owners[len(entries) :]]
+        self.cache, self._grads = PlanCache(self.params, self.state), Gradients(self.params)
 
-    def _forget_plan(self) -> None:
-        self._programs: Programs | None = None
-        #: The program, while its tables hold the bound gradients and those need no further care.
-        self._ready: Program | None = None
-        for name in ("written", "measured", "_exclusive", "_tracker"):
-            vars(self).pop(name, None)
-        self._forget_targets()
+    def put_group(self, number: int, group: Group) -> None:
+        """Go on with other options for a group."""
+        earlier = self.params.groups[number]
+        self.params.put_group(number, group)
+        if group.switches != earlier.switches or group.by_key.identities() != earlier.by_key.identities():
+            self.restart()
+        self.state.follow_first_values(number, group, earlier.options)
 
-    def _forget_targets(self) -> None:
-        #: For `zero`, with the positions that have had `Rows`, whose values it plans as a dense gradient.
-        self._zeroing: tuple[Tracker, Programs, set[int]] | None = None
-        self._occupied: Occupied | None = None  #: by the targets and the bound gradients
-        vars(self).pop("_targets", None)
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """A context that holds back Ctrl-C during a step. A native step needs none if it is one call."""
+        is_one_call = self.backend.name == "native" and not (self.rule.transform or self.combined)
+        return _ALREADY_WHOLE if is_one_call else Uninterrupted()
 
-    @cached_property
-    def written(self) -> list[bool]:
-        """For each gradient, whether the step zeroes it."""
-        return [group.switches.zero_grad for group in self.params.groups for _ in group.keys]
+    def check(self, given: Sequence[Array] | Descriptors | None) -> Step:
+        """Check a gradient or None for each parameter, or else the bound ones. Return the step that they call for.
 
-    @cached_property
-    def measured(self) -> bool:
-        return any(group.switches.measured for group in self.params.groups if group.keys)
+        It makes missing state, and writes no weight, state or count.
+        """
+        if not self.params.keys:
+            return Step(self, None, absent(0))
+        on_host = self.backend.device == HOST
+        if on_host:
+            self.recheck_host_arrays()
+        cache = self.cache
+        if given is None and (ready := self.captured or cache.ready):
+            return Step(self, *ready)
+        arrays, cache.ready = given or self.bound or [], None
+        original = arrays if isinstance(arrays, Descriptors) else self._grads.track(cache.tracker, arrays, cache.zeroed)
+        program, grads = self._fit(original)
+        step = Step(self, program if any(grads.layouts) else None, grads, original)
+        if self.bound and not on_host and not self.captured and all(map(operator.is_, arrays, self.bound)):
+            step.repeatable = all(rows.unique for rows in original.selections.values())
+        return step
 
-    @cached_property
-    def _exclusive(self) -> list[bool] | None:
-        return self.written if any(self.written) else None
-
-    @cached_property
-    def _tracker(self) -> Tracker:
-        return tracker_for(len(self.params.keys), self.backend.device)
-
-    @cached_property
-    def _targets(self) -> Targets:
-        return Targets(self.params, self.state)
-
-    @property
-    def grad_scale(self) -> float | Array | LossScaler | Schedule | None:
-        """The scale, schedule or scaler, as a constructor takes it."""
-        store = self.state
-        return (
-            (store.scaler or store.scale_schedule or store.grad_scale) if self.params.common.switches.scaled else None
-        )
-
-    @property
-    def skip_nonfinite(self) -> bool:
-        return self.params.common.switches.skip_nonfinite
-
-    def in_order(self, grads: Grads | None) -> Sequence[Array] | None:
-        """A caller's gradients as `step` takes them."""
-        if grads is None and self.bound is None:
-            raise TypeError("grads: expected gradients, since the optimizer was made without grads=; found None")
-        return None if grads is None else self.params.in_order(grads)
-
-    def refresh(self, scheduled: bool = False) -> None:
-        """Take up the edits to `param_groups`, and the schedules' values."""
-        if self.params.edits:
-            self.updates.take_edits(self._forget_plan)
-        if scheduled and self.updates.has_schedules:
-            self.updates.follow_schedules(self._forget_plan)
-
-    def add(self, group: Mapping[str, Any], grads: Grads | None) -> None:
-        """Add a group with its bound gradients, if the engine has any. A refusal changes nothing."""
-        self.refresh()
-        params, first = self.params, len(self.params.keys)
-        with self.backend.active():
-            occupied, self._occupied = self._occupied or self._find_occupied(), None
-            with params.adding([group]):
-                added, weights = params.groups[-1], params.arrays.after(first)
-                given = [None] * len(added.keys) if self.bound is None else params.in_order(grads, first)
-                written = [added.switches.zero_grad] * len(given)
-                described = self._grads.describe(given, written, first)
-                self._grads.check(described, range(len(given)), written, first)
-                if not occupied.claims(described.followed_by(weights).followed_by(described.indices())):
-                    every = [*(self.bound or [None] * first), *given]
-                    zeroed = [each.switches.zero_grad for each in params.groups for _ in each.keys]
-                    Targets(params, self.state).check_exactly(
-                        self._grads.describe(every, zeroed), zeroed, self._grads.label
-                    )
-        if self.bound is not None:
-            self.bound += given
-        self.restart(params)
-        self._occupied = occupied
-
-    def prepare_to_change(self, call: str) -> None:
-        """Before weights or state are written outside a step."""
-        if self.averaging:
-            raise AveragedError.of(call)
-        self.refresh()
-        if self.backend.device == HOST and self.params.keys:
-            self._recheck_host_arrays()
-
-    def check_replacement(self, at: int, bound: Sequence[Array] | None) -> None:
-        """For a parameter that `params` has anew, and these bound gradients."""
-        grads = _absent(len(self.params.keys)) if bound is None else self._grads.describe(bound, self.written)
-        try:
-            self._grads.check(grads, [at], self.written)
-        except ValueError as error:
-            raise ValueError(f"{error}. A new parameter's bound gradient is given with grad=") from None
-        targets, exclusive = Targets(self.params, self.state), self._exclusive
-        targets.check_apart(grads, dense_spans(grads.layouts, grads.selections), exclusive, self._grads.label)
-
-    def state_layouts(self, at: int) -> dict[str, Layout]:
-        """The state that a parameter's next step would use."""
-        self.refresh()
-        settings = self.params.group_at(at).settings
-        needed = needed_names(self.rule, settings.switches.states)
-        return {name: x for name, x in kept_layouts(settings, self.params.arrays.layouts[at]).items() if name in needed}
-
-    def make_state(self, at: int) -> None:
-        self.prepare_to_change("state")
-        self._forget_plan()
-        self.state.make(self.params.arrays, {at: self.params.group_at(at).settings})
-        self._make_global_state()
-
-    def _make_global_state(self) -> None:
-        if self.state.global_state is None:
-            self.state.start_global_state(self.params.groups[0].options)
-
-    def _find_occupied(self) -> Occupied:
-        bound = self._grads.describe(self.bound or [], self.written)
-        return Occupied(bound.followed_by(self._targets.arrays).followed_by(bound.indices()))
-
-    def rebind(self, weights: Mapping[int, tuple[Array, int]]) -> None:
-        """Some weights are other arrays of the same layouts, at these addresses. The next step checks their overlap."""
-        arrays: Any = self.params.arrays
-        for at, (array, address) in weights.items():
-            arrays.owners[at], arrays.addresses[at] = array, address
-        self._targets.rebind(arrays)
-        self._zeroing = self._occupied = self._ready = None
-        if self._programs:
-            self._programs.rebind(arrays)
-
-    def step(self, given: Sequence[Array] | Descriptors | None) -> None:
-        """Step with a gradient or None for each parameter, or else with the bound ones."""
-        # A native step is one call, which no signal can cut. A schedule's position is counted after it.
-        is_one_call = self.backend.name == "native" and not (
-            self.rule.transform or self.state.combine or self.updates.has_schedules
-        )
-        with self.state.lock, _AS_IT_IS if is_one_call else Uninterrupted():
-            if self.averaging:
-                raise AveragedError.of("step")
-            try:
-                self._step(given)
-            except KeyboardInterrupt:
-                self.state.calls += 1  # It most likely came as a native step returned.
-                self.restart(self.params)  # Otherwise it may have come between an edit and its repair.
-                raise
-            self.state.calls += 1
-
-    def _step(self, given: Sequence[Array] | Descriptors | None) -> None:
-        backend = self.backend
-        if given is None and backend.capturing():
-            self._capture()
-        with backend.active(capturable=given is None):
-            self.refresh(scheduled=True)
-            if not self.params.keys:
-                return None
-            if backend.device == HOST:
-                self._recheck_host_arrays()
-            if given is None and (program := self._captured or self._ready):
-                return self._run(program, self._bound)
-            arrays, self._ready = given or self.bound or [], None
-            original = (
-                arrays if isinstance(arrays, Descriptors) else self._grads.track(self._tracker, arrays, self.written)
-            )
-            program, grads = self._fit(original)
-            if not any(grads.layouts):  # No pass runs, and the loss scale learns nothing.
-                return self.state.clear_outcome() if self.measured else None
-            self._run(program, grads)
-            if original.selections:
-                sparse.zero_originals(original, self.written)
-            bound = backend.device != HOST and self.bound and all(map(operator.is_, arrays, self.bound))
-            if bound and not self._captured and all(rows.unique for rows in original.selections.values()):
-                self._ready, self._bound = program, grads
-
-    def _run(self, program: Program, grads: Descriptors) -> None:
-        state, values = self.state, self.updates.values
-        if state.before_writing:
-            state.before_writing(grads, self._exclusive)
-        if not (state.fresh_rows or grads.selections) or self.backend.capturing():
-            return program.run(grads, values)
-        # Up to the first step that can move the weights, their copies are taken anew. A dense step does so itself.
-        weights, sparse = self.params.arrays.owners, [at for at in grads.selections if self._may_move(at)]
-        for at in state.unmoved(sparse):
-            state.take_copies(at, weights[at])
-        fresh = [at for at in state.fresh_rows if grads.layouts[at] and self._may_move(at)]
-        for at in fresh:
-            state.take_copies(at, weights[at], state.fresh_rows[at])
-        program.run(grads, values)
-        state.unmoved(sparse)  # so that the next step need not wait
-        if fresh and not self._was_skipped():
-            for at in [at for at in fresh if self.params.group_at(at).options.lr != 0 or not self.rule.lr]:
-                state.fresh_rows.pop(at).fill(False)  # in place, since the torch classes keep the mask too
-
-    def _may_move(self, at: int) -> bool:
-        """False if the host knows that the parameter's learning rate is 0."""
-        group = self.params.group_at(at)
-        factors = group.options.lr, group.options.lr_mult, group.own.factors.get(self.params.keys[at])
-        return not (self.rule.lr and any(type(each) is float and each == 0 for each in factors))
-
-    def _was_skipped(self) -> bool:
-        """About the last step. It synchronizes if that could be."""
-        state = self.state
-        return bool(self.skip_nonfinite and state.outcome[1]) or bool(state.found_inf is not None and state.found_inf)
-
-    def settle_copies(self) -> None:
-        """Bring the copies of fresh rows up to date, before state is read as a whole."""
-        for at, rows in self.state.fresh_rows.items():
-            self.state.take_copies(at, self.params.arrays.owners[at], rows)
-
-    def _capture(self) -> None:
-        if self._captured:
-            return
+    def capture(self) -> None:
+        """Set the last step's program aside for a CUDA graph that captures a step with the bound gradients."""
         self._check_capturable()
-        if self.updates.has_schedules:
-            raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
-        if self.params.edits or self._ready is None:
-            raise CaptureError(
-                "a step can be captured in a CUDA graph only straight after an ordinary one, with the same "
-                "options and bound gradients. Rows among them need unique=True"
-            )
-        self._captured, self._ready, self._programs = self._ready, None, None
-        self.params.edits.locked = True
+        if self.cache.ready is None:
+            raise CaptureError.needing_a_bound_step()
+        self.captured = self.cache.ready
+        self.restart()
         self.state.fresh_rows.clear()  # Replays move them unseen.
 
-    def record(self, given: Descriptors) -> object:
-        """Capture a step with these gradients and the current values in a CUDA graph. Return what the graph reads."""
+    def check_for_recording(self, given: Descriptors) -> Step:
+        """Return a step for a CUDA graph that carries these gradients' addresses and the current values itself."""
         self._check_capturable()
         if not all(rows.unique for rows in given.selections.values()):
             raise CaptureError("a step with an uncoalesced sparse gradient cannot be captured in a CUDA graph")
-        with self.state.lock, self.backend.active(capturable=True):
-            self.refresh()
-            program, grads = self._fit(given)
-            self.backend.record(program, grads, self.updates.values)
-        return program
+        return RecordedStep(self, *self._fit(given))
 
     def zero(self, given: Sequence[Array] | None) -> None:
-        """Zero gradients, as a step that has no other operand."""
-        if not (count := len(self.params.keys)):
+        """Zero gradients, or else the bound ones, as a step that has no other operand."""
+        if not self.params.keys:
             return
-        with self.state.lock, self.backend.active():
-            if self._zeroing is None:
-                nothing = _absent(count * operands_of(self.rule).average)
-                plan = make_plan(self.rule, [None] * count, nothing.layouts, [Switches(zero_grad=True)])
-                programs = Programs(self.backend, plan, nothing, Bookkeeping())
-                self._zeroing = tracker_for(count, self.backend.device), programs, set()
-            (tracker, programs, had_rows), written = self._zeroing, [True] * count
-            grads = self._grads.track(tracker, given or self.bound or [], written)
-            had_rows.update(grads.selections)
-            self._grads.check(grads, had_rows, written)
-            self._repair(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
-            programs.current.program.run(grads._replace(selections={}), self.updates.values)
+        (tracker, programs, had_rows), written = self.cache.zeroing, [True] * len(self.params.keys)
+        grads = self._grads.track(tracker, given or self.bound or [], written)
+        had_rows.update(grads.selections)
+        self._grads.check(grads, had_rows, written)
+        self._repair(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
+        programs.current.program.run(grads._replace(selections={}), self.params.values)
 
-    def checked(self, given: Sequence[Array] | None, written: list[bool]) -> Descriptors:
-        """Describe and check gradients, or else the bound ones, as a step would."""
-        if self.backend.device == HOST:
-            self._recheck_host_arrays()
+    def checked_gradients(self, given: Sequence[Array] | None, written: list[bool]) -> Descriptors:
+        """Describe and check gradients, or else the bound ones, as a step would, but make no state."""
+        self.recheck_host_arrays()
         grads = self._grads.describe(given or self.bound or [], written)
-        self._check(grads, written)
+        self._check_all(grads, written)
         return grads
+
+    def occupied(self) -> Occupied:
+        """Hand out the record of the memory in use, for `take_added`."""
+        occupied, self.cache.occupied = self.cache.occupied, None
+        if occupied:
+            return occupied
+        bound = self._grads.describe(self.bound or [], self.cache.zeroed)
+        return Occupied(bound.followed_by(self.cache.targets.arrays).followed_by(bound.indices()))
+
+    def take_added(self, grads: Sequence[Array] | None, occupied: Occupied) -> None:
+        """Check the group that `params` has gained, with its bound gradients, against what was `occupied` before."""
+        params, added = self.params, self.params.groups[-1]
+        first, given = added.positions.start, [None] * len(added.keys) if grads is None else grads
+        written = [added.switches.zero_grad] * len(given)
+        described = self._grads.describe(given, written, first)
+        self._grads.check(described, range(len(given)), written, first)
+        if not occupied.claims(described.followed_by(params.arrays.after(first)).followed_by(described.indices())):
+            whole = PlanCache(params, self.state)
+            every = self._grads.describe([*(self.bound or [None] * first), *given], whole.zeroed)
+            whole.targets.check_exactly(every, whole.zeroed, self._grads.label)
+        if self.bound is not None:
+            self.bound += given
+        self.restart()
+        self.cache.occupied = occupied
+
+    def check_replaced(self, at: int, bound: Sequence[Array] | None) -> None:
+        """Check that a replaced parameter fits its bound gradient, and overlaps no other array."""
+        grads, whole = self._described(bound), PlanCache(self.params, self.state)
+        try:
+            self._grads.check(grads, [at], whole.zeroed)
+        except ValueError as error:
+            raise ValueError(f"{error}. A new parameter's bound gradient is given with grad=") from None
+        spans = dense_spans(grads.layouts, grads.selections)
+        whole.targets.check_apart(grads, spans, whole.zeroed_if_any, self._grads.label)
+
+    def rebind(self, weights: Mapping[int, tuple[Array, int]]) -> None:
+        """Go on with other arrays of the same layouts, at these addresses. The next step checks their overlap."""
+        for at, (array, address) in weights.items():
+            self.params.put_array(at, array, self.params.arrays.layouts[at], address)
+        self.cache.targets.rebind(self.params.arrays)
+        if self.cache.programs:
+            self.cache.programs.rebind(self.params.arrays)
+
+    def recheck_host_arrays(self) -> None:
+        """Notice a NumPy array that was moved or reshaped in place, and a bad number in a rate or a scale."""
+        if self.backend.device != HOST or not self.params.keys:
+            return
+        if self.state.memory.exposed and self.cache.targets.have_moved(self.backend.by_address):
+            self.params.describe_anew()
+            self.restart()
+        values = self.params.values
+        if values.arrays or type(values.grad_scale) is not float:
+            for lr in values.arrays.values():
+                check_rate(lr, HOST, self.rule.check_lr)
+            check_scale(values.grad_scale, HOST)
+            values.read_host_arrays()
 
     def _fit(self, original: Descriptors) -> tuple[Program, Descriptors]:
         """Check as much of the gradients as has changed. Return a program for them, and what it is to step."""
-        grads, programs = original, self._programs
+        grads, programs, zeroed = original, self.cache.programs, self.cache.zeroed
         layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
         planned = programs.current.plan.grads if programs else [None] * len(layouts)
         if original.selections:
-            sparse.check_rows(self.rule, original, self.params.arrays.layouts, self.written, self._grads.label)
+            sparse.check_rows(self.rule, original, self.params.arrays.layouts, zeroed, self._grads.label)
             grads = sparse.distinct(original, self.params.arrays.layouts, self.backend.coalesce, self._grads.label)
             layouts = sparse.planned_layouts(grads, planned)
         misfits = programs.misfits(layouts) if programs else []
         if programs and all(map(planned.__getitem__, misfits)):
-            self._repair(programs, original, layouts, misfits, self.written, self._exclusive)
+            self._repair(programs, original, layouts, misfits, zeroed, self.cache.zeroed_if_any)
         else:  # There are other switches, or a parameter's first gradient calls for its state.
             self._refuse_in_capture()
-            self._check(original, self.written)
+            self._check_all(original, zeroed)
             programs = self._replan([new or old for new, old in zip(layouts, planned, strict=True)])
             programs.cleared = None if original.selections else packed(original.addresses)
         return programs.current.program, grads
@@ -355,34 +215,41 @@ class Engine:
                 programs.move({at: layouts[at] for at in misfits})
         addresses = None if grads.selections else packed(grads.addresses)
         if addresses is None or addresses != programs.cleared:
-            self._targets.check_apart(grads, programs.current.spans, exclusive, self._grads.label)
+            self.cache.targets.check_apart(grads, programs.current.spans, exclusive, self._grads.label)
             programs.cleared = addresses
 
     def _replan(self, layouts: list[Layout | RowsLayout | None]) -> Programs:
-        params, store, self._programs = self.params, self.state, None
-        groups, switches = params.group_of, [group.switches for group in params.groups]
-        stepped = {at: params.group_at(at).settings for at, grad in enumerate(layouts) if grad}
-        spread = params.spread()
-        for (row, at), array in spread.items():  # Either may have been replaced or resized since it was given.
-            check_spread(array, params.arrays.layouts[at], f"{LABELS[row]} of parameter {params.keys[at]!r}")
-        try:
-            state = store.provide(params.arrays, stepped)
-        finally:
-            self._forget_targets()
-        self._make_global_state()
-        targets = params.arrays.followed_by(_absent(len(layouts))).followed_by(state)
-        if spread:
-            targets = with_options(self.rule, targets, len(layouts), spread)
-        members = groups, params.keys, store.first_indices
-        plan = make_plan(self.rule, layouts, targets.layouts, switches, *members, combined=store.combine is not None)
-        programs = Programs(self.backend, plan, targets, store.bookkeeping(self.measured, self.skip_nonfinite))
+        """Make the state that gradients of these layouts call for, and plan and load their step."""
+        params, state, tracker = self.params, self.state, self.cache.tracker
+        option_arrays = params.option_arrays()
+        for (operand, at), array in option_arrays.items():  # Either may have been replaced or resized since.
+            check_spread(array, params.arrays.layouts[at], f"{LABELS[operand]} of {params.label(at)}")
+        self.restart()
+        self.cache.tracker = tracker  # It has just seen these gradients.
+        used = state.provide(params, (at for at, grad in enumerate(layouts) if grad))
+        targets = params.arrays.followed_by(absent(len(layouts))).followed_by(used)
+        if option_arrays:
+            targets = with_options(self.rule, targets, len(layouts), option_arrays)
+        switches = [group.switches for group in params.groups]
+        members = params.group_of, params.keys, state.first_indices
+        plan = make_plan(self.rule, layouts, targets.layouts, switches, *members, combined=self.combined)
+        bookkeeping = state.bookkeeping(self.cache.measured, switches[0].skip_nonfinite, self.combined)
+        programs = Programs(self.backend, plan, targets, bookkeeping)
         self._note_sound()
-        self._programs = programs
+        self.cache.programs = programs
         return programs
 
+    def _described(self, bound: Sequence[Array] | None) -> Descriptors:
+        return absent(len(self.params.keys)) if bound is None else self._grads.describe(bound, self.cache.zeroed)
+
+    def _check_all(self, grads: Descriptors, written: list[bool]) -> None:
+        self._grads.check(grads, range(len(written)), written)
+        spans = dense_spans(grads.layouts, grads.selections)
+        self.cache.targets.check_apart(grads, spans, written if any(written) else None, self._grads.label)
+
     def _note_sound(self) -> None:
-        if self.backend.device == HOST and self.state.exposed:
-            self._targets.note_sound()
+        if self.backend.device == HOST and self.state.memory.exposed:
+            self.cache.targets.note_sound()
 
     def _check_capturable(self) -> None:
         if self.rule.transform:
@@ -391,25 +258,3 @@ class Engine:
     def _refuse_in_capture(self) -> None:
         if self.backend.capturing():
             raise CaptureError.needing_a_warm_up()
-
-    def _check(self, grads: Descriptors, written: list[bool]) -> None:
-        self._grads.check(grads, range(len(written)), written)
-        self._targets.check_apart(
-            grads, dense_spans(grads.layouts, grads.selections), written if any(written) else None, self._grads.label
-        )
-
-    def _recheck_host_arrays(self) -> None:
-        """The caller may have written a bad number into a rate or a scale, or edited an array's layout."""
-        if self.state.exposed and self._targets.have_moved(self.backend.by_address):
-            self.params.describe_anew()
-            self.restart(self.params)
-        values = self.updates.values
-        if values.arrays or type(values.grad_scale) is not float:
-            for lr in values.arrays.values():
-                check_rate(lr, HOST, self.rule.check_lr)
-            check_scale(values.grad_scale, HOST)
-            values.read_host_arrays()
-
-
-def _absent(count: int) -> Descriptors:
-    return Descriptors([None] * count, [None] * count, [ABSENT] * count)

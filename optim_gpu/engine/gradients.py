@@ -27,7 +27,7 @@ class Gradients:
         return describe(grads, label, written.__getitem__, beside, len(grads))
 
     def track(self, tracker: Tracker, grads: Sequence[Array], written: Sequence[bool]) -> Descriptors:
-        """As `describe`, but quick for gradients that have the layouts of the last ones."""
+        """Describe gradients, quickly where they have the layouts of the last ones."""
 
         def closely(arrays: list[Array], positions: list[int]) -> Descriptors:
             label, beside = lambda n: self.label(positions[n]), self._params.arrays.owners[:1]
@@ -39,7 +39,7 @@ class Gradients:
         """Check those at some positions, and all `Rows` and `Masked`."""
         params, label = self._params, partial(self.label, first=first)
         leads, device = params.arrays.layouts[first:] if first else params.arrays.layouts, params.device
-        sparse.check_rows(params.common.rule, grads, leads, written, label)
+        sparse.check_rows(params.rule, grads, leads, written, label)
         for at in positions:
             if not ((layout := grads.layouts[at]) and (lead := leads[at])):
                 continue

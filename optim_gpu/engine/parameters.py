@@ -1,263 +1,246 @@
-"""An optimizer's parameters: their keys, descriptors and groups."""
+"""The parameters that an engine steps, their groups' checked options, and the table of numbers that kernels read."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
-from typing import Any, TypeAlias
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
 
-from ..arrays.descriptors import HOST, Array, Descriptors, Layout, Masked, Rows, describe, is_array
+from ..arrays.descriptors import HOST, Array, Descriptors, describe
 from ..errors import shown
+from ..options.checks import Rate
 from ..options.naming import key_hint
-from ..options.table import SAME_IN_ALL_GROUPS, Key
-from ..plan.checks import check_array, check_param
-from ..plan.settings import Settings, with_clip_norm
-from .by_key import PARTS, narrowed, with_known_keys
-from .edits import Edits
-from .groups import GLOBAL_CLIP_IN_GROUP, Group, not_in_a_group
-from .nesting import are_named, flattened, has_branches
+from ..options.table import Key, Switches
+from ..plan.checks import check_array, check_bounds, check_param, check_rates_by_element, check_state_dtype
+from ..plan.settings import Settings, derive
+from ..plan.values import Values, with_rate
+from ..rule.declaration import Rule
+from ..rule.parts import Options
+from .per_parameter import ByKey, PerParameter
 
-#: An array, arrays in an iterable or a dict, which may be nested, (name, array) pairs, or a list of groups.
-Params: TypeAlias = Array | Iterable[Any] | Mapping[str, Any]
-#: An array, a sequence in the parameters' order, a dict by key, or nested like the parameters. `Rows` or `Masked`
-#: may stand for an array, and None skips a parameter.
-Grads: TypeAlias = Array | Sequence[Any] | Mapping[Any, Any]
+_joined = lru_cache(maxsize=256)(Switches.joined)
 
 
-class Keyed(dict[Key, Array]):
-    """A group's parameters under keys that another layer has given them, which may be any positions."""
-
-
-class Keys:
-    """Parameters' keys, by which a caller's gradients are put in order."""
-
-    def __init__(self) -> None:
-        self.keys: list[Key] = []
-        self._nested = False  #: whether gradients could be
-
-    def add_keys(self, keys: Collection[Key]) -> None:
-        self.keys += keys
-        self._nested = self._nested or any(isinstance(key, str) and "/" in key for key in keys)
-
-    def in_order(self, grads: Grads, first: int = 0) -> Sequence[Array]:
-        """One gradient or None for each parameter from position `first` on."""
-        count = len(self.keys) - first
-        if type(grads) is not list:
-            if isinstance(grads, Mapping):
-                return self._by_key(grads, first)
-            single = is_array(grads) or isinstance(grads, Rows | Masked) or hasattr(grads, "dtype")
-            grads = [grads] if single else _listed(grads, "grads")
-        if grads and ((self._nested and has_branches(grads)) or (type(grads[0]) is tuple and are_named(grads))):
-            return self._by_key(flattened(grads, "grads"), first)
-        if len(grads) != count:
-            raise ValueError(f"grads: expected {count}, one for each parameter; found {len(grads)}")
-        return grads
-
-    def _by_key(self, grads: Mapping[Any, Array], first: int) -> list[Array]:
-        keys = self.keys[first:]
-        if list(grads) == keys:
-            return list(grads.values())
-        if self._nested and has_branches(grads.values()):
-            grads = flattened(grads, "grads")
-        for key in grads.keys() - keys:
-            if grads[key] is None and any(isinstance(each, str) and each.startswith(f"{key}/") for each in keys):
-                continue  # None may stand for a whole branch.
-            raise ValueError(f"grads: expected a parameter's key, found {shown(key)}{key_hint(key, keys)}")
-        return list(map(grads.get, keys))
-
-
-class Parameters(Keys):
-    """Adding groups extends its lists in place."""
+class Group:
+    """Some adjacent parameters and their options. Making one checks those options against the arrays."""
 
     def __init__(
         self,
-        common: Settings,
-        groups: Iterable[Mapping[str, Any]],
-        defaults: Mapping[str, Any],
-        edits: Edits,
-        expected_device: int = HOST,
+        params: Parameters,
+        positions: range,
+        settings: Settings,
+        lr: Rate,
+        common: Switches,
+        per_parameter: Sequence[PerParameter] = (),
+        earlier: Group | None = None,
     ) -> None:
+        """`common` is on in all of an optimizer's groups. What the `earlier` group accepted is not read again."""
+        self.positions, self.keys, self._common = positions, params.keys[positions.start : positions.stop], common
+        self.varying = {each.name for each in per_parameter}  #: the options that have dicts or arrays
+        self._take(settings, lr)
+        layouts: Any = params.arrays.layouts[positions.start : positions.stop]
+        if "bounds" not in self.varying:
+            self._check_bounds(params)
+        if settings.options.state_dtype:
+            check_state_dtype(settings.options.state_dtype, layouts, params.label, positions.start)
+        if any(each.name == "lr_mult" and each.has_arrays for each in per_parameter):
+            check_rates_by_element(settings.rule)
+        by_key = dict(zip(self.keys, layouts, strict=True)) if per_parameter else {}
+        self.by_key: ByKey = ByKey.of(
+            per_parameter, by_key, settings.switches.modulus, earlier.by_key if earlier else None
+        )
+
+    def _take(self, settings: Settings, lr: Rate) -> None:
+        self.settings = settings
+        #: The settings' options with `lr`. `Parameters.overwrite` changes their numbers in place.
+        self.options = with_rate(settings.options, lr)
+        self.switches = _joined(settings.switches, self._common)
+
+    def _check_bounds(self, params: Parameters) -> None:
+        if self.options.bounds:
+            layouts = params.arrays.layouts[self.positions.start : self.positions.stop]
+            check_bounds(self.options.bounds, layouts, params.label, self.positions.start, self.switches.modulus)
+
+    def with_values(self, values: Mapping[str, Any], params: Parameters) -> Group:
+        """A copy with other values, which have passed their options' own checks."""
+        options, group = vars(self.options) | dict(values), copy.copy(self)
+        lr = options.pop("lr")
+        group._take(derive(self.settings.rule, Options(**options), self.settings.switches), lr)
+        if "bounds" in values:
+            group._check_bounds(params)
+        return group
+
+
+def held_by_state(rule: Rule, name: str, old: object, new: object, whose: str, loaded: bool = False) -> ValueError:
+    """The refusal of a new value for an option in `Rule.held_by`, in an edit or beside `loaded` state."""
+    state = rule.held_by[name]
+    if loaded:
+        expected = f"the saved {shown(old)} for {whose}, whose {state} means something else under another"
+    else:
+        expected = f"it to stay {old} until a reset(), since the {state} of {whose} was made with that"
+    return ValueError(f"{name}: expected {expected}; found {shown(new)}")
+
+
+class Parameters:
+    """The weights by position, and their groups. Adding to them extends the lists in place."""
+
+    def __init__(self, rule: Rule, expected_device: int = HOST) -> None:
         """The expected device counts until there is an array."""
-        super().__init__()
-        self._expected_device = expected_device
-        self.common, self.edits = common, edits  # what all groups share
-        self.defaults = dict(defaults)  #: the options that were given for all groups
+        self.rule, self._expected_device = rule, expected_device
+        self.keys: list[Key] = []
         self.positions: dict[Key, int] = {}
-        self.group_of: list[int] = []
         self.arrays = Descriptors([], [], [])
         self.groups: list[Group] = []
-        self._extend(groups)
-        for name in PARTS.keys() & defaults.keys():
-            self.defaults[name] = with_known_keys(name, defaults[name], self.keys, "this optimizer")
-        # Later groups inherit the defaults, so they must be valid even if no group uses them yet.
-        checked = self.inherited()
-        self.defaults.update({name: checked[name] for name in defaults})
-
-    def inherited(self) -> Mapping[str, Any]:
-        """Every option of a group that states none."""
-        group = Group(self.common, 0, 0, self.keys, [], {**self.defaults, "params": ()}, Edits())
-        group.refresh(self.device)
-        return group.view
+        self.group_of: list[int] = []  #: each parameter's group number
+        self.grad_scale: float | Array = 1.0
+        self._values: Values | None = None
 
     @property
     def device(self) -> int:
         first = self.arrays.layouts[0] if self.keys else None
-        return first[3] if first else self._expected_device
+        return first.device if first else self._expected_device
+
+    def label(self, at: int) -> str:
+        return f"parameter {self.keys[at]!r}"
+
+    def position_of(self, key: Key) -> int:
+        if key not in self.positions:
+            raise ValueError(f"key: expected a parameter's, found {shown(key)}{key_hint(key, self.positions)}")
+        return self.positions[key]
 
     def group_at(self, at: int) -> Group:
         return self.groups[self.group_of[at]]
 
-    def put_global_limit(self, clip_norm: float) -> None:
-        """Record a new global `clip_norm` as the one that all groups, and later ones, must have."""
-        self.defaults["clip_norm"], self.common = clip_norm, with_clip_norm(self.common, clip_norm)
-        for group in self.groups:
-            group.common = self.common
+    def option_arrays(self) -> dict[tuple[str, int], Array]:
+        """The arrays in `lr_mult` and `bounds`, by operand and position."""
+        found = (item for group in self.groups for item in group.by_key.arrays.items())
+        return {(operand, self.positions[key]): array for (operand, key), (_, array) in found}
 
-    def spread(self) -> dict[tuple[str, int], Array]:
-        """The arrays among the options, by operand and position."""
-        return {(row, self.positions[key]): x for each in self.groups for (row, key), (_, x) in each.own.arrays.items()}
-
-    @cached_property
-    def views(self) -> tuple[dict[str, Any], ...]:
-        return tuple(group.view for group in self.groups)
-
-    @contextmanager
-    def adding(self, groups: Iterable[Mapping[str, Any]]) -> Iterator[None]:
-        """Add groups, and take them away again if they, or the caller's own checks, raise."""
-        count, number = len(self.keys), len(self.groups)
-        try:
-            self._extend(groups)
-            yield
-        except BaseException:
-            while len(self.positions) > count:
-                self.positions.popitem()
-            for column in self._columns():
-                del column[count:]
-            del self.keys[count:], self.group_of[count:], self.groups[number:]
-            raise
-        finally:
-            vars(self).pop("views", None)
-
-    @contextmanager
-    def replacing(self, at: int, given: Array, array: Array, layout: Layout, address: int) -> Iterator[None]:
-        """Put another array in a parameter's place, and the old one back if its group or the caller raises."""
-        group = self.group_at(at)
-
-        def put(given: Array, *described: Any) -> None:
-            group.put(at, given, described[1])
-            for column, item in zip(self._columns(), described, strict=True):
-                column[at] = item
-
-        before = group.view["params"][at - group.first], *(column[at] for column in self._columns())
-        try:
-            put(given, array, layout, address)
-            group.check(self.common, group.view, self.device)
-            yield
-        except BaseException:
-            put(*before)
-            raise
-        self.edits.groups.add(group.number)  # Its bounds are rounded to the new dtype.
-
-    def describe_anew(self) -> None:
-        """After the caller has moved host arrays."""
-        arrays = describe(self.arrays.owners, str, lambda _: False)
-        for at, layout in enumerate(filter(None, arrays.layouts)):
-            check_array(layout, HOST, True, self._label, at)
-        self.arrays = Descriptors(*map(list, arrays[:3]))  # type: ignore[arg-type]
-
-    def _extend(self, groups: Iterable[Mapping[str, Any]]) -> None:
-        """Each group takes from `defaults` the options that it does not state."""
-        positions, first, keyed = self.positions, len(self.keys), []
-        for group in groups:
-            keyed.append((group, keyed_arrays(group, len(positions))))
-            for key in keyed[-1][1]:
-                if key in positions:
-                    raise ValueError(f"params: expected each name once, found {shown(key)} again")
-                positions[key] = len(positions)
-            self.add_keys(keyed[-1][1])
-
-        arrays = [array for _, arrays in keyed for array in arrays.values()]
-        added = describe(arrays, lambda at: self._label(first + at), lambda _: True)
-        for column, more in zip(self._columns(), added, strict=False):
+    def add_arrays(self, named: Sequence[tuple[Key, Array]]) -> None:
+        """Check and add weights. `add_group` then gives them their options."""
+        first = len(self.keys)
+        for key, _ in named:
+            if key in self.positions:
+                raise ValueError(f"params: expected each name once, found {shown(key)} again")
+            self.positions[key] = len(self.keys)
+            self.keys.append(key)
+        added = describe([array for _, array in named], lambda at: self.label(first + at), lambda _: True)
+        for column, more in zip(self._columns, added, strict=False):
             column += more
-        device, checked = next((layout[3] for layout in self.arrays.layouts if layout), HOST), set()
+        device, checked = next((layout.device for layout in self.arrays.layouts if layout), HOST), set()
         for at, layout in enumerate(added.layouts, first):
             if layout is None:
-                raise TypeError(f"{self._label(at)}: expected a NumPy or CuPy array, found None")
+                raise TypeError(f"{self.label(at)}: expected a NumPy or CuPy array, found None")
             if layout not in checked:
-                check_array(layout, device, True, self._label, at)
-                check_param(self.common.rule, layout[0], layout[2].kind == "c", self._label(at))
+                check_array(layout, device, True, self.label, at)
+                check_param(self.rule, layout.shape, layout.dtype.kind == "c", self.label(at))
                 checked.add(layout)
-        for own, named in keyed:
-            self._add_group(own, named)
 
-    def _add_group(self, own: Mapping[str, Any], arrays: dict[Key, Array]) -> None:
-        options = {**self.defaults, **own, "params": tuple(arrays.values())}
-        options |= {
-            name: narrowed(name, options[name], arrays) for name in PARTS if name in options.keys() - own.keys()
-        }
-        number, first = len(self.groups), len(self.group_of)
-        layouts = self.arrays.layouts[first : first + len(arrays)]
-        group = Group(self.common, number, first, list(arrays), layouts, options, self.edits)
-        with group.named_in_errors() if len(own) > 1 else nullcontext():
-            if own.get("clip_norm") is not None and options.get("clip_scope", "global") == "global":
-                raise ValueError(GLOBAL_CLIP_IN_GROUP)
-            for name in own.keys() & SAME_IN_ALL_GROUPS:
-                raise ValueError(not_in_a_group(name))
-            group.refresh(self.device)
+    def add_group(self, group: Group) -> None:
+        self.group_of += [len(self.groups)] * len(group.keys)
         self.groups.append(group)
-        self.group_of += [number] * len(arrays)
+        self._values = None
 
+    def truncate(self, count: int, groups: int) -> None:
+        """Keep only the first parameters and groups, after later ones were refused."""
+        for key in self.keys[count:]:
+            del self.positions[key]
+        for column in [*self._columns, self.keys, self.group_of]:
+            del column[count:]
+        del self.groups[groups:]
+        self._values = None
+
+    def put_array(self, at: int, *described: Any) -> tuple[Any, ...]:
+        """Put an array, its layout and its address in a parameter's place. Return the three that were there."""
+        before = tuple(column[at] for column in self._columns)
+        for column, item in zip(self._columns, described, strict=True):
+            column[at] = item
+        return before
+
+    def describe_anew(self) -> None:
+        """Read the layouts and addresses again, after the caller has moved host arrays."""
+        arrays = describe(self.arrays.owners, str, lambda _: False)
+        for at, layout in enumerate(filter(None, arrays.layouts)):
+            check_array(layout, HOST, True, self.label, at)
+        self.arrays = Descriptors(list(arrays.owners), list(arrays.layouts), list(arrays.addresses))
+
+    @property
     def _columns(self) -> Sequence[Any]:
         return self.arrays[:3]
 
-    def _label(self, at: int) -> str:
-        return f"parameter {self.keys[at]!r}"
+    @property
+    def values(self) -> Values:
+        """The table of numbers. It is made for a step, so that adding a group costs nothing for the others."""
+        if self._values is None:
+            by_key = [number for group in self.groups for number in group.by_key.numbers(group.keys)]
+            self._values = Values(self.rule, [group.options for group in self.groups], self.grad_scale, by_key=by_key)
+        return self._values
+
+    def put_group(self, number: int, group: Group) -> None:
+        """Replace a group's options. An engine's groups are replaced through `Engine.put_group`."""
+        earlier, self.groups[number] = self.groups[number].by_key, group
+        if self._values:
+            self._values.put(number, group.options)
+            if (group.by_key.factors, group.by_key.limits) != (earlier.factors, earlier.limits):
+                self._values.put_by_key(group.positions.start, group.by_key.numbers(group.keys))
+
+    def put_scale(self, grad_scale: float | Array) -> None:
+        self.grad_scale = grad_scale
+        if self._values:
+            self._values.put_scale(grad_scale)
+
+    def put_factor(self, at: int, factor: float) -> None:
+        """Set one parameter's `lr_mult`."""
+        self.group_at(at).by_key.factors[self.keys[at]] = factor
+        if self._values:
+            self._values.put_by_key(at, [factor])
+
+    def put_numbers(self, name: str, numbers: Sequence[int], values: Sequence[Any]) -> None:
+        """Give the groups with these numbers checked values of an option, which change nothing else."""
+        _set(map(self.groups.__getitem__, numbers), name, values)
+        if self._values:
+            self._values.write(name, numbers, values)
+
+    def overwrite(self, name: str, written: Mapping[int, Any]) -> list[Any] | None:
+        """Check some groups' new numbers for an option, put them in, and return their plain forms.
+
+        Return None, with nothing changed, if the groups must be checked as a whole. That check also words any refusal.
+        """
+        rule, groups = self.rule, list(map(self.groups.__getitem__, written))
+        if name != "lr" and (name not in rule.columns or any(name in group.varying for group in groups)):
+            return None
+        check = rule.check_lr if name == "lr" else rule.all_options[name].check
+        try:
+            new = [check(name, value) for value in written.values()]
+        except (TypeError, ValueError):
+            return None
+        old = [getattr(group.options, name) for group in groups]
+        if {*map(type, old), *map(type, new)} not in ({float}, {tuple}):
+            return None
+        if name in rule.calling_for_state and list(map(bool, old)) != list(map(bool, new)):
+            return None
+        if self.is_global_limit(name, written) and (len(groups) < len(self.groups) or len({*new}) > 1):
+            return None
+        _set(groups, name, new)
+        if name != "lr" and not self._pass_the_rules_check(groups):
+            _set(groups, name, old)
+            return None
+        if self._values:
+            self._values.write(name, list(written), new)
+        return new
+
+    def is_global_limit(self, name: str, numbers: Iterable[int]) -> bool:
+        """Whether an option of these groups is the `clip_norm` that all groups share."""
+        return name == "clip_norm" and any(self.groups[n].options.clip_scope == "global" for n in numbers)
+
+    def _pass_the_rules_check(self, groups: Iterable[Group]) -> bool:
+        try:
+            return {self.rule.check(group.options) for group in groups} == {None}
+        except Exception:
+            return False
 
 
-def split_groups(params: Params) -> list[Mapping[str, Any]]:
-    """Whatever a constructor takes as `params`, as a list of groups."""
-    if is_array(params) or isinstance(params, Mapping):
-        return [{"params": params}] if is_array(params) or params else []
-    if not (items := _listed(params, "params")) and not isinstance(params, Sequence):
-        raise ValueError(
-            "params: expected at least one array, found an iterator that is used up; [] starts without any"
-        )
-    return items if not items or _is_a_group(items[0]) else [{"params": items}]
-
-
-def _is_a_group(item: object) -> bool:
-    """A dict with a number in it is no branch of arrays, and is refused as a group that lacks its "params"."""
-    return isinstance(item, Mapping) and ("params" in item or any(isinstance(x, int | float) for x in item.values()))
-
-
-def keyed_arrays(group: Mapping[str, Any], first: int) -> dict[Key, Array]:
-    """A group's parameters by key, when `first` others come before them."""
-    if not isinstance(group, Mapping):
-        raise TypeError(f"expected a group, {{'params': ..., **options}}, found {type(group).__name__}")
-    if "params" not in group:
-        raise ValueError(f"expected a group with the key 'params', found the keys {shown(list(group))}")
-    params = group["params"]
-    if not isinstance(params, Mapping):
-        items = [params] if is_array(params) else _listed(params, "params")
-        return flattened(items, "params") if has_branches(items) else dict(enumerate(items, first))
-    for name in params:
-        if not isinstance(name, str) and not isinstance(params, Keyed):
-            raise TypeError(f"params: expected names that are strings, found {type(name).__name__} {shown(name)}")
-    return flattened(params, "params") if has_branches(params.values()) else dict(params)
-
-
-def check_keyed(grads: Grads | None) -> None:
-    """For parameters that a configuration has reordered, a sequence could be meant in either order."""
-    if grads is not None and not isinstance(grads, Mapping):
-        raise TypeError(
-            "grads: expected a dict by name, since the configuration's param_groups changed the parameters' order; "
-            f"found {type(grads).__name__}"
-        )
-
-
-def _listed(items: Any, name: str) -> list[Any]:
-    if isinstance(items, Set | str | bytes) or not isinstance(items, Iterable):  # a set has no order
-        raise TypeError(f"{name}: expected an array, or arrays in a sequence or a dict; found {type(items).__name__}")
-    return list(items)
+def _set(groups: Iterable[Group], name: str, values: Iterable[Any]) -> None:
+    for group, value in zip(groups, values, strict=True):
+        setattr(group.options, name, value)

@@ -1,4 +1,4 @@
-"""Every weight and state array, whether or not the next step uses it, and the checks on their memory."""
+"""Checks the arrays of a step: each gradient against its parameter, and all memory for overlap."""
 
 from __future__ import annotations
 
@@ -8,28 +8,28 @@ from functools import cached_property
 from ..arrays import scan
 from ..arrays.descriptors import Descriptors, Label, Layout, describe, packed
 from ..plan.overlap import OverlapIndex, Spans, check_disjoint, reaches, spans_of
-from .by_key import LABELS
+from .entry import kept_layouts
 from .parameters import Parameters
+from .per_parameter import LABELS
 from .state import StateStore
-from .storage import kept_layouts
 
 
 class Targets:
+    """Every weight and state array, whether or not the next step uses it, and the arrays among the options."""
+
     def __init__(self, params: Parameters, state: StateStore) -> None:
         self._params, self._count = params, len(params.keys)
-        self._kept = [(name, list(arrays)) for name, arrays in state.arrays.items()]
-        #: The arrays among the options, which are only read.
-        self._options = {id(array): (array, place) for place, array in params.spread().items()}
-        others = [
-            *(x for arrays in state.arrays.values() for x in arrays.values()),
-            *(x for x, _ in self._options.values()),
-        ]
+        self._kept = [(name, at) for at, entry in enumerate(state.entries) for name in entry.names]
+        #: These are only read.
+        self._options = {id(array): (array, place) for place, array in params.option_arrays().items()}
+        others = [state.entries[at].array(name) for name, at in self._kept]
+        others += [array for array, _ in self._options.values()]
         self._others = describe(others, str, lambda _: False)
-        self._scanned: object = None  #: when they were last found sound
+        self._scanned: object = None  #: what a scan gave when they were last found sound
         self.rebind(params.arrays)
 
     def rebind(self, weights: Descriptors) -> None:
-        """The weights have the layouts that they had, and may lie elsewhere."""
+        """Go on with weights that have the layouts that they had, and may lie elsewhere."""
         arrays = weights.followed_by(self._others)
         self.arrays = arrays._replace(owners=tuple(arrays.owners))
         vars(self).pop("_index", None)
@@ -61,7 +61,7 @@ class Targets:
         self._scanned = self._scan()
 
     def have_moved(self, by_address: bool) -> bool:
-        """NumPy lets an array be locked, resized or reshaped in place. This raises unless that has only moved it."""
+        """Whether a host array lies elsewhere now. Raises if one was locked, resized or reshaped in place."""
         if (scanned := self._scan()) and scanned == self._scanned:
             return False
         owners, layouts, addresses, _ = self.arrays
@@ -78,11 +78,10 @@ class Targets:
         return False
 
     def _expected(self) -> Iterator[Layout | None]:
-        """As they were handed over or made. State may have been edited before it was described here."""
+        """The layouts as given or made. State may have been edited before it was described here."""
         params, weights = self._params, self.arrays.layouts[: self._count]
         yield from weights
-        for name, positions in self._kept:
-            yield from (kept_layouts(params.group_at(at).settings, weights[at])[name] for at in positions)
+        yield from (kept_layouts(params.group_at(at).settings, weights[at])[name] for name, at in self._kept)
         yield from [None] * len(self._options)  # A new plan checks them.
 
     def _scan(self) -> object:
@@ -90,7 +89,7 @@ class Targets:
 
     def label(self, at: int) -> str:
         if at < self._count:
-            return f"parameter {self._params.keys[at]!r}"
-        places = [(name, position) for name, positions in self._kept for position in positions]
-        name, position = [*places, *((LABELS[row], n) for _, (row, n) in self._options.values())][at - self._count]
-        return f"{name} of parameter {self._params.keys[position]!r}"
+            return self._params.label(at)
+        places = [*self._kept, *((LABELS[operand], n) for _, (operand, n) in self._options.values())]
+        name, position = places[at - self._count]
+        return f"{name} of {self._params.label(position)}"

@@ -8,7 +8,7 @@ from typing import Unpack
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.parameters import Grads, Params
+from ..frontend.keys import Grads, Params
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate, non_negative
 from ..options.table import Option, Schedule

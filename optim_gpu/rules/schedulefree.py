@@ -10,7 +10,7 @@ import numpy as np
 
 from ..arrays.dtypes import Chunk
 from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
+from ..frontend.keys import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate

@@ -8,30 +8,28 @@ from typing import Any
 
 from .. import schedules
 from ..arrays.descriptors import is_array
-from ..engine.by_key import PARTS
-from ..engine.engine import Engine
 from ..errors import shown
+from ..frontend.controller import Controller
 from ..options.checks import non_negative
 from ..scaler import LossScaler
 
 SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__}
 
 
-def configuration(engine: Engine) -> dict[str, Any]:
+def configuration(controller: Controller) -> dict[str, Any]:
     """A lone group's options stand at the top. Several groups list where they depart from the constructor's."""
-    engine.refresh()
-    params, state = engine.params, engine.state
-    top = params.inherited() if len(params.groups) != 1 else params.groups[0].view
-    with state.backend.active():
-        state.backend.wait()
-        shared = plain_options(top)
-        config = {"type": state.rule.type, **shared, "skip_nonfinite": engine.skip_nonfinite}
-        config["grad_scale"] = plain("grad_scale", engine.grad_scale)
-        if len(params.groups) > 1:
+    controller.take_edits()
+    groups, backend = controller.groups, controller.engine.backend
+    with backend.active():
+        backend.wait()
+        shared = plain_options(groups.views[0] if len(groups) == 1 else groups.inherited())
+        config = {"type": controller.rule.type, **shared, "skip_nonfinite": controller.skip_nonfinite}
+        config["grad_scale"] = plain("grad_scale", controller.grad_scale)
+        if len(groups) > 1:
             config["param_groups"] = [
-                {"params": list(group.keys)}
+                {"params": list(group.checked.keys)}
                 | {name: value for name, value in plain_options(group.view).items() if value != shared[name]}
-                for group in params.groups
+                for group in groups
             ]
     return config
 
@@ -44,7 +42,7 @@ def plain(name: str, value: Any) -> Any:
     """A checked value as JSON, which has no infinity, no tuple, and no key but text."""
     if value is None or isinstance(value, bool | int | str):
         return value
-    if is_array(value) and name in PARTS:
+    if is_array(value) and name in ("lr_mult", "bounds"):
         raise TypeError(f"{name}: expected numbers, which can be written down; found an array")
     if is_array(value):
         return non_negative(name, value.item())

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..arrays.descriptors import Array
 from ..arrays.dtypes import FLOATS, computed, named, real_type
-from ..engine.by_key import PARTS, mapped, parts_of
-from ..engine.engine import Engine
-from ..engine.storage import magnitude
+from ..engine.editing import magnitude
+from ..engine.per_parameter import PerParameter
 from ..formats.convert import decoded
 from ..formats.table import stored_as
+from ..frontend.groups import ParamGroups
 from ..options.table import Key
 from ..rule import REMAINDER, SCALES, Rule
 from .snapshot import Unread, carried, dtype_name, field
 from .spelling import read_option
 
 
-def fitted(engine: Engine, saved: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any], list[Key]]:
-    """A checkpoint of this optimizer's parameters and groups, groups that tell its state's formats, and what it lacks.
+def fitted(
+    groups: ParamGroups, weights: Sequence[Array], saved: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[Any], list[Key]]:
+    """Return a checkpoint of these groups and weights, groups that tell its state's formats, and the keys it lacked.
 
     A group takes the saved options of its first parameter that was found, and keeps its own if there is none.
     """
-    params, described, state = engine.params, field(saved, "params", dict), field(saved, "state", dict)
+    rule, keys, described, state = (
+        groups.common.rule,
+        groups.params.keys,
+        field(saved, "params", dict),
+        field(saved, "state", dict),
+    )
     listed = field(saved, "param_groups", list)
-    groups = {key: group for group in listed for key in field(group, "params", list)}
+    group_of = {key: group for group in listed for key in field(group, "params", list)}
     found: dict[str, Any] = {**saved, "params": {}, "state": {}, "param_groups": []}
-    lacking, scalars = [], [each.name for each in engine.rule.states if each.scalar]
-    for key, weights in zip(params.keys, params.arrays.owners, strict=True):
-        record: dict[str, Any] = {"shape": list(weights.shape), "dtype": dtype_name(weights.dtype), "unused": []}
-        if key in groups and key in described and _matches(described[key], record):
+    lacking, scalars = [], [each.name for each in rule.states if each.scalar]
+    for key, array in zip(keys, weights, strict=True):
+        record: dict[str, Any] = {"shape": list(array.shape), "dtype": dtype_name(array.dtype), "unused": []}
+        if key in group_of and key in described and _matches(described[key], record):
             record |= {"unused": field(described[key], "unused", list), "unmoved": described[key].get("unmoved")}
             found["state"][key] = _converted(
                 field({"state": state.get(key)}, "state", dict), described[key]["dtype"], record["dtype"], scalars
@@ -41,17 +49,17 @@ def fitted(engine: Engine, saved: Mapping[str, Any]) -> tuple[dict[str, Any], li
             lacking.append(key)
         found["params"][key] = record
     formats, absent = [], set(lacking)
-    for group in params.groups:
-        own, keys = carried(group.remaking()), [key for key in group.keys if key not in absent]
-        options = _for_keys(engine, groups[keys[0]], own, keys, absent) if keys else own
-        found["param_groups"].append({**options, "params": list(group.keys)})
-        formats += [{**(own if key in absent else groups[key]), "params": [key]} for key in group.keys]
-    present = [key for key in params.keys if key not in absent]
+    for group in groups:
+        own, loaded = carried(group.own_options()), [key for key in group.checked.keys if key not in absent]
+        options = _for_keys(rule, group_of[loaded[0]], own, loaded, absent) if loaded else own
+        found["param_groups"].append({**options, "params": list(group.checked.keys)})
+        formats += [{**(own if key in absent else group_of[key]), "params": [key]} for key in group.checked.keys]
+    present = [key for key in keys if key not in absent]
     if not present:  # State that all parameters share says nothing about other ones.
         found.pop("global_state", None)
     elif "global_state" in saved and state.keys() - {*present}:
-        found["global_state"] = _in_proportion(engine.rule, field(saved, "global_state", dict), state, present)
-    found["defaults"] = _for_keys(engine, field(saved, "defaults", dict), carried(params.defaults), present, absent)
+        found["global_state"] = _in_proportion(rule, field(saved, "global_state", dict), state, present)
+    found["defaults"] = _for_keys(rule, field(saved, "defaults", dict), carried(groups.defaults), present, absent)
     return found, formats, lacking
 
 
@@ -80,7 +88,7 @@ def _matches(saved: Any, live: Mapping[str, Any]) -> bool:
 
 
 def _converted(state: Mapping[str, Any], old: str, new: str, scalars: list[str]) -> dict[str, Any]:
-    """For weights that have another precision now."""
+    """Convert a parameter's saved state for weights that have another precision now."""
     if old == new:
         return dict(state)
     before, after = computed(named(old)), computed(named(new))
@@ -99,21 +107,21 @@ def _converted(state: Mapping[str, Any], old: str, new: str, scalars: list[str])
 
 
 def _for_keys(
-    engine: Engine, saved: Mapping[str, Any], live: Mapping[str, Any], keys: list[Key], absent: set[Key]
+    rule: Rule, saved: Mapping[str, Any], live: Mapping[str, Any], keys: list[Key], absent: set[Key]
 ) -> dict[str, Any]:
     """Saved options whose dicts have the saved entries of these keys, and the live ones of those that are absent."""
-    options = dict(saved)
-    for name in [name for name in PARTS if isinstance(saved.get(name), Mapping | list)]:
-        value = read_option(engine.rule, name, saved[name])
-        own = read_option(engine.rule, name, live[name]) if isinstance(live.get(name), Mapping | list) else None
-        others = iter([*parts_of(name, own), None, None])
 
-        def cut(part: Any, others: Any = others) -> Any:
-            other = next(others)
-            if not isinstance(part, Mapping):
-                return part
-            stay = {key: x for key, x in other.items() if key in absent} if isinstance(other, Mapping) else {}
-            return stay | {key: part[key] for key in keys if key in part}
+    def read(options: Mapping[str, Any]) -> dict[str, PerParameter]:
+        given = {
+            name: x for name, x in options.items() if name in ("lr_mult", "bounds") and isinstance(x, Mapping | list)
+        }
+        return {each.name: each for each in PerParameter.among({x: read_option(rule, x, given[x]) for x in given})}
 
-        options[name] = mapped(name, value, cut)
+    options, own = dict(saved), read(live)
+    for name, option in read(saved).items():
+        parts = list(option.only(keys).parts)
+        for side, staying in enumerate(own[name].only(absent).parts if name in own else ()):
+            if isinstance(parts[side], Mapping) and isinstance(staying, Mapping):
+                parts[side] = {**staying, **parts[side]}
+        options[name] = type(option)(parts).value
     return options

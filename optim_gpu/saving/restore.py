@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -14,64 +14,73 @@ import numpy as np
 from ..arrays.descriptors import Array, Layout
 from ..backends.base import MOVED, STEPS, USED
 from ..engine.engine import Engine
-from ..engine.parameters import Parameters
-from ..engine.state import StateStore, used_bit
-from ..engine.storage import always_kept, kept_layouts
-from ..errors import AveragedError, errors_naming, shown
+from ..engine.entry import always_kept, kept_layouts, reformatted
+from ..engine.parameters import Parameters, held_by_state
+from ..engine.state import global_number, used_bit
+from ..errors import AveragedError, shown
 from ..formats.compensated import in_other_width
-from ..formats.convert import decoded, encoded
-from ..formats.table import STATE_FORMATS, stored_as
-from ..options.checks import check_count, finite, flag
+from ..formats.table import STATE_FORMATS
+from ..frontend.controller import Controller
+from ..frontend.groups import ParamGroups
+from ..options.checks import check_count, flag
 from ..options.table import Key
 from ..plan.checks import check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
-from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
+from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 from ..signals import Uninterrupted
 from ..threads import in_threads
 from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
-from .snapshot import SCHEDULE, Unread, check_version, dtype_name, field
+from .snapshot import SCHEDULE, Unread, check_type, dtype_name, field
 
 
-def restore(
-    engine: Engine,
-    saved: Mapping[str, Any],
-    source: str,
-    with_options: bool = True,
-    checked: Callable[[], None] = lambda: None,
-    strict: bool = True,
-) -> list[Key] | None:
-    """`checked` is called between the checks and the first change. Unless `strict`, return what was reset."""
-    read_options = SavedOptions if flag("options", with_options) else LiveOptions
-    lacking = None if flag("strict", strict) else list[Key]()
-    if engine.averaging:
-        raise AveragedError.of("load")
-    engine.refresh()
-    store, backend = engine.state, engine.state.backend
-    with backend.active():
-        backend.wait()  # on both sides, since steps may run on other streams
-        try:
-            check_version(field(saved, "format_version", int))
-            if saved.get("type") != store.rule.type:
-                raise ValueError(f"expected a checkpoint of {store.rule.type}, found one of {shown(saved.get('type'))}")
-            formats = field(saved, "param_groups", list)
-            if not strict:
-                saved, formats, lacking = fitted(engine, saved)
-            state, options = _State(engine.params, saved), read_options(engine, saved)
-            state.check_meaning(options.params, formats)
-            state.check_arrays(options.params, formats)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{source}: {error}") from None
-        for message in options.warnings(engine):
-            warnings.warn(f"{source}: {message}", stacklevel=3)
-        state.convert(options.params)
-        with Uninterrupted():
-            checked()
-            state.write(store, options.params)
-            options.write(engine)
-        backend.wait()
-    return lacking
+class Restoring:
+    """A checkpoint that has passed all checks for one optimizer. Nothing changes until `write`."""
+
+    def __init__(
+        self,
+        controller: Controller,
+        saved: Mapping[str, Any],
+        source: str,
+        with_options: bool,
+        strict: bool,
+        whole: Sequence[Array] | None = None,
+        cut: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda saved: saved,
+    ) -> None:
+        """An optimizer of shards gives the `whole` weights, and what cuts their checkpoint down to its pieces."""
+        read_options = SavedOptions if flag("options", with_options) else LiveOptions
+        self._controller, self._lacking = controller, None if flag("strict", strict) else list[Key]()
+        if controller.averaging:
+            raise AveragedError.of("load")
+        controller.take_edits()
+        groups, backend = controller.groups, controller.engine.backend
+        with backend.active():
+            backend.wait()  # on both sides, since steps may run on other streams
+            try:
+                check_type(saved, controller.rule.type)
+                formats = field(saved, "param_groups", list)
+                if not strict:
+                    saved, formats, self._lacking = fitted(groups, whole or groups.params.arrays.owners, saved)
+                self.state, self._options = SavedState(groups.params, cut(saved)), read_options(controller, saved)
+                self.state.check_meaning(self._options.groups, formats)
+                self.state.check_arrays(self._options.groups.params, formats)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{source}: {error}") from None
+            for message in self._options.warnings(controller):
+                warnings.warn(f"{source}: {message}", stacklevel=4)
+            self.state.convert(self._options.groups.params)
+
+    def write(self) -> list[Key] | None:
+        """Change the optimizer. Unless the load is strict, return the keys that were reset."""
+        controller, engine = self._controller, self._controller.engine
+        with engine.backend.active():
+            with Uninterrupted():
+                self.state.write(engine, self._options.groups.params)
+                controller.calls = self.state.calls
+                self._options.write(controller)
+            engine.backend.wait()
+        return self._lacking
 
 
 def _saved_formats(params: Parameters, groups: list[Any]) -> list[Settings]:
@@ -82,9 +91,9 @@ def _saved_formats(params: Parameters, groups: list[Any]) -> list[Settings]:
         formats: dict[str, Any] = {
             name: group[name]
             for name in ("rounding", "state_dtype", "complex_mode")
-            if name in group and name in params.common.rule.fixed
+            if name in group and name in params.rule.fixed
         }
-        by_key |= dict.fromkeys(keys, settle(params.common.rule, formats))
+        by_key |= dict.fromkeys(keys, settle(params.rule, formats))
     for key, layout in zip(params.keys, params.arrays.layouts, strict=True):
         if key not in by_key:
             raise ValueError(f"param_groups: expected parameter {shown(key)} in one of them, found it in none")
@@ -93,7 +102,7 @@ def _saved_formats(params: Parameters, groups: list[Any]) -> list[Settings]:
     return [by_key[key] for key in params.keys]
 
 
-class _State:
+class SavedState:
     """A checkpoint's arrays and counts, checked against the parameters."""
 
     def __init__(self, params: Parameters, saved: Mapping[str, Any]) -> None:
@@ -101,49 +110,42 @@ class _State:
         for keys in (described, state):
             for key in keys.keys() ^ params.positions.keys():
                 raise ValueError(f"expected the same parameters, found {'also' if key in keys else 'no'} {shown(key)}")
-        self._calls = check_count("calls", saved.get("calls"), 0)
-        self._counts = np.zeros((len(params.keys), 2), np.int64)
+        self.calls = check_count("calls", saved.get("calls"), 0)
+        self.counts = np.zeros((len(params.keys), 2), np.int64)
         self._arrays: dict[tuple[str, int], Array | Unread] = {}
         for at, (key, param) in enumerate(zip(params.keys, filter(None, params.arrays.layouts), strict=True)):
             label, record = f"parameter {shown(key)}", described[key]
             _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
-            self._counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
+            self.counts[at, STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
             for name in state[key].keys() - {"step"}:
                 self._arrays[name, at] = array = state[key][name]
                 if type(array) not in (np.ndarray, np.memmap, Unread):
                     raise ValueError(f"{name} of {label}: expected a NumPy array, found {type(array).__name__}")
-                self._counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
-            if self._counts[at].any() and record.get("unmoved") is not True:
-                self._counts[at, USED] |= MOVED
-        self._global_state = _global_state(params.common.rule, saved, bool(self._arrays))
+                self.counts[at, USED] |= 0 if name in field(record, "unused", list) else used_bit(name)
+            if self.counts[at].any() and record.get("unmoved") is not True:
+                self.counts[at, USED] |= MOVED
+        self._global_state = _global_state(params.rule, saved, bool(self._arrays))
         self._names = [state[key].keys() - {"step"} for key in params.keys]
 
-    def check_meaning(self, params: Parameters, groups: list[Any]) -> None:
-        """Refuse state that the saved groups' options made, and that those of `params` would misread."""
-        saved = {key: group for group in groups for key in field(group, "params", list)}
-        shaping = {name: x.shapes_state for name, x in params.common.rule.all_options.items() if x.shapes_state}
-        for (name, state), (at, key) in product(shaping.items(), enumerate(params.keys)):
-            live = params.group_at(at).view[name]
-            old = saved.get(key, {}).get(name, live)
-            is_free = params.common.rule.is_free(name, params.group_at(at).options)
-            is_used = state in self._names[at] and self._counts[at, STEPS] and not is_free
-            if is_used and old != live and old != SCHEDULE and not callable(live):
-                raise ValueError(
-                    f"{name}: expected the saved {shown(old)} for {shown(key)}, whose {state} means something "
-                    f"else under another; found {live!r}"
-                )
+    def check_meaning(self, live: ParamGroups, groups: list[Any]) -> None:
+        """Refuse state that the saved groups' options made, and that those of the `live` groups would misread."""
+        params, saved = live.params, {key: group for group in groups for key in field(group, "params", list)}
+        shaping = [name for name, option in params.rule.all_options.items() if option.shapes_state]
+        for name, (at, key) in product(shaping, enumerate(params.keys)):
+            new = live.views[params.group_of[at]][name]
+            old = saved.get(key, {}).get(name, new)
+            is_begun = params.rule.held_by[name] in self._names[at] and self.counts[at, STEPS]
+            differs = old != new and old != SCHEDULE and not callable(new)
+            if is_begun and differs and not params.rule.is_free(name, params.group_at(at).options):
+                raise held_by_state(params.rule, name, old, new, shown(key), loaded=True)
 
     def check_arrays(self, params: Parameters, groups: list[Any]) -> None:
         """Check the arrays against the saved groups' formats. A file's arrays are read once here, for checksums."""
         for at, formats in enumerate(_saved_formats(params, groups)):
             key, found = params.keys[at], self._names[at]
-            always = {*always_kept(params.common.rule, params.arrays.owners[at].shape)}
-            mode = formats.switches.complex_mode
-            if (
-                found
-                and mode != params.group_at(at).switches.complex_mode
-                and params.arrays.owners[at].dtype.kind == "c"
-            ):
+            always = {*always_kept(params.rule, params.arrays.owners[at].shape)}
+            mode, is_complex = formats.switches.complex_mode, params.arrays.owners[at].dtype.kind == "c"
+            if found and is_complex and mode != params.group_at(at).switches.complex_mode:
                 raise ValueError(
                     f"complex_mode: expected the saved {mode!r} for {shown(key)}, whose state cannot be converted"
                 )
@@ -168,7 +170,7 @@ class _State:
 
     def convert(self, params: Parameters) -> None:
         """Bring the arrays into the formats of these options, where the saved ones differ."""
-        table, arrays = operands_of(params.common.rule), self._arrays
+        table, arrays = operands_of(params.rule), self._arrays
         self._settings = [group.settings for group in params.groups for _ in group.keys]
         self._layouts = list(map(kept_layouts, self._settings, params.arrays.layouts))
         for at, layouts in enumerate(self._layouts):
@@ -181,38 +183,38 @@ class _State:
                 if name == REMAINDER:
                     arrays[name, at] = in_other_width(values, params.arrays.owners[at].dtype)
                     continue
-                values = decoded(stored_as(values.dtype.name), values, _values(arrays.pop((name + SCALES, at), None)))
-                arrays[name, at], scales = encoded(stored_as(dtype.name), values, dtype)
+                arrays[name, at], scales = reformatted(values, _values(arrays.pop((name + SCALES, at), None)), dtype)
                 arrays |= {} if scales is None else {(name + SCALES, at): scales}
 
-    def write(self, store: StateStore, params: Parameters) -> None:
-        backend = store.backend
+    def write(self, engine: Engine, params: Parameters) -> None:
+        store, backend = engine.state, engine.backend
         # Arrays in another format than the saved options call for are given up.
         staying = {
             (name, at): array
-            for name, arrays in store.arrays.items()
-            for at, array in arrays.items()
-            if name in self._layouts[at] and array.dtype == self._layouts[at][name][2]
+            for at, entry in enumerate(store.entries)
+            for name, array in entry.state.items()
+            if name in self._layouts[at] and array.dtype == self._layouts[at][name].dtype
         }
         # New arrays come first and join when all are filled, so a lack of memory changes nothing.
         lacking, made = self._arrays.keys() - staying.keys(), dict[tuple[str, int], Array]()
-        for name in store.arrays:
+        for name in operands_of(store.rule).kept:
             layouts = {at: self._layouts[at][name] for each, at in lacking if each == name}
-            made |= {(name, at): array for at, array in store.allocate(name, layouts, 0, params.arrays).items()}
+            made |= {(name, at): array for at, array in store.allocate(name, layouts, 0).items()}
         for place, array in made.items():
             backend.upload(array, _values(self._arrays[place]))
-        backend.upload(store.grow_counts(), self._counts)
+        backend.upload(store.grow_counts(), self.counts)
 
         for (name, at), array in staying.items():
             if (name, at) in self._arrays:
                 backend.upload(array, _values(self._arrays[name, at]))
             else:
-                store.start_again(name, at, self._settings[at], params.arrays.owners[at])
-        store.arrays = {name: {} for name in store.arrays}
+                store.entries[at].start(name, self._settings[at])
+        for entry in store.entries:
+            entry.state.clear()
         for (name, at), array in (staying | made).items():
-            store.arrays[name][at] = array
+            store.entries[at].state[name] = array
         # A replay would use them unseen, so under a graph they count as made.
-        store.calls, store.reset = self._calls, set() if params.edits.locked else staying.keys() - self._arrays.keys()
+        store.unloaded = set() if engine.captured else staying.keys() - self._arrays.keys()
         store.fresh_rows, store.moved = {}, set()
         store.clear_outcome()
         if params.groups and (self._global_state or store.global_state is not None):
@@ -226,17 +228,6 @@ def _global_state(rule: Rule, saved: Mapping[str, Any], stepped: bool) -> dict[s
     if found.keys() != {*names}:
         raise ValueError(f"global_state: expected {names}, found {shown([*found])}")
     return {each.name: global_number(rule, each, found[each.name]) for each in rule.global_states}
-
-
-def global_number(rule: Rule, state: State, saved: Any) -> float:
-    """Check a number that all parameters share. One that starts as an option is valid where that option is."""
-    label = f"global_state[{state.name!r}]"
-    if saved in ("inf", "-inf", "nan"):  # as a run that has diverged writes them
-        return float(saved)
-    if not isinstance(state.start, str) or state.start not in rule.all_options:
-        return finite(label, saved)
-    with errors_naming(f"{label}, which starts as {state.start}"):
-        return float(getattr(settle(rule, {state.start: saved}).options, state.start))
 
 
 def _values(array: Array | Unread) -> Array:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..arrays.descriptors import Array
 from ..backends.base import MOVED, STEPS, USED
-from ..engine.by_key import has_arrays
-from ..engine.engine import Engine
-from ..engine.scheduling import is_scheduled
+from ..engine.per_parameter import varying
 from ..engine.state import used_bit
 from ..errors import AveragedError, shown
+from ..frontend.controller import Controller
+from ..frontend.scheduling import is_scheduled
 from .config import plain, plain_options
 
 VERSION = 1
@@ -33,54 +33,62 @@ class Unread(NamedTuple):
     verify: Callable[[], None] | None = None  #: raises ValueError if its bytes are not those that were saved
 
 
-def snapshot(engine: Engine, copy: bool) -> dict[str, Any]:
-    """Without `copy`, the arrays may be the live ones, and the caller holds the state's lock while it reads them."""
-    store, backend = engine.state, engine.backend
-    with store.lock, backend.active():
-        if engine.averaging:  # The weights that are saved beside it would be their average.
+def snapshot(controller: Controller, copy: bool) -> dict[str, Any]:
+    """Take a checkpoint. Without `copy`, its arrays may be the live ones, and the caller holds the lock meanwhile."""
+    store, backend = controller.engine.state, controller.engine.backend
+    with controller.lock, backend.active():
+        if controller.averaging:  # The weights that are saved beside it would be their average.
             raise AveragedError.of("save, state_dict or pickle")
-        engine.refresh()
-        params = engine.params
+        controller.take_edits()
         backend.wait()
-        engine.settle_copies()
+        store.update_fresh_copies()
         counts = [] if store.counts is None else backend.download(store.counts).tolist()
-        saved = {"format_version": VERSION, "type": store.rule.type, "calls": store.calls, **_options(engine)}
+        saved = {"format_version": VERSION, "type": store.rule.type, "calls": controller.calls, **_options(controller)}
         if views := store.global_views():
             saved["global_state"] = {name: plain(name, float(view)) for name, view in views.items()}
         saved |= {"params": {}, "state": {}}
-        for at, (key, param) in enumerate(zip(params.keys, params.arrays.owners, strict=True)):
-            count = counts[at] if at < len(counts) else (0, 0)
-            live = {name: arrays[at] for name, arrays in store.arrays.items() if at in arrays}
-            live = {name: array for name, array in live.items() if (name, at) not in store.reset}
-            unused = [name for name in live if used_bit(name) & ~count[USED]]
-            saved["params"][key] = {"shape": list(param.shape), "dtype": dtype_name(param.dtype), "unused": unused}
-            if not count[USED] & MOVED and not store.rule.copies.isdisjoint(live):
+        for at, (key, entry) in enumerate(zip(controller.groups.params.keys, store.entries, strict=True)):
+            count, weights = counts[at] if at < len(counts) else (0, 0), entry.weights
+            names = [name for name in entry.names if (name, at) not in store.unloaded]
+            unused = [name for name in names if used_bit(name) & ~count[USED]]
+            saved["params"][key] = {"shape": list(weights.shape), "dtype": dtype_name(weights.dtype), "unused": unused}
+            if not count[USED] & MOVED and not store.rule.copies.isdisjoint(names):
                 saved["params"][key]["unmoved"] = True
             saved["state"][key] = state = {"step": count[STEPS]}
-            for name, array in live.items():
-                values = backend.download(array)
-                state[name] = values.copy() if copy and values is array else values
+            for name in names:
+                values = backend.download(entry.state[name])
+                state[name] = values.copy() if copy and values is entry.state[name] else values
     return saved
 
 
-def _options(engine: Engine) -> dict[str, Any]:
-    params, store = engine.params, engine.state
+def _options(controller: Controller) -> dict[str, Any]:
+    groups, scaling = controller.groups, controller.engine.state.scaling
     return {
-        "skip_nonfinite": engine.skip_nonfinite,
-        "grad_scale": carried({"grad_scale": engine.grad_scale})["grad_scale"],
-        "streak": int(store.scaling.streak) if store.scaling else 0,
-        "defaults": carried(params.defaults),
-        "param_groups": [{"params": list(group.keys), **carried(group.remaking())} for group in params.groups],
+        "skip_nonfinite": controller.skip_nonfinite,
+        "grad_scale": carried({"grad_scale": controller.grad_scale})["grad_scale"],
+        "streak": int(scaling.streak) if scaling else 0,
+        "defaults": carried(groups.defaults),
+        "param_groups": [{"params": list(group.checked.keys), **carried(group.own_options())} for group in groups],
     }
 
 
 def carried(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options as a checkpoint has them."""
     return plain_options({name: marker(name, value) or value for name, value in options.items()})
 
 
 def marker(name: str, value: Any) -> str | None:
     """What stands for an option that a checkpoint does not carry."""
-    return SCHEDULE if is_scheduled(value) else ARRAYS if has_arrays(name, value) else None
+    if is_scheduled(value):
+        return SCHEDULE
+    return ARRAYS if any(each.has_arrays for each in varying({name: value})) else None
+
+
+def check_type(saved: Mapping[str, Any], expected: str) -> None:
+    """Check a checkpoint's version, and that it is one of this kind of optimizer."""
+    check_version(field(saved, "format_version", int))
+    if saved.get("type") != expected:
+        raise ValueError(f"expected a checkpoint of {expected}, found one of {shown(saved.get('type'))}")
 
 
 def check_version(version: object) -> None:
@@ -92,6 +100,7 @@ def check_version(version: object) -> None:
 
 
 def field(record: object, name: str, kind: type[T]) -> T:
+    """Read a field of a checkpoint, which anyone may have written."""
     value = record.get(name) if isinstance(record, Mapping) else None
     if not isinstance(value, kind):
         raise ValueError(f"expected a checkpoint of optim_gpu, found {type(value).__name__} under {name!r}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,22 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.averaging import check_averaging
-from ..engine.turns import check_agrees, check_count_of
+from ..engine.editing import check_has_average
 from ..errors import errors_naming
-from ..options.attributes import assigned, ordinary_attribute
+from ..interface import COMBINED_OPTIONS, OptimizerBase, check_assignable, check_member_agrees, refused
 from ..signals import Uninterrupted
 from .amp import FusedUnscaling
+from .engines import Engines, step_as_one
 from .joined import JoinedGroups, JoinedStates, assign_groups, owner_of
 from .optimizer import FusedOptimizer
-from .options import check_assignable
-from .sums import DeviceSums
 from .tensors import check_apart
 
-_SHARED = ("clip_norm", "skip_nonfinite", "grad_scale")
+#: The code of the wrapper that torch puts around each class's `step`, to run the hooks.
+_HOOKED = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
-class Combined(torch.optim.Optimizer):  # type: ignore[misc]
+class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     """One `torch.optim.Optimizer` whose `param_groups` are those of several, such as `Muon` and `AdamW`.
 
     They share one gradient norm, one decision to skip, one loss scale and one `state_dict`, which has torch's usual
@@ -46,6 +46,9 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
     """
 
     _step_supports_amp_scaling = FusedUnscaling()
+    _takes_other_attributes = True
+    config, save, load = FusedOptimizer.config, FusedOptimizer.save, FusedOptimizer.load
+    add_param_group = refused("add_param_group", "it cannot tell the group's rule; call it on one of its optimizers")
 
     def __init__(
         self,
@@ -57,14 +60,15 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         if not optimizers or not all(isinstance(each, FusedOptimizer) for each in optimizers):
             found = ", ".join(f"{type(each).__module__}.{type(each).__name__}" for each in optimizers) or "none"
             raise TypeError(f"optimizers: expected one or more of optim_gpu.torch, each an argument; found {found}")
-        check_count_of(optimizers)
         if any(each._process_group is not optimizers[0]._process_group for each in optimizers):
             raise ValueError("process_group: expected the same in all the optimizers, found different ones")
-        self.optimizers, shared = optimizers, dict(zip(_SHARED, (clip_norm, skip_nonfinite, grad_scale), strict=True))
+        self.optimizers = optimizers
+        shared = dict(zip(COMBINED_OPTIONS, (clip_norm, skip_nonfinite, grad_scale), strict=True))
         self._check_params()
         for number, each in enumerate(optimizers):
-            for name, own in each._shared_options().items() if each._joint is None else ():
-                check_agrees(name, float(own) if type(own) is int else own, shared[name], f"optimizers[{number}]")
+            if not each._in_combined:  # Otherwise it has these from an earlier Combined.
+                for name, own in each._shared_options().items():
+                    check_member_agrees(name, float(own) if type(own) is int else own, shared[name], number)
         self._set_options(shared)
         self.__setstate__({})
 
@@ -77,44 +81,31 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         self._checked_params = params
 
     def _set_options(self, options: Mapping[str, Any]) -> None:
-        """In all the optimizers, or in none."""
+        """Set shared options in all the optimizers, or in none."""
         by_array = any(group.get("clip_scope") == "array" for group in self.param_groups)
         if by_array and options.get("clip_norm") is not None:
             raise ValueError("clip_norm: expected None beside clip_scope='array', which one of the optimizers has")
         edits = []
         for each in self.optimizers:
             own = each._shared_options()
-            edits.append(
-                {
-                    x: value
-                    for x, value in options.items()
-                    if own[x] is not None or not (value is None or value is False)
-                }
-            )
+            staying_off = {x for x, value in options.items() if own[x] is None and (value is None or value is False)}
+            edits.append({name: value for name, value in options.items() if name not in staying_off})
             each._check([group | edits[-1] for group in each.param_groups])
         for each, edit in zip(self.optimizers, edits, strict=True):
             for group in (each.defaults, *each.param_groups):
                 group.update(edit)
 
-    def _option_names(self) -> tuple[str, ...]:
-        return (
-            tuple(name for each in self.optimizers for name in each._option_names()) if "_joint" in vars(self) else ()
-        )
+    def _option_names(self) -> Sequence[str]:
+        return [name for each in vars(self).get("optimizers", ()) for name in each._option_names()]
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._option_names():
-            return ordinary_attribute(super(), name)
+    def _option(self, name: str) -> Any:
         return getattr(self._having(name)[0], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option):
-            super().__setattr__(name, value)
 
     def _having(self, name: str) -> list[FusedOptimizer]:
         return [each for each in self.optimizers if name in each._option_names()]
 
     def _set_option(self, name: str, value: Any) -> None:
-        """In all the optimizers that have it, or in none."""
+        """Set an option in all the optimizers that have it, or in none."""
         for each in self._having(name):
             each._checked_edit(name, value)
         check_assignable(name, value, [option for each in self._having(name) for option in each._option_by_group(name)])
@@ -164,12 +155,12 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """As `FusedOptimizer.grad_norm`, of all gradients."""
+        """The norm of all gradients, as in `FusedOptimizer.grad_norm`."""
         return self._outcome("grad_norm")
 
     @property
     def skipped(self) -> Tensor | None:
-        """As `FusedOptimizer.skipped`."""
+        """Whether the last step was skipped, as in `FusedOptimizer.skipped`."""
         return self._outcome("skipped")
 
     def _outcome(self, name: str) -> Tensor | None:
@@ -180,12 +171,9 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         for each in self.optimizers:
             each._await_grad_scaler()
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise TypeError("add_param_group: Combined cannot tell the group's rule, so call it on one of its optimizers")
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
-        """As `FusedOptimizer.step`."""
+        """Take one step with all the optimizers, as `FusedOptimizer.step` does."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -197,9 +185,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         try:
             for each in self.optimizers:
                 each.__dict__.update(lent)
-            pairs = zip(self.optimizers, divided, strict=True)
-            with Uninterrupted():
-                self._joint.run([partial(x.step, **{"masks": own} if own else {}) for x, own in pairs])
+            _CombinedStep(zip(self.optimizers, divided, strict=True)).take()
         finally:
             for each in self.optimizers:
                 for name in lent:
@@ -207,46 +193,45 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         return loss
 
     def _check_agreement(self) -> None:
-        """The groups are plain dicts, which anyone may have edited."""
+        """Check that the optimizers still share their options, since anyone may have edited their groups."""
         if [id(param) for group in self.param_groups for param in group["params"]] != self._checked_params:
             self._check_params()
         first, *others = (each._shared_options() for each in self.optimizers)
-        for name, own in ((name, options[name]) for options in others for name in _SHARED):
+        for name, own in ((name, options[name]) for options in others for name in COMBINED_OPTIONS):
             if own is not first[name] and (own is None or first[name] is None or own != first[name]):
                 raise ValueError(f"{name}: expected {first[name]!r} in all the optimizers of a Combined, found {own!r}")
         for each in self.optimizers:
-            if each._joint is not self._joint:
-                each._joint, each._engines = self._joint, None
+            if not each._in_combined:
+                each._in_combined, each._engines = True, None
 
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
-        """As `FusedOptimizer.replace`."""
+        """Put another tensor in a parameter's place, as `FusedOptimizer.replace` does."""
         owner_of(self.optimizers, param).replace(param, new, rows)
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
-        """As `FusedOptimizer.reset`."""
+        """Return state to its starting values, as `FusedOptimizer.reset` does."""
         for each in self.optimizers if param is None else [owner_of(self.optimizers, param)]:
             each.reset(param, rows)
 
     def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
-        """As `FusedOptimizer.full_precision`."""
+        """Return a copy of master weights or of state, as `FusedOptimizer.full_precision` does."""
         return owner_of(self.optimizers, param).full_precision(param, name)
 
     @contextmanager
     def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
-        """As `FusedOptimizer.averaged`. The weights of an optimizer without an average stay as they are."""
-        any_ema = any(group.get("ema_decay") is not None for group in self.param_groups)
-        check_averaging([each._rule for each in self.optimizers], any_ema)
+        """Put the weights' average in their place, as `FusedOptimizer.averaged` does. Those without one stay."""
+        check_has_average([each._rule for each in self.optimizers], self.param_groups)
         with ExitStack() as stack:
             for each in self.optimizers:
                 stack.enter_context(each._averaged(model))
             yield
 
     def train(self, model: torch.nn.Module | None = None) -> None:
-        """For those of the optimizers that have two modes, such as `ScheduleFreeAdamW`."""
+        """Call `train` on the optimizers that have two modes, such as `ScheduleFreeAdamW`."""
         self._change_mode("train", model)
 
     def eval(self, model: torch.nn.Module | None = None) -> None:
-        """As `train`."""
+        """Call `eval` on the optimizers that have two modes."""
         self._change_mode("eval", model)
 
     def _change_mode(self, call: str, model: torch.nn.Module | None) -> None:
@@ -255,7 +240,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
                 change() if model is None else change(model)
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizers' one after another, with the parameters numbered through all of them."""
+        """The optimizers' `state_dict`s as one, with the parameters numbered through all of them."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         saved: dict[str, Any] = {"state": {}, "param_groups": []}
@@ -270,7 +255,7 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """If it does not fit one of the optimizers, none changes."""
+        """Load what `state_dict` returned. If it does not fit one of the optimizers, none changes."""
         saved = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             saved = hook(self, saved) or saved
@@ -299,6 +284,77 @@ class Combined(torch.optim.Optimizer):  # type: ignore[misc]
         defaults = {name: x for name, x in first.defaults.items() if all(name in each.defaults for each in others)}
         defaults["fused"] = any(each.defaults.get("fused") for each in optimizers)
         super().__setstate__({**state, "defaults": defaults})
-        self._process_group, self._joint = first._process_group, DeviceSums(first._process_group)
+        self._process_group = first._process_group
         self._check_params()
         self._check_agreement()
+
+
+class _CombinedStep:
+    """One step of some optimizers, each with its masks: all are checked, and then all are measured and written."""
+
+    def __init__(self, members: Iterable[tuple[FusedOptimizer, dict[Tensor, Tensor]]]) -> None:
+        self._waiting = deque(members)
+        self._checked: list[tuple[FusedOptimizer, Engines]] = []
+        self._post_hooks: list[Callable[[], None]] = []
+
+    def take(self) -> None:
+        with Uninterrupted(), ExitStack() as stack:
+            for optimizer, _ in self._waiting:
+                stack.enter_context(optimizer._lock)
+            self._go_on()
+        for hook in self._post_hooks:
+            hook()
+
+    def _go_on(self) -> None:
+        while self._waiting:
+            optimizer, masks = self._waiting.popleft()
+            args, kwargs = (optimizer,), {"masks": masks} if masks else {}
+            if _has_its_own_step(optimizer):
+                self._call_own_step(optimizer, kwargs)
+                continue
+            optimizer._opt_called = True  # A scheduler warns without it.
+            for hook in optimizer._optimizer_step_pre_hooks.values():
+                args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+            self._check(optimizer, kwargs.get("masks"))
+            for hook in optimizer._optimizer_step_post_hooks.values():
+                self._post_hooks.append(partial(hook, optimizer, args, kwargs))
+        checked, self._checked = self._checked, []
+        if checked:
+            with torch.no_grad():
+                step_as_one([engines for _, engines in checked])
+                for optimizer, engines in checked:
+                    optimizer._end_step(engines)
+
+    def _check(self, optimizer: FusedOptimizer, masks: Mapping[Tensor, Tensor] | None) -> None:
+        optimizer._check_not_averaged("step")
+        with torch.no_grad():
+            engines, params, given = optimizer._begin_step(masks)
+            engines.check(params, given)
+        self._checked.append((optimizer, engines))
+
+    def _call_own_step(self, optimizer: FusedOptimizer, kwargs: Mapping[str, Any]) -> None:
+        """A subclass may edit gradients before ``super().step()`` and weights after it, so the rest happens there."""
+
+        def step_with_others(masks: Mapping[Tensor, Tensor] | None) -> None:
+            self._check(optimizer, masks)
+            self._go_on()
+
+        optimizer._step_with_others = step_with_others
+        try:
+            optimizer.step(**kwargs)
+        finally:
+            del optimizer._step_with_others
+
+
+def _has_its_own_step(optimizer: FusedOptimizer) -> bool:
+    """Whether anything but torch's wrappers for hooks and schedulers stands around `FusedOptimizer.step`."""
+
+    def bare(step: Any) -> Any:
+        return inspect.unwrap(step, stop=lambda each: getattr(each, "__code__", None) is not _HOOKED)
+
+    patched = vars(optimizer).get("step")
+    if patched is not None:
+        by_scheduler = getattr(patched, "__code__", _HOOKED).co_filename == torch.optim.lr_scheduler.__file__
+        if not by_scheduler or patched.__wrapped__ is not type(optimizer).step:
+            return True
+    return bare(type(optimizer).step) is not bare(FusedOptimizer.step)

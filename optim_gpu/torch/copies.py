@@ -10,15 +10,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..backends.base import MOVED, STEPS, USED
-from ..engine.storage import first_values
+from ..engine.entry import first_values
 from ..plan.settings import Settings
 from ..rule import AVERAGE, Rule
 from . import shards
 from .counts import HostCounts, version
 from .graphs import Graphs
 from .tensors import is_plain
-
-Entry = Mapping[str, Any]
 
 
 class _Note(NamedTuple):
@@ -38,21 +36,21 @@ class Copies:
         self._telling = [x.name for x in rule.states if x.name not in rule.copies and rule.copies != {AVERAGE.name}]
         self._notes: Any = WeakIdKeyDictionary()
 
-    def of(self, entry: Entry) -> list[Tensor]:
+    def of(self, entry: Mapping[str, Any]) -> list[Tensor]:
         return [entry[name] for name in self._names if isinstance(entry.get(name), Tensor)]
 
-    def note_of(self, entry: Entry) -> _Note:
+    def note_of(self, entry: Mapping[str, Any]) -> _Note:
         copies = self.of(entry)
         note: _Note | None = self._notes.get(copies[0]) if copies else None
         return note if note and note.versions == [*map(version, copies)][: len(note.versions)] else _Note([])
 
-    def note(self, entry: Entry, earlier: _Note | None = None, **changes: Any) -> None:
+    def note(self, entry: Mapping[str, Any], earlier: _Note | None = None, **changes: Any) -> None:
         """`earlier` is the note of the copies that these were made from."""
         if copies := self.of(entry):
             note = (earlier or self.note_of(entry))._replace(versions=[*map(version, copies)])
             self._notes[copies[0]] = note._replace(**changes)
 
-    def unmoved(self, entries: Sequence[Entry], counts: HostCounts) -> list[bool]:
+    def unmoved(self, entries: Sequence[Mapping[str, Any]], counts: HostCounts) -> list[bool]:
         """For each entry. It synchronizes once for each engine that has stepped some since the last call."""
         tables: dict[int, list[list[int]]] = {}
         found = []
@@ -69,13 +67,13 @@ class Copies:
                 self.note(entry, whole=False, counts=None)
         return found
 
-    def settle(self, param: Tensor, entry: Entry) -> None:
+    def settle(self, param: Tensor, entry: Mapping[str, Any]) -> None:
         """Bring the copies of fresh rows up to date, before they are read."""
         if (rows := self.note_of(entry).fresh_rows) is not None and len(rows) == len(param):
             for copy in self.of(entry):
                 copy.data[rows] = param.data[rows].to(copy.dtype)
 
-    def start_average(self, param: Tensor, entry: Entry) -> None:
+    def start_average(self, param: Tensor, entry: Mapping[str, Any]) -> None:
         """Take an EMA from the weights, if a checkpoint was loaded into the rule's own copy alone."""
         copies = self.of(entry)
         note = self._notes.get(copies[0]) if len(copies) > 1 and copies[-1] is entry.get(AVERAGE.name) else None
@@ -86,7 +84,7 @@ class Copies:
         if not moved and note.versions[len(copies) - 1 :] == [version(copies[-1])]:
             shards.local(copies[-1]).data.copy_(shards.local(param.data))
 
-    def pass_on(self, live: Entry, loaded: Entry) -> None:
+    def pass_on(self, live: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
         """A load may bring back a copy of what `state_dict` gave, as for a parameter that a checkpoint lacks."""
         note, old, new = self.note_of(live), self.of(live), self.of(loaded)
         if not note.whole or len(old) != len(new):
@@ -95,13 +93,15 @@ class Copies:
         if all(_are_equal(*pair) for pair in [*zip(old, new, strict=True), *telling]):
             self.note(loaded, note)
 
-    def note_if_unmoved(self, loaded: Sequence[tuple[Tensor, Entry, Settings]], counts: Sequence[Any]) -> None:
+    def note_if_unmoved(
+        self, loaded: Sequence[tuple[Tensor, Mapping[str, Any], Settings]], counts: Sequence[Any]
+    ) -> None:
         """Another optimizer's state has no notes. Its data tell if it has had only a step at a learning rate of 0."""
         if all(count <= 1 for count in counts) and all(self._is_as_made(*each) for each in loaded if self.of(each[1])):
             for _, entry, _ in loaded:
                 self.note(entry, whole=True)
 
-    def _is_as_made(self, param: Tensor, entry: Entry, settings: Settings) -> bool:
+    def _is_as_made(self, param: Tensor, entry: Mapping[str, Any], settings: Settings) -> bool:
         if not is_plain(weights := shards.local(param.detach())):
             return False
         if not all(_are_equal(copy, weights.to(copy.dtype)) for copy in self.of(entry)):
@@ -109,7 +109,7 @@ class Copies:
         starts = first_values(settings)
         return all((shards.local(entry[name]) == starts[name]).all() for name in self._telling if name in entry)
 
-    def for_a_pickle(self, state: Mapping[Tensor, Entry]) -> list[tuple[bool, Tensor | None]]:
+    def for_a_pickle(self, state: Mapping[Tensor, Mapping[str, Any]]) -> list[tuple[bool, Tensor | None]]:
         """The notes, in the order of the entries."""
         entries = [*state.values()]
         unmoved = self.unmoved(entries, HostCounts.of(entries if self._graphs else ()))

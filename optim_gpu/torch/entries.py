@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..arrays.descriptors import HOST, Layout
 from ..arrays.dtypes import is_float, named
 from ..arrays.layouts import c_order
-from ..engine.state import when_made
-from ..engine.storage import always_kept, kept_layouts, needed_names
+from ..engine.entry import always_kept, needed_names, reformatted, when_made
 from ..formats.compensated import in_other_width
-from ..formats.convert import companion_length, decoded, encoded
+from ..formats.convert import companion_length
 from ..formats.plain import Format
 from ..formats.table import stored_as
 from ..options.checks import NUMBER_TYPES, check_count
@@ -31,6 +30,7 @@ from .counts import CountCopies, HostCounts
 from .global_state import GlobalState
 from .graphs import Graphs
 from .in_place import InPlaceLoads, first_moment
+from .memory import as_entered, entered_layouts
 from .resizing import Resizing
 from .shaping import ShapingOptions
 from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
@@ -128,23 +128,6 @@ def conformed(
     return entry
 
 
-def entered_layouts(settings: Settings, param: Tensor) -> dict[str, Layout]:
-    return {name: paired(each) for name, each in kept_layouts(settings, layout_of(shards.local(param))).items()}
-
-
-def paired(layout: Layout) -> Layout:
-    """16-bit integers are kept as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
-    shape, strides, dtype, device = layout
-    return Layout((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
-
-
-def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
-    """State with a number for each weight, row or column is sharded as its parameter is."""
-    if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
-        return shards.shard_of(tensor, param, margin_shape(rule, extent, param.shape))
-    return shards.shard_of(tensor, param) if extent == "element" else tensor
-
-
 class _Converter:
     """Converts one parameter's state, a tensor at a time. Changes of format pass through the host."""
 
@@ -165,13 +148,12 @@ class _Converter:
             values, scales = self._wide_or_codes(value, values, scales)
         found = stored_as(name_of(values.dtype))
         scales = self._checked_scales(name, found, values, scales)
-        if found != format and found.dtype and not values.is_floating_point():
+        are_floats = (values.is_floating_point() or values.is_complex()) and is_float(dtype)  # which torch converts
+        if found != format and not are_floats:
             beside = None if scales is None else on_host(scales_name, scales)
-            values, scales = torch.from_numpy(decoded(found, on_host(name, values), beside)), None
-        if found != format and not is_float(dtype):
-            codes, beside = encoded(format, on_host(name, values), dtype)
+            stored, beside = reformatted(on_host(name, values), beside, named("float32") if is_float(dtype) else dtype)
             values, scales = (
-                torch.from_numpy(codes),
+                torch.from_numpy(stored),
                 None if beside is None else torch.from_numpy(beside.view(np.uint8)),
             )
         return self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
@@ -285,3 +267,20 @@ def _lies_as(tensor: object, layout: Layout) -> bool:
     if not (isinstance(tensor, Tensor) and is_plain(tensor)):
         return False
     return name_of(tensor.dtype) == layout[2].name and layout_of(tensor) == layout
+
+
+def conform_all(infos: Sequence[ParamInfo], settings: Sequence[Settings], records: Records) -> None:
+    """Bring entries into the formats that a step takes, in place. `settings` go by group."""
+    numbers, steps = HostCounts.of(each.entry for each in infos), set[int]()
+    for each in infos:
+        follow_resizing(settings[each.group].rule, each, records)
+        check_loaded(settings[each.group], each, each.entry, records)
+        entry = conformed(settings[each.group], each, each.entry, records, numbers)
+        if "step" in entry:
+            if entry["step"].data_ptr() in steps:  # Each parameter advances its own.
+                entry["step"] = entry["step"].clone()
+            steps.add(entry["step"].data_ptr())
+        each.entry.update(entry)
+        for name in each.entry.keys() - entry.keys():
+            del each.entry[name]
+        records.copies.start_average(each.param, each.entry)

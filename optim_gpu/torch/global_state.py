@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..arrays.dtypes import named
 from ..arrays.layouts import c_order
+from ..engine.state import global_number
 from ..plan.settings import Settings
 from ..rule import Rule
-from ..saving.restore import global_number
 from .tensors import device_number, empty
 
 

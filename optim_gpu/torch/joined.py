@@ -39,7 +39,7 @@ def assign_groups(optimizers: Sequence[FusedOptimizer], groups: list[dict[str, A
         each.param_groups[:] = [group for group, owner in zip(groups, owners, strict=True) if owner == number]
 
 
-def _passed_on(method: Callable[..., Any]) -> Any:
+def _reaching_the_optimizers(method: Callable[..., Any]) -> Any:
     @wraps(method)
     def edit(self: JoinedGroups, /, *args: Any, **kwargs: Any) -> Any:
         groups = [*JoinedGroups(self.optimizers)]  # A load may have replaced those in this list.
@@ -58,17 +58,17 @@ class JoinedGroups(list[dict[str, Any]]):
         super().__init__([group for each in optimizers for group in each.param_groups])
         self.optimizers = optimizers
 
-    __setitem__ = _passed_on(list.__setitem__)
-    __delitem__ = _passed_on(list.__delitem__)
-    __iadd__ = _passed_on(list.__iadd__)
-    append = _passed_on(list.append)
-    clear = _passed_on(list.clear)
-    extend = _passed_on(list.extend)
-    insert = _passed_on(list.insert)
-    pop = _passed_on(list.pop)
-    remove = _passed_on(list.remove)
-    reverse = _passed_on(list.reverse)
-    sort = _passed_on(list.sort)
+    __setitem__ = _reaching_the_optimizers(list.__setitem__)
+    __delitem__ = _reaching_the_optimizers(list.__delitem__)
+    __iadd__ = _reaching_the_optimizers(list.__iadd__)
+    append = _reaching_the_optimizers(list.append)
+    clear = _reaching_the_optimizers(list.clear)
+    extend = _reaching_the_optimizers(list.extend)
+    insert = _reaching_the_optimizers(list.insert)
+    pop = _reaching_the_optimizers(list.pop)
+    remove = _reaching_the_optimizers(list.remove)
+    reverse = _reaching_the_optimizers(list.reverse)
+    sort = _reaching_the_optimizers(list.sort)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, ([*self],)

@@ -14,21 +14,21 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..engine.averaging import check_averaging
-from ..engine.state import when_made
-from ..engine.turns import alone_error
+from ..engine.editing import averaged, check_has_average, keeping_proportions
 from ..errors import AveragedError
+from ..interface import refused, stepped_alone
 from ..options.table import DEFAULT
 from ..plan.settings import Settings
-from ..rule import REMAINDER
-from . import averaging, changing, saving, wrappers
+from . import saving, wrappers
 from .amp import FusedUnscaling
 from .device import StepInputs
+from .editing import in_full_precision, replace_tensor, reset_entry, total_magnitude, with_an_average
 from .engines import Engines
 from .entries import ParamInfo, Records, follow_resizing
 from .global_state import checked_numbers, first_numbers
 from .groups import GroupTracker
 from .libraries import in_torchs_form
+from .memory import entry_of
 from .option_holder import OptionHolder
 from .options import (
     IMPLEMENTATIONS,
@@ -37,8 +37,6 @@ from .options import (
     with_tensors,
 )
 from .saving import infos_of, keys_of
-from .state import decoded_state, full_precision
-from .sums import DeviceSums
 from .watched import WatchedState
 
 
@@ -72,7 +70,9 @@ class FusedOptimizer(OptionHolder):
     _engines: Engines | None
     _groups: GroupTracker  #: has the options that `_engines` has taken
     _averaging = False  #: whether the weights hold their average
-    _joint: DeviceSums | None = None  #: that of a `Combined`
+    _in_combined = False
+    #: Set while a `Combined` calls a subclass's own `step`: it takes this optimizer's step together with the others'.
+    _step_with_others: Callable[[Mapping[Tensor, Tensor] | None], None] | None = None
     _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
     _outline: object  #: the lengths of its groups, and whether it unscales
 
@@ -97,7 +97,11 @@ class FusedOptimizer(OptionHolder):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state" and value is not vars(self).get("state"):
             self._drop_engines()
-        super().__setattr__(name, value)
+        self._assign(name, value)
+
+    config = refused("config", "a torch optimizer's options stand in its param_groups and defaults")
+    save = refused("save", "a torch optimizer is saved with torch.save(opt.state_dict(), path)")
+    load = refused("load", "a torch optimizer is loaded with opt.load_state_dict(torch.load(path))")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -111,21 +115,32 @@ class FusedOptimizer(OptionHolder):
         `masks` may have for some parameters a boolean tensor over their leading axes, as in `optim_gpu.Masked`.
         """
         self._check_not_averaged("step")
-        if self._joint and not self._joint.running and any(x is not None for x in self._shared_options().values()):
-            raise alone_error(type(self).__name__)
+        is_alone = self._step_with_others is None
+        if is_alone and self._in_combined and any(x is not None for x in self._shared_options().values()):
+            raise stepped_alone(type(self).__name__)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._step_with_others:
+            self._step_with_others(masks)
+            return loss
         with self._lock, torch.set_grad_enabled(False):
-            self._step(masks)
+            engines, params, given = self._begin_step(masks)
+            engines.step(params, given)
+            self._end_step(engines)
         return loss
 
     def _check_not_averaged(self, call: str) -> None:
         if self._averaging:
             raise AveragedError.of(call)
 
-    def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
+    def _masks(self, given: Mapping[Tensor, Tensor] | None) -> Mapping[Tensor, Tensor] | None:
+        """The masks that a step uses."""
+        return given
+
+    def _begin_step(self, masks: Mapping[Tensor, Tensor] | None) -> tuple[Engines, list[Tensor], StepInputs]:
+        """Return engines that fit the groups and the state as they are now, and what those are to step."""
         groups, params = self.param_groups, self._listed_params()
         self._take_edits()
         self._records.in_place.before_step()
@@ -137,9 +152,12 @@ class FusedOptimizer(OptionHolder):
         engines, attributes["_engines"] = self._engines, None
         engines = self._brought_up_to_date(engines, params, outer_scale is not None or found_inf is not None)
         scale = 1 if (own := groups[0].get("grad_scale")) is None else own
-        given = StepInputs(groups, scale if outer_scale is None else outer_scale * scale, found_inf, masks)
-        engines.step(params, given)
-        attributes["_engines"] = engines
+        if outer_scale is not None:
+            scale = outer_scale * scale
+        return engines, params, StepInputs(groups, scale, found_inf, self._masks(masks))
+
+    def _end_step(self, engines: Engines) -> None:
+        self.__dict__["_engines"] = engines
         if self._rule.global_states:
             self._show_global_state()
 
@@ -150,7 +168,7 @@ class FusedOptimizer(OptionHolder):
         self._engines = None
 
     def _take_edits(self) -> None:
-        """Take up what was written into a `state_dict`, as torch.distributed.checkpoint loads in place."""
+        """Apply what was written into a `state_dict`, as torch.distributed.checkpoint does when it loads."""
         if self._records.in_place.take_edits():
             self._drop_engines()
             self._show_global_state()
@@ -163,7 +181,7 @@ class FusedOptimizer(OptionHolder):
             self._records.global_state.show(self.param_groups, live=bool(self._records.graphs))
 
     def _brought_up_to_date(self, engines: Engines | None, params: list[Tensor], scaled: bool) -> Engines:
-        """Each kind of change takes the cheapest repair that will do, and the dearest is new engines."""
+        """Find what has changed since the last step, and make the cheapest repair. The dearest is new engines."""
         groups = self.param_groups
         outline = [len(group["params"]) for group in groups], scaled
         if not (engines and outline == self._outline and engines.follow(params, self.state)):
@@ -184,7 +202,7 @@ class FusedOptimizer(OptionHolder):
         if engines and frame(common, values) == engines.frame:
             engines.edit(values, range(len(groups)) if edits is None else set().union(*edits.values()))
             return engines
-        self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._joint)
+        self._outline, more = outline, (self._backend, self._process_group, self._records, groups, self._in_combined)
         return Engines(infos_of(groups, self.state), self.state, common, values, *more)
 
     def _set_option(self, name: str, value: Any) -> None:
@@ -193,7 +211,7 @@ class FusedOptimizer(OptionHolder):
             self._records.global_state.follow_options(self.param_groups, self._check(self.param_groups)[0].settings)
 
     def _note_origins(self) -> None:
-        """Take the options and the state as they are for belonging together."""
+        """Record that the state was made under the options as they are now."""
         self._records.shaping.note(self.param_groups, self._option_in)
         if self._rule.global_states:
             self._records.global_state.first = first_numbers(self._check(self.param_groups)[0].settings)
@@ -221,27 +239,23 @@ class FusedOptimizer(OptionHolder):
         return records.outcome[at].clone() if records.outcome else None
 
     def _await_grad_scaler(self) -> None:
-        """GradScaler skips a step by not calling it."""
+        """Count the step as skipped until it is called, since GradScaler skips one by not calling it."""
         self._records.skipped_by_scaler = True
 
     def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
         """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
-        with self._changing("replace", param) as ((info, settings),):
+        with self._editing("replace", param) as ((info, settings),):
             if new is not param and any(new is each for each in self._listed_params()):
                 raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
-            changing.carry(info, self.param_groups[info.group], new, rows, settings, self._records)
-            changing.put_in_place(self, info, new)
+            replace_tensor(self, info, new, rows, settings, self._records)
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
         """Return state to its starting values, as in `optim_gpu.Optimizer.reset`."""
         if param is None and rows is not None:
             raise ValueError("param: expected the parameter that the rows belong to, found None")
-        with self._changing("reset", param) as chosen:
+        with self._editing("reset", param) as chosen:
             for info, settings in chosen:
-                if rows is not None:
-                    changing.restart_rows(info, rows, settings, self._records)
-                elif info.entry:
-                    changing.restart(info, settings, self._records)
+                reset_entry(info, rows, settings, self._records)
             if rows is None:
                 self._records.graphs.restart({id(info.param) for info, _ in chosen})
             if param is None and chosen and self._rule.global_states:
@@ -254,7 +268,7 @@ class FusedOptimizer(OptionHolder):
 
         Sharded weights need their `model`, so that FSDP gathers them anew. Under ZeRO, all ranks must enter it.
         """
-        check_averaging([self._rule], any(group.get("ema_decay") is not None for group in self.param_groups))
+        check_has_average([self._rule], self.param_groups)
         with self._averaged(model):
             yield
 
@@ -262,9 +276,9 @@ class FusedOptimizer(OptionHolder):
     def _averaged(self, model: torch.nn.Module | None) -> Iterator[None]:
         self._check_not_averaged("averaged")
         wrappers.check_model("averaged", model, self._listed_params())
-        with averaging.averaged(
-            self._with_fitting_state(), self._records, partial(wrappers.swapping_weights, model, self._zero_wrapper())
-        ):
+        having = with_an_average(self._with_fitting_state(), self._records)
+        chosen = [(entry_of(self._rule, info.param, info.entry), settings.options) for info, settings in having]
+        with averaged(chosen, partial(wrappers.swapping_weights, model, self._zero_wrapper())):
             try:
                 self._averaging = True
                 yield
@@ -282,7 +296,7 @@ class FusedOptimizer(OptionHolder):
         return infos
 
     @contextmanager
-    def _changing(self, call: str, param: Tensor | None) -> Iterator[list[tuple[ParamInfo, Settings]]]:
+    def _editing(self, call: str, param: Tensor | None) -> Iterator[list[tuple[ParamInfo, Settings]]]:
         """Yields one parameter, or with None all, each with its group's settings. The next step makes new engines."""
         self._check_not_averaged(call)
         with self._lock, torch.no_grad():
@@ -293,14 +307,14 @@ class FusedOptimizer(OptionHolder):
             shared = self._records.global_state
             if param is not None:
                 shared.follow_sizes(self.param_groups, chosen[0][1], self.state)
-            before = {name: changing.magnitude(state, self.state) for name, state in shared.proportional.items()}
-            yield chosen
-            shared.note_sizes(self.state)
-            for name, state in shared.proportional.items():
-                if before[name]:
-                    factor = changing.magnitude(state, self.state) / before[name]
-                    shared.scale(self.param_groups, chosen[0][1], name, factor)
-                    self._show_global_state()
+
+            def scale(name: str, factor: float) -> None:
+                shared.scale(self.param_groups, chosen[0][1], name, factor)
+                self._show_global_state()
+
+            with keeping_proportions(self._rule, partial(total_magnitude, self._rule, self.state), scale):
+                yield chosen
+                shared.note_sizes(self.state)
 
     def _check_is_ours(self, param: Tensor) -> None:
         if not any(param is each for each in self._listed_params()):
@@ -312,12 +326,7 @@ class FusedOptimizer(OptionHolder):
         With `name`, return that state instead, decoded if it is int8.
         """
         self._check_is_ours(param)
-        entry = self.state.get(param, {})
-        if name is None:
-            return full_precision(param, None if self._averaging else entry.get(REMAINDER))
-        if name not in (made := [each.name for each in self._rule.all_states if each.name in entry]):
-            raise ValueError(f"name: expected one of {made}, found {name!r}; {when_made(name)}")
-        return decoded_state(name, entry)
+        return in_full_precision(self._rule, param, self.state.get(param, {}), name, not self._averaging)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""

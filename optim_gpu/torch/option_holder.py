@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import FixedOptionError
-from ..options.attributes import assigned, ordinary_attribute
+from ..interface import OptimizerBase, check_assignable
 from ..options.checks import non_negative
 from ..options.naming import no_option
 from ..options.table import DEFAULT, SHARED, Key
@@ -23,7 +23,6 @@ from .options import (
     IMPLEMENTATIONS,
     WHOLE,
     GroupValues,
-    check_assignable,
     check_keys_are_names,
     check_no_factor,
     checked,
@@ -39,7 +38,8 @@ from .saving import keys_of
 _FIXED = ("backend", "process_group", "convention")
 
 
-class OptionHolder(torch.optim.Optimizer):  # type: ignore[misc]
+class OptionHolder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
+    _takes_other_attributes = True  # Trainers put their own on an optimizer.
     _rule: ClassVar[Rule]
     _names: dict[str, str]  #: our options by their keys in a group
     #: The options beside `lr` that torch checks only in the constructor, and that a scheduler may take below 0.
@@ -154,9 +154,7 @@ class OptionHolder(torch.optim.Optimizer):  # type: ignore[misc]
     def _option_names(self) -> tuple[str, ...]:
         return self._attribute_names if getattr(self, "_built", False) else ()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._option_names():
-            return ordinary_attribute(super(), name)
+    def _option(self, name: str) -> Any:
         if name in ("backend", "process_group"):
             return getattr(self, f"_{name}")
         return self._option_in(self.param_groups[0], name)
@@ -168,10 +166,6 @@ class OptionHolder(torch.optim.Optimizer):  # type: ignore[misc]
             return group[name]
         settings = settle(self._rule, {"convention": group.get("convention")})
         return settings.default_lr if name == "lr" else getattr(settings.options, self._names[name], False)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not assigned(self, name, value, self._set_option):
-            super().__setattr__(name, value)
 
     def _option_by_group(self, name: str) -> list[Any]:
         return [self._option_in(group, name) for group in self.param_groups]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Real
@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import HOST, Array
-from ..engine.by_key import PARTS, for_all, goes_by_key, has_arrays, mapped, parts_of, with_known_keys
+from ..engine.per_parameter import PerParameter, varying
 from ..errors import CaptureError, errors_naming
-from ..options.attributes import check_alike
 from ..options.checks import check_rate, check_scale, items_of
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
 from ..plan.checks import check_rates_by_element
 from ..plan.settings import Settings, common_settings, settle
-from ..rule import Options, Rule
+from ..rule import Rule
 from ..scaler import LossScaler
 from .tensors import check_steppable, device_number, is_capturing, is_plain, layout_of, name_of, view
 
@@ -40,6 +39,7 @@ class GroupValues(NamedTuple):
 
     settings: Settings
     lr: Any  #: a number, or ON_GPU
+    per_parameter: Sequence[PerParameter] = ()
 
 
 class Spread:
@@ -83,8 +83,10 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
     """A value that no later edit can reach, and that compares cheaply."""
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
-    if key in PARTS and parts_of(key, value := storable(rule, key, value)):
-        return mapped(key, value, partial(_frozen_part, key))
+    if key in ("lr_mult", "bounds"):
+        for each in PerParameter.among({key: storable(rule, key, value)}):
+            is_plain_data = {*map(type, each.items)} <= {float, int}
+            return (each.with_dicts(dict) if is_plain_data else each.with_items(partial(_frozen_part, key))).value
     if type(value) is tuple and {*map(type, value)} == {float}:
         return value
     if isinstance(value, tuple | list) or isinstance(value := storable(rule, key, value), tuple):
@@ -92,11 +94,8 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
     return _frozen_item(key, value)
 
 
-def _frozen_part(key: str, part: Any) -> Any:
-    if isinstance(part, Mapping):
-        plain = {*map(type, part.values())} <= {float, int}
-        return dict(part) if plain else {each: _frozen_part(key, item) for each, item in part.items()}
-    return Spread(key, part) if isinstance(part, Tensor) and part.numel() != 1 else _frozen_item(key, part)
+def _frozen_part(key: str, item: Any) -> Any:
+    return Spread(key, item) if isinstance(item, Tensor) and item.numel() != 1 else _frozen_item(key, item)
 
 
 def _frozen_item(key: str, value: Any) -> Any:
@@ -118,19 +117,22 @@ def _frozen_item(key: str, value: Any) -> Any:
 def checked(
     rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key], scaled: bool = False
 ) -> tuple[Settings, list[GroupValues]]:
-    """What all groups share, and each one's values. In torch, the first stands in every group, so they must agree."""
+    """Check groups' options. Return what they share, which in torch stands in every group, and each one's values."""
     groups, shared = [], dict[str, Any]()
-    latest: dict[str, tuple[Any, Any]] = {}
+    latest: dict[str, tuple[Any, list[PerParameter]]] = {}
 
-    def checked_keys(name: str, value: Any) -> Any:
-        """Groups mostly share the constructor's dicts."""
-        if name not in latest or value != latest[name][0]:
-            latest[name] = value, with_known_keys(name, mapped(name, value, _with_arrays), keys, "this optimizer")
-        return latest[name][1]
+    def per_parameter(options: Mapping[str, Any]) -> Iterator[PerParameter]:
+        """Check the dicts and arrays. Groups mostly share the constructor's, which are checked once."""
+        for each in PerParameter.among(options):
+            if each.name not in latest or each.value != latest[each.name][0]:
+                arrays = each.with_items(lambda item: item.array if isinstance(item, Spread) else item)
+                found = varying({each.name: arrays.value})
+                latest[each.name] = each.value, [x.checked(keys, "this optimizer") for x in found]
+            yield from latest[each.name][1]
 
     for number, options in enumerate(given):
         with errors_naming(f"param_groups[{number}]"):
-            groups.append(values := _values(rule, dict(options), checked_keys))
+            groups.append(values := _values(rule, dict(options), [*per_parameter(options)]))
             own = {name: options.get(name) for name in WHOLE}
             own |= {"clip_norm": options.get("clip_norm")} if values.settings.options.clip_scope == "global" else {}
             for name, value in own.items():
@@ -146,84 +148,53 @@ def checked(
     return replace(common, switches=common.switches.joined(measured)), groups
 
 
-def _values(rule: Rule, options: dict[str, Any], checked_keys: Callable[[str, Any], Any]) -> GroupValues:
-    """An `lr_mult` or `bounds` with dicts or arrays stays among the settings' options."""
+def _values(rule: Rule, options: dict[str, Any], per_parameter: list[PerParameter]) -> GroupValues:
     if options.pop("differentiable", False):
         raise ValueError("differentiable: expected False, since autograd cannot see into a fused step; found True")
     lr, scale = options.pop("lr", DEFAULT), options.get("grad_scale")
     if lr not in (DEFAULT, ON_GPU):
-        check_rate(lr, HOST, rule.check_lr)
+        lr = check_rate(lr, HOST, rule.check_lr)
     if scale not in (None, ON_GPU):
         check_scale(scale, HOST)
-    given = {name: options[name] for name in PARTS if name in options}
-    keyed = {name: checked_keys(name, x) for name, x in given.items() if goes_by_key(name, mapped(name, x, _as_array))}
-    if has_arrays("lr_mult", keyed.get("lr_mult")):
+    if any(each.name == "lr_mult" and each.has_arrays for each in per_parameter):
         check_rates_by_element(rule)
-    options |= {name: for_all(name, value) for name, value in keyed.items()}
+    options |= {each.name: each.common for each in per_parameter}
     for name in options.keys() & WHOLE:
         if name in OUTSIDE_GROUPS or options[name] is None:
             del options[name]
     settings = settle(rule, options)
-    if keyed:
-        settings = replace(settings, options=Options(**vars(settings.options) | keyed))
-    return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr)
-
-
-def _with_arrays(part: Any) -> Any:
-    if isinstance(part, Mapping):
-        return {key: _with_arrays(item) for key, item in part.items()}
-    return _as_array(part)
-
-
-def _as_array(part: Any) -> Any:
-    return part.array if isinstance(part, Spread) else part
+    return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr, per_parameter)
 
 
 def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str, Any]:
     """A group's options that have dicts by key, with each key replaced."""
-
-    def change(part: Any) -> Any:
-        return {new_key(key): item for key, item in part.items()} if isinstance(part, Mapping) else part
-
-    return {name: mapped(name, group[name], change) for name in PARTS if dicts_in({name: group.get(name)})}
+    having = (each for each in PerParameter.among(group) if each.dicts)
+    return {x.name: x.with_dicts(lambda by_key: {new_key(k): item for k, item in by_key.items()}).value for x in having}
 
 
 def with_tensors(group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's options that have a tensor with a number for each element."""
-
-    def has_one(part: Any) -> bool:
-        return (
-            any(map(has_one, part.values()))
-            if isinstance(part, Mapping)
-            else isinstance(part, Tensor) and part.numel() != 1
-        )
-
-    return {name: group[name] for name in PARTS if any(map(has_one, parts_of(name, group.get(name))))}
+    having = (x for x in PerParameter.among(group) if any(isinstance(i, Tensor) and i.numel() != 1 for i in x.items))
+    return {each.name: group[each.name] for each in having}
 
 
 def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
-    return [part for name in PARTS for part in parts_of(name, group.get(name)) if isinstance(part, Mapping)]
-
-
-def check_assignable(name: str, value: Any, by_group: Sequence[Any]) -> None:
-    """Refuse a value that would wipe out a difference between groups. A dict by key says itself how they differ."""
-    if not dicts_in({name: value}):
-        check_alike(name, by_group)
+    """The dicts by key among a group's options."""
+    return [by_key for each in PerParameter.among(group) for by_key in each.dicts]
 
 
 def frame(common: Settings, groups: Sequence[GroupValues]) -> object:
-    """What an engine cannot take up as an edit."""
+    """The options whose change calls for new engines."""
     fixed = attrgetter("clip_scope", *(name for name in common.rule.fixed if name != "backend"))
     by_group = [(fixed(x.settings.options), x.settings.switches.narrowest, x.lr is ON_GPU) for x in groups]
     return common.switches, common.numbers, by_group
 
 
 def check_keys_are_names(given: Sequence[Mapping[str, Any]]) -> None:
-    """For ranks that hold different parameters."""
-    for name in PARTS:
-        keys = (key for options in given for part in dicts_in({name: options.get(name)}) for key in part)
-        for key in (key for key in keys if not isinstance(key, str)):
-            raise ValueError(f"{name}: expected names, since each rank counts its own parameters; found {key!r}")
+    """Refuse positions as keys, for ranks that hold different parameters."""
+    for each in (each for options in given for each in PerParameter.among(options)):
+        for key in (key for by_key in each.dicts for key in by_key if not isinstance(key, str)):
+            raise ValueError(f"{each.name}: expected names, since each rank counts its own parameters; found {key!r}")
 
 
 def with_a_factor(groups: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -233,7 +204,7 @@ def with_a_factor(groups: Sequence[Mapping[str, Any]]) -> list[int]:
 
 
 def check_no_factor(groups: Sequence[Mapping[str, Any]]) -> None:
-    """For an optimizer that was not told whose key `lr_mult` is. mmengine and Megatron multiply theirs into `lr`."""
+    """Refuse a factor if nobody has said whose key `lr_mult` is. mmengine and Megatron multiply theirs into `lr`."""
     for number in with_a_factor(groups):
         raise ValueError(
             f"param_groups[{number}]: lr_mult: found {groups[number]['lr_mult']!r}, which may be in the group's lr "

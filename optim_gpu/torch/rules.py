@@ -35,7 +35,8 @@ from ..rules import (
     schedulefree,
     sgd,
 )
-from . import schedule_free, wrappers
+from . import wrappers
+from .editing import change_mode
 from .optimizer import FusedOptimizer
 from .options import IMPLEMENTATIONS, GroupValues
 
@@ -404,11 +405,11 @@ class SparseAdam(FusedOptimizer, rule=adam.ADAM):
         if param.is_complex():
             raise ComplexError(f"{label}: expected a real dtype, since SparseAdam does not support complex parameters")
 
-    def _step(self, masks: Mapping[Tensor, Tensor] | None) -> None:
+    def _masks(self, given: Mapping[Tensor, Tensor] | None) -> Mapping[Tensor, Tensor] | None:
         """A gradient that is sparse in several axes is stepped as a dense one under a mask."""
         params = self._listed_params()
         found = {p: _mask_of(p.grad) for p in params if getattr(p.grad, "is_sparse", False) and p.grad.sparse_dim() > 1}
-        super()._step({**found, **(masks or {})} if found else masks)
+        return {**found, **(given or {})} if found else given
 
     def _export(self, saved: dict[str, Any]) -> None:
         """torch's class counts with an int."""
@@ -605,9 +606,9 @@ class ScheduleFreeAdamW(FusedOptimizer, rule=schedulefree.RULE):
 
     def _change_mode(self, call: str, model: torch.nn.Module | None) -> None:
         wrappers.check_model(call, model, self._listed_params())
-        change, zero = schedule_free.to_train if call == "train" else schedule_free.to_eval, self._zero_wrapper()
+        zero = self._zero_wrapper()
         with wrappers.swapping_weights(model, zero):
-            change(self._with_fitting_state(), self.param_groups, self._records)
+            change_mode(call == "train", self._with_fitting_state(), self.param_groups, self._records)
         for group in (*self.param_groups, *(zero.param_groups if zero else ())):  # ZeRO copies its own over ours.
             group["train_mode"] = call == "train"
 

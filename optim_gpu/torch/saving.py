@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.parameters import held_by_state
 from ..formats.compensated import in_other_width
 from ..formats.convert import companion_length, decoded
 from ..formats.table import state_format, stored_as
@@ -128,7 +129,7 @@ def _exported_entry(
 
 
 def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Tensor) -> dict[str, Any]:
-    """FSDP1 gathers only tensors that have their parameter's shape, and one dtype."""
+    """Decode an entry for FSDP1, which gathers only tensors that have their parameter's shape, and one dtype."""
     saved = {name: x.clone() if isinstance(x, Tensor) and name not in elementwise else x for name, x in entry.items()}
     for name in [name for name in elementwise if not (name.endswith(SCALES) and entry[name].dtype == torch.uint8)]:
         values = on_host(name, entry[name])
@@ -142,7 +143,7 @@ def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Ten
 
 
 def _check_is_ours(settings: Settings, info: ParamInfo) -> None:
-    """A saved entry of another rule is refused, since ours would silently start again."""
+    """Refuse a saved entry of another rule, since ours would silently start again."""
     rule, entry = settings.rule, info.entry
     switched = zip(rule.states, settings.switches.states, strict=False)
     needed = [state.name for state, on in switched if on and state.is_kept(info.param.shape)]
@@ -154,16 +155,13 @@ def _check_is_ours(settings: Settings, info: ParamInfo) -> None:
 
 
 def _check_meaning(settings: Settings, group: Mapping[str, Any], info: ParamInfo, counts: HostCounts) -> None:
-    """An option that the saved group lacks stays as it is here, though the state was made with its default."""
+    """Refuse state that was made with an option's default, where the saved group lacks it and the live one differs."""
     for name, option in settings.rule.all_options.items():
         is_held = option.shapes_state in info.entry and not settings.rule.is_free(name, settings.options)
         if is_held and name not in group and counts[info.entry.get("step", 1)]:
             saved = getattr(settle(settings.rule, {"convention": group.get("convention")}).options, name)
             if (live := getattr(settings.options, name)) != saved:
-                raise ValueError(
-                    f"{name}: expected the saved run's {saved!r} for {info.label}, whose {option.shapes_state} means "
-                    f"something else under another; found {live!r}"
-                )
+                raise held_by_state(settings.rule, name, saved, live, info.label, loaded=True)
 
 
 def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
@@ -179,7 +177,7 @@ def infos_of(groups: Sequence[Mapping[str, Any]], state: Mapping[Tensor, Any]) -
 
 
 def with_shared_values(saved: Sequence[Mapping[str, Any]], rule: Rule) -> list[dict[str, Any]]:
-    """torch.distributed.checkpoint drops an empty group's values. It gets back those that all groups share."""
+    """Give an empty group back the values that all share, which torch.distributed.checkpoint drops."""
     full = next((group for group in saved if group["params"]), {})
     names = [*WHOLE, *(each.name for each in rule.global_states)]
     if full.get("clip_scope", "global") == "global":

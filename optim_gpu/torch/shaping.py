@@ -7,28 +7,30 @@ from typing import Any
 
 from torch import Tensor
 
+from ..engine.parameters import held_by_state
 from ..rule import Rule
 
-Group = Mapping[str, Any]
-Reader = Callable[[Group, str], Any]
+_Group = Mapping[str, Any]
+Reader = Callable[[_Group, str], Any]
 
 
 class ShapingOptions:
     def __init__(self, rule: Rule) -> None:
+        self._rule = rule
         self._options = {name: each for name, each in rule.all_options.items() if each.shapes_state}
         #: By the ids of a group and of its first parameter, since either may be replaced: that object, and the values.
         self._noted: dict[int, tuple[object, dict[str, Any]]] = {}
 
-    def note(self, groups: Sequence[Group], read: Reader) -> None:
+    def note(self, groups: Sequence[_Group], read: Reader) -> None:
         self._noted = {}
         for group in groups:
             if values := {name: read(group, name) for name in self._options}:
                 self._noted[id(group)] = group, values
                 self._noted.update({id(param): (None, values) for param in group["params"][:1]})
 
-    def check(self, groups: Sequence[Group], state: Mapping[Tensor, Any], read: Reader) -> None:
+    def check(self, groups: Sequence[_Group], state: Mapping[Tensor, Any], read: Reader) -> None:
         """Refuse a new value where a step has made the state, and note the others."""
-        for group in groups:
+        for number, group in enumerate(groups):
             keys = map(id, (group, *group["params"][:1]))
             values = next((self._noted[key][1] for key in keys if key in self._noted), {})
             for name, old in values.items():
@@ -37,8 +39,5 @@ class ShapingOptions:
                     continue
                 entries = (state.get(param, {}) for param in group["params"])
                 if any(option.shapes_state in entry and entry.get("step", 1) for entry in entries):
-                    raise ValueError(
-                        f"{name}: expected it to stay {old}, since the {option.shapes_state} was made with that; "
-                        f"found {new}. Call reset() before you change it"
-                    )
+                    raise held_by_state(self._rule, name, old, new, f"param_groups[{number}]")
         self.note(groups, read)

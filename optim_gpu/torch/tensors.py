@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..arrays.descriptors import HOST, Array, Descriptors, Layout
 from ..arrays.dtypes import FLOATS, DType, named
-from ..arrays.layouts import reach
+from ..arrays.layouts import c_order, reach
 from ..plan.overlap import check_disjoint, reaches
 from ..rule import REMAINDER, SCALES
 
@@ -71,7 +71,7 @@ def check_apart(named: Sequence[tuple[str, Tensor]]) -> None:
 
 
 def check_readable(tensor: Tensor, label: str) -> None:
-    """torch itself would read freed memory."""
+    """Refuse a tensor without memory, which torch itself would read after it was freed."""
     if tensor.layout == torch.strided and not tensor.is_nested and not has_memory(tensor):
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             found = f"the subclass {type(tensor).__name__}, which keeps its values elsewhere"
@@ -113,8 +113,9 @@ def empty(layout: Layout) -> Tensor:
 
 
 def view(tensor: Tensor, keep: bool = False, layout: Layout | None = None) -> Array:
-    """By default it does not keep the tensor alive, so that a model or its state can be moved away between steps.
+    """An array over a tensor's memory.
 
+    By default it does not keep the tensor alive, so that a model or its state can be moved away between steps.
     `Tensor.numpy` and DLPack would, and the first also forbids resizing the storage.
     """
     shape, strides, dtype, device = layout = layout or layout_of(tensor)
@@ -130,7 +131,7 @@ def view(tensor: Tensor, keep: bool = False, layout: Layout | None = None) -> Ar
 
 
 def state_view(name: str, tensor: Tensor) -> Array:
-    """Pairs of bytes become the 16-bit integers that they are."""
+    """A view of some state, in which pairs of bytes are the 16-bit integers that they stand for."""
     return _unpaired(name, view(tensor))
 
 
@@ -156,21 +157,26 @@ def is_capturing(device: int) -> bool:
     return bool(_cupy().cuda.runtime.streamIsCapturing(stream))
 
 
-def on_stream(device: int, allocate: Callable[[int, int], Any]) -> AbstractContextManager[Any]:
-    """Gives CuPy's work to torch's current stream, which it yields, and takes CuPy's memory from `allocate`."""
-    return _ON_HOST if device == HOST else _on_stream(device, allocate)
+def on_stream(device: int) -> AbstractContextManager[Any]:
+    """A context in which CuPy works on torch's current stream, which it yields, and takes its memory from torch."""
+    return _ON_HOST if device == HOST else _on_stream(device)
 
 
 @contextmanager
-def _on_stream(device: int, allocate: Callable[[int, int], Any]) -> Iterator[Any]:
+def _on_stream(device: int) -> Iterator[Any]:
     cuda, stream = _cupy().cuda, torch.cuda.current_stream(device)
-    with cuda.Device(device), cuda.using_allocator(partial(allocate, device)):
+    with cuda.Device(device), cuda.using_allocator(partial(_allocate, device)):
         callers = cuda.get_current_stream()  # Leaving a stream's `with` would forget one that `use()` has set.
         try:
             _cupy_stream(device, stream.cuda_stream).use()
             yield stream
         finally:
             callers.use()
+
+
+def _allocate(device: int, size: int) -> Any:
+    cuda, tensor = _cupy().cuda, empty(c_order((size,), named("uint8"), device))
+    return cuda.MemoryPointer(cuda.UnownedMemory(tensor.data_ptr(), size, tensor, device), 0)
 
 
 @lru_cache(maxsize=64)

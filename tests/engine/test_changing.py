@@ -9,6 +9,7 @@ import pytest
 
 import optim_gpu as og
 from optim_gpu.arrays.dtypes import named
+from optim_gpu.engine.entry import Memory
 
 from ..model import Model
 from ..support import Placed, assert_follows, everything, host, normal, ones
@@ -136,9 +137,9 @@ def test_a_refused_change_changes_nothing(xp, call, message):
 @pytest.mark.parametrize("enough_for", [0, 1])
 def test_a_lack_of_memory_changes_nothing(monkeypatch, enough_for):
     opt, param = stepped(np, og.Adam)
-    before, allocate, calls = everything(opt), type(opt.state).allocate, iter(range(enough_for))
+    before, allocate, calls = everything(opt), Memory.allocate, iter(range(enough_for))
     monkeypatch.setattr(
-        type(opt.state), "allocate", lambda *x: allocate(*x) if next(calls, None) == 0 else np.empty(2**60, bool)
+        Memory, "allocate", lambda *x: allocate(*x) if next(calls, None) == 0 else np.empty(2**60, bool)
     )
     with pytest.raises(MemoryError):
         opt.replace("w", param[:2], [0, 1])

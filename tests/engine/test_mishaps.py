@@ -151,7 +151,7 @@ def test_a_lack_of_memory_for_state_changes_nothing_and_the_step_can_be_repeated
     rng = np.random.default_rng(0)
     start, grad = normal(rng, 40, "float16"), xp.asarray(normal(rng, 40, "float16"))
     opt, unbroken = (og.Adam(xp.array(start), 0.1, state_dtype="int8") for _ in range(2))
-    before, kind, calls = everything(opt), type(opt.state.backend), itertools.count()
+    before, kind, calls = everything(opt), type(opt._controller.engine.backend), itertools.count()
     allocate = kind.allocate
 
     def scarce(*arguments):

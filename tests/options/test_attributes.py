@@ -125,7 +125,7 @@ def test_other_attributes_stay_plain_unless_an_option_was_meant():
 
 def test_an_attribute_that_comes_and_goes_in_every_step_is_spell_checked_once(monkeypatch):
     asked, opt = [], og.SGD(np.ones(1))
-    monkeypatch.setattr("optim_gpu.options.attributes.hint", lambda name, options: asked.append(name) or "")
+    monkeypatch.setattr("optim_gpu.interface.hint", lambda name, options: asked.append(name) or "")
     for _ in range(3):
         opt.comes_and_goes = 1  # as GradScaler's found_inf
         del opt.comes_and_goes

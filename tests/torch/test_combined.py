@@ -1,6 +1,7 @@
 """`Combined` against torch's own optimizers under `clip_grad_norm_`."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -163,11 +164,16 @@ def test_two_optimizers_may_not_share_memory(device):
         ours.Combined(ours.SGD([a]), ours.SGD([torch.nn.Parameter(a.data[1:])]))
 
 
-def test_the_most_optimizers_fit_pythons_stack(device):
-    members = [ours.SGD([param]) for param in parameters(device, shapes=[(1,)] * 33)]
-    with pytest.raises(ValueError, match="at most 32"):
-        ours.Combined(*members)
-    run(opt := ours.Combined(*members[1:], clip_norm=1), steps=1)
+def test_it_takes_any_number_of_optimizers_with_their_hooks_and_schedulers(device):
+    count, stepped = 400 if device == "cpu" else 40, []
+    members = [ours.SGD([param]) for param in parameters(device, shapes=[(1,)] * count)]
+    schedulers = [torch.optim.lr_scheduler.StepLR(each, 1) for each in members]
+    for each in members:
+        each.register_step_post_hook(lambda opt, *_: stepped.append(opt))
+    run(opt := ours.Combined(*members, clip_norm=1), steps=1)
+    with warnings.catch_warnings(action="error"):  # A scheduler warns unless its optimizer has stepped.
+        schedulers[0].step()
+    assert stepped == members
     assert opt.grad_norm.item() == pytest.approx(torch.cat([param.grad for param in weights(opt)]).norm().item())
 
 

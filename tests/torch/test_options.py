@@ -161,7 +161,7 @@ def test_factors_by_name_need_named_parameters():
         ours.SGD(parameters("cpu"), lr_mult={"bias": 2})
 
 
-def test_a_subclasss_method_may_note_an_option_or_set_one():
+def test_a_subclasss_method_assigns_options_like_any_caller():
     class Logged(ours.SGD):
         def step(self):
             self.lr, self.maximize = self.param_groups[0]["lr"], True
@@ -169,6 +169,9 @@ def test_a_subclasss_method_may_note_an_option_or_set_one():
 
     opt = Logged([{"params": [torch.ones(1)]}, {"params": [w := torch.ones(1)], "lr": 0.25}], 0.5)
     w.grad = torch.ones(1)
+    with pytest.raises(ValueError, match="lr: expected the same value in all groups"):
+        opt.step()
+    opt.param_groups[0]["lr"] = 0.25
     opt.step()
     assert w.item() == 1.25
 

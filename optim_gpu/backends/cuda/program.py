@@ -12,7 +12,7 @@ from ...arrays.descriptors import Descriptors, packed
 from ...errors import CaptureError
 from ...plan.passes import GRADIENTS, OWN
 from ...plan.values import Values
-from ..base import Bookkeeping, check_users_rule
+from ..base import Bookkeeping, Pause, check_users_rule
 from ..tables import HEADER, header, selection_rows
 from . import kernels
 from .device_tables import Tables
@@ -25,7 +25,7 @@ class CudaProgram:
     def __init__(self, launches: Launches, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._launches, self._targets, self._bookkeeping = launches, targets, bookkeeping
         self._tables: Tables | None = None
-        self._calls: list[Callable[[], object]] = []
+        self._calls: list[Callable[[], object] | Pause] = []
         self._staged: dict[str, object] = {}  #: what each of the changing tables was last written from
         self._numbers: object = None  #: the one-element arrays that the groups point to
         self._latest: list[Values] = []  #: the values of the step that is running, for a transform
@@ -35,16 +35,27 @@ class CudaProgram:
         self._targets = targets
 
     def run(self, grads: Descriptors, values: Values) -> None:
-        if self._launches.plan.batches:
-            self._tables = tables = self._tables or self._build(values)
-            self._latest[:] = [values]
-            self._stage(tables, grads, values)
-            tables.upload(stream := cupy.cuda.get_current_stream())
-            try:
-                for call in self._calls:
+        for _ in self.stages(grads, values):
+            pass
+
+    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        if not self._launches.plan.batches:
+            return iter(())
+        self._tables = self._tables or self._build(values)
+        return self._launch(self._tables, grads, values)
+
+    def _launch(self, tables: Tables, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        self._latest[:] = [values]
+        self._stage(tables, grads, values)
+        tables.upload(stream := cupy.cuda.get_current_stream())
+        try:
+            for call in self._calls:
+                if isinstance(call, tuple):
+                    yield call
+                else:
                     call()
-            finally:
-                tables.used_on(stream, (self._bookkeeping, self._numbers))
+        finally:
+            tables.used_on(stream, (self._bookkeeping, self._numbers))
 
     def record(self, grads: Descriptors, values: Values) -> None:
         if self._tables is None:
@@ -52,7 +63,7 @@ class CudaProgram:
         self._recorded = True
         self._stage(self._tables, grads, values)
         self._tables.record()
-        for call in self._calls:
+        for call in filter(callable, self._calls):
             call()
 
     def _stage(self, tables: Tables, grads: Descriptors, values: Values) -> None:
@@ -99,11 +110,11 @@ class CudaProgram:
         self._calls = [*self._list_calls(tables)]
         return tables
 
-    def _list_calls(self, tables: Tables) -> Iterator[Callable[[], object]]:
-        combine, transform, plan = self._bookkeeping.combine, self._bookkeeping.transform, self._launches.plan
+    def _list_calls(self, tables: Tables) -> Iterator[Callable[[], object] | Pause]:
+        transform, plan = self._bookkeeping.transform, self._launches.plan
         for (action, sums), launches in self._launches.by_pass.items():
-            if combine and sums and action == "combine":
-                yield partial(combine, sums, tables.view(sums).view(np.float64).reshape(plan.shape_of(sums)))
+            if sums and action == "combine":
+                yield sums, tables.view(sums).view(np.float64).reshape(plan.shape_of(sums))
             if action == "transform" and transform:
                 yield partial(_with_latest, transform, self._latest)
             for kernel, keys, threads, numbers in launches:

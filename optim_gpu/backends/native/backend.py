@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from ...rule import Options
 from ...threads import get_num_threads
 from .. import tables
 from ..assembly import assemble, has_contract, inlined
-from ..base import Bookkeeping, Call, Program, check_users_rule, unset_field_error
+from ..base import Bookkeeping, Call, Pause, Program, check_users_rule, unset_field_error
 from ..matrices import Cutter, Patches, for_cpu
 from ..numpy.backend import NumpyBackend
 from .builtins import builtin
@@ -137,15 +137,24 @@ class NativeProgram:
         self._targets, self._owners = packed(targets.addresses), targets.owners
 
     def run(self, grads: Descriptors, values: Values) -> None:
+        if self._in_python:
+            list(self.stages(grads, values))
+            return
         if self._unchecked:
             self._check_rule(values.groups)
+        self._run(grads, values, self._passes, None)
+
+    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        if self._unchecked:
+            self._check_rule(values.groups)
+        return self._stages(grads, values)
+
+    def _run(self, grads: Descriptors, values: Values, codes: bytes, scratch: bytearray | None) -> None:
         selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
-        read = self._program, packed(grads.addresses) + self._targets, values.rows, values.by_key, selections
-        how = 1 if self._small else get_num_threads(), not values.exact
-        if self._in_python:
-            self._run_in_stages(values, lambda codes, scratch: self._step(*read, codes, scratch, *how))
-        else:
-            self._step(*read, self._passes, None, *how)
+        addresses, threads = packed(grads.addresses) + self._targets, 1 if self._small else get_num_threads()
+        self._step(
+            self._program, addresses, values.rows, values.by_key, selections, codes, scratch, threads, not values.exact
+        )
 
     def call(self, arrays: Sequence[Array], addresses: Addresses, values: StepValues) -> None:
         settings, lr, scale, step = values
@@ -159,14 +168,12 @@ class NativeProgram:
         check_users_rule(self._plan, groups, _check_fields)
         self._unchecked = False
 
-    def _run_in_stages(self, values: Values, take: Callable[[bytes, bytearray], None]) -> None:
-        scratch, plan, bookkeeping = bytearray(self._scratch_bytes(self._program)), self._plan, self._bookkeeping
+    def _stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        scratch, plan = bytearray(self._scratch_bytes(self._program)), self._plan
         starts = {passes.GRADIENTS: 0, passes.OWN: 8 * math.prod(plan.shape_of(passes.GRADIENTS))}
         for codes, then in zip(self._passes.split(b"\0"), [*self._in_python, None], strict=True):
-            take(codes, scratch)
-            if then and then.sums and bookkeeping.combine:
-                bookkeeping.combine(
-                    then.sums, np.ndarray(plan.shape_of(then.sums), np.float64, scratch, starts[then.sums])
-                )
-            elif then and bookkeeping.transform:
-                bookkeeping.transform(values)
+            self._run(grads, values, codes, scratch)
+            if then and then.sums:
+                yield then.sums, np.ndarray(plan.shape_of(then.sums), np.float64, scratch, starts[then.sums])
+            elif then and self._bookkeeping.transform:
+                self._bookkeeping.transform(values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from ...arrays.descriptors import Array, Descriptors, Layout
 from ...plan.planner import Plan
 from ...plan.values import Values
-from ..base import Backend, Bookkeeping, Program, in_every_part
+from ..base import Backend, Bookkeeping, Pause, Program, in_every_part
 from .coalesce import coalesce
 from .passes import RUNNERS, Passes
 
@@ -48,12 +48,15 @@ class NumpyProgram:
         self._plan, self._targets, self._bookkeeping = plan, targets, bookkeeping
 
     def run(self, grads: Descriptors, values: Values) -> None:
-        passes, combine = Passes(self._plan, self._targets, self._bookkeeping, grads, values), self._bookkeeping.combine
+        list(self.stages(grads, values))
+
+    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        passes = Passes(self._plan, self._targets, self._bookkeeping, grads, values)
         for each in self._plan.passes:
-            if each.action != "combine":
+            if each.action == "combine" and each.sums:
+                yield each.sums, passes.sums[each.sums]
+            else:
                 RUNNERS[each](passes)
-            elif combine and each.sums:
-                combine(each.sums, passes.sums[each.sums])
 
     def rebind(self, targets: Descriptors) -> None:
         self._targets = targets

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from ..arrays.descriptors import is_array
@@ -16,27 +16,27 @@ Journal: TypeAlias = defaultdict[Any, dict[int, Any]]
 class Edits:
     """What was edited since the last step."""
 
-    def __init__(self, guarded: Collection[str] = ()) -> None:
-        self.guarded = guarded  #: the options whose edits must be checked against the state
+    def __init__(self) -> None:
         self.options: Journal = defaultdict(dict)
-        self.factors: Journal = defaultdict(dict)  #: in an `lr_mult` by key
-        self.limits: Journal = defaultdict(dict)  #: in a side of `bounds` by key
+        self.by_key: dict[str, Journal] = {"lr_mult": defaultdict(dict), "bounds": defaultdict(dict)}  #: in their dicts
         self.groups: set[int] = set()  #: those that must be checked as a whole
-        self.locked = False
+        self._all: tuple[Any, ...] = (self.options, self.groups, *self.by_key.values())
+        self.locked = False  #: by a CUDA graph
 
     def __bool__(self) -> bool:
-        return bool(self.options or self.factors or self.limits or self.groups)
+        return any(self._all)
 
     @property
     def only_rates(self) -> bool:
         """Whether nothing but `lr` was edited, on which no other option's check depends."""
-        return self.options.keys() <= {"lr"} and not (self.factors or self.limits or self.groups)
+        return self.options.keys() <= {"lr"} and not any(self._all[1:])
 
     def clear(self) -> None:
-        for each in (self.options, self.factors, self.limits, self.groups):
+        for each in self._all:
             each.clear()
 
     def check(self) -> None:
+        """Raise if nothing may be edited any more."""
         if self.locked:
             raise CaptureError(
                 "options, groups and parameters are fixed once a step was captured in a CUDA graph, since a replay "

@@ -27,15 +27,13 @@ def scheduled_value(rule: Rule, name: str, schedule: Any, step: int) -> Any:
         value = item(step) if callable(item) else item
         return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
 
-    label, value = (
-        f"{name} from its schedule at {step}",
-        at_step(schedule) if callable(schedule) else tuple(map(at_step, schedule)),
-    )
+    label = f"{name} from its schedule at {step}"
+    value = at_step(schedule) if callable(schedule) else tuple(map(at_step, schedule))
     if name in LENIENT or value is None:
         return non_negative(label, value)
     return positive(label, value) if name == "grad_scale" else rule.all_options[name].check(label, value)
 
 
 def stand_in(rule: Rule, name: str, schedule: Any) -> Any:
-    """What the option is checked as."""
+    """The value that takes a schedule's place while its group is checked."""
     return 1.0 if name in LENIENT and callable(schedule) else scheduled_value(rule, name, schedule, 0)

@@ -1,0 +1,1 @@
+"""The array classes' front end: keys, nested parameters, `param_groups`, schedules and `opt.state`."""
