@@ -13,8 +13,6 @@ import pytest
 
 import optim_gpu as og
 import yogi
-from optim_gpu.options import table
-from optim_gpu.options.checks import non_negative
 from optim_gpu.rules import lion
 
 from .support import everything, host, ones
@@ -338,21 +336,17 @@ def test_the_base_class_has_no_rule():
 
 
 @pytest.mark.parametrize("name", ["complex_mode", "complexMode", "fused", "wd", "state"])
-def test_its_own_option_wins_over_a_later_shared_one_and_other_libraries_names(name, monkeypatch):
-    monkeypatch.setitem(table.SHARED, "complex_mode", table.Option(0.0, lambda *_: pytest.fail("captured")))
-    own = {"complex_mode": 1.0} if name in ("fused", "wd", "state") else {}
-
+def test_its_own_option_wins_over_complex_mode_and_other_libraries_names(name):
     def formula(options, tick):
         return lambda grad: getattr(options, name) * grad
 
-    make(name="Own", options={name: 2.0} | own, formula=formula)
+    make(name="Own", options={name: 2.0}, formula=formula)
     og.from_config({"type": "Own", name: "3", "backend": "numpy"}, param := np.ones(1)).step(np.ones(1))
     assert param == -2
 
 
-@pytest.mark.parametrize(("own", "expected"), [({}, 3), ({"gain": 2.0}, 1)])
-def test_kernels_read_a_later_shared_option_apart_from_a_rules_own(compiled, own, expected, monkeypatch):
-    monkeypatch.setitem(table.SHARED, "gain", table.Option(1.0, non_negative))
-    mine = make((TEMPLATE % "lr * grad").replace("tick.lr", "options.shared_gain"), options=own)
-    mine(param := 0 * ones(compiled), gain=3).step(-ones(compiled))
+@pytest.mark.parametrize(("given", "expected"), [({}, 2), ({"complex_mode": 3}, 3)])
+def test_kernels_read_its_own_complex_mode_under_that_name(compiled, given, expected):
+    mine = make((TEMPLATE % "lr * grad").replace("tick.lr", "options.complex_mode"), options={"complex_mode": 2.0})
+    mine(param := 0 * ones(compiled), **given).step(-ones(compiled))
     assert (host(param) == expected).all()

@@ -53,7 +53,7 @@ def _declare(variant: Variant) -> str:
     optional = [k for k, state in zip(table.rows("state"), rule.states, strict=True) if state.needed_by]
     flags = [*map(variant.has, optional), *(variant.special or [False] * len(rule.special))]
     switches = "".join(", true" if on else ", false" for on in flags)
-    fields = rule.all_options | {f"shared_{name}": each for name, each in rule.later_shared.items()}
+    fields = rule.all_options
     values = {name: each.encode(each.default) for name, each in fields.items()}
     arrays = {name for name, each in fields.items() if isinstance(each.default, tuple) or values[name][1:]}
     options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)

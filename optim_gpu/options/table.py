@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
@@ -27,7 +27,7 @@ from .checks import (
     or_none,
     several,
 )
-from .naming import hint, squeezed
+from .naming import hint
 
 #: An option's value as a function of the number of earlier steps.
 Schedule: TypeAlias = Callable[[int], float]
@@ -211,23 +211,6 @@ SHARED = {
 }
 OUTSIDE_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "outside")
 SAME_IN_ALL_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "optimizer")
-#: A rule that declares one of these only changes its default. The set never grows: a user's rule may already have an
-#: option or state by the name of a later shared option, and then keeps it and goes without the shared one.
-_RESERVED = frozenset(
-    {"convention", "clip_norm", "clip_scope", "clip_value", "bounds", "ema_decay", "lr_mult", "weight_decay"}
-    | {"decoupled_weight_decay", "maximize", "zero_grad", "rounding", "state_dtype", "seed"}
-)
-
-
-def shared_beside(own: Iterable[str]) -> dict[str, Option]:
-    """The shared options in the groups of a rule that has these names for itself."""
-    taken = set(map(squeezed, own)) - set(map(squeezed, _RESERVED))
-    return {name: each for name, each in SHARED.items() if each.scope != "outside" and squeezed(name) not in taken}
-
-
-def later_shared() -> dict[str, Option]:
-    """The shared options that a rule may lack. Kernels read `options.shared_<name>`, and NumPy `Rule.shared_value`."""
-    return {name: each for name, each in shared_beside(()).items() if name not in _RESERVED}
 
 
 def documentation() -> str:
@@ -237,12 +220,12 @@ def documentation() -> str:
     return "\n".join(["Other Parameters", "----------------", *rows])
 
 
-def declared_option(name: str, default: Any) -> Option:
-    """A rule's option, with the check that its default implies."""
+def declared_option(name: str, default: Any, shared: Option | None) -> Option:
+    """Make a rule's option, with the check of the `shared` option of that name, or else one that suits its default."""
     if isinstance(default, Option):
         return default
-    if name in _RESERVED:
-        return SHARED[name]._replace(default=SHARED[name].check(name, default))
+    if shared:
+        return shared._replace(default=shared.check(name, default))
     check: Callable[[str, Any], Any]
     if isinstance(default, tuple) and any(isinstance(each, str) for each in default):
         if len(default) < 2 or not all(each is None or (isinstance(each, str) and each) for each in default):

@@ -119,13 +119,14 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
         setattr(options, name, option.check(name, defaults.get(name, option.default) if value is DEFAULT else value))
     if rule.owns_weight_decay and options.decoupled_weight_decay and not rule.reads_decoupled:
         raise ValueError(f"decoupled_weight_decay: expected False, since {rule.name} has its own decay; found True")
-    if rule.shared_value(options, "complex_mode") == "modulus" and not rule.squares:
+    switches = Switches.of({name: getattr(options, name) for name in rule.switched_by})
+    if switches.modulus and not rule.squares:
         having = "RMSprop, Adam, AdamW, Adagrad and Adadelta"
         raise ValueError(f"complex_mode: expected 'pairs' for {rule.name}, since 'modulus' is for {having}")
     _check_state_dtype(rule, options.state_dtype)
     if (verdict := cast(Any, rule.check)(options)) is not None:
         raise TypeError(f"check of {rule.name}: expected it to raise or return None, found {verdict!r}")
-    return derive(rule, options, Switches.of({name: getattr(options, name) for name in rule.switched_by}))
+    return derive(rule, options, switches)
 
 
 def _check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
@@ -163,7 +164,6 @@ def _checked_narrowest(rule: Rule, formats: Mapping[str, str]) -> tuple[tuple[st
 
 def numbers_of(rule: Rule, options: Options) -> bytes:
     encoded = [x for name, each in rule.all_options.items() for x in each.encode(getattr(options, name))]
-    encoded += [x for name, each in rule.later_shared.items() for x in each.encode(rule.shared_value(options, name))]
     return struct.pack(f"{len(encoded)}d", *encoded)
 
 

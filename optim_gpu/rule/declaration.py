@@ -9,7 +9,8 @@ from itertools import accumulate
 from typing import Any
 
 from ..options.checks import finite, flag, non_negative
-from ..options.table import SHARED, Switches, declared_option, later_shared, shared_beside
+from ..options.naming import squeezed
+from ..options.table import SHARED, Switches, declared_option
 from ..source import Source
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier
 from .parts import AVERAGE, Options, State, Sums, Transform
@@ -150,20 +151,22 @@ class Rule:
             check_transform(transform, self.all_options, clashing | {"row or column state": self.margins})
 
     def _take_options(self, own: Mapping[str, Any], states: tuple[State, ...]) -> None:
-        self.shared = shared_beside([*own, *self.aliases, *(each.name for each in states)])
+        self.shared = {name: each for name, each in SHARED.items() if each.scope != "outside"}
+        # Users' rules may be older than this option. A rule can do without it, since only `Switches` reads it.
+        if squeezed("complex_mode") in map(squeezed, [*own, *self.aliases, *(each.name for each in states)]):
+            del self.shared["complex_mode"]
         self.switched_by = [name for name, each in self.shared.items() if each.turns_on or name in Switches._fields]
-        declared = {free("options", name): declared_option(name, default) for name, default in own.items()}
+        declared = {free("options", name): declared_option(name, x, self.shared.get(name)) for name, x in own.items()}
         self.all_options = self.shared | declared
         self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
         self.fixed = (*(name for name, each in self.shared.items() if each.fixed), "backend")  #: at construction
-        self.later_shared = later_shared()
         starts = {state.start for state in states}
         #: The options that cannot change once a step has written some state, with that state's name.
         self.held_by = {name: each.shapes_state for name, each in self.all_options.items() if each.shapes_state}
         numbers = [name for name, x in self.all_options.items() if not (x.words or isinstance(x.default, int))]
         #: What may be a schedule: every real number that is read at each step.
         self.schedulable = {"lr", *numbers} - starts
-        entangled = {*_ENTANGLED, *self.later_shared, *starts, *self.special}
+        entangled = {*_ENTANGLED, *starts, *self.special}
         places = accumulate((len(each.encode(each.default)) for each in self.all_options.values()), initial=0)
         #: The options whose numbers may be written over others, with their places among all options' numbers.
         self.columns = {name: at for name, at in zip(self.all_options, places, strict=False) if name not in entangled}
@@ -206,10 +209,6 @@ class Rule:
 
     def __repr__(self) -> str:
         return f"<rule {self.name}>"
-
-    def shared_value(self, options: Options, name: str) -> Any:
-        """A shared option's value, which is its default if this rule has the name for itself."""
-        return getattr(options, name) if name in self.shared else SHARED[name].default
 
     def is_free(self, name: str, options: Options) -> bool:
         """Whether an option in `held_by` may change under these options."""
