@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from optim_gpu.arrays.dtypes import PER_SCALE
-from optim_gpu.formats.table import STATE_FORMATS
+from optim_gpu.arrays.descriptors import PER_SCALE
+from optim_gpu.formats import STATE_FORMATS
 
 from . import report
 

@@ -22,7 +22,7 @@ from .engine.turns import check_agrees, check_count_of
 from .errors import CaptureError, shown
 from .optimizer import Optimizer, engine_of
 from .options.attributes import assigned, ordinary_attribute
-from .options.naming import key_hint
+from .options.checks import key_hint
 from .options.table import Key, Schedule
 from .rules import SGD
 from .saving import combined, file

@@ -13,8 +13,7 @@ from .engine.parameters import Grads, Params, check_keyed, keyed_arrays, split_g
 from .engine.scheduling import is_scheduled
 from .errors import errors_naming, shown
 from .optimizer import CLASSES, Optimizer
-from .options.checks import items_of
-from .options.naming import key_hint, squeezed
+from .options.checks import items_of, key_hint, squeezed
 from .options.table import OUTSIDE_GROUPS, Key
 from .plan.settings import settle
 from .rule import Rule

@@ -12,8 +12,8 @@ from math import inf
 from operator import is_
 from typing import Any, TypeAlias, TypeVar, cast
 
-from .arrays.changes import glance
 from .arrays.descriptors import Addresses, Array
+from .arrays.tracking import glance
 from .engine.arguments import Arrays, check_weightless
 from .engine.calls import Repeatable, check_and_step, settled, spread_in, step_values
 from .engine.calls import Step as Step

@@ -9,7 +9,7 @@ import numpy as np
 
 from .arrays.descriptors import HOST, Array, is_array
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
-from .backends.numpy.backend import NumpyBackend
+from .backends.numpy import NumpyBackend
 from .errors import FixedOptionError
 from .options.attributes import assigned, ordinary_attribute
 from .options.checks import check_count, within

@@ -15,7 +15,7 @@ from optim_gpu.engine import calls
 from optim_gpu.engine.groups import Group
 from optim_gpu.engine.targets import Targets
 from optim_gpu.errors import BuildError
-from optim_gpu.plan.planner import Plan
+from optim_gpu.plan import Plan
 
 pytest.register_assert_rewrite("tests.support")
 

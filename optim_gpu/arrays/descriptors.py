@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,41 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from . import foreign, scan
-from .dtypes import is_float
+from . import scan
+
+DType: TypeAlias = np.dtype[Any]
+#: A 1-d run of real numbers from one operand, as the NumPy formulas get it.
+Chunk: TypeAlias = NDArray[Any]
+
+REALS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = (*REALS, "complex64", "complex128")
+#: The elements of a scaled format that share a scale: kPerScale in kernels/formats/plain.cuh.
+PER_SCALE = 16
+
+
+def named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  # It teaches NumPy the name, and is slow to import.
+    return np.dtype(name)
+
+
+@lru_cache(maxsize=64)
+def is_float(dtype: DType) -> bool:
+    return dtype.name in FLOATS and dtype.isnative
+
+
+@lru_cache(maxsize=64)
+def real_type(dtype: DType) -> DType:
+    """What a complex number is a pair of. Any other type is its own."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def computed(dtype: DType) -> DType:
+    """The type in which a parameter is stepped, and its state kept."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
+
 
 #: A NumPy or CuPy array, or another library's GPU array.
 Array: TypeAlias = Any
@@ -261,8 +294,8 @@ def _adopt(given: object, written: bool) -> Array:
     elif cupy is not None and isinstance(given, cupy.ndarray):
         _plain_gpu_types.add(cupy.ndarray)
         array, read_only = given, False
-    elif foreign.is_foreign(given):
-        array, read_only = foreign.to_cupy(given)
+    elif scan.is_foreign(given):
+        array, read_only = scan.to_cupy(given)
     else:
         raise TypeError(f"expected a NumPy or CuPy array, found {type(given).__name__}")
     if written and read_only:
@@ -279,7 +312,7 @@ def copy_beside(neighbour: Array | None, values: Any) -> Array:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or foreign.is_foreign(value)
+    return isinstance(value, np.ndarray) or scan.is_foreign(value)
 
 
 def _device_of(array: Array) -> int:
@@ -315,3 +348,49 @@ def _int64s(count: int) -> struct.Struct:
 
 def device_name(device: int) -> str:
     return "the host (NumPy)" if device == HOST else f"GPU {device}"
+
+
+def is_aligned(address: int, strides: Sequence[int], itemsize: int) -> bool:
+    """Whether every element starts at a multiple of its size. CuPy's own kernels fault otherwise."""
+    return not any(offset % itemsize for offset in (address, *strides))
+
+
+def real_size(layout: Layout) -> int:
+    """How many real numbers an array holds."""
+    return math.prod(layout[0]) * (2 if layout[2].kind == "c" else 1)
+
+
+@lru_cache(maxsize=4096)
+def packed_like(layout: Layout, dtype: DType) -> Layout:
+    """The gapless layout with the same order of axes, so that state is dense beside its weights."""
+    shape, _, _, device = layout
+    strides, stride = [0] * len(shape), dtype.itemsize
+    for axis in inner_to_outer(layout):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return Layout(shape, tuple(strides), dtype, device)
+
+
+def c_order(shape: tuple[int, ...], dtype: DType, device: int) -> Layout:
+    return packed_like(Layout(shape, (0,) * len(shape), dtype, device), dtype)
+
+
+@lru_cache(maxsize=4096)
+def reach(layout: Layout) -> tuple[int, int]:
+    """The first byte and one past the last, counted from the array's address. (0, 0) if empty."""
+    shape, strides, dtype, _ = layout
+    if 0 in shape:
+        return 0, 0
+    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + dtype.itemsize
+
+
+def inner_to_outer(layout: Layout) -> list[int]:
+    strides = layout[1]
+    return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
+
+
+def spread(layout: Layout, shape: tuple[int, ...], leading: bool = False) -> Layout:
+    """The layout broadcast to a shape. Its axes are the last of that shape, or else the `leading` ones."""
+    strides, lacking = [s * (n > 1) for n, s in zip(*layout[:2], strict=True)], [0] * (len(shape) - len(layout[0]))
+    return layout._replace(shape=shape, strides=tuple(strides + lacking if leading else lacking + strides))

@@ -6,7 +6,7 @@ from ..arrays.descriptors import HOST, device_name
 from ..options.table import SHARED
 from ..rule import Rule
 from .base import Backend
-from .numpy.backend import NumpyBackend
+from .numpy import NumpyBackend
 
 
 def choose(name: object, device: int, rule: Rule) -> Backend:
@@ -24,7 +24,7 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
         if rule.formula is None:
             raise ValueError(f"backend: expected 'native', since {rule.name} has no NumPy formula; found 'numpy'")
         return NumpyBackend(device)
-    from .native.backend import NativeBackend
+    from .native import NativeBackend
 
     return NativeBackend(required=name == "native" or rule.formula is None)
 
@@ -33,6 +33,6 @@ def for_copies(device: int) -> Backend:
     """A backend that only allocates and copies, and so compiles nothing."""
     if device == HOST:
         return NumpyBackend(HOST)
-    from .cuda.backend import CudaBackend
+    from .cuda import CudaBackend
 
     return CudaBackend(device)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from ..arrays.dtypes import REALS, named
+from ..arrays.descriptors import REALS, named
+from ..plan import Variant
 from ..plan.operands import GRAD, PARAM, SPREAD
-from ..plan.planner import Variant
-from ..source import KERNELS
+from ..rule import KERNELS
 from .base import used_bits
 
 C_TYPES = {"float32": "float", "float64": "double", "float16": "og::Float16", "bfloat16": "og::BFloat16"}

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, address_of, packed
-from ..arrays.layouts import real_size
-from ..plan.planner import Plan, Variant
+from ..arrays.descriptors import Array, Descriptors, address_of, named, packed, real_size
+from ..plan import Plan, RowsLayout, Variant
+from ..plan.operands import PARAM
+from ..plan.walk import stack_of
 from .base import Bookkeeping
-from .matrices import Patches
 
 #: Header, as far as the host writes it, then zeros.
 HEADER = struct.Struct("12q 4q 2q2dq 40x")
@@ -76,3 +77,117 @@ def _starts(lengths: Array) -> Array:
 
 def _address(array: Array | None) -> int:
     return 0 if array is None else address_of(array)
+
+
+_STRIP = 8192  #: the most columns of a patch: kStrip in kernels/host/margins.cuh
+_WARP = 32
+#: The fewest rows of a patch with column state. Each patch writes its columns' sums, which are then read again.
+_CPU_BAND, _GPU_BAND = 64, 32
+_LEAST_RUNS = 8  #: for each of a GPU's threads, to pay for finding its task
+
+
+class Cut(NamedTuple):
+    band: int
+    strip: int
+    turns: int
+    lanes: int = 1
+    teams: int = 1  #: in a block
+
+
+#: Takes a variant, and the rows and columns of a matrix.
+Cutter: TypeAlias = Callable[[Variant, int, int], Cut]
+
+
+class Matrices(NamedTuple):
+    """kernels/matrices.cuh describes these."""
+
+    ndim: int
+    matrices: int
+    rows: int
+    columns: int
+    height: int = 0
+    has_rows: int = 0
+    has_columns: int = 0
+    band: int = 0
+    strip: int = 0
+    bands: int = 0
+    strips: int = 0
+    turns: int = 0
+    lanes: int = 0
+    parts: int = 0
+    first_byte: int = 0
+    row_parts: int = 0
+    column_parts: int = 0
+    means: int = 0
+    row_team: int = 0
+    column_team: int = 0
+    mean_team: int = 0
+    row_blocks: int = 0
+
+
+class Patches:
+    """A plan's table, with a row for each parameter."""
+
+    def __init__(self, plan: Plan, cutter: Cutter, block: int = 1) -> None:
+        weighted = plan.rule.takes_matrices and any(variant.has(PARAM) for variant in plan.batches)
+        self.table = np.zeros((plan.params * weighted, len(Matrices._fields)), np.int64)
+        #: For each parameter: a GPU's blocks that finish its rows and columns, and those that find its means.
+        self.finishing = np.zeros((len(self.table), 2), np.int64)
+        self.work_bytes = 0
+        for variant, slots in plan.batches.items() if weighted else ():
+            for param in slots[:, 0].tolist():
+                shape, grad = plan.weights(param)[0], plan.grads[param]
+                height = grad.values[0][0] if isinstance(grad, RowsLayout) else None
+                row, self.finishing[param], size = _cut_matrices(variant, shape, height, cutter, block)
+                self.table[param] = row._replace(first_byte=self.work_bytes)
+                self.work_bytes += -(-size // 64) * 64
+
+    def parts(self, params: Array) -> Array:
+        return self.table[params, Matrices._fields.index("parts")]
+
+
+def for_cpu(part: int, variant: Variant, rows: int, columns: int) -> Cut:
+    """Small matrices are taken many at a time, and others in patches of about `part` elements."""
+    if rows * columns <= min(_STRIP, part // 2):
+        return Cut(rows, columns, part // (rows * columns))
+    strip = -(-columns // -(-columns // _STRIP))
+    return Cut(max(part // strip, _CPU_BAND if _has_columns(variant) else 1), strip, 1)
+
+
+def for_gpu(block: int, variant: Variant, rows: int, columns: int) -> Cut:
+    """kernels/gpu/patches.cuh explains it."""
+    run = 16 // max(named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked)
+    runs = -(-columns // run)
+    lanes = min(1 << (runs - 1).bit_length(), _WARP)
+    band, strip = (min(rows, _GPU_BAND), lanes * run) if _has_columns(variant) else (1, _STRIP)
+    each = band * -(-min(runs, strip // run) // lanes)
+    return Cut(band, strip, max(_LEAST_RUNS // each, 1), lanes, block // lanes)
+
+
+def _has_columns(variant: Variant) -> bool:
+    return any(each.per == "column" for each in variant.rule.margins)
+
+
+@lru_cache(maxsize=4096)
+def _cut_matrices(
+    variant: Variant, shape: tuple[int, ...], height: int | None, cutter: Cutter, block: int
+) -> tuple[Matrices, tuple[int, int], int]:
+    """A row of the table, the blocks that finish it, and its bytes of room for work."""
+    count, rows, columns = stack_of(variant.rule, shape)
+    height = rows if height is None else height
+    if not (variant.margins and count * height * columns and rows):
+        return Matrices(len(shape), count, rows, columns), (0, 0), 0
+    kept = [each for each in variant.rule.margins if each.is_kept(shape)]
+    has_rows, has_columns = (any(each.per == per for each in kept) for per in ("row", "column"))
+    band, strip, turns, lanes, teams = cutter(variant, height, columns)
+    bands, strips = -(-height // band), -(-columns // strip)
+    parts = -(-count * bands * strips // (turns * teams))
+    # How many sums are left to finish, and of how many terms each is.
+    row_sums, column_sums = count * height * (has_rows and strips > 1), count * columns * (has_columns and bands > 1)
+    means = count * (rows > 1 and any(each.with_mean for each in kept))
+    sizes = [1 if terms <= _WARP else _WARP if terms <= _WARP**2 else block for terms in (strips, bands, rows)]
+    blocks = [-(-sums * size // block) for sums, size in zip((row_sums, column_sums, means), sizes, strict=True)]
+    places = 0, row_sums * strips, row_sums * strips + column_sums * bands
+    cut = height, has_rows, has_columns, band, strip, bands, strips, turns, lanes, parts
+    row = Matrices._make((len(shape), count, rows, columns, *cut, 0, *places, *sizes, blocks[0]))
+    return row, (blocks[0] + blocks[1], blocks[2]), (places[2] + means) * named(variant.real).itemsize

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array
-from ..arrays.dtypes import PER_SCALE
+from ..arrays.descriptors import PER_SCALE, Array
 from ..options.table import Key
 from ..plan.operands import operands_of
 from ..rule import Rule

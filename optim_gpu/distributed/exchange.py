@@ -11,9 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Layout
-from ..arrays.dtypes import DType, computed, real_type
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import Array, DType, Layout, c_order, computed, real_type
 from ..backends.base import Backend
 from .partition import Piece, paired
 from .ranks import Ranks

@@ -6,8 +6,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..arrays.descriptors import Array
-from ..arrays.dtypes import PER_SCALE
+from ..arrays.descriptors import PER_SCALE, Array
 
 
 class Piece(NamedTuple):

@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, copy_beside, is_array
-from ..arrays.layouts import c_order, is_aligned
+from ..arrays.descriptors import HOST, Array, c_order, copy_beside, is_aligned, is_array
 from ..engine.by_key import LABELS
 from ..engine.groups import Group, as_given
 from ..engine.parameters import Grads, Params, split_groups

@@ -10,17 +10,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, Label, Layout
-from ..arrays.dtypes import computed, named, real_type
-from ..arrays.layouts import c_order, spread
-from ..formats.plain import PLAIN
-from ..formats.table import WEIGHT_FORMATS, state_format, stored_as
+from ..arrays.descriptors import Array, Descriptors, Label, Layout, c_order, computed, named, real_type, spread
+from ..formats import PLAIN, WEIGHT_FORMATS, state_format, stored_as
 from ..options.table import Switches
+from ..plan import lead_of
 from ..plan.checks import check_param, check_state_dtype
-from ..plan.matrices import margin_shape
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of
-from ..plan.planner import lead_of
 from ..plan.settings import Settings
+from ..plan.walk import margin_shape
 from ..rule import Rule
 
 #: One array, or a list with one for each parameter.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from ..arrays.descriptors import Array
-from ..arrays.layouts import packed_like
+from ..arrays.descriptors import Array, packed_like
 from ..backends.base import AVERAGE_USED, MOVED, RULE_STATE_USED, USED
 from ..rule import AVERAGE, Rule
 from ..signals import Uninterrupted

@@ -9,11 +9,9 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..arrays.descriptors import Array, Layout, describe_one, is_array
-from ..arrays.dtypes import real_type
+from ..arrays.descriptors import Array, Layout, describe_one, is_array, real_type
 from ..errors import shown
-from ..options.checks import bound, check_pair_of_bounds, inward, non_negative
-from ..options.naming import key_hint
+from ..options.checks import bound, check_pair_of_bounds, inward, key_hint, non_negative
 from ..options.table import Key
 from ..plan.checks import check_bounds, check_spread, check_spread_values
 

@@ -8,19 +8,25 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import backends
-from ..arrays.changes import differing
-from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array
-from ..arrays.dtypes import real_type
+from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array, real_type
+from ..arrays.tracking import differing
 from ..backends.base import Backend, Bookkeeping, Call
 from ..options.checks import Rate, check_rate, check_scale, check_step
 from ..options.table import DEFAULT
-from ..plan import sparse
-from ..plan.checks import check_array, check_bounds, check_match, check_rates_by_element, check_scalar
+from ..plan import lead_of, make_plan, sparse
+from ..plan.checks import (
+    Interval,
+    apartness,
+    check_array,
+    check_bounds,
+    check_disjoint,
+    check_match,
+    check_rates_by_element,
+    check_scalar,
+    reaches,
+)
 from ..plan.operands import GRAD, PARAM, UPDATE, operands_of, with_options
-from ..plan.overlap import Interval, apartness, check_disjoint, reaches
-from ..plan.planner import lead_of, make_plan
-from ..plan.settings import LATER_STEP, Settings, StepValues, settle
-from ..plan.values import Values
+from ..plan.settings import LATER_STEP, Settings, StepValues, Values, settle
 from ..rule import Rule
 from ..signals import Uninterrupted
 from .arguments import (

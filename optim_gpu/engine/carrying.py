@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, Layout, copy_beside, describe_one, is_array
-from ..arrays.dtypes import PER_SCALE
+from ..arrays.descriptors import HOST, PER_SCALE, Array, Layout, copy_beside, describe_one, is_array
 from ..backends.base import Backend, in_every_part
 from ..errors import RowError
-from ..formats.convert import decoded, encoded
-from ..formats.table import stored_as
-from ..plan.matrices import averaged_axes
+from ..formats import decoded, encoded, stored_as
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
+from ..plan.walk import averaged_axes
 from ..rule import REMAINDER, SCALES
 from .storage import first_values, kept_layouts
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays.descriptors import Array, copy_beside, describe
 from ..backends.base import USED
-from ..options.naming import key_hint
+from ..options.checks import key_hint
 from ..options.table import Key
 from ..plan.checks import check_array, check_match, check_param
 from ..rule import REMAINDER

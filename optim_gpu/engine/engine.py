@@ -9,17 +9,15 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
-from ..arrays.changes import Tracker, tracker_for
 from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Layout, packed
+from ..arrays.tracking import Tracker, tracker_for
 from ..backends.base import Bookkeeping, Program
 from ..errors import AveragedError, CaptureError
 from ..options.checks import check_rate, check_scale
 from ..options.table import Schedule, Switches
-from ..plan import sparse
-from ..plan.checks import check_spread
+from ..plan import RowsLayout, make_plan, sparse
+from ..plan.checks import Occupied, check_spread
 from ..plan.operands import operands_of, with_options
-from ..plan.overlap import Occupied
-from ..plan.planner import RowsLayout, make_plan
 from ..scaler import LossScaler
 from ..signals import Uninterrupted
 from .by_key import LABELS

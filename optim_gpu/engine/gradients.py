@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from ..arrays.changes import Tracker
 from ..arrays.descriptors import Array, Descriptors, describe
-from ..formats.table import state_format
+from ..arrays.tracking import Tracker
+from ..formats import state_format
 from ..plan import sparse
 from ..plan.checks import check_array, check_match
 from .parameters import Parameters

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from ..arrays.descriptors import Array, Layout, is_array
 from ..errors import errors_naming
-from ..formats.table import state_format
+from ..formats import state_format
 from ..options.checks import Rate, check_rate
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key, Switches
 from ..plan.checks import check_bounds, check_rates_by_element, check_state_dtype
-from ..plan.settings import Settings, derive, settle
-from ..plan.values import with_rate
+from ..plan.settings import Settings, derive, settle, with_rate
 from ..rule import Options
 from .by_key import PARTS, ByKey, for_all, goes_by_key, has_arrays, parts_of, resolved, with_known_keys
 from .edits import Edits, WatchedDict

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..arrays.descriptors import Array, Descriptors, describe
 from ..backends.base import Backend
-from ..plan.overlap import OverlapIndex, check_disjoint, reaches, spans_of
+from ..plan.checks import OverlapIndex, check_disjoint, reaches, spans_of
 from .engine import Engine
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ..arrays.descriptors import HOST, Array, Descriptors, Layout, Masked, Rows, describe, is_array
 from ..errors import shown
-from ..options.naming import key_hint
+from ..options.checks import key_hint
 from ..options.table import SAME_IN_ALL_GROUPS, Key
 from ..plan.checks import check_array, check_param
 from ..plan.settings import Settings, with_clip_norm

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from ..arrays.changes import differing
 from ..arrays.descriptors import Descriptors, Layout
+from ..arrays.tracking import differing
 from ..backends.base import Backend, Bookkeeping, Program
-from ..plan.overlap import Spans, spans_of
-from ..plan.planner import Plan, RowsLayout
+from ..plan import Plan, RowsLayout
+from ..plan.checks import Spans, spans_of
 
 
 class Loaded(NamedTuple):

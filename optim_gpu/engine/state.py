@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, Layout, describe, describe_one
-from ..arrays.dtypes import computed, is_float, named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import Array, Descriptors, Layout, c_order, computed, describe, describe_one, is_float, named
 from ..backends.base import (
     AVERAGE_USED,
     MOVED,
@@ -24,9 +22,7 @@ from ..backends.base import (
     Combine,
     in_every_part,
 )
-from ..formats.compensated import Compensated
-from ..formats.convert import decoded, encoded
-from ..formats.table import stored_as
+from ..formats import Compensated, decoded, encoded, stored_as
 from ..options.checks import check_count, check_scale
 from ..options.table import Key, Schedule
 from ..plan.checks import check_array, check_match

@@ -8,15 +8,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Layout
-from ..arrays.dtypes import computed, is_float, named, real_type
-from ..arrays.layouts import c_order, packed_like
-from ..formats.convert import companion_length, encoded
-from ..formats.plain import PLAIN
+from ..arrays.descriptors import Array, Layout, c_order, computed, is_float, named, packed_like, real_type
+from ..formats import PLAIN, companion_length, encoded
 from ..options.table import Switches
-from ..plan.matrices import margin_shape
 from ..plan.operands import KEPT, format_of, formats_of, operands_of
 from ..plan.settings import Settings
+from ..plan.walk import margin_shape
 from ..rule import SCALES, Rule
 
 

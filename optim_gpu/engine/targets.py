@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ..arrays import scan
 from ..arrays.descriptors import Descriptors, Label, Layout, describe, packed
-from ..plan.overlap import OverlapIndex, Spans, check_disjoint, reaches, spans_of
+from ..plan.checks import OverlapIndex, Spans, check_disjoint, reaches, spans_of
 from .by_key import LABELS
 from .parameters import Parameters
 from .state import StateStore

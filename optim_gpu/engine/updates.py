@@ -17,8 +17,7 @@ import numpy as np
 
 from ..backends.base import STEPS
 from ..options.checks import non_negative
-from ..plan.settings import is_overwritable
-from ..plan.values import Values
+from ..plan.settings import Values, is_overwritable
 from ..rule import SCALES, Options, Rule
 from .by_key import ByKey
 from .groups import Group

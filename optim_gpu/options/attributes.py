@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from ..arrays.descriptors import is_array
-from .naming import hint
+from .checks import hint
 
 
 class HasOptions(Protocol):

@@ -10,24 +10,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
-from ..arrays.dtypes import REALS
+from ..arrays.descriptors import REALS
 from ..errors import shown
-from ..formats.table import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
-from .checks import (
-    below_one,
-    check_pair_of_bounds,
-    check_seed,
-    flag,
-    fraction,
-    inward,
-    limit,
-    non_negative,
-    number_like,
-    one_of,
-    or_none,
-    several,
-)
-from .naming import hint
+from ..formats import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
+from . import checks
 
 #: An option's value as a function of the number of earlier steps.
 Schedule: TypeAlias = Callable[[int], float]
@@ -104,7 +90,7 @@ class Switches(NamedTuple):
 
 def _word(default: str | None, *words: str, **more: Any) -> Option:
     """An option that takes one of some words, or None if that is its default."""
-    check = one_of(*words, *[None] * (default is None))
+    check = checks.one_of(*words, *[None] * (default is None))
     return Option(default, check, lambda _: (), words=words)._replace(**more)
 
 
@@ -113,7 +99,7 @@ def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
 
     def check(name: str, value: Any) -> Any:
         is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-        return one_of(*words)(name, np.dtype(value).name if is_dtype else value)
+        return checks.one_of(*words)(name, np.dtype(value).name if is_dtype else value)
 
     return check
 
@@ -121,7 +107,7 @@ def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
 def _convention(name: str, value: Any) -> str | None:
     if value is not None and (not isinstance(value, str) or value not in CONVENTIONS):
         raise (ValueError if isinstance(value, str) else TypeError)(
-            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {shown(value)}{hint(value, CONVENTIONS)}"
+            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {shown(value)}{checks.hint(value, CONVENTIONS)}"
         )
     return value
 
@@ -136,7 +122,10 @@ SHARED = {
         doc='A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.',
     ),
     "clip_norm": Option(
-        None, or_none(limit), turns_on=("conditioned", "measured"), doc="The limit for the gradients' norm."
+        None,
+        checks.or_none(checks.limit),
+        turns_on=("conditioned", "measured"),
+        doc="The limit for the gradients' norm.",
     ),
     "clip_scope": _word(
         "global",
@@ -147,26 +136,28 @@ SHARED = {
     ),
     "clip_value": Option(
         None,
-        or_none(limit),
+        checks.or_none(checks.limit),
         lambda value: (value or math.inf,),
         turns_on=("conditioned",),
         doc="Clamp each element of the gradients to ±clip_value.",
     ),
     "bounds": Option(
         None,
-        check_pair_of_bounds,
-        lambda bounds: sum((inward(bounds, real) for real in REALS), ()),
+        checks.check_pair_of_bounds,
+        lambda bounds: sum((checks.inward(bounds, real) for real in REALS), ()),
         turns_on=("conditioned",),
         doc="Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.",
     ),
-    "ema_decay": Option(None, or_none(fraction), doc='Keep an EMA of the weights, as the state ``"ema"``.'),
-    "lr_mult": Option(
-        1.0, non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
+    "ema_decay": Option(
+        None, checks.or_none(checks.fraction), doc='Keep an EMA of the weights, as the state ``"ema"``.'
     ),
-    "weight_decay": Option(0.0, non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
-    "decoupled_weight_decay": Option(False, flag, doc="Subtract lr·λ·p from the weight instead."),
-    "maximize": Option(False, flag, doc="Negate the gradients."),
-    "zero_grad": Option(False, flag, doc="Zero the gradients in the same pass."),
+    "lr_mult": Option(
+        1.0, checks.non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
+    ),
+    "weight_decay": Option(0.0, checks.non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
+    "decoupled_weight_decay": Option(False, checks.flag, doc="Subtract lr·λ·p from the weight instead."),
+    "maximize": Option(False, checks.flag, doc="Negate the gradients."),
+    "zero_grad": Option(False, checks.flag, doc="Zero the gradients in the same pass."),
     "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),
     "state_dtype": _word(
         None,
@@ -183,7 +174,12 @@ SHARED = {
         doc='Step a complex number as two real ones, or with ``"modulus"`` as one whose square is |g|².',
     ),
     "seed": Option(
-        0, check_seed, lambda seed: divmod(seed, 2**32), "optimizer", True, doc="Sets the noise of stochastic rounding."
+        0,
+        checks.check_seed,
+        lambda seed: divmod(seed, 2**32),
+        "optimizer",
+        True,
+        doc="Sets the noise of stochastic rounding.",
     ),
     "grad_scale": Option(
         None,
@@ -194,7 +190,7 @@ SHARED = {
     ),
     "skip_nonfinite": Option(
         False,
-        flag,
+        checks.flag,
         scope="outside",
         turns_on=("conditioned", "measured"),
         doc="Change nothing in a step whose gradients hold inf or NaN.",
@@ -233,9 +229,12 @@ def declared_option(name: str, default: Any, shared: Option | None) -> Option:
         words = tuple(filter(None, default))
         return Option(default[0], _word_or_dtype(*default), lambda word: (default.index(word),), words=words)
     if isinstance(default, tuple) and default:
-        check = partial(several, [below_one if name == "betas" else number_like(name, each) for each in default])
+        check = partial(
+            checks.several,
+            [checks.below_one if name == "betas" else checks.number_like(name, each) for each in default],
+        )
     elif default is None or isinstance(default, numbers.Real):
-        check = flag if isinstance(default, bool) else number_like(name, default)
+        check = checks.flag if isinstance(default, bool) else checks.number_like(name, default)
     else:
         expected = "a flag, a number, None, or a tuple of numbers or of words"
         raise TypeError(f"options: expected {expected} as the default of {name}, found {default!r}")

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import chain, combinations
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..arrays.descriptors import HOST, Array, Label, Layout, describe_one, device_name
-from ..arrays.dtypes import FLOATS, computed, is_float, real_type
-from ..arrays.layouts import is_aligned
+from ..arrays import scan
+from ..arrays.descriptors import (
+    ABSENT,
+    FLOATS,
+    HOST,
+    Array,
+    Descriptors,
+    Label,
+    Layout,
+    computed,
+    describe_one,
+    device_name,
+    host_view,
+    is_aligned,
+    is_float,
+    packed,
+    reach,
+    real_type,
+)
 from ..errors import ComplexError
 from ..options.checks import RATE_TYPES, holds_finite
 from ..rule import Rule
-from .overlap import overlaps_itself
 
 
 def check_array(layout: Layout, device: int, written: bool, label: Label, at: int) -> None:
@@ -108,3 +127,204 @@ def check_spread_values(name: str, parts: Sequence[Any], of_moduli: bool) -> Non
             fits = (low <= high) & (low < math.inf) & (high >= 0 if of_moduli else high > -math.inf)
         if not fits.all():
             raise ValueError(f"{name}: expected {expected}; found {fits.size - int(fits.sum())} that are not")
+
+
+#: The first byte, one past the last, and the array's position.
+Interval: TypeAlias = tuple[int, int, int]
+#: For each of some arrays, counted from its address: the first byte, and in a second row one past the last, or 0.
+Spans: TypeAlias = NDArray[np.int64]
+
+_MAX_WORK = 10**7  # The exact test is NP-complete. Only contrived strides get this far.
+
+
+def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
+    """Each array's interval, counted from its own address. Empty and absent arrays have none."""
+    return [(*span, position) for position, layout in enumerate(layouts) if layout and (span := reach(layout))[1]]
+
+
+def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
+    """Raise if a written array shares a byte with another. `spans` is `reaches(arrays.layouts)`."""
+    if arrays.selections:
+        arrays, spans, written, label = _with_indices(arrays, spans, written, label)
+    addresses, intervals = arrays.addresses, []
+    for low, high, at in spans:
+        intervals.append((addresses[at] + low, addresses[at] + high, at))
+    intervals.sort()
+    reached = 0
+    for start, end, _ in intervals:
+        if start < reached:
+            return _check_exactly(intervals, arrays, written, label)
+        reached = end
+
+
+def apartness(spans: Sequence[Interval], device: int) -> Callable[[Any], bool]:
+    """For a few arrays: a test of the addresses that `glance` gives. False leaves it to `check_disjoint`."""
+    if device == HOST and scan.compiled:
+        return partial(scan.compiled.apart, packed([word for span in spans for word in span]))
+    pairs = [(a, b, low - end, high - start) for (low, high, a), (start, end, b) in combinations(spans, 2)]
+
+    def are_apart(addresses: Sequence[int]) -> bool:
+        for a, b, least, most in pairs:  # noqa: SIM110
+            if least < addresses[b] - addresses[a] < most:
+                return False
+        return True
+
+    return are_apart
+
+
+def _check_exactly(intervals: list[Interval], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
+    for cluster in _clusters(intervals):
+        if any(written[at] for _, _, at in cluster):
+            for part in _clusters(_folded(cluster, arrays)):
+                _check_pairs([at for _, _, at in part], arrays, written, label)
+
+
+def _with_indices(
+    arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label
+) -> tuple[Descriptors, Sequence[Interval], Sequence[bool], Label]:
+    """The indices of sparse gradients are read too."""
+    count, owners, indices = len(arrays.layouts), list(arrays.selections), arrays.indices()
+    kinds = ["mask" if each.masks else "indices" for each in arrays.selections.values()]
+    return (
+        arrays.followed_by(indices)._replace(selections={}),
+        [*spans, *((low, high, count + at) for low, high, at in reaches(indices.layouts))],
+        [*written, *[False] * len(owners)],
+        lambda at: label(at) if at < count else f"{kinds[at - count]} of {label(owners[at - count])}",
+    )
+
+
+@lru_cache(maxsize=4096)
+def overlaps_itself(layout: Layout) -> bool:
+    view = host_view(1 << 60, *layout[:3])
+    if view.size == 0 or view.flags.c_contiguous or view.flags.f_contiguous:
+        return False
+    # If two elements collide, so do two whose indices are 0 up to the first axis where they differ.
+    for axis in range(view.ndim):
+        rest = view[(0,) * axis]
+        if _share(rest[:1], rest[1:]):
+            return True
+    return False
+
+
+def spans_of(layouts: Sequence[Layout | None]) -> Spans:
+    ends = chain.from_iterable([reach(each) if each else (0, 0) for each in layouts])
+    return np.fromiter(ends, np.int64, 2 * len(layouts)).reshape(-1, 2).T.copy()
+
+
+class OverlapIndex:
+    """Where the weights and state lie. It clears gradients of overlap with them in a few NumPy calls."""
+
+    def __init__(self, spans: Spans, addresses: Sequence[int]) -> None:
+        starts, ends = (spans + np.frombuffer(packed(addresses), np.int64))[:, spans[1] > 0]
+        order = starts.argsort(kind="stable")
+        self._starts = starts[order]
+        self._furthest = np.maximum.accumulate(np.append(0, ends[order]))  # of the first i targets
+        #: Whether they are known not to overlap each other. Interleaved ones take `check_disjoint` to tell.
+        self.disjoint = not (self._starts < self._furthest[:-1]).any()
+
+    @cached_property
+    def _as_lists(self) -> tuple[list[int], list[int]]:
+        return self._starts.tolist(), self._furthest.tolist()
+
+    def clears(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
+        """True if no gradient overlaps. False only means that `check_disjoint` has to decide."""
+        clears = self._clears_few if len(grads.layouts) <= 4 and not grads.selections else self._clears_many
+        return clears(grads, spans, written)
+
+    def _clears_few(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
+        """Each NumPy call would cost more than an array does here."""
+        seen: list[tuple[int, int]]
+        (starts, furthest), seen = self._as_lists, []
+        for address, low, high in zip(grads.addresses, *spans.tolist(), strict=True):
+            if address != ABSENT and high:
+                start, end = address + low, address + high
+                if furthest[bisect_left(starts, end)] > start or (
+                    written and any(a < end and start < b for a, b in seen)
+                ):
+                    return False
+                seen.append((start, end))
+        return True
+
+    def _clears_many(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
+        at = np.frombuffer(packed(grads.addresses), np.int64)
+        starts, ends = (spans + at).compress((at != ABSENT) & (spans[1] > 0), 1)
+        if grads.selections:  # Their rows differ in number from step to step.
+            sparse = grads.selections
+            values = Descriptors((), [grads.layouts[i] for i in sparse], [grads.addresses[i] for i in sparse])
+            more = np.array([*_intervals(values), *_intervals(grads.indices())], np.int64).reshape(-1, 2)
+            starts, ends = np.append(starts, more[:, 0]), np.append(ends, more[:, 1])
+        if (self._furthest[self._starts.searchsorted(ends)] > starts).any():
+            return False
+        return not written or not (np.sort(starts)[1:] < np.sort(ends)[:-1]).any()
+
+
+class Occupied:
+    """The bytes that some arrays reach. More arrays can join without a look at all the others."""
+
+    def __init__(self, arrays: Descriptors) -> None:
+        self._edges: list[int] = []  #: where each stretch begins and ends, in order
+        for start, end in sorted(_intervals(arrays)):
+            self._claim(start, end)
+
+    def claims(self, arrays: Descriptors) -> bool:
+        """Add arrays. True if each had its bytes to itself. False only means that `check_disjoint` has to decide."""
+        return all([self._claim(start, end) for start, end in _intervals(arrays)])  # noqa: C419
+
+    def _claim(self, start: int, end: int) -> bool:
+        low, high = bisect_right(self._edges, start), bisect_left(self._edges, end)
+        self._edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+        return low == high and low % 2 == 0
+
+
+def _intervals(arrays: Descriptors) -> list[tuple[int, int]]:
+    return [(arrays.addresses[at] + low, arrays.addresses[at] + high) for low, high, at in reaches(arrays.layouts)]
+
+
+def _clusters(intervals: list[Interval]) -> Iterator[list[Interval]]:
+    """The runs of two or more sorted intervals that are chained by overlaps."""
+    cluster: list[Interval] = []
+    end = 0
+    for interval in intervals:
+        if interval[0] >= end:
+            if len(cluster) > 1:
+                yield cluster
+            cluster = []
+        cluster.append(interval)
+        end = max(end, interval[1])
+    if len(cluster) > 1:
+        yield cluster
+
+
+def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
+    """The intervals modulo the common outer stride, which parts a matrix's columns without pairing them."""
+    layouts = {at: layout for _, _, at in cluster if (layout := arrays.layouts[at])}
+    outer = [max((abs(s) for n, s in zip(*each[:2], strict=True) if n > 1), default=0) for each in layouts.values()]
+    period = math.gcd(*outer)
+    if period == 0:
+        return cluster
+    folded = []
+    for at, (shape, strides, dtype, device) in layouts.items():
+        low, high = reach(Layout(shape, tuple(s if s % period else 0 for s in strides), dtype, device))
+        start = (arrays.addresses[at] + low - cluster[0][0]) % period
+        if start + high - low > period:
+            return cluster
+        folded.append((start, start + high - low, at))
+    return sorted(folded)
+
+
+def _check_pairs(positions: list[int], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
+    views = {at: host_view(arrays.addresses[at], *x[:3]) for at in sorted(positions) if (x := arrays.layouts[at])}
+    for target in [at for at in views if written[at]]:
+        view = views.pop(target)
+        for other, other_view in views.items():
+            if _share(view, other_view):
+                raise ValueError(
+                    f"{label(target)}: expected memory of its own, since it is written, but it overlaps {label(other)}"
+                )
+
+
+def _share(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_MAX_WORK)  # type: ignore[call-arg,arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True

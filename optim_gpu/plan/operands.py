@@ -9,10 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ..arrays.descriptors import Array, Descriptors, describe
-from ..arrays.dtypes import DType
-from ..formats.plain import PLAIN, Format
-from ..formats.table import state_format, weight_format
+from ..arrays.descriptors import Array, Descriptors, DType, describe
+from ..formats import PLAIN, Format, state_format, weight_format
 from ..options.table import Switches
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 

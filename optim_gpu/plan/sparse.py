@@ -9,12 +9,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import ABSENT, HOST, Array, Descriptors, Label, Layout, Selection, describe_one, device_name
-from ..arrays.dtypes import PER_SCALE, DType, computed
-from ..arrays.layouts import is_aligned
+from ..arrays.descriptors import (
+    ABSENT,
+    HOST,
+    PER_SCALE,
+    Array,
+    Descriptors,
+    DType,
+    Label,
+    Layout,
+    Selection,
+    computed,
+    describe_one,
+    device_name,
+    is_aligned,
+)
 from ..rule import Rule
+from . import RowsLayout
 from .checks import check_array, check_match
-from .planner import RowsLayout
 
 #: `Backend.coalesce`.
 Coalesce: TypeAlias = Callable[[Array, Array, DType], tuple[Array, Array, tuple[int, int]]]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..arrays.descriptors import Layout
-from ..arrays.layouts import inner_to_outer, real_size
+from ..arrays.descriptors import Layout, inner_to_outer, real_size
+from ..rule import Rule
 
 
 class Walk(NamedTuple):
@@ -62,3 +63,30 @@ def _merged_axes(
             else:
                 axes.append([shape[axis], *strides])
     return real_size(lead), axes
+
+
+class Stack(NamedTuple):
+    matrices: int
+    rows: int
+    columns: int
+
+
+def _axes(rule: Rule, ndim: int) -> tuple[range, range]:
+    """The axes that count rows, and columns. Any before them count matrices."""
+    first = min(1, ndim) if rule.row_axis == 0 else max(ndim - 1, 0)
+    return range(max(first - 1, 0), first), range(first, ndim)
+
+
+def stack_of(rule: Rule, shape: tuple[int, ...]) -> Stack:
+    rows, columns = _axes(rule, len(shape))
+    return Stack(*map(math.prod, (shape[: rows.start], shape[rows.start : rows.stop], shape[columns.start :])))
+
+
+def averaged_axes(rule: Rule, per: str, ndim: int) -> range:
+    """The axes along which a row's or a column's state has only one number."""
+    return _axes(rule, ndim)[per == "row"]
+
+
+def margin_shape(rule: Rule, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of row or column state, which broadcasts to the parameter's."""
+    return tuple(1 if axis in averaged_axes(rule, per, len(shape)) else n for axis, n in enumerate(shape))

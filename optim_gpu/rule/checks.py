@@ -6,9 +6,8 @@ import keyword
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..arrays.dtypes import REALS
-from ..options.checks import check_count, flag, one_of, within
-from ..options.naming import squeezed
+from ..arrays.descriptors import REALS
+from ..options.checks import check_count, flag, one_of, squeezed, within
 from ..options.table import OUTSIDE_GROUPS, SHARED, Option
 from .parts import REMAINDER, SCALES, State, Sums, Transform
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ..arrays.dtypes import Chunk
+from ..arrays.descriptors import Chunk
 
 
 def average(mean: Chunk, keep: float, take: float, x: Chunk, spare: Chunk) -> None:

@@ -6,15 +6,14 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ..arrays.dtypes import Chunk
+from ..arrays.descriptors import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate
 from ..options.table import Schedule
-from ..rule import Options, Rule, Tick
-from ..source import KERNELS
+from ..rule import KERNELS, Options, Rule, Tick
 from .arithmetic import average
 
 

@@ -8,15 +8,14 @@ from typing import Any, Literal, Unpack, get_args
 
 import numpy as np
 
-from ..arrays.dtypes import Chunk
+from ..arrays.descriptors import Chunk
 from ..engine.arguments import Arrays
 from ..engine.parameters import Grads, Params
 from ..function import FunctionOptions, Step, steps_by
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate, finite, several
 from ..options.table import Option, Schedule
-from ..rule import Options, Rule, Sums, Tick, Transform
-from ..source import KERNELS
+from ..rule import KERNELS, Options, Rule, Sums, Tick, Transform
 from .arithmetic import average
 
 AdjustLr = Literal["original", "match_rms_adamw", "spectral_unclamped"]

@@ -7,13 +7,12 @@ from typing import Unpack
 
 import numpy as np
 
-from ..arrays.dtypes import Chunk
+from ..arrays.descriptors import Chunk
 from ..engine.parameters import Grads, Params
 from ..optimizer import ClassOptions, Optimizer, forwards_arguments
 from ..options.checks import Rate, non_negative
 from ..options.table import Option, Schedule
-from ..rule import Options, Rule, State, Sums, Tick
-from ..source import KERNELS
+from ..rule import KERNELS, Options, Rule, State, Sums, Tick
 from .arithmetic import average, average_square, one_minus_power, root
 
 

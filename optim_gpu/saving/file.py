@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Array
-from ..arrays.dtypes import named
+from ..arrays.descriptors import Array, named
 from ..errors import shown
 from ..threads import in_threads
 from .snapshot import COMBINED, Unread, check_version, field

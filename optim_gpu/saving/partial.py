@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.dtypes import FLOATS, computed, named, real_type
+from ..arrays.descriptors import FLOATS, computed, named, real_type
 from ..engine.by_key import PARTS, mapped, parts_of
 from ..engine.engine import Engine
 from ..engine.storage import magnitude
-from ..formats.convert import decoded
-from ..formats.table import stored_as
+from ..formats import decoded, stored_as
 from ..options.table import Key
 from ..rule import REMAINDER, SCALES, Rule
 from .snapshot import Unread, carried, dtype_name, field

@@ -18,9 +18,7 @@ from ..engine.parameters import Parameters
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import always_kept, kept_layouts
 from ..errors import AveragedError, errors_naming, shown
-from ..formats.compensated import in_other_width
-from ..formats.convert import decoded, encoded
-from ..formats.table import STATE_FORMATS, stored_as
+from ..formats import STATE_FORMATS, decoded, encoded, in_other_width, stored_as
 from ..options.checks import check_count, finite, flag
 from ..options.table import Key
 from ..plan.checks import check_state_dtype

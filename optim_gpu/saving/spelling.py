@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 
 from ..arrays.descriptors import is_array
 from ..errors import errors_naming, shown
-from ..options.checks import items_of
-from ..options.naming import OTHER_NAMES, folded, hint, spellings, squeezed
+from ..options.checks import OTHER_NAMES, folded, hint, items_of, spellings, squeezed
 from ..options.table import OUTSIDE_GROUPS, SHARED
 from ..rule import Rule
 from ..scaler import LossScaler

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..arrays import scan
-from ..arrays.changes import Comparison, Tracker
 from ..arrays.descriptors import ABSENT, Array, Layout, unpacked
-from ..backends.native.backend import runtime
+from ..arrays.tracking import Comparison, Tracker
+from ..backends.native import runtime
 from ..errors import BuildError
 from .tensors import view
 

@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..arrays.descriptors import HOST, Layout
-from ..arrays.dtypes import is_float, named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import HOST, Layout, c_order, is_float, named
 from ..engine.state import when_made
 from ..engine.storage import always_kept, kept_layouts, needed_names
-from ..formats.compensated import in_other_width
-from ..formats.convert import companion_length, decoded, encoded
-from ..formats.plain import Format
-from ..formats.table import stored_as
+from ..formats import Format, companion_length, decoded, encoded, in_other_width, stored_as
 from ..options.checks import NUMBER_TYPES, check_count
 from ..options.table import Key
-from ..plan.matrices import margin_shape
 from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
+from ..plan.walk import margin_shape
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
 from .copies import Copies

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays.dtypes import named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import c_order, named
 from ..plan.settings import Settings
 from ..rule import Rule
 from ..saving.restore import global_number

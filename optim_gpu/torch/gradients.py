@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..arrays.changes import Tracker
 from ..arrays.descriptors import Descriptors, Rows, Selection, describe
+from ..arrays.tracking import Tracker
 from ..rule import Options, Rule
 from . import shards
 from .changes import Views

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..errors import FixedOptionError
 from ..options.attributes import assigned, ordinary_attribute
-from ..options.checks import non_negative
-from ..options.naming import no_option
+from ..options.checks import no_option, non_negative
 from ..options.table import DEFAULT, SHARED, Key
 from ..plan.checks import check_param
 from ..plan.settings import Settings, settle

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..formats.convert import companion_length
-from ..formats.table import state_format
+from ..formats import companion_length, state_format
 from ..plan.operands import operands_of
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 from . import shards

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.compensated import in_other_width
-from ..formats.convert import companion_length, decoded
-from ..formats.table import state_format, stored_as
+from ..formats import companion_length, decoded, in_other_width, state_format, stored_as
 from ..options.table import Key, Switches
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle

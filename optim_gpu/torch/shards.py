@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.table import state_format
+from ..formats import state_format
 from ..plan.settings import Settings
 
 

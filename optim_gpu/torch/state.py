@@ -10,15 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import Array, Descriptors, Layout
-from ..arrays.dtypes import computed, named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import Array, Descriptors, Layout, c_order, computed, named
 from ..backends.base import MOVED, STEPS, USED, Backend, in_every_part
 from ..engine.state import StateStore, used_bit
 from ..engine.storage import needed_names
-from ..formats.compensated import Compensated
-from ..formats.convert import decoded
-from ..formats.table import stored_as
+from ..formats import Compensated, decoded, stored_as
 from ..plan.settings import Settings
 from ..rule import REMAINDER, SCALES
 from . import shards, tensors

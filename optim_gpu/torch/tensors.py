@@ -13,10 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import HOST, Array, Descriptors, Layout
-from ..arrays.dtypes import FLOATS, DType, named
-from ..arrays.layouts import reach
-from ..plan.overlap import check_disjoint, reaches
+from ..arrays.descriptors import FLOATS, HOST, Array, Descriptors, DType, Layout, named, reach
+from ..plan.checks import check_disjoint, reaches
 from ..rule import REMAINDER, SCALES
 
 _ON_HOST = nullcontext()

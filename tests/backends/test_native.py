@@ -19,7 +19,7 @@ from optim_gpu.arrays.descriptors import Layout
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
 from optim_gpu.options.table import Switches
-from optim_gpu.plan.planner import RowsLayout, make_plan
+from optim_gpu.plan import RowsLayout, make_plan
 
 from ..support import everything, normal
 from ..table import AROUND, CASES

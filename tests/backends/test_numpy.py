@@ -3,7 +3,7 @@ import pytest
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
-from optim_gpu.backends.numpy import apply
+from optim_gpu.backends.numpy import passes
 from optim_gpu.rules import lamb
 
 from ..support import everything, normal
@@ -43,7 +43,7 @@ def test_a_trial_that_keeps_its_state_gives_the_bits_of_one_on_copies(dtype, ord
         return everything(opt)
 
     kept = trained()
-    monkeypatch.setattr(apply, "_trial_advances", lambda variant: False)
+    monkeypatch.setattr(passes, "_trial_advances", lambda variant: False)
     assert kept == trained()
 
 

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
-from optim_gpu.backends.numpy.coalesce import coalesce
+from optim_gpu.backends.numpy import coalesce
 
 from ..support import normal
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from optim_gpu.formats.table import STATE_FORMATS
-from optim_gpu.options.naming import OTHER_NAMES
+from optim_gpu.formats import STATE_FORMATS
+from optim_gpu.options.checks import OTHER_NAMES
 from optim_gpu.options.table import CONVENTIONS
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import cupy
 import numpy as np
 
-from ...arrays.dtypes import named
+from ...arrays.descriptors import named
 from ...errors import BuildError
-from ...formats.noise import noise_key
-from ...plan.planner import Variant
+from ...formats import noise_key
+from ...plan import Variant
 from ...plan.settings import StepValues, numbers_of
 from ...rule import Options, Tick
 from ..assembly import C_TYPES, assemble, inlined

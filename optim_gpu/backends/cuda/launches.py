@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...arrays.descriptors import Array
-from ...plan import passes
+from ...plan import Plan, Variant, passes
 from ...plan.passes import GRADIENTS, OWN, Pass
-from ...plan.planner import Plan, Variant
-from ..matrices import Cut, Patches, for_gpu
-from ..tables import batch, sparse_params
+from ..tables import Cut, Patches, batch, for_gpu, sparse_params
 from . import kernels
 
 

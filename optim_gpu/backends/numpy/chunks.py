@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...arrays.descriptors import HOST, Array, Layout, Selection
-from ...arrays.dtypes import PER_SCALE
-from ...arrays.layouts import real_size
-from ...formats.noise import noise
+from ...arrays.descriptors import HOST, PER_SCALE, Array, Layout, Selection, real_size
+from ...formats import PLAIN, noise
+from ...plan import Variant
 from ...plan.operands import GRAD, PARAM, UPDATE
-from ...plan.planner import Variant
 
 CHUNK_BYTES = 1 << 19
+_COPIED = 1 << 15  #: elements at a time, where they are copied
 
 #: For each chunk, the operands' parts. What is written to them reaches the arrays.
 Chunks: TypeAlias = Iterable[list[Any]]
@@ -141,3 +141,27 @@ def valid_rows(
 def _as_reals(array: Array) -> Array:
     """With one more axis, along which a real array is broadcast."""
     return array[..., None].view(array.real.dtype)
+
+
+class Splitter:
+    """The cheapest way to cut a variant's operands into chunks."""
+
+    def __init__(self, variant: Variant, largest: int) -> None:
+        self._variant, self._real = variant, np.dtype(variant.real)
+        self.length = min(CHUNK_BYTES // self._real.itemsize, max(PER_SCALE, largest))
+        self.scratch = np.empty(
+            (3, self.length), np.result_type(self._real, np.complex64) if variant.modulus else self._real
+        )
+        self._converts = any(each.format != PLAIN for each in variant.operands)
+        alike = variant.addressing == "dense" and {variant.operands[k].dtype for k in variant.walked} == {variant.real}
+        table = variant.operands
+        unwritten = [k for k in range(PARAM, len(table) + 1) if k == len(table) or not table[k].written]
+        general = partial(buffered, unwritten=unwritten, whole=variant.modulus)
+        self._plain: Callable[..., Chunks] = sliced if alike and not (variant.modulus or variant.margins) else general
+
+    def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
+        """Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""
+        length = min(self.length, _COPIED) if self._converts or key is None else self.length
+        if self._converts:
+            return converted(self._variant, operands, length, key, rows)
+        return self._plain(operands, self._real, length, key is not None and self._variant.zero_grad)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...plan.planner import Variant
+from ...plan import Variant
 
 _STATEMENT_ENDS = ("STORE_", "POP_", "RETURN_")
 _sound: set[Variant] = set()

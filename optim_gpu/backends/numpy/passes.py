@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, host_view
-from ...formats.noise import noise_key
+from ...formats import PLAIN, noise_key
 from ...options.checks import NUMBER_TYPES
-from ...plan import passes
-from ...plan.matrices import stack_of
-from ...plan.operands import GRAD, PARAM
+from ...plan import Plan, Slot, Variant, passes
+from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.passes import GRADIENTS, OWN
-from ...plan.planner import Plan, Slot, Variant
-from ...plan.values import Values
+from ...plan.settings import Values
+from ...plan.walk import stack_of
 from ...rule import Options, Tick
 from ..base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
-from . import margins
-from .apply import apply, follow, own_sums
-from .chunks import CHUNK_BYTES, buffered, sliced, valid_rows
+from .chunks import CHUNK_BYTES, Splitter, buffered, selected, sliced, valid_rows
 from .lost_state import check_formula
-from .norm import Norm, Squares, conclude, squares_of
-from .step import Step
+from .step import Norm, Squares, Step, advance_factored, broadcast_factored, conclude, read_weights, squares_of
+
+#: Each slot, after its operands without the scalars.
+Stepped: TypeAlias = Sequence[tuple[list[Array], Slot]]
 
 
 class Passes:
@@ -172,8 +173,8 @@ class Passes:
         for variant, arrays in self._batches.items():
             for operands, slot in arrays:
                 if slot.param in self._steps and slot.size:
-                    margins.advance(variant, self._steps[slot.param], operands, self._grads.selections.get(slot.param))
-                operands[:] = margins.spread(variant, operands)
+                    advance_factored(variant, self._steps[slot.param], operands, self._grads.selections.get(slot.param))
+                operands[:] = broadcast_factored(variant, operands)
 
     def sum_own(self) -> None:
         for variant, arrays in self._batches.items():
@@ -228,7 +229,7 @@ def _take_copies(variant: Variant, operands: list[Array]) -> None:
     """State that starts as the weights does so anew, until a step can move those."""
     compensated = variant.operands[PARAM].format.companion
     for k in variant.copies:
-        operands[k][...] = margins.read_weights(variant, operands, ...) if compensated else operands[PARAM]
+        operands[k][...] = read_weights(variant, operands, ...) if compensated else operands[PARAM]
 
 
 def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:
@@ -242,3 +243,64 @@ def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:
 
 def _read(number: float | Array) -> float:
     return float(number.item() if isinstance(number, np.ndarray) else number)
+
+
+def own_sums(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Array) -> None:
+    """Add up the rule's terms. Unless a trial advances the state, it works on copies."""
+    split, advances = Splitter(variant, max((slot.size for _, slot in arrays), default=0)), _trial_advances(variant)
+    norms, unread = variant.sums and variant.sums.norms, (UPDATE, variant.operands.average)
+    for given, slot in arrays:
+        if slot.param in steps and slot.size:
+            for chunks in split(None, [None if k in unread else each for k, each in enumerate(given)]):
+                if not advances:
+                    chunks[PARAM:] = [None if chunk is None else chunk.copy() for chunk in chunks[PARAM:]]
+                step, scratch = steps[slot.param], [*split.scratch[:, : len(chunks[GRAD])]]
+                if variant.rule.trial:
+                    terms: Sequence[Array] = chunks[PARAM], step.take(variant, chunks, scratch)
+                else:
+                    terms = step.terms(variant, chunks, scratch)
+                sums[slot.param] += [
+                    squares_of(each, 1, Bookkeeping()) if norms else (0, each.sum(dtype=np.float64), 0)
+                    for each in terms
+                ]
+
+
+def _trial_advances(variant: Variant) -> bool:
+    """Whether the trial keeps the state that it works out, which saves the apply pass most of its arithmetic.
+
+    The formula must be able to find its step from that state, and storing must not round it. A user's copy of a formula
+    may have changed only `apply`, so this is for built-in rules alone.
+    """
+    rule, table = variant.rule, variant.operands
+    if not (rule.trial and variant.sums and rule.source.built_in and hasattr(rule.formula, "step_from_state")):
+        return False
+    unrounded = all(table[k].dtype == variant.real for k in (PARAM, *table.states))
+    return unrounded and all(each.format == PLAIN for each in table)
+
+
+def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: Descriptors) -> None:
+    """Step each slot's operands. One without a step may only have its gradient zeroed."""
+    split, advanced = Splitter(variant, max((slot.size for _, slot in arrays), default=0)), _trial_advances(variant)
+    for operands, slot in arrays:
+        if slot.param not in steps:
+            if variant.zero_grad:
+                operands[GRAD].fill(0)
+        elif slot.size:
+            step = steps[slot.param]
+            if rows := grads.selections.get(slot.param):
+                parts = selected(variant, rows, operands, split.length, partial(split, step.key))
+            else:
+                parts = split(step.key, operands)
+            for chunks in parts:
+                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
+
+
+def follow(variant: Variant, arrays: Stepped, steps: Mapping[int, Step]) -> None:
+    """Advance the averages of arrays that were stepped only in some rows."""
+    split = Splitter(variant, max((slot.size for _, slot in arrays), default=0))
+    for operands, slot in arrays:
+        if slot.param in steps and slot.size:
+            step = steps[slot.param]
+            with_shape = [operands[PARAM], *operands[PARAM:]]  # Chunks take their shape from the gradient's place.
+            for chunks in split(step.key, with_shape):
+                step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...arrays.dtypes import Chunk
+from ...arrays.descriptors import Array, Chunk, Selection
+from ...formats import decoded
 from ...options.checks import inward
+from ...plan import Variant
 from ...plan.operands import GRAD, PARAM, UPDATE
-from ...plan.planner import Variant
+from ...plan.walk import averaged_axes, stack_of
 from ...rule import Options, Tick
+from ..base import LEAST_SCALE, MOST_SCALE, Bookkeeping, Scaling
+from .chunks import valid_rows
 
 
 class _Plain(NamedTuple):
@@ -199,3 +204,106 @@ def _clamp(x: Chunk, low: Any, high: Any, out: Chunk) -> Chunk:
     wanted = np.clip(modulus, low, high)
     out[...] = np.where((modulus < low) | (modulus > high), np.where(modulus > 0, x * (wanted / modulus), wanted), x)
     return out
+
+
+def advance_factored(variant: Variant, step: Step, operands: list[Array], selection: Selection | None) -> None:
+    """Give the rule the means of one parameter's terms. Those take the memory of its gradient once more."""
+    rule, table, grad = variant.rule, variant.operands, operands[GRAD]
+    if selection:
+        pieces = valid_rows(selection, grad, operands[PARAM].shape[:1], grad.size)
+    else:
+        pieces = iter([(None, ..., ...)])
+    for _, there, taken in pieces:
+        values = np.array(grad[taken], variant.real, order="C")
+        flat = values.reshape(-1)
+        # Without a decay they are not read.
+        weights = read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
+        terms = step.formula.margin_term(step.gradient(flat, weights, flat, weights)).reshape(values.shape)
+        for per, update in (("row", "update_row"), ("column", "update_column")):
+            states = [operands[k] for k in variant.margins if table[k].extent == per]
+            if any(each is not None for each in states):
+                means = terms.mean(tuple(averaged_axes(rule, per, terms.ndim)), np.float64).astype(variant.real)
+                parts = [None if each is None else np.array(each[there]).reshape(-1) for each in states]
+                getattr(step.formula, update)(means.reshape(-1), *parts)
+                for state, part in zip(states, parts, strict=True):
+                    if part is not None:
+                        state[there] = part.reshape(state[there].shape)
+
+
+def read_weights(variant: Variant, operands: list[Array], there: Array) -> Array:
+    """A copy, as a step reads them."""
+    weights, format, second = operands[PARAM][there], variant.operands[PARAM].format, variant.operands[PARAM].companion
+    if format.companion and second:
+        return decoded(format, weights, operands[second][there])
+    return np.array(weights, variant.real, order="C")
+
+
+def broadcast_factored(variant: Variant, operands: list[Array]) -> list[Array]:
+    """The operands with margins that have the weights' shape, followed by the row state's mean if the rule asks."""
+    shape, found = operands[PARAM].shape, list(operands)
+    for k, state in zip(variant.margins, variant.rule.margins, strict=True):
+        found[k] = None if operands[k] is None else np.broadcast_to(operands[k], shape)
+        if state.with_mean and (operands[k] is None or not stack_of(variant.rule, shape).rows):
+            found.append(None)
+        elif state.with_mean:
+            axes = tuple(averaged_axes(variant.rule, "column", len(shape)))
+            found.append(np.broadcast_to(operands[k].mean(axes, np.float64, keepdims=True).astype(variant.real), shape))
+    return found
+
+
+#: Sums of squares in three ranges: tiny, usual and huge.
+Squares: TypeAlias = NDArray[np.float64]
+
+_UP, _DOWN = 2.0**600, 2.0**-600
+
+
+def squares_of(chunk: Chunk, scale: float, bookkeeping: Bookkeeping) -> Squares:
+    if bookkeeping.skip_nonfinite and scale < 1 and abs(chunk).max() > float(np.finfo(chunk.dtype).max) * scale:
+        return np.array([0, np.inf, 0])  # as it would be once it is unscaled
+    wide = chunk.astype(np.float64, copy=False)  # A ufunc's own cast is slower.
+    usual = np.add.reduce(np.square(wide, out=None if wide is chunk else wide))
+    # In this range nothing overflowed, and what underflowed is too small to count.
+    if chunk.dtype == np.float32 or 2.0**-700 < usual < 2.0**800:
+        return np.array([0, usual, 0])
+    tiny, huge = abs(chunk) < 2.0**-400, abs(chunk) > 2.0**400
+    return np.array([np.square(part).sum() for part in (chunk[tiny] * _UP, chunk[~(tiny | huge)], chunk[huge] * _DOWN)])
+
+
+class Norm(NamedTuple):
+    """The norm is root · unit, a product that may itself be too large for a double."""
+
+    root: Any  #: a NumPy scalar, which divides by zero without raising
+    unit: float
+
+    @classmethod
+    def of(cls, squares: Squares) -> Norm:
+        tiny, usual, huge = squares
+        if huge != 0:
+            return cls(np.sqrt(huge + usual * _DOWN * _DOWN), _UP)
+        if usual != 0:
+            return cls(np.sqrt(usual + tiny * _DOWN * _DOWN), 1)
+        return cls(np.sqrt(tiny), _DOWN)
+
+    def clip_factor(self, limit: float, scale: float) -> float:
+        """What a gradient of this norm is multiplied by, to unscale it and then hold it to `limit`."""
+        ratio = limit * (scale / self.unit) / (self.root + 1e-6 * (scale / self.unit))
+        return float((1 if ratio > 1 else ratio) / scale)
+
+
+def conclude(norm: Norm, scale: float, bookkeeping: Bookkeeping) -> bool:
+    """Record the norm, adapt the loss scale, and return whether the step is skipped."""
+    skipped = bool(bookkeeping.found_inf) or (bookkeeping.skip_nonfinite and not np.isfinite(norm.root))
+    if bookkeeping.grad_norm is not None and bookkeeping.skipped is not None:
+        bookkeeping.grad_norm[...], bookkeeping.skipped[...] = norm.root / scale * norm.unit, skipped
+    if bookkeeping.scaling:
+        _adapt(bookkeeping.scaling, skipped)
+    return skipped
+
+
+def _adapt(scaling: Scaling, skipped: bool) -> None:
+    streak = int(scaling.streak) + 1
+    grow = not skipped and streak >= scaling.interval
+    scaling.streak[...] = 0 if skipped or grow else streak
+    scale = float(scaling.scale) * (scaling.backoff if skipped else scaling.growth if grow else 1)
+    if LEAST_SCALE <= scale <= MOST_SCALE:
+        scaling.scale[...] = scale
