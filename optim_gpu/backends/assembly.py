@@ -99,7 +99,7 @@ def _declare_passes(variant: Variant) -> str:
     """The part of `V` about what the rule asks for beyond one pass over the elements."""
     rule, table, sums, weighted = variant.rule, variant.operands, variant.sums, variant.has(PARAM) and variant.has(GRAD)
     states = dict(zip(table.rows("state"), rule.states, strict=True))
-    rows, columns = ([k for k in variant.margins if table[k].extent == per] for per in ("row", "column"))
+    rows, columns = ([k for k in variant.factored if table[k].extent == per] for per in ("row", "column"))
     summed = [k for k in (PARAM, *table.states) if sums and table[k].name in sums.reads]
     mean_of = next((k for k, state in states.items() if state.with_mean), 0)
     return f"""  static constexpr unsigned kArguments = {_bits(k for k in table.states if not states[k].only_summed)};

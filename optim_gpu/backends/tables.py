@@ -38,7 +38,7 @@ def batch(plan: Plan, variant: Variant, sparse: list[int], chunk: int, part: int
     params, groups, identities, first_indices, _, sizes, ranks = plan.batches[variant].T
     # Even an empty array has a part, since the measure pass ends when every array has reported.
     chunks, parts = -(-sizes // chunk), np.maximum(-(-sizes // part), 1)
-    if variant.margins:
+    if variant.factored:
         chunks = patches.parts(params)
         parts = np.maximum(parts, chunks) if chunk == part else parts  # A CPU has only parts, for all its passes.
     selections = np.arange(len(params)) + (sparse.index(params[0]) if variant.addressing == "rows" else 0)
@@ -165,7 +165,7 @@ def for_gpu(block: int, variant: Variant, rows: int, columns: int) -> Cut:
 
 
 def _has_columns(variant: Variant) -> bool:
-    return any(each.per == "column" for each in variant.rule.margins)
+    return any(each.per == "column" for each in variant.rule.factored)
 
 
 @lru_cache(maxsize=4096)
@@ -175,9 +175,9 @@ def _cut_matrices(
     """A row of the table, the blocks that finish it, and its bytes of room for work."""
     count, rows, columns = stack_of(variant.rule, shape)
     height = rows if height is None else height
-    if not (variant.margins and count * height * columns and rows):
+    if not (variant.factored and count * height * columns and rows):
         return Matrices(len(shape), count, rows, columns), (0, 0), 0
-    kept = [each for each in variant.rule.margins if each.is_kept(shape)]
+    kept = [each for each in variant.rule.factored if each.is_kept(shape)]
     has_rows, has_columns = (any(each.per == per for each in kept) for per in ("row", "column"))
     band, strip, turns, lanes, teams = cutter(variant, height, columns)
     bands, strips = -(-height // band), -(-columns // strip)

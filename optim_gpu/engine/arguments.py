@@ -17,7 +17,7 @@ from ..plan import lead_of
 from ..plan.checks import check_param, check_state_dtype
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of
 from ..plan.settings import Settings
-from ..plan.walk import margin_shape
+from ..plan.walk import factored_shape
 from ..rule import Rule
 
 #: One array, or a list with one for each parameter.
@@ -75,7 +75,7 @@ def without(operands: Sequence[Arrays], unused: tuple[int, ...]) -> list[Arrays]
 
 def flatten(operands: Sequence[Arrays], arguments: Arguments) -> list[Array]:
     grads, names = operands[GRAD], arguments.names
-    by_shape = [each.name for each in arguments.rule.margins if each.kept_for]
+    by_shape = [each.name for each in arguments.rule.factored if each.kept_for]
     flat: list[Array] = []
     for name, arrays in zip(names, operands, strict=True):
         if arrays is None:
@@ -130,8 +130,8 @@ def check_margins(rule: Rule, arrays: Sequence[Layout | None], label: Label, pla
     if not (weights := arrays[PARAM]):
         return
     check_param(rule, weights[0], weights[2].kind == "c", label(places[PARAM]))
-    for k, state in zip(operands_of(rule).margins, rule.margins, strict=True):
-        layout, name, shape = arrays[k], label(places[k]), margin_shape(rule, state.per, weights[0])
+    for k, state in zip(operands_of(rule).factored, rule.factored, strict=True):
+        layout, name, shape = arrays[k], label(places[k]), factored_shape(rule, state.per, weights[0])
         if bool(layout) != state.is_kept(weights[0]):
             expected, found = ("None", "an array") if layout else (f"an array of shape {shape}", "None")
             raise TypeError(f"{name}: expected {expected} for weights of shape {weights[0]}, found {found}")
@@ -142,6 +142,6 @@ def check_margins(rule: Rule, arrays: Sequence[Layout | None], label: Label, pla
 
 
 def check_margins_aligned(rule: Rule, arrays: Descriptors, count: int, label: Label) -> None:
-    for at in (k * count + n for k in operands_of(rule).margins for n in range(count)):
+    for at in (k * count + n for k in operands_of(rule).factored for n in range(count)):
         if (layout := arrays.layouts[at]) and arrays.addresses[at] % layout[2].itemsize:
             raise ValueError(f"{label(at)}: expected an array that is aligned to its dtype, found a misaligned one")

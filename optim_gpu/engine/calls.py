@@ -151,7 +151,7 @@ def check_and_step(
         _plan_and_step(arguments, chosen, arrays, values, written, by_element)
         return None
     call(arrays.owners, arrays.addresses, values)
-    if arguments.listed or settings.rule.margins:  # A shortcut would not check their alignment.
+    if arguments.listed or settings.rule.factored:  # A shortcut would not check their alignment.
         return None
     are_apart = apartness(unshared if operands[GRAD] is operands[UPDATE] else spans, chosen.device)
     return Repeatable(call, are_apart, chosen.device, noisy)
@@ -225,7 +225,7 @@ def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int)
     for at, layout in enumerate(layouts):
         if layout and at // count in table.scalars:
             check_scalar(layout, label, at)
-        elif layout and layouts[at % count] and at not in rows and at // count not in table.margins:
+        elif layout and layouts[at % count] and at not in rows and at // count not in table.factored:
             lead = lead_of(table.elementwise(layouts[at % count :: count]))
             if arguments.switches.modulus and table[at // count].name in arguments.rule.squares:
                 lead = lead._replace(dtype=real_type(lead.dtype))

@@ -13,7 +13,7 @@ from ..formats import PLAIN, companion_length, encoded
 from ..options.table import Switches
 from ..plan.operands import KEPT, format_of, formats_of, operands_of
 from ..plan.settings import Settings
-from ..plan.walk import margin_shape
+from ..plan.walk import factored_shape
 from ..rule import SCALES, Rule
 
 
@@ -28,9 +28,9 @@ def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layo
     formats, found = formats_of(operands, switches, dtype), {}
     for k, row in enumerate(operands):
         format = formats.get(k, PLAIN)
-        if k in operands.margins:
+        if k in operands.factored:
             if rule.states[k - KEPT].is_kept(shape):
-                found[row.name] = c_order(margin_shape(rule, row.extent, shape), computed(dtype), device)
+                found[row.name] = c_order(factored_shape(rule, row.extent, shape), computed(dtype), device)
         elif row.role in ("state", "average"):
             stored = named(format.dtype) if format.dtype else computed(dtype)
             if switches.modulus and row.name in rule.squares:

@@ -96,8 +96,8 @@ class Variant:
         return self.rule.sums if self.has(PARAM) else None
 
     @cached_property
-    def margins(self) -> list[int]:
-        return self.operands.margins if self.has(PARAM) and self.has(GRAD) else []
+    def factored(self) -> list[int]:
+        return self.operands.factored if self.has(PARAM) and self.has(GRAD) else []
 
     @cached_property
     def stage(self) -> Literal["WholeStep", "BeforeTransform", "AfterTransform", "Following"]:
@@ -276,7 +276,7 @@ def _classify(
     modulus = switches.modulus and dtype.kind == "c"
     dtypes = [real_type(each[2]) if each else None for each in layouts]
     # One variant serves the parameters with and without margins.
-    for k in table.margins if layouts[PARAM] and grad else ():
+    for k in table.factored if layouts[PARAM] and grad else ():
         dtypes[k] = computed(dtype)
     operands = _stored(rule, tuple(dtypes), switches, modulus)
     items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]
@@ -291,13 +291,13 @@ def _classify(
         return variant, walk_masked(walked, lead, items, len(table) - 1, len(mask[0]))
     if isinstance(grad, RowsLayout):
         return variant, walk_rows(walked, lead, items, grad.values[0][0])
-    route = walk(walked, lead, items, _row_by_row(rule, lead) if variant.margins else inner_to_outer(lead))
+    route = walk(walked, lead, items, _row_by_row(rule, lead) if variant.factored else inner_to_outer(lead))
     return make("strided" if route.axes else "dense"), route
 
 
 def _row_by_row(rule: Rule, lead: Layout) -> list[int]:
     """The axes from the innermost. Without column state, the order within a row does not matter."""
-    if rule.row_axis == 0 and all(each.per == "row" for each in rule.margins):
+    if rule.row_axis == 0 and all(each.per == "row" for each in rule.factored):
         return sorted(inner_to_outer(lead), key=lambda axis: axis == 0)
     return list(reversed(range(len(lead[0]))))
 

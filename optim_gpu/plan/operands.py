@@ -47,7 +47,7 @@ class Operands(tuple[Operand, ...]):
         return [k for k in self.rows("state") if self[k].extent != "array"]
 
     @cached_property
-    def margins(self) -> list[int]:
+    def factored(self) -> list[int]:
         """The rule's arrays that have a number for each row or column."""
         return [k for k in self.states if self[k].extent != "element"]
 
@@ -90,7 +90,7 @@ def operands_of(rule: Rule) -> Operands:
     rows = [Operand("grad", "grad"), Operand("param", "param"), Operand("update_out", "update", read=False)]
     for state in rule.states:
         extent: Any = state.per
-        written = state.name in rule.copies or not (state.only_summed or state.is_margin)
+        written = state.name in rule.copies or not (state.only_summed or state.is_factored)
         rows.append(Operand(state.name, "state", extent, read=not state.only_summed, written=written))
     rows += [Operand(AVERAGE.name, "average")]
     companions = {PARAM: Operand(REMAINDER, "companion")}

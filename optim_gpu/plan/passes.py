@@ -21,16 +21,16 @@ GRADIENTS, OWN = SumKind("gradients", True), SumKind("own", False)
 
 class Pass(NamedTuple):
     #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums to the result, and "finish" draws what
-    #: follows from it. "prepare" advances the counts and works out each array's scalars, and "margins" advances row and
+    #: follows from it. "prepare" advances the counts and works out each array's scalars, and "factored" advances row and
     #: column state. "apply" writes the rest. If a "transform" follows, it leaves the weights to "subtract".
     #: "follow" advances the averages of the arrays that were stepped only in some rows.
-    action: Literal["sum", "combine", "finish", "prepare", "margins", "apply", "transform", "subtract", "follow"]
+    action: Literal["sum", "combine", "finish", "prepare", "factored", "apply", "transform", "subtract", "follow"]
     sums: SumKind | None = None
 
 
 SUM_GRADIENTS, FINISH_GRADIENTS = Pass("sum", GRADIENTS), Pass("finish", GRADIENTS)
 SUM_OWN, FINISH_OWN = Pass("sum", OWN), Pass("finish", OWN)
-PREPARE, MARGINS, APPLY = Pass("prepare"), Pass("margins"), Pass("apply")
+PREPARE, FACTORED, APPLY = Pass("prepare"), Pass("factored"), Pass("apply")
 TRANSFORM, SUBTRACT, FOLLOW = Pass("transform"), Pass("subtract"), Pass("follow")
 
 
@@ -44,5 +44,5 @@ def passes_of(rule: Rule | None, measured: bool, combined: bool) -> tuple[Pass, 
     passes = [*summing(GRADIENTS) * measured, PREPARE]
     if rule is None:
         return (*passes, APPLY)
-    passes += [MARGINS] * bool(rule.margins) + summing(OWN) * bool(rule.sums)
+    passes += [FACTORED] * bool(rule.factored) + summing(OWN) * bool(rule.sums)
     return (*passes, APPLY, *[TRANSFORM, SUBTRACT] * bool(rule.transform))

@@ -134,9 +134,9 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
 def _check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
     format = state_format(state_dtype)
     if format.dtype and not rule.compactable and any(not each.scalar for each in rule.states):
-        kinds = "has a number for each row or column" if rule.margins else "is a copy of the weights"
+        kinds = "has a number for each row or column" if rule.factored else "is a copy of the weights"
         raise ValueError(f"state_dtype: expected None for {rule.name}, whose state {kinds}; found {state_dtype!r}")
-    if format.scaled and rule.margins:
+    if format.scaled and rule.factored:
         raise ValueError(f"state_dtype: expected no {state_dtype!r} beside the row or column state of {rule.name}")
 
 

@@ -55,7 +55,7 @@ def check_rows(
             check_match(values, param, label, at)
             if shape != param[0][: len(shape)]:
                 raise ValueError(f"{name}: expected a mask over the leading axes of {param[0]}, found shape {shape}")
-            if rule.margins and len(shape) != 1:
+            if rule.factored and len(shape) != 1:
                 raise ValueError(f"{name}: expected a mask of whole rows for {rule.name}, found one of shape {shape}")
             continue
         check_match(values, Layout(shape + param.shape[1:], param.strides, param.dtype, device), label, at)

@@ -87,6 +87,6 @@ def averaged_axes(rule: Rule, per: str, ndim: int) -> range:
     return _axes(rule, ndim)[per == "row"]
 
 
-def margin_shape(rule: Rule, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def factored_shape(rule: Rule, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The shape of row or column state, which broadcasts to the parameter's."""
     return tuple(1 if axis in averaged_axes(rule, per, len(shape)) else n for axis, n in enumerate(shape))

@@ -160,7 +160,7 @@ class Rule:
         check_names(self.all_options, conventions, aliases=aliased, special=special, transform=named)
         if transform:
             clashing = {"sets_weights": sets_weights, "follows_weights": follows_weights, "trial": trial}
-            check_transform(transform, self.all_options, clashing | {"row or column state": self.margins})
+            check_transform(transform, self.all_options, clashing | {"row or column state": self.factored})
 
     def _take_options(self, own: Mapping[str, Any], states: tuple[State, ...]) -> None:
         self.shared = {name: each for name, each in SHARED.items() if each.scope != "outside"}
@@ -187,25 +187,25 @@ class Rule:
         self.states = tuple(each for each in declared if each.per != "optimizer")  #: each parameter's
         self.global_states = declared[len(self.states) :]  #: the whole optimizer's
         self.all_states = (*self.states, AVERAGE)
-        self.margins = tuple(each for each in declared if each.is_margin)
+        self.factored = tuple(each for each in declared if each.is_factored)
         #: The states that start as the weights. They keep full precision, whatever `state_dtype` is.
         self.copies = frozenset(each.name for each in self.all_states if each.start == "param")
         self.compactable = [x.name for x in self.states if x.per == "element" and x.name not in self.copies]
         #: The states that add up squares, and are real under complex_mode="modulus". Without any, it is refused.
         self.squares: tuple[str, ...] = ()
         self.calling_for_state = {state.needed_by for state in self.states}  #: the options that do so unless they are 0
-        self.takes_matrices = bool(self.margins or self.transform)
+        self.takes_matrices = bool(self.factored or self.transform)
 
     def _take_sums(self, sums: Sums | None, states: tuple[State, ...]) -> None:
-        if self.trial and (sums or self.margins):
+        if self.trial and (sums or self.factored):
             raise ValueError("trial: expected False beside sums, or beside row or column state")
         arrays = [each.name for each in self.states if not each.scalar]
         #: What a step adds up between its prepare and its apply pass.
         self.sums = Sums(2, ("param", *arrays), norms=True) if self.trial else sums
         check_sums(self.sums, states)
-        across_rows = any(each.per == "column" or each.with_mean or self.row_axis for each in self.margins)
+        across_rows = any(each.per == "column" or each.with_mean or self.row_axis for each in self.factored)
         # An average has to advance in the rows without a gradient too, which only a plain `follow` can do.
-        averages_as_it_steps = bool(self.margins) if self.follows_weights else bool(self.average)
+        averages_as_it_steps = bool(self.factored) if self.follows_weights else bool(self.average)
         #: Whether each row's step depends on no other row, so that `Rows` and `Masked` have a meaning.
         self.steps_rows_apart = not (self.sums or self.transform or across_rows or averages_as_it_steps)
         self.needs_weights = bool(
@@ -213,8 +213,8 @@ class Rule:
         )
 
     def _methods(self) -> list[str]:
-        needed: dict[str, object] = {"margin_term": self.margins}
-        needed |= {f"update_{each.per}": True for each in self.margins}
+        needed: dict[str, object] = {"margin_term": self.factored}
+        needed |= {f"update_{each.per}": True for each in self.factored}
         needed |= {"terms": self.sums and not self.trial, "adapt": self.sums}
         needed |= {"finish": self.transform, "follow": self.follows_weights}
         return [name for name, is_needed in needed.items() if is_needed]

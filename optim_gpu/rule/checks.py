@@ -84,7 +84,7 @@ def _check_state(state: State, options: Collection[str]) -> None:
     for what, is_set, allowed in (
         ("start='param'", state.start == "param", ["element"]),
         ("only_summed", state.only_summed, ["element"]),
-        ("needed_by", state.needed_by and state.is_margin, ["element"]),
+        ("needed_by", state.needed_by and state.is_factored, ["element"]),
         ("kept_for", state.kept_for, ["row", "column"]),
         ("with_mean", state.with_mean, ["row"]),
         ("proportional_to", state.proportional_to, ["optimizer"]),

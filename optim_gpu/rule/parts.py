@@ -48,7 +48,7 @@ class State(NamedTuple):
     proportional_to: str | None = None
 
     @property
-    def is_margin(self) -> bool:
+    def is_factored(self) -> bool:
         return self.per in ("row", "column")
 
     def is_kept(self, shape: tuple[int, ...]) -> bool:

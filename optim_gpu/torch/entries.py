@@ -18,7 +18,7 @@ from ..options.checks import NUMBER_TYPES, check_count
 from ..options.table import Key
 from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
-from ..plan.walk import margin_shape
+from ..plan.walk import factored_shape
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
 from .copies import Copies
@@ -136,7 +136,7 @@ def paired(layout: Layout) -> Layout:
 def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
     """State with a number for each weight, row or column is sharded as its parameter is."""
     if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
-        return shards.shard_of(tensor, param, margin_shape(rule, extent, param.shape))
+        return shards.shard_of(tensor, param, factored_shape(rule, extent, param.shape))
     return shards.shard_of(tensor, param) if extent == "element" else tensor
 
 
@@ -148,7 +148,7 @@ class _Converter:
         self._switches, self._layouts = settings.switches, entered_layouts(settings, info.param)
 
     def rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
-        if state.is_margin:
+        if state.is_factored:
             return self._margin(state, value)
         name, scales_name, dtype = state.name, state.name + SCALES, self._layouts[state.name][2]
         if state.scalar:
@@ -183,7 +183,7 @@ class _Converter:
 
     def _margin(self, state: State, value: Any) -> dict[str, Tensor]:
         label, param = self._label(state.name), self._info.param
-        tensor, shape = self._tensor(state.name, value), margin_shape(self._rule, state.per, param.shape)
+        tensor, shape = self._tensor(state.name, value), factored_shape(self._rule, state.per, param.shape)
         if not state.is_kept(param.shape) or getattr(value, "shape", ()) != shape or not tensor.is_floating_point():
             expected = f"floats of shape {shape}" if state.is_kept(param.shape) else "none"
             found = f"{tensor.dtype} of shape {tuple(getattr(value, 'shape', ()))}"

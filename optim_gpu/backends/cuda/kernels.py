@@ -110,7 +110,7 @@ def adapt_kernel(variant: Variant) -> Kernel:
 
 
 @cache
-def margins_kernel(variant: Variant, function: str) -> Kernel:
+def factored_kernel(variant: Variant, function: str) -> Kernel:
     """One of those in kernels/gpu/margins.cuh."""
     call = f"og::{function}<V, {BLOCK}>({_TASK}, {_AXES}, {_NUMBER}); return"
     return _build(variant, function, "gpu/margins.cuh", "raw int64 tasks, raw int64 blocks, raw int64 axes", call)
@@ -226,7 +226,7 @@ def _resident_threads(variant: Variant) -> int:
     operands, long_runs = len(sizes) + variant.conditioned, max(sizes) == 2
     tiled = variant.addressing == "strided"
     needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
-    needs += [True, True] * bool(variant.margins)
+    needs += [True, True] * bool(variant.factored)
     needs.append(variant.conditioned and bool(variant.copies))
     needs.append(tiled and variant.conditioned and variant.real == "float64")
     return (1024, 768, 640, 512, 384, 256)[min(sum(needs) + 2 * variant.modulus, 5)]

@@ -69,7 +69,7 @@ class Launches:
                 yield passes.FINISH_GRADIENTS, Launch(kernels.conclude_kernel(variant), shared, 1)
 
         if variant.sums:
-            blocks = np.maximum(chunks, 1) if variant.margins else parts  # An empty array has to report too.
+            blocks = np.maximum(chunks, 1) if variant.factored else parts  # An empty array has to report too.
             room = scratch("own parts", 3 * variant.sums.number * int(blocks.sum()))
             tables = *shared, tasks, constant("summing", _numbered(blocks)), axes, room
             yield passes.SUM_OWN, Launch(kernels.sums_kernel(variant), tables, _threads(blocks))
@@ -77,17 +77,17 @@ class Launches:
                 kernel, threads = kernels.adapt_kernel(variant), -(-count // kernels.BLOCK) * kernels.BLOCK
                 yield passes.FINISH_OWN, Launch(kernel, (*shared, tasks), threads, (count,))
 
-        if variant.margins:
+        if variant.factored:
             finishing, means = self._patches.finishing[slots[:, 0]].T
             for each, function, table, blocks in (
-                (passes.MARGINS, "sum_margins", "patches", chunks),
-                (passes.MARGINS, "finish_margins", "finishing", finishing),
-                (passes.MARGINS, "find_row_means", "means", means),
+                (passes.FACTORED, "sum_margins", "patches", chunks),
+                (passes.FACTORED, "finish_margins", "finishing", finishing),
+                (passes.FACTORED, "find_row_means", "means", means),
                 (passes.APPLY, "apply_with_margins", "patches", chunks),
             ):
                 if blocks.any():
                     arguments = tasks, constant(table, _numbered(blocks)), axes
-                    yield each, Launch(kernels.margins_kernel(variant, function), arguments, _threads(blocks))
+                    yield each, Launch(kernels.factored_kernel(variant, function), arguments, _threads(blocks))
         else:
             applied = tasks, constant("chunk owners", _owners(chunks)), *[axes] * (variant.addressing != "dense")
             yield (

@@ -27,7 +27,7 @@ from .compiler import library
 
 _warned = False
 #: Pass in kernels/host/passes.cuh.
-_COMPILED: tuple[passes.Pass, ...] = (passes.SUM_GRADIENTS, passes.FINISH_GRADIENTS, passes.PREPARE, passes.MARGINS)
+_COMPILED: tuple[passes.Pass, ...] = (passes.SUM_GRADIENTS, passes.FINISH_GRADIENTS, passes.PREPARE, passes.FACTORED)
 _COMPILED += (passes.SUM_OWN, passes.FINISH_OWN, passes.APPLY, passes.SUBTRACT, passes.FOLLOW)
 _CODES = {each: code for code, each in enumerate(_COMPILED, 1)}
 

@@ -73,7 +73,7 @@ def converted(variant: Variant, operands: list[Array], length: int, key: int | N
         stop = min(start + length, size)
         cuts = {"element": slice(start, stop), "scale": slice(start // PER_SCALE, -(-stop // PER_SCALE))}
         chunks: list[Any] = [None] * len(operands)
-        for k in [k for k in (*variant.margins, *range(len(table), len(operands))) if operands[k] is not None]:
+        for k in [k for k in (*variant.factored, *range(len(table), len(operands))) if operands[k] is not None]:
             chunks[k] = _flat(operands[k])[cuts["element"]]
         for k in own:
             format, second = table[k].format, table[k].companion
@@ -157,7 +157,7 @@ class Splitter:
         table = variant.operands
         unwritten = [k for k in range(PARAM, len(table) + 1) if k == len(table) or not table[k].written]
         general = partial(buffered, unwritten=unwritten, whole=variant.modulus)
-        self._plain: Callable[..., Chunks] = sliced if alike and not (variant.modulus or variant.margins) else general
+        self._plain: Callable[..., Chunks] = sliced if alike and not (variant.modulus or variant.factored) else general
 
     def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
         """Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""

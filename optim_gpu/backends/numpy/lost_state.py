@@ -25,12 +25,12 @@ def check_formula(variant: Variant, made: Any) -> None:
     _refuse(_lost(prepare, [False, False, *[True] * len(table.scalars)]))
     if rule.global_states and rule.sums:
         _refuse(_lost(made.adapt, [False] * (1 + rule.sums.number) + [True] * len(rule.global_states)))
-    for per in {each.per for each in rule.margins}:
-        _refuse(_lost(getattr(made, f"update_{per}"), [False, *(True for each in rule.margins if each.per == per)]))
+    for per in {each.per for each in rule.factored}:
+        _refuse(_lost(getattr(made, f"update_{per}"), [False, *(True for each in rule.factored if each.per == per)]))
 
-    states = [k not in table.margins and variant.has(k) for k in table.states if table[k].read]
+    states = [k not in table.factored and variant.has(k) for k in table.states if table[k].read]
     step = partial(made.apply, out=np.ones(1), spare=np.ones(1)) if rule.prepares_on_host else made
-    means = [False for each in rule.margins if each.with_mean]
+    means = [False for each in rule.factored if each.with_mean]
     _check_with_a_trial(step, [False] * (1 + rule.reads_weights) + states + means)
     if rule.follows_weights:
         _check_with_a_trial(made.follow, [False, *states])

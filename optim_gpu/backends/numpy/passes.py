@@ -169,7 +169,7 @@ class Passes:
         row = [] if self._bookkeeping.count_places is None else self._bookkeeping.count_places[param].tolist()
         return [host_view(address, (), (), NUMBER_TYPES[kind - 1]) for kind, address in row if kind]
 
-    def advance_margins(self) -> None:
+    def advance_factored(self) -> None:
         for variant, arrays in self._batches.items():
             for operands, slot in arrays:
                 if slot.param in self._steps and slot.size:
@@ -215,7 +215,7 @@ RUNNERS = {
     passes.SUM_GRADIENTS: Passes.sum_gradients,
     passes.FINISH_GRADIENTS: Passes.finish_gradients,
     passes.PREPARE: Passes.prepare,
-    passes.MARGINS: Passes.advance_margins,
+    passes.FACTORED: Passes.advance_factored,
     passes.SUM_OWN: Passes.sum_own,
     passes.FINISH_OWN: Passes.finish_own,
     passes.APPLY: Passes.apply,

@@ -220,7 +220,7 @@ def advance_factored(variant: Variant, step: Step, operands: list[Array], select
         weights = read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
         terms = step.formula.margin_term(step.gradient(flat, weights, flat, weights)).reshape(values.shape)
         for per, update in (("row", "update_row"), ("column", "update_column")):
-            states = [operands[k] for k in variant.margins if table[k].extent == per]
+            states = [operands[k] for k in variant.factored if table[k].extent == per]
             if any(each is not None for each in states):
                 means = terms.mean(tuple(averaged_axes(rule, per, terms.ndim)), np.float64).astype(variant.real)
                 parts = [None if each is None else np.array(each[there]).reshape(-1) for each in states]
@@ -241,7 +241,7 @@ def read_weights(variant: Variant, operands: list[Array], there: Array) -> Array
 def broadcast_factored(variant: Variant, operands: list[Array]) -> list[Array]:
     """The operands with margins that have the weights' shape, followed by the row state's mean if the rule asks."""
     shape, found = operands[PARAM].shape, list(operands)
-    for k, state in zip(variant.margins, variant.rule.margins, strict=True):
+    for k, state in zip(variant.factored, variant.rule.factored, strict=True):
         found[k] = None if operands[k] is None else np.broadcast_to(operands[k], shape)
         if state.with_mean and (operands[k] is None or not stack_of(variant.rule, shape).rows):
             found.append(None)
