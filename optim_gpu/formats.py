@@ -1,4 +1,7 @@
-"""What every format provides, and the plain one: kernels/formats/plain.cuh."""
+"""How weights and state are stored: as they are, rounded stochastically, compensated, or in int8.
+
+Each format is the NumPy counterpart of a file in kernels/formats/, and the noise that of noise.cuh.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ class Format:
         return stored.astype(np.float32)
 
     def encode(self, values: Chunk, noise: Any, dtype: DType) -> tuple[Chunk, Any]:
-        """What is stored, and the companion's values."""
+        """Return the values to store, and those of the companion."""
         return values.astype(dtype), None
 
 
@@ -39,7 +42,7 @@ PLAIN = Format()
 
 
 _STRIDE = 0x9E3779B1
-#: As noise, it rounds to nearest.
+#: The noise under which stochastic rounding rounds to nearest.
 MIDDLE = np.full(1, 0x80008000, np.uint32)
 
 
@@ -67,6 +70,8 @@ SIZE, INFINITY, QUIET = map(np.uint32, (0x7FFFFFFF, 0x7F800000, 0x400000))
 
 @dataclass(frozen=True)
 class Stochastic(Format):
+    """16-bit floats that are rounded stochastically."""
+
     noisy: bool = True
     struct = "Stochastic"
 
@@ -75,7 +80,7 @@ class Stochastic(Format):
 
 
 def lost_bits(dtype: DType) -> int:
-    """How many of a float32's bits it lacks."""
+    """Return how many of a float32's mantissa bits a 16-bit dtype lacks."""
     return 13 if dtype == np.float16 else 16
 
 
@@ -90,11 +95,13 @@ def rounded(x: Chunk, noise: Chunk, lost: int) -> Chunk:
 
 @dataclass(frozen=True)
 class Compensated(Format):
+    """16-bit weights, with what rounding lost as their companion."""
+
     struct = "Compensated"
 
     def decode(self, stored: Chunk, companion: Chunk) -> Chunk:
         wide, dropped = stored.astype(np.float32), _dropped_bits(stored.dtype, companion.dtype)
-        offsets = (companion.astype(np.int32) << dropped) * _counts(wide)
+        offsets = (companion.astype(np.int32) << dropped) * _takes_offset(wide)
         return np.asarray(wide.view(np.int32) + offsets).view(np.float32)
 
     def encode(self, values: Chunk, noise: Chunk, dtype: DType) -> tuple[Chunk, Chunk]:
@@ -106,30 +113,32 @@ class Compensated(Format):
         weights = np.where(np.isfinite(values), (full + half >> lost << lost).view(np.float32), values).astype(dtype)
         wide = weights.astype(np.float32)
         offsets = (full - wide.view(np.uint32)).view(np.int32).clip(-half, half - 1) >> dropped
-        kept = _counts(wide) if dtype == np.float16 else ~np.isnan(wide)  # A bfloat16 keeps its lower bits as they are.
+        kept = _takes_offset(wide) if dtype == np.float16 else ~np.isnan(wide)  # A bfloat16 keeps its lower bits.
         return weights, (offsets * kept).astype(remainder)
 
 
 def in_other_width(remainders: Array, weights: DType) -> Array:
-    """An 8-bit remainder lacks the lowest bits of a 16-bit one."""
+    """Convert remainders from 8 to 16 bits, or back. An 8-bit one lacks the lowest bits."""
     dropped = _dropped_bits(weights, named("int8"))
     if remainders.dtype == np.int8:
         return np.asarray(remainders.astype(np.int16) << dropped)
     return np.asarray(remainders >> dropped).astype(np.int8)
 
 
-def _counts(weights: Chunk) -> Chunk:
-    """An offset to the bits of zero, inf or NaN would mean nothing."""
+def _takes_offset(weights: Chunk) -> Chunk:
+    """Whether each weight is finite and not zero. An offset to the bits of any other would mean nothing."""
     return (weights.view(np.uint32) & SIZE) - 1 < INFINITY - 1
 
 
 def _dropped_bits(dtype: DType, remainder: DType) -> int:
-    """How many of the lowest lost bits a remainder has no room for."""
+    """Return how many of the lowest lost bits a remainder has no room for."""
     return lost_bits(dtype) - 8 if remainder.itemsize == 1 else 0
 
 
 @dataclass(frozen=True)
 class Coded(Format):
+    """int8 state. docs/precision.md gives the code."""
+
     struct = "Coded"
 
     def decode(self, stored: Chunk, companion: Chunk) -> Chunk:
@@ -153,7 +162,7 @@ class Coded(Format):
 
 
 def _fields(scales: Chunk, count: int) -> tuple[Chunk, Chunk, Chunk]:
-    """For each element: whether its code has a sign, the coarseness, and the level before that of code 1."""
+    """Unpack the scales for each element: whether its code has a sign, the coarseness, and the level before code 1."""
     each = np.repeat(scales.astype(np.int32), PER_SCALE)[:count]
     coarseness = each >> 12 & 7
     return each >> 15, coarseness, ((each & 0xFFF) << 3 >> coarseness) - 1
@@ -201,7 +210,7 @@ def weight_format(rounding: str, state: Format, dtype: DType) -> Format:
 
 
 def stored_as(dtype: str) -> Format:
-    """The format of state that has this dtype, which is all that a function's or another optimizer's array tells."""
+    """Return the format of state that has this dtype, for arrays that come without their options."""
     return next((each for each in STATE_FORMATS.values() if each.dtype == dtype), PLAIN)
 
 
@@ -213,13 +222,13 @@ def companion_length(format: Format, size: int) -> int:
 
 
 def _runs(format: Format, size: int) -> Iterator[tuple[slice, slice]]:
-    """Each run's elements, and their place in the companion."""
+    """Cut an array into slices, so that temporaries stay small. Each comes with the companion's slice."""
     for start in range(0, size, _RUN):
         yield slice(start, start + _RUN), slice(companion_length(format, start), companion_length(format, start + _RUN))
 
 
 def encoded(format: Format, values: Array, dtype: DType) -> tuple[Array, Array | None]:
-    """What is stored for the nearest values, in their shape, and its 1-d companion."""
+    """Convert a host array to a format, rounding to nearest. Return what is stored, and its 1-d companion."""
     if not format.companion and is_float(dtype):
         return values.astype(dtype), None
     flat, stored = values.reshape(-1), np.empty(values.size, dtype)
@@ -232,7 +241,7 @@ def encoded(format: Format, values: Array, dtype: DType) -> tuple[Array, Array |
 
 
 def decoded(format: Format, stored: Array, companion: Array | None) -> Array:
-    """As float32."""
+    """Convert a stored host array to float32."""
     flat, values = stored.reshape(-1), np.empty(stored.size, np.float32)
     companion = None if companion is None else companion.reshape(-1)
     for run, beside in _runs(format, flat.size):

@@ -1,4 +1,4 @@
-"""Takes the caller's arrays in, and reduces them to descriptors for the rest of the engine."""
+"""Describes the caller's arrays for the other layers: each one's dtype, layout and address."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ def is_float(dtype: DType) -> bool:
 
 @lru_cache(maxsize=64)
 def real_type(dtype: DType) -> DType:
-    """What a complex number is a pair of. Any other type is its own."""
+    """Return the dtype of a complex number's parts. A real dtype is returned as it is."""
     return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
 
 
 def computed(dtype: DType) -> DType:
-    """The type in which a parameter is stepped, and its state kept."""
+    """Return the dtype in which a parameter is stepped and its state is kept."""
     return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
 
@@ -121,7 +121,7 @@ class Layout(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The descriptor of a sparse gradient's indices, or of a mask."""
+    """A sparse gradient's indices, or a mask, with their layout and address."""
 
     indices: Array
     layout: Layout
@@ -131,7 +131,7 @@ class Selection(NamedTuple):
 
 
 class Descriptors(NamedTuple):
-    """Where some arrays lie. An absent one has the owner None and the layout None."""
+    """Some arrays with their layouts and addresses. An absent one has the owner None and the layout None."""
 
     owners: Sequence[Array]
     layouts: list[Layout | None]
@@ -140,7 +140,7 @@ class Descriptors(NamedTuple):
     selections: Mapping[int, Selection] = {}
 
     def split(self, at: int) -> tuple[Descriptors, Descriptors]:
-        """The gradients, and the arrays after them."""
+        """Split a step's arrays into the first `at`, which are the gradients, and the rest."""
         owners, layouts, addresses, selections = self
         return Descriptors(owners[:at], layouts[:at], addresses[:at], selections), self.after(at)
 
@@ -172,8 +172,8 @@ def describe(
     if _plain_gpu_types.issuperset(map(type, arrays)):
         return _describe_cupy(arrays)
     if scan.compiled and (scanned := scan.compiled.scan(owners := tuple(arrays))):
-        layouts, locked = _scanned_layouts.get(scanned[1]) or _read_layouts(owners, scanned[1], scan.compiled)
-        if not locked or not any(map(written, locked)):
+        layouts, read_only = _scanned_layouts.get(scanned[1]) or _read_layouts(owners, scanned[1], scan.compiled)
+        if not read_only or not any(map(written, read_only)):
             return Descriptors(owners, layouts, unpacked(scanned[0]))
     return _describe_others(arrays, label, written, beside, grads)
 
@@ -193,9 +193,10 @@ def _describe_cupy(arrays: Sequence[Array]) -> Descriptors:
     last = _last_layouts(len(arrays))
     layouts = last.copy()
     if fields != layouts:
-        last[:] = layouts = [
-            old if new == old else new and Layout(*new) for new, old in zip(fields, layouts, strict=True)
-        ]
+        for at, new in enumerate(fields):
+            if new != layouts[at]:
+                layouts[at] = new and Layout(*new)
+        last[:] = layouts
     return Descriptors(arrays, layouts, addresses)
 
 
@@ -206,17 +207,17 @@ def _last_layouts(count: int) -> list[Layout | None]:
 
 
 def _read_layouts(arrays: tuple[Array, ...], key: bytes, scans: scan.Scans) -> tuple[list[Layout | None], list[int]]:
-    """Plain NumPy arrays' layouts, and the positions of the read-only ones. Of like arrays, only one is asked."""
+    """Return plain NumPy arrays' layouts and the positions of the read-only ones, reading equal layouts once."""
     marks = scans.marks(arrays)
     samples = {mark: array for mark, array in dict(zip(marks, arrays, strict=True)).items() if mark}
-    by_mark: dict[bytes | None, Layout]
-    by_mark = {mark: Layout(x.shape, x.strides, x.dtype, HOST) for mark, x in samples.items()}
-    locked = {mark for mark, array in samples.items() if not array.flags.writeable}
-    found = list(map(by_mark.get, marks)), [at for at, mark in enumerate(marks if locked else ()) if mark in locked]
+    by_mark: dict[Any, Layout] = {mark: Layout(x.shape, x.strides, x.dtype, HOST) for mark, x in samples.items()}
+    read_only = {mark for mark, array in samples.items() if not array.flags.writeable}
+    positions = [at for at, mark in enumerate(marks) if mark in read_only] if read_only else []
+    found = list(map(by_mark.get, marks)), positions
     if len(_scanned_layouts) >= 4096:
         _scanned_layouts.clear()
     # A function call reads a few again and again. The key tells only numeric dtypes apart.
-    if len(arrays) <= 16 and all(each[2].kind == "i" or is_float(each[2]) for each in by_mark.values()):
+    if len(arrays) <= 16 and all(each.dtype.kind == "i" or is_float(each.dtype) for each in by_mark.values()):
         _scanned_layouts[key] = found
     return found
 
@@ -226,21 +227,19 @@ def _describe_others(
 ) -> Descriptors:
     if sparse := {at: rows for at, rows in enumerate(arrays[:grads]) if isinstance(rows, Rows | Masked)}:
         selections = {at: _select(rows, label(at)) for at, rows in sparse.items()}
-        values = [_values_of(x) if at in sparse else x for at, x in enumerate(arrays)]
+        values = list(arrays)
+        for at, grad in sparse.items():
+            values[at] = grad.values if isinstance(grad, Rows) else grad.grad
         found = describe(values, label, written, beside)
         for at, rows in selections.items():
-            if not rows.masks and len(rows.layout[0]) > 1 and rows.unique:  # Only views can be stepped as they are.
-                selections[at] = rows._replace(
-                    unique=rows.indices.flags.c_contiguous and found.owners[at].flags.c_contiguous
-                )
+            if not rows.masks and len(rows.layout.shape) > 1 and rows.unique:  # Only views can be stepped as they are.
+                can_flatten = rows.indices.flags.c_contiguous and found.owners[at].flags.c_contiguous
+                selections[at] = rows._replace(unique=can_flatten)
         return found._replace(owners=list(found.owners), selections=selections)
     owners, scalars = list(arrays), []
     for at, given in enumerate(arrays):
-        if (
-            isinstance(given, np.generic)
-            and (isinstance(given, np.number) or is_float(given.dtype))
-            and not written(at)
-        ):
+        is_number = isinstance(given, np.generic) and (isinstance(given, np.number) or is_float(given.dtype))
+        if is_number and not written(at):
             scalars.append(at)
         elif given is not None:
             try:
@@ -259,10 +258,6 @@ def _describe_others(
     )
 
 
-def _values_of(part: Rows | Masked) -> Array:
-    return part.values if isinstance(part, Rows) else part.grad
-
-
 def _select(rows: Rows | Masked, name: str) -> Selection:
     for part in ("indices", "values") if isinstance(rows, Rows) else ("grad", "mask"):
         if not is_array(found := getattr(rows, part)):
@@ -276,7 +271,7 @@ def _select(rows: Rows | Masked, name: str) -> Selection:
 
 
 def describe_one(given: Array, name: str) -> tuple[Array, Layout, int]:
-    """The owner, layout and address of an array that is only read."""
+    """Return the owner, layout and address of an array that is only read."""
     (array,), (layout,), (address,), _ = describe([given], lambda _: name, lambda _: False)
     if layout is None:
         raise TypeError(f"{name}: expected an array, found None")
@@ -304,7 +299,7 @@ def _adopt(given: object, written: bool) -> Array:
 
 
 def copy_beside(neighbour: Array | None, values: Any) -> Array:
-    """Host values as an array on the device of a NumPy or CuPy array."""
+    """Copy host values to a new array on the same device as `neighbour`."""
     if neighbour is None or isinstance(neighbour, np.ndarray):
         return np.array(values)
     with neighbour.device:
@@ -324,14 +319,14 @@ def address_of(array: Array) -> int:
 
 
 def host_view(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """A NumPy array over memory that it does not keep alive."""
+    """Return a NumPy array over memory that it does not keep alive."""
     interface = {"version": 3, "shape": shape, "strides": strides, "typestr": f"V{dtype.itemsize}"}
     memory = SimpleNamespace(__array_interface__=interface | {"data": (address, False)})
     return np.asarray(memory).view(dtype)
 
 
 def packed(words: Addresses) -> bytes:
-    """As int64, three times as fast as `np.array` would have it."""
+    """Return integers as the bytes of int64s. It is three times as fast as `np.array`."""
     if type(words) is bytes:
         return words
     return words.tobytes() if type(words) is memoryview else _int64s(len(words)).pack(*words)
@@ -356,13 +351,13 @@ def is_aligned(address: int, strides: Sequence[int], itemsize: int) -> bool:
 
 
 def real_size(layout: Layout) -> int:
-    """How many real numbers an array holds."""
-    return math.prod(layout[0]) * (2 if layout[2].kind == "c" else 1)
+    """Count the real numbers in an array. A complex one has two for each element."""
+    return math.prod(layout.shape) * (2 if layout.dtype.kind == "c" else 1)
 
 
 @lru_cache(maxsize=4096)
 def packed_like(layout: Layout, dtype: DType) -> Layout:
-    """The gapless layout with the same order of axes, so that state is dense beside its weights."""
+    """Return the gapless layout with the same order of axes, so that state and weights are walked alike."""
     shape, _, _, device = layout
     strides, stride = [0] * len(shape), dtype.itemsize
     for axis in inner_to_outer(layout):
@@ -377,7 +372,7 @@ def c_order(shape: tuple[int, ...], dtype: DType, device: int) -> Layout:
 
 @lru_cache(maxsize=4096)
 def reach(layout: Layout) -> tuple[int, int]:
-    """The first byte and one past the last, counted from the array's address. (0, 0) if empty."""
+    """Return the offsets of an array's first byte and of one past its last, or (0, 0) if it is empty."""
     shape, strides, dtype, _ = layout
     if 0 in shape:
         return 0, 0
@@ -386,11 +381,12 @@ def reach(layout: Layout) -> tuple[int, int]:
 
 
 def inner_to_outer(layout: Layout) -> list[int]:
-    strides = layout[1]
+    strides = layout.strides
     return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
 
 
 def spread(layout: Layout, shape: tuple[int, ...], leading: bool = False) -> Layout:
-    """The layout broadcast to a shape. Its axes are the last of that shape, or else the `leading` ones."""
-    strides, lacking = [s * (n > 1) for n, s in zip(*layout[:2], strict=True)], [0] * (len(shape) - len(layout[0]))
+    """Broadcast a layout to a shape. Its axes become the last of that shape, or the first if `leading`."""
+    strides = [stride if n > 1 else 0 for n, stride in zip(layout.shape, layout.strides, strict=True)]
+    lacking = [0] * (len(shape) - len(layout.shape))
     return layout._replace(shape=shape, strides=tuple(strides + lacking if leading else lacking + strides))

@@ -1,7 +1,6 @@
-"""The quick ways to read arrays' places and layouts, which the native runtime brings: kernels/host/scan.cuh.
+"""Reads arrays through their libraries' C interfaces.
 
-A *mark* is bytes that are equal only for arrays with the same shape, strides, numeric dtype, device and writability.
-Addresses come as bytes too, with an int64 for each array.
+`Scans` read NumPy arrays and torch tensors more quickly than Python can. `to_cupy` views other libraries' GPU arrays.
 """
 
 from __future__ import annotations
@@ -15,6 +14,12 @@ import numpy as np
 
 
 class Scans(NamedTuple):
+    """The functions of kernels/host/scan.cuh, which the native backend compiles and installs.
+
+    A *mark* is bytes that are equal only for arrays with the same shape, strides, numeric dtype, device and
+    writability. Addresses come as bytes too, with an int64 for each array.
+    """
+
     #: Takes the type `numpy.ndarray`.
     know_arrays: Callable[[type], None]
     #: Takes torch's Tensor and Parameter, and their DLPack exchange API. Returns whether it can use that.
@@ -30,7 +35,7 @@ class Scans(NamedTuple):
     addresses: Callable[[tuple[Any, ...]], bytes | None]
     #: Takes dicts and a key for each. Returns the id and the address of each one's tensor, or None if one has none.
     entries: Callable[[tuple[Any, ...], tuple[str, ...]], bytes | None]
-    #: Takes a few of `overlap.reaches` as int64, and the addresses. Returns whether no two of those meet.
+    #: Takes a few of `plan.checks.reaches` as int64, and the addresses. Returns whether no two of those meet.
     apart: Callable[[bytes, bytes], bool]
 
 
@@ -38,7 +43,7 @@ compiled: Scans | None = None
 
 
 def install(scans: Scans) -> None:
-    """Should NumPy ever move its fields, the slow ways are still right."""
+    """Start using the compiled scans, if they read a test array correctly. NumPy might move its struct's fields."""
     global compiled
     scans.know_arrays(np.ndarray)
     probe = np.empty((2, 3), "<f8")[::-1]
@@ -74,7 +79,10 @@ def is_foreign(value: object) -> bool:
 
 
 def to_cupy(given: Any) -> tuple[Any, bool]:
-    """Return a CuPy view that is safe to use on the current stream, and whether it is read-only."""
+    """Return a CuPy view that is safe to use on the current stream, and whether it is read-only.
+
+    CuPy's own importers drop the read-only flag, and wait on the host for a stream that the array interface names.
+    """
     kind = type(given).__name__
     has_dlpack = hasattr(given, "__dlpack_device__")
     if has_dlpack and (place := given.__dlpack_device__()[0]) not in _DLPACK_GPUS:
@@ -109,7 +117,7 @@ def _from_dlpack(cupy: Any, given: Any) -> tuple[Any, bool]:
 
 
 def _interface_says_read_only(given: Any) -> bool:
-    """A type that has the interface but withholds it, as JAX does for bfloat16, gives no leave to write."""
+    """Read the flag. An array that withholds its type's interface, as JAX's bfloat16 does, counts as read-only."""
     if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
         return hasattr(type(given), "__cuda_array_interface__")
     return bool(interface["data"][1])

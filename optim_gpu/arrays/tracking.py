@@ -1,4 +1,4 @@
-"""The one answer to "are these the arrays of the last step?". Only those that are not are looked at closely."""
+"""Tracks arrays from step to step, so that only those whose layout has changed are checked again."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Tracker:
         self._known: tuple[list[Any], list[Layout | None]] = [None] * length, [None] * length
 
     def describe(self, arrays: Sequence[Any], closely: Callable[[list[Any], list[int]], Descriptors]) -> Descriptors:
-        """`closely` describes the arrays that were not recognised. It gets them, and their positions."""
+        """Describe the arrays. Those whose layouts are not known go to `closely`, with their positions."""
         given = tuple(arrays)  # Another thread may edit the caller's list.
         addresses, layouts, others = self._compare(given, *self._known)
         if not others:
@@ -34,9 +34,8 @@ class Tracker:
         found = closely([given[at] for at in others], others)
         owners, addresses, (marks, known) = list(given), list(addresses), map(list, self._known)
         # A mark says nothing of an array that is stepped in another form, such as a copy.
-        taken = self._marks_of(
-            tuple([x if x is given[at] else None for at, x in zip(others, found.owners, strict=True)])
-        )
+        as_given = [x if x is given[at] else None for at, x in zip(others, found.owners, strict=True)]
+        taken = self._marks_of(tuple(as_given))
         for at, owner, layout, address, mark in zip(others, *found[:3], taken, strict=True):
             owners[at], layouts[at], addresses[at], marks[at], known[at] = owner, layout, address, mark, layout
         self._known = marks, known
@@ -64,7 +63,7 @@ class _NumpyTracker(Tracker):
 
 class _CupyTracker(Tracker):
     def _marks_of(self, arrays: tuple[Array, ...]) -> list[Any]:
-        """CuPy's flag is much quicker to read than its strides."""
+        """Leave out the strides of a contiguous array, since CuPy's flag is much quicker to read."""
         ndarray = sys.modules["cupy"].ndarray
         return [
             (a.shape, None if a._c_contiguous else a.strides, a.dtype, a.data.device_id) if type(a) is ndarray else None
@@ -95,7 +94,7 @@ def tracker_for(length: int, device: int) -> Tracker:
 
 
 def glance(arrays: tuple[Any, ...]) -> tuple[Any, Hashable]:
-    """For a few plain NumPy or CuPy arrays and None: their addresses, and all their marks as one. Else no mark."""
+    """Return a few arrays' addresses, and one mark for all. Both are None unless each is a plain array or None."""
     if scan.compiled and (scanned := scan.compiled.scan(arrays)):
         return scanned
     marks: list[object] = []
@@ -113,7 +112,7 @@ def glance(arrays: tuple[Any, ...]) -> tuple[Any, Hashable]:
 
 
 def differing(new: Sequence[Any], old: Sequence[Any]) -> list[int]:
-    """The positions at which `new` has something, and `old` has not the same."""
+    """Return the positions at which `new` is not None and differs from `old`."""
     if new == old:
         return []
     return [at for at in compress(count(), map(is_not, new, old)) if new[at] is not None and new[at] != old[at]]

@@ -10,7 +10,7 @@ from .numpy import NumpyBackend
 
 
 def choose(name: object, device: int, rule: Rule) -> Backend:
-    """The backend for arrays on a device. Arrays are never copied to suit a name."""
+    """Return the backend for arrays on a device. Arrays are never copied to suit a name."""
     SHARED["backend"].check("backend", name)
     if name is not None and (name == "cuda") != (device != HOST):
         expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
@@ -30,7 +30,7 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
 
 
 def for_copies(device: int) -> Backend:
-    """A backend that only allocates and copies, and so compiles nothing."""
+    """Return a backend for allocating and copying only, which compiles nothing."""
     if device == HOST:
         return NumpyBackend(HOST)
     from .cuda import CudaBackend

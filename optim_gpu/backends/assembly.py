@@ -31,12 +31,12 @@ _AFTER_USERS_RULE = "INLINE bool og_check(const V::Options& options) { return og
 
 
 def has_contract(variant: Variant) -> bool:
-    """Whether its source checks a user's struct. A following pass comes with another one that does."""
+    """Whether the source checks a user's struct. A variant without a gradient leaves that to the one with it."""
     return not variant.rule.source.built_in and variant.has(GRAD)
 
 
 def assemble(variant: Variant, driver: str) -> str:
-    """A driver from kernels/, the variant's rule, and the struct `V` that joins them."""
+    """Join a driver from kernels/, the variant's rule, and the struct `V` that describes the variant."""
     text, file, line, built_in = variant.rule.source
     rule = f"namespace og::rules {{\n#line {line} {json.dumps(file, ensure_ascii=False)}\n{text}\n}}\n"
     declared = f'#line 1 "the declaration of {variant.rule.name}"\n{_declare(variant)}'
@@ -48,14 +48,13 @@ def assemble(variant: Variant, driver: str) -> str:
 
 
 def _declare(variant: Variant) -> str:
-    """kernels/operands.cuh describes it."""
+    """Write the struct `V`, which kernels/operands.cuh describes."""
     rule, table = variant.rule, variant.operands
     optional = [k for k, state in zip(table.rows("state"), rule.states, strict=True) if state.needed_by]
     flags = [*map(variant.has, optional), *(variant.special or [False] * len(rule.special))]
     switches = "".join(", true" if on else ", false" for on in flags)
-    fields = rule.all_options
-    values = {name: each.encode(each.default) for name, each in fields.items()}
-    arrays = {name for name, each in fields.items() if isinstance(each.default, tuple) or values[name][1:]}
+    values = {name: each.encode(each.default) for name, each in rule.all_options.items()}
+    arrays = {name for name, x in rule.all_options.items() if isinstance(x.default, tuple) or values[name][1:]}
     options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)
     sizes = {k: named(each.dtype).itemsize for k, each in enumerate(table) if each.dtype}
     companions = {k: each.companion for k, each in enumerate(table) if each.format.companion and each.companion}
@@ -64,7 +63,8 @@ def _declare(variant: Variant) -> str:
     formats = ", ".join(f"og::{each.format.struct}<{kinds}>" for each, kinds in zip(table, stored, strict=True))
     dtypes = {table[k].dtype for k in variant.walked}
     rate, low, high = (k if k >= 0 and variant.has(k) else -1 for k in (table.row("option", name) for name in SPREAD))
-    addressed = {*variant.present} - {*table.scalars, (mask := table.row("mask", "mask"))}
+    mask = table.row("mask", "mask")
+    addressed = {*variant.present} - {*table.scalars, mask}
     halved = [k for k, each in enumerate(table) if each.halved]
     return f"""struct V {{
   using T = {C_TYPES[variant.real]};
@@ -96,7 +96,7 @@ def _declare(variant: Variant) -> str:
 
 
 def _declare_passes(variant: Variant) -> str:
-    """The part of `V` about what the rule asks for beyond one pass over the elements."""
+    """Write the part of `V` about what the rule needs beyond one pass over the elements."""
     rule, table, sums, weighted = variant.rule, variant.operands, variant.sums, variant.has(PARAM) and variant.has(GRAD)
     states = dict(zip(table.rows("state"), rule.states, strict=True))
     rows, columns = ([k for k in variant.factored if table[k].extent == per] for per in ("row", "column"))
@@ -115,7 +115,7 @@ def _declare_passes(variant: Variant) -> str:
 
 
 def _cases(column: Mapping[int, int]) -> str:
-    """Not an array, which a GPU would keep in local memory."""
+    """Write a lookup as a chain of conditionals. A GPU would keep an array in local memory."""
     return "".join(f"k == {k} ? {value} : " for k, value in column.items())
 
 

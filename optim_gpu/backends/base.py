@@ -33,7 +33,7 @@ LEAST_SCALE, MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.fl
 
 
 class Scaling(NamedTuple):
-    """A loss scaler on its device: LossScaler in kernels/verdict.cuh."""
+    """A loss scaler's arrays and settings: LossScaler in kernels/verdict.cuh."""
 
     scale: Array
     streak: Array  #: the steps since the scale last changed or a step was skipped
@@ -65,7 +65,7 @@ class Bookkeeping(NamedTuple):
 
 
 def used_bits(variant: Variant) -> int:
-    """What a step of this variant sets in the counts' second column, at any learning rate."""
+    """Return the bits that a step of this variant sets in the counts' second column, at any learning rate."""
     roles = {variant.operands[k].role for k in variant.present}
     if variant.stage == "Following":
         return AVERAGE_USED * ("average" in roles)
@@ -78,7 +78,9 @@ _sound: set[tuple[object, Variant]] = set()
 
 def check_users_rule(plan: Plan, groups: Sequence[Options], check: Callable[[Variant, Options], None]) -> None:
     """Run a backend's check once for each variant, with the options of its first step and before that writes."""
-    for variant, slots in () if plan.rule.source.built_in else plan.batches.items():
+    if plan.rule.source.built_in:
+        return
+    for variant, slots in plan.batches.items():
         if (check, variant) not in _sound and variant.present != [GRAD]:
             check(variant, groups[Slot(*slots[0]).group])
             _sound.add((check, variant))
@@ -99,7 +101,7 @@ class Program(Protocol):
         """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`."""
 
     def rebind(self, targets: Descriptors) -> None:
-        """Go on with weights and state that have the same layouts, and may lie elsewhere."""
+        """Switch to weights and state that have the same layouts, at other addresses."""
 
 
 class _Transforming:
@@ -125,7 +127,7 @@ class Backend(ABC):
 
     @abstractmethod
     def active(self, capturable: bool = False) -> AbstractContextManager[object]:
-        """The context in which work may be given to the device. Raises CaptureError unless `capturable`."""
+        """Return the context in which to give the device work. During a capture it raises, unless `capturable`."""
 
     def capturing(self) -> bool:
         """Whether work is being recorded into a graph."""
@@ -143,14 +145,14 @@ class Backend(ABC):
         """
 
     def aligned(self, array: Array) -> Array:
-        """The array, or a copy if the array module's own operations could not read it."""
+        """Return the array, or a copy if it is too misaligned for NumPy's or CuPy's own operations."""
         return array
 
     def copy(self, target: Array, source: Array) -> None:
         target[...] = source
 
     def download(self, array: Array) -> Array:
-        """A gapless array's values on the host and in C order. That may be the array itself."""
+        """Return a gapless array's values on the host and in C order. That may be the array itself."""
         return np.asarray(array, order="C")
 
     def upload(self, array: Array, values: Array) -> None:
@@ -184,12 +186,12 @@ class Backend(ABC):
         """Load what `record` needs, which cannot be done during a capture."""
 
     def stateless(self, plan: Plan) -> Call:
-        """Return what steps any arrays of the plan's layouts, and keeps none of them."""
+        """Return a function that steps any arrays of the plan's layouts, and keeps none of them."""
         quick = None if TRANSFORM in plan.passes else self._stateless(plan)  # A transform needs stacks for each call.
         return quick or partial(self._call, plan, partial(self.load, plan))
 
     def _stateless(self, plan: Plan) -> Call | None:
-        """A quicker way than loading the plan at each call, if the backend has one."""
+        """Return a quicker function than one that loads the plan at each call, if the backend has one."""
         return None
 
     def _call(
@@ -208,7 +210,7 @@ class Backend(ABC):
             load(targets, Bookkeeping()).run(grads, Values.of(values))
 
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
-        """One small array in C order."""
+        """Allocate one small array in C order."""
         like = np.empty(shape, dtype)
         return self.allocate([Layout(shape, like.strides, like.dtype, self.device)], value)[0]
 
@@ -217,6 +219,8 @@ _MOST_AT_ONCE = 1 << 27  #: elements, which bounds the memory of the transform's
 
 
 class Stacks:
+    """Runs a rule's transform. The apply pass leaves each step in one of these stacks of equally shaped matrices."""
+
     def __init__(
         self, plan: Plan, allocate: Callable[[Sequence[Layout], float], list[Array]], convert: Callable[[Array], Any]
     ) -> None:
@@ -226,7 +230,7 @@ class Stacks:
             for param, group in slots[:, :2].tolist():
                 shape, _, _, device = plan.weights(param)
                 alike[c_order(shape, named(variant.operands[UPDATE].dtype or ""), device)].append((param, group))
-        stacks = allocate([c_order((len(members), *x[0]), *x[2:]) for x, members in alike.items()], 0)
+        stacks = allocate([c_order((len(each), *x.shape), x.dtype, x.device) for x, each in alike.items()], 0)
         updates: list[Array] = [None] * plan.params
         for stack, members in zip(stacks, alike.values(), strict=True):
             for (param, _), matrix in zip(members, stack, strict=True):
@@ -236,20 +240,23 @@ class Stacks:
         self._tried = False
 
     def among(self, targets: Descriptors) -> Descriptors:
-        """A step's targets, with these as its updates."""
+        """Return a step's targets, with the stacks' matrices as their UPDATE operands."""
         count = len(self._updates.layouts)
         return targets.split(count)[0].followed_by(self._updates).followed_by(targets.after(2 * count))
 
     def try_out(self, values: Values) -> None:
         """Try the function on a small matrix, so that a missing library or a wrong shape shows before any write."""
-        for stack, members in self._stacks if not self._tried else ():
-            (corner := stack[:1, :2, :3])[...] = 0
+        if self._tried:
+            return
+        for stack, members in self._stacks:
+            corner = stack[:1, :2, :3]
+            corner[...] = 0
             corner[0, 0, 0] = corner[0, -1, -1] = 1  # It has full rank, so that it can be inverted or factored.
             self._transformed(corner, self._options(values, members[0][1]))
         self._tried = True
 
     def transform(self, values: Values) -> None:
-        """Neighbours in a stack go together while their groups agree on the transform's options."""
+        """Transform all matrices. Neighbours in a stack share a call if their groups agree on its options."""
         for stack, members in self._stacks:
             first, most = 0, max(_MOST_AT_ONCE // (stack.shape[1] * stack.shape[2]), 1)
             for options, run in groupby(self._options(values, group) for _, group in members):
@@ -264,9 +271,8 @@ class Stacks:
 
     def _transformed(self, stack: Any, options: list[Any]) -> Any:
         assert self._rule.transform
-        if getattr(result := self._rule.transform.function(stack, *options), "shape", None) != stack.shape:
-            found = getattr(result, "shape", type(result).__name__)
-            raise ValueError(
-                f"transform of {self._rule.name}: expected it to keep the shape {stack.shape}, found {found}"
-            )
+        result = self._rule.transform.function(stack, *options)
+        if (found := getattr(result, "shape", type(result).__name__)) != stack.shape:
+            expected = f"it to keep the shape {stack.shape}"
+            raise ValueError(f"transform of {self._rule.name}: expected {expected}, found {found}")
         return result

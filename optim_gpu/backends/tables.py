@@ -1,11 +1,11 @@
-"""Packs the rows of kernels/tables.cuh, for the CUDA and the native backend."""
+"""Packs the tables of kernels/tables.cuh and kernels/matrices.cuh, for the CUDA and the native backend."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -28,34 +28,30 @@ class Batch(NamedTuple):
     parts: Array
 
 
-def sparse_params(plan: Plan) -> list[int]:
-    """The parameters that have a row among the selections, in that order."""
-    sparse = [slots for variant, slots in plan.batches.items() if variant.addressing == "rows"]
-    return [param for slots in sparse for param in slots[:, 0].tolist()]
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
 
 
-def batch(plan: Plan, variant: Variant, sparse: list[int], chunk: int, part: int, patches: Patches) -> Batch:
+def batch(plan: Plan, variant: Variant, chunk: int, part: int, patches: Patches) -> Batch:
     params, groups, identities, first_indices, _, sizes, ranks = plan.batches[variant].T
     # Even an empty array has a part, since the measure pass ends when every array has reported.
-    chunks, parts = -(-sizes // chunk), np.maximum(-(-sizes // part), 1)
+    chunks, parts = ceil_div(sizes, chunk), np.maximum(ceil_div(sizes, part), 1)
     if variant.factored:
         chunks = patches.parts(params)
         parts = np.maximum(parts, chunks) if chunk == part else parts  # A CPU has only parts, for all its passes.
-    selections = np.arange(len(params)) + (sparse.index(params[0]) if variant.addressing == "rows" else 0)
+    selections = np.arange(len(params)) + (plan.sparse.index(params[0]) if variant.addressing == "rows" else 0)
     columns = [params, groups, sizes, _starts(chunks), _starts(parts), parts, _starts(ranks), ranks, selections]
     axes = [axis for param in params[ranks > 0].tolist() for axis in plan.axes[param]]
     return Batch(np.array([*columns, identities, first_indices]).T.copy(), np.array(axes, np.int64), chunks, parts)
 
 
 def header(params: int, bookkeeping: Bookkeeping, places: Sequence[int]) -> bytes:
-    """`places` has the tables' addresses: by key, selections, squares, arrivals, the rule's sums, matrices and work."""
-    counts, skip_nonfinite, grad_norm, skipped, scaling, found_inf, combine, count_places, global_state, *_ = (
-        bookkeeping
-    )
+    """Pack the Header. `places` has the addresses of: by key, selections, squares, arrivals, sums, matrices, work."""
+    book, scaling = bookkeeping, bookkeeping.scaling
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
-    guard = (skip_nonfinite, _address(found_inf), _address(grad_norm), _address(skipped), *scaler)
-    tables = _address(counts), _address(count_places), *places, _address(global_state)
-    return HEADER.pack(params, *tables, combine is not None, *guard)
+    guard = book.skip_nonfinite, *map(_address, (book.found_inf, book.grad_norm, book.skipped)), *scaler
+    tables = _address(book.counts), _address(book.count_places), *places, _address(book.global_state)
+    return HEADER.pack(params, *tables, book.combine is not None, *guard)
 
 
 def selection_rows(grads: Descriptors, params: list[int]) -> bytes:
@@ -99,7 +95,7 @@ Cutter: TypeAlias = Callable[[Variant, int, int], Cut]
 
 
 class Matrices(NamedTuple):
-    """kernels/matrices.cuh describes these."""
+    """One parameter's row of the table. kernels/matrices.cuh describes the fields."""
 
     ndim: int
     matrices: int
@@ -126,41 +122,43 @@ class Matrices(NamedTuple):
 
 
 class Patches:
-    """A plan's table, with a row for each parameter."""
+    """The table that cuts each parameter's matrices into patches, for rules with factored state or a transform."""
 
     def __init__(self, plan: Plan, cutter: Cutter, block: int = 1) -> None:
         weighted = plan.rule.takes_matrices and any(variant.has(PARAM) for variant in plan.batches)
-        self.table = np.zeros((plan.params * weighted, len(Matrices._fields)), np.int64)
+        self.table = np.zeros((plan.params if weighted else 0, len(Matrices._fields)), np.int64)
         #: For each parameter: a GPU's blocks that finish its rows and columns, and those that find its means.
         self.finishing = np.zeros((len(self.table), 2), np.int64)
         self.work_bytes = 0
-        for variant, slots in plan.batches.items() if weighted else ():
+        if not weighted:
+            return
+        for variant, slots in plan.batches.items():
             for param in slots[:, 0].tolist():
-                shape, grad = plan.weights(param)[0], plan.grads[param]
-                height = grad.values[0][0] if isinstance(grad, RowsLayout) else None
+                shape, grad = plan.weights(param).shape, plan.grads[param]
+                height = grad.values.shape[0] if isinstance(grad, RowsLayout) else None
                 row, self.finishing[param], size = _cut_matrices(variant, shape, height, cutter, block)
                 self.table[param] = row._replace(first_byte=self.work_bytes)
-                self.work_bytes += -(-size // 64) * 64
+                self.work_bytes += ceil_div(size, 64) * 64
 
     def parts(self, params: Array) -> Array:
         return self.table[params, Matrices._fields.index("parts")]
 
 
 def for_cpu(part: int, variant: Variant, rows: int, columns: int) -> Cut:
-    """Small matrices are taken many at a time, and others in patches of about `part` elements."""
+    """Cut for a CPU, which takes small matrices many at a time, and others in patches of about `part` elements."""
     if rows * columns <= min(_STRIP, part // 2):
         return Cut(rows, columns, part // (rows * columns))
-    strip = -(-columns // -(-columns // _STRIP))
+    strip = ceil_div(columns, ceil_div(columns, _STRIP))
     return Cut(max(part // strip, _CPU_BAND if _has_columns(variant) else 1), strip, 1)
 
 
 def for_gpu(block: int, variant: Variant, rows: int, columns: int) -> Cut:
-    """kernels/gpu/patches.cuh explains it."""
+    """Cut for a GPU, as kernels/gpu/patches.cuh explains."""
     run = 16 // max(named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked)
-    runs = -(-columns // run)
+    runs = ceil_div(columns, run)
     lanes = min(1 << (runs - 1).bit_length(), _WARP)
     band, strip = (min(rows, _GPU_BAND), lanes * run) if _has_columns(variant) else (1, _STRIP)
-    each = band * -(-min(runs, strip // run) // lanes)
+    each = band * ceil_div(min(runs, strip // run), lanes)
     return Cut(band, strip, max(_LEAST_RUNS // each, 1), lanes, block // lanes)
 
 
@@ -172,7 +170,7 @@ def _has_columns(variant: Variant) -> bool:
 def _cut_matrices(
     variant: Variant, shape: tuple[int, ...], height: int | None, cutter: Cutter, block: int
 ) -> tuple[Matrices, tuple[int, int], int]:
-    """A row of the table, the blocks that finish it, and its bytes of room for work."""
+    """Return a parameter's row of the table, the blocks that finish its sums, and its bytes of scratch memory."""
     count, rows, columns = stack_of(variant.rule, shape)
     height = rows if height is None else height
     if not (variant.factored and count * height * columns and rows):
@@ -180,13 +178,13 @@ def _cut_matrices(
     kept = [each for each in variant.rule.factored if each.is_kept(shape)]
     has_rows, has_columns = (any(each.per == per for each in kept) for per in ("row", "column"))
     band, strip, turns, lanes, teams = cutter(variant, height, columns)
-    bands, strips = -(-height // band), -(-columns // strip)
-    parts = -(-count * bands * strips // (turns * teams))
+    bands, strips = ceil_div(height, band), ceil_div(columns, strip)
+    parts = ceil_div(count * bands * strips, turns * teams)
     # How many sums are left to finish, and of how many terms each is.
     row_sums, column_sums = count * height * (has_rows and strips > 1), count * columns * (has_columns and bands > 1)
     means = count * (rows > 1 and any(each.with_mean for each in kept))
     sizes = [1 if terms <= _WARP else _WARP if terms <= _WARP**2 else block for terms in (strips, bands, rows)]
-    blocks = [-(-sums * size // block) for sums, size in zip((row_sums, column_sums, means), sizes, strict=True)]
+    blocks = [ceil_div(sums * size, block) for sums, size in zip((row_sums, column_sums, means), sizes, strict=True)]
     places = 0, row_sums * strips, row_sums * strips + column_sums * bands
     cut = height, has_rows, has_columns, band, strip, bands, strips, turns, lanes, parts
     row = Matrices._make((len(shape), count, rows, columns, *cut, 0, *places, *sizes, blocks[0]))

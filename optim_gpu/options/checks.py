@@ -1,4 +1,7 @@
-"""Checks an option's value. Each check takes the name and the value, and returns the value in its plain form."""
+"""Checks options' names and values, and suggests in errors what was meant.
+
+A check of a value takes the option's name and the value. It returns the value in its plain form, or raises.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from ..errors import shown
 
 
 class Counterpart(NamedTuple):
-    """What another library's name for an option or a value is here."""
+    """Our name for something that another library calls otherwise."""
 
     ours: str | None
     note: str = ""  #: how it differs, or what to do instead
@@ -70,24 +73,24 @@ OTHER_NAMES = {
 
 
 def squeezed(word: object) -> str:
-    """A name without what people vary: case, spaces, hyphens and underscores."""
+    """Normalize a name: drop its case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", folded(word if isinstance(word, str) else shown(word)))
 
 
 def folded(text: str) -> str:
-    """Also mends what editors and documents put for a space or a minus sign."""
+    """Lower the case, and replace Unicode spaces and minus signs with ASCII ones."""
     return " ".join(text.split()).replace("\N{MINUS SIGN}", "-").lower()
 
 
 def spellings(known: Collection[str], aliases: Mapping[str, str] = {}) -> dict[str, str]:
-    """The known names by each squeezed spelling that a configuration may use."""
+    """Map each squeezed spelling that a configuration may use to its known name."""
     accepted = {name: each.ours for name, each in OTHER_NAMES.items() if each.accepted} | dict(aliases)
     others = {squeezed(name): ours for name, ours in accepted.items() if ours and ours in known}
     return others | {squeezed(name): name for name in known}
 
 
 def hint(name: object, known: Collection[str], aliases: Mapping[str, str] = {}) -> str:
-    """The end of an error message about an option or a word: what was surely meant, or else nothing.
+    """Return "; did you mean ...?" for an error message, or "" unless it is sure what was meant.
 
     A name that is merely similar often means something else, and would accept the value.
     """
@@ -108,9 +111,9 @@ def hint(name: object, known: Collection[str], aliases: Mapping[str, str] = {}) 
 
 
 def _is_typo(typed: str, name: str) -> bool:
-    """One slip of a letter. A digit is none, and one more or another letter makes a short name a different one."""
-    start = _alike(typed, name)
-    end = _alike(typed[start:][::-1], name[start:][::-1])
+    """Whether `typed` is `name` with one letter left out, or two swapped. A long name may also gain or change one."""
+    start = _common_prefix(typed, name)
+    end = _common_prefix(typed[start:][::-1], name[start:][::-1])
     found, expected = typed[start : len(typed) - end], name[start : len(name) - end]
     if not (found + expected).isalpha():
         return False
@@ -118,8 +121,7 @@ def _is_typo(typed: str, name: str) -> bool:
     return swapped or (len(expected) <= 1 and len(found) <= (len(name) > 5))
 
 
-def _alike(a: str, b: str) -> int:
-    """How many of their first letters agree."""
+def _common_prefix(a: str, b: str) -> int:
     return sum(takewhile(bool, map(str.__eq__, a, b)))
 
 
@@ -128,7 +130,7 @@ def no_option(owner: str, name: object, known: Collection[str], aliases: Mapping
 
 
 def key_hint(key: object, known: Iterable[str | int]) -> str:
-    """The end of an error message about a parameter's key."""
+    """Return advice for an error message about an unknown parameter name or index."""
     import difflib
 
     keys = list(known)
@@ -170,7 +172,7 @@ bound = within("a number or None", lambda x: not math.isnan(x))
 
 
 def items_of(value: Any) -> list[Any] | None:
-    """The items of any sequence or 1-d array, and None for anything else. Text is no sequence here."""
+    """Return the items of any sequence or 1-d array, and None for anything else, including text."""
     if getattr(value, "ndim", None) == 1 and hasattr(value, "tolist"):
         return list(value.tolist())
     if not isinstance(value, Sequence) or isinstance(value, str | bytes | bytearray):
@@ -216,7 +218,7 @@ def check_pair_of_bounds(name: str, value: Any) -> tuple[float | None, float | N
     if value is None:
         return None
     if (sides := items_of(value)) is None:
-        advice = '. Dicts go inside the pair, as in ({"w": 0}, None)' * isinstance(value, Mapping)
+        advice = '. Dicts go inside the pair, as in ({"w": 0}, None)' if isinstance(value, Mapping) else ""
         raise TypeError(f"{name}: expected (low, high), found {type(value).__name__} {shown(value)}{advice}")
     if len(sides) != 2:
         raise ValueError(f"{name}: expected (low, high), found {shown(value)}")
@@ -234,7 +236,7 @@ def holds_finite(bounds: tuple[float | None, float | None], real: str) -> bool:
 
 @lru_cache(maxsize=256)
 def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple[float, float]:
-    """The least and the greatest number of a type that lie within bounds."""
+    """Round bounds inwards, to the least and the greatest number of a dtype that lie within them."""
 
     def up(bound: float | None) -> float:
         if bound is None:
@@ -254,7 +256,7 @@ def inward(bounds: tuple[float | None, float | None] | None, real: str) -> tuple
 
 
 def number_like(name: str, default: Any) -> Callable[[str, Any], Any]:
-    """The check that a default implies. Only one that is None, infinite or negative allows such values."""
+    """Return the check that suits a default. Only one that is None, infinite or negative allows such values."""
     if default is None:
         return or_none(within("a finite number >= 0, or None", lambda x: 0 <= x < math.inf))
     if default == math.inf:
@@ -330,8 +332,7 @@ def _one_element(name: str, given: Array, device: int, dtypes: tuple[np.dtype[An
         raise ValueError(f"{name}: expected a number or an array of one element, found shape {array.shape}")
     if array.dtype not in dtypes:
         raise TypeError(f"{name}: expected an array of {' or '.join(map(str, dtypes))}, found {array.dtype}")
-    if layout[3] != device:
-        raise ValueError(
-            f"{name}: expected a number or an array on {device_name(device)}, found one on {device_name(layout[3])}"
-        )
+    if (found := layout.device) != device:
+        expected = f"a number or an array on {device_name(device)}"
+        raise ValueError(f"{name}: expected {expected}, found one on {device_name(found)}")
     return array

@@ -41,9 +41,9 @@ class Option(NamedTuple):
     check: Callable[[str, Any], Any]
     #: A checked value as the numbers that kernels read, always equally many.
     encode: Callable[[Any], tuple[float, ...]] = lambda value: value if isinstance(value, tuple) else (value or 0,)
-    #: Each group has its own; or all show the optimizer's; or it is the optimizer's, and not among `param_groups`.
+    #: Each group has its own value, or all groups show the optimizer's, or it is outside `param_groups`.
     scope: Literal["group", "optimizer", "outside"] = "group"
-    fixed: bool = False  #: at construction
+    fixed: bool = False  #: whether it can be set only in the constructor
     #: The `Switches` that are on while it is set. Without any, and unless it is itself one, it is only a value.
     turns_on: tuple[str, ...] = ()
     shapes_state: str | None = None  #: the state that, made under one value, means something else under another
@@ -53,7 +53,7 @@ class Option(NamedTuple):
 
 
 class Switches(NamedTuple):
-    """What options ask of the kernels. A change here calls for another plan, and that of any other value does not."""
+    """The options that choose kernels. Changing one needs a new plan, and changing any other does not."""
 
     states: tuple[bool, ...] = ()  #: whether each of the rule's states is needed, and then the average
     zero_grad: bool = False
@@ -74,28 +74,27 @@ class Switches(NamedTuple):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Switches:
-        """From the checked values of shared options."""
-        on = [
-            switch for name, x in values.items() if x is not None and x is not False for switch in SHARED[name].turns_on
-        ]
+        """Make the switches from the checked values of shared options."""
+        given = [name for name, value in values.items() if value is not None and value is not False]
+        on = [switch for name in given for switch in SHARED[name].turns_on]
         own: dict[str, Any] = {name: values[name] for name in cls._fields if name in values}
         own.update(dict.fromkeys(on, True))
         return cls(**own)
 
     def joined(self, other: Switches) -> Switches:
-        """With all that is on in the other."""
+        """Return these switches, with those that are on in `other` turned on too."""
         on: dict[str, Any] = {name: True for name, value in zip(self._fields, other, strict=True) if value is True}
         return self._replace(**on) if on else self
 
 
 def _word(default: str | None, *words: str, **more: Any) -> Option:
-    """An option that takes one of some words, or None if that is its default."""
-    check = checks.one_of(*words, *[None] * (default is None))
+    """Make an option that takes one of some words, or None if that is its default."""
+    check = checks.one_of(*words, None) if default is None else checks.one_of(*words)
     return Option(default, check, lambda _: (), words=words)._replace(**more)
 
 
 def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
-    """A NumPy dtype stands for its name."""
+    """Make a check for one of some words, which also takes a NumPy dtype for its name."""
 
     def check(name: str, value: Any) -> Any:
         is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
@@ -244,7 +243,7 @@ def declared_option(name: str, default: Any, shared: Option | None) -> Option:
 
 
 def _with_nan(value: Any) -> tuple[float, ...]:
-    """A kernel reads None as NaN."""
+    """Encode a value for the kernels, which read None as NaN."""
     return tuple(math.nan if each is None else each for each in (value if isinstance(value, tuple) else (value,)))
 
 

@@ -1,4 +1,4 @@
-"""Sorts a step's arrays by the kernel variant that they need.
+"""Plans a step: sorts its arrays by the kernel variant that they need.
 
 A plan knows layouts but no addresses, so it outlives the gradients that it was made for. Lists of a
 step's arrays are flat: with n parameters, operand k of parameter i is at position k * n + i.
@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,18 +18,7 @@ from ..arrays.descriptors import HOST, Array, DType, Layout, c_order, computed, 
 from ..formats import PLAIN, stored_as
 from ..options.table import Key, Switches
 from ..rule import Rule, Sums
-from .operands import (
-    GRAD,
-    KEPT,
-    PARAM,
-    UPDATE,
-    Operand,
-    Operands,
-    around_transform,
-    followed_rows,
-    formats_of,
-    operands_of,
-)
+from .operands import GRAD, KEPT, PARAM, UPDATE, Operand, Operands, around_transform, formats_of, operands_of
 from .passes import FOLLOW, Pass, SumKind, passes_of
 from .walk import Walk, walk, walk_masked, walk_rows
 
@@ -40,7 +28,7 @@ _MOST_OPERANDS = 32  #: Kernels have a bit for each.
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """What changes a kernel's memory traffic or its loop. No option's value is among it. `variant_of` makes them."""
+    """The compile-time form of a kernel: its rule, dtypes, formats and loop. Make one with `variant_of`."""
 
     rule: Rule
     real: str  #: the type that the rule computes in
@@ -101,7 +89,7 @@ class Variant:
 
     @cached_property
     def stage(self) -> Literal["WholeStep", "BeforeTransform", "AfterTransform", "Following"]:
-        """Part in kernels/operands.cuh."""
+        """Which part of a step the variant takes: `Part` in kernels/operands.cuh."""
         if not self.has(GRAD):
             return "Following"
         if not (self.rule.transform and self.has(PARAM)):
@@ -121,11 +109,11 @@ variant_of = cache(Variant)
 
 
 class Slot(NamedTuple):
-    """One parameter's place in a plan, which has these as the columns of an int64 table."""
+    """One parameter's row in a plan's int64 table."""
 
     param: int
     group: int
-    identity: int  #: stands for the parameter in the noise, wherever a named one is among the others
+    identity: int  #: seeds the parameter's rounding noise: a hash of its name, or else its index
     first_index: int  #: of its elements in that parameter, if it is a shard
     variant: int  #: its number in the plan, or -1 if the parameter has had no gradient
     size: int  #: of its walk
@@ -136,7 +124,7 @@ _PLACEMENT = Slot._fields.index("variant")
 
 
 class RowsLayout(NamedTuple):
-    """Stands for a sparse gradient in a plan. Any number of rows up to that of `values` fits."""
+    """The layout of a sparse gradient in a plan. Any number of rows up to that of `values` fits."""
 
     values: Layout
     mask: Layout | None = None  #: for a `Masked` gradient, whose values have all rows
@@ -160,7 +148,7 @@ class Plan:
         return len(self.grads)
 
     def moved(self, grads: Mapping[int, Layout | RowsLayout]) -> Plan:
-        """The plan in which these parameters have gradients of these layouts. The others cost no Python."""
+        """Return a plan in which these parameters have gradients of these layouts. The others are not looked at."""
         layouts, slots, variants, axes = self.grads.copy(), self.slots.copy(), self.variants.copy(), self.axes.copy()
         placements: list[int] = []
         classify = _classify_following if self.is_following else _classify
@@ -187,11 +175,16 @@ class Plan:
         return (*passes, FOLLOW) if self.following else passes
 
     @cached_property
+    def sparse(self) -> list[int]:
+        """The parameters whose gradients are `Rows` or `Masked`, in the order of the kernels' table of selections."""
+        batches = [slots for variant, slots in self.batches.items() if variant.addressing == "rows"]
+        return [param for slots in batches for param in slots[:, 0].tolist()]
+
+    @cached_property
     def following(self) -> Plan | None:
         """The plan of the pass that advances the averages of all rows, where a gradient has only some."""
         average = (operands_of(self.rule).average - PARAM) * self.params
-        sparse = [slots[:, 0].tolist() for variant, slots in self.batches.items() if variant.addressing == "rows"]
-        averaged = [at for at in chain(*sparse) if self.rule.follows_weights or self.targets[average + at]]
+        averaged = [at for at in self.sparse if self.rule.follows_weights or self.targets[average + at]]
         if not averaged:
             return None
         slots = self.slots.copy()
@@ -231,9 +224,8 @@ def make_plan(
     identities[:] = list(map(_identity, keys)) or params
     firsts[list(first_indices)] = list(first_indices.values())
     measured = any(switches[group].measured for group in set(groups))
-    empty = Plan(
-        rule, [None] * count, targets, [switches[group] for group in groups], measured, combined, slots, {}, {}
-    )
+    by_param = [switches[group] for group in groups]
+    empty = Plan(rule, [None] * count, targets, by_param, measured, combined, slots, {}, {})
     return empty.moved({param: grad for param, grad in enumerate(grads) if grad})
 
 
@@ -242,14 +234,17 @@ def _identity(key: Key) -> int:
 
 
 def lead_of(arrays: Sequence[Layout | None]) -> Layout:
-    """The layout that sets the shape, precision and order: the weights', else the state's, else the gradient's."""
+    """Return the layout that sets shape, precision and order: the weights', else the state's, else the gradient's."""
     return next(each for each in (arrays[PARAM], *arrays[KEPT:], arrays[GRAD]) if each)
 
 
 def _classify_following(
     rule: Rule, _: object, targets: tuple[Layout | None, ...], switches: Switches
 ) -> tuple[Variant, Walk]:
-    rows = followed_rows(rule)
+    """Classify for the pass that advances the averages, which takes the weights, the EMA and `follow`'s states."""
+    table = operands_of(rule)
+    rows = [PARAM, table.average, *(k for k in table.states if table[k].read and rule.follows_weights)]
+    rows += [*table.scalars, *filter(None, (table[k].companion for k in rows))]
     followed = tuple(layout if k in rows else None for k, layout in enumerate(targets, PARAM))
     return _classify(rule, None, followed, switches._replace(zero_grad=False))
 
@@ -258,12 +253,13 @@ def _classify_following(
 def _classify(
     rule: Rule, grad: Layout | RowsLayout | None, targets: tuple[Layout | None, ...], switches: Switches
 ) -> tuple[Variant, Walk]:
+    """Choose one parameter's kernel variant, and the walk over its elements."""
     table, (values, mask) = operands_of(rule), grad if isinstance(grad, RowsLayout) else (grad, None)
     layouts = [values, *targets]
     if isinstance(grad, RowsLayout):  # `Plan.following` has it.
         layouts[table.average] = None
     if rule.transform and (weights := layouts[PARAM]):
-        layouts[UPDATE] = c_order(weights[0], _transformed_type(rule, switches, weights), weights[3])
+        layouts[UPDATE] = c_order(weights.shape, _transformed_type(rule, switches, weights), weights.device)
     if mask:
         layouts += [None] * (len(table) - 1 - len(layouts)) + [mask]
     while not layouts[-1] and len(layouts) - 1 > table.average:
@@ -274,50 +270,54 @@ def _classify(
         for row, each in zip(table, table.elementwise(layouts), strict=False)
     ]
     modulus = switches.modulus and dtype.kind == "c"
-    dtypes = [real_type(each[2]) if each else None for each in layouts]
-    # One variant serves the parameters with and without margins.
-    for k in table.factored if layouts[PARAM] and grad else ():
-        dtypes[k] = computed(dtype)
+    dtypes = [real_type(each.dtype) if each else None for each in layouts]
+    # One variant serves the parameters with and without factored state.
+    if layouts[PARAM] and grad:
+        for k in table.factored:
+            dtypes[k] = computed(dtype)
     operands = _stored(rule, tuple(dtypes), switches, modulus)
     items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]
     make = partial(variant_of, rule, real_type(computed(dtype)).name, operands, switches.conditioned, switches.special)
-    if (variant := make("rows")).noisy:
-        walked.append(indices := c_order(shape, named("int8"), device))
+    variant = make("rows")
+    if variant.noisy:  # The noise depends on each element's index in C order, which is walked like an operand.
+        indices = c_order(shape, named("int8"), device)
+        walked.append(indices)
         items.append(1)
         lead = indices if variant.scaled else lead
     if len(walked) > _MOST_OPERANDS:
         raise ValueError(f"{rule.name} has too many states for a mask, or for an array as lr_mult or a bound")
     if mask:
-        return variant, walk_masked(walked, lead, items, len(table) - 1, len(mask[0]))
+        return variant, walk_masked(walked, lead, items, len(table) - 1, len(mask.shape))
     if isinstance(grad, RowsLayout):
-        return variant, walk_rows(walked, lead, items, grad.values[0][0])
+        return variant, walk_rows(walked, lead, items, grad.values.shape[0])
     route = walk(walked, lead, items, _row_by_row(rule, lead) if variant.factored else inner_to_outer(lead))
     return make("strided" if route.axes else "dense"), route
 
 
 def _row_by_row(rule: Rule, lead: Layout) -> list[int]:
-    """The axes from the innermost. Without column state, the order within a row does not matter."""
+    """Order the axes for factored state, innermost first. Without column state, any order within a row will do."""
     if rule.row_axis == 0 and all(each.per == "row" for each in rule.factored):
         return sorted(inner_to_outer(lead), key=lambda axis: axis == 0)
-    return list(reversed(range(len(lead[0]))))
+    return list(reversed(range(len(lead.shape))))
 
 
 def _transformed_type(rule: Rule, switches: Switches, weights: Layout) -> DType:
     if switches.transform_dtype:
         return named(switches.transform_dtype)
-    return named("float16") if rule.transform and rule.transform.dtype and weights[3] != HOST else computed(weights[2])
+    halves = rule.transform and rule.transform.dtype and weights.device != HOST
+    return named("float16") if halves else computed(weights.dtype)
 
 
 def _item(row: Operand, layout: Layout | None, weights: DType) -> int:
-    """An array's stride from one of the weights' real numbers to the next. Both parts of a pair share a rate."""
+    """Return an array's stride for each real number of the weights. Both parts of a complex one share a rate."""
     if layout is None or row.role == "mask" or (row.role == "option" and weights.kind == "c" and not row.halved):
         return 0
-    return real_type(layout[2]).itemsize >> row.halved
+    return real_type(layout.dtype).itemsize >> row.halved
 
 
 @lru_cache(maxsize=256)
 def _stored(rule: Rule, dtypes: tuple[DType | None, ...], switches: Switches, modulus: bool) -> Operands:
-    """The table with these arrays' dtypes and formats. A function's state tells its format by its dtype."""
+    """Fill in the operands' dtypes and formats. For a function's state, the format follows from the dtype."""
     table, weights, rows = operands_of(rule), dtypes[PARAM], []
     formats = formats_of(table, switches, named("float32") if weights is None else weights)
     for k, (row, dtype) in enumerate(zip(table, dtypes, strict=False)):
@@ -329,8 +329,6 @@ def _stored(rule: Rule, dtypes: tuple[DType | None, ...], switches: Switches, mo
             written = False
         halved = modulus and (row.role == "option" or row.name in rule.squares)
         rows.append(row._replace(dtype=name, format=format, written=written, halved=halved))
-    return (
-        around_transform(Operands(rows), rule, after=False)
-        if rule.transform and weights is not None
-        else Operands(rows)
-    )
+    if rule.transform and weights is not None:
+        return around_transform(Operands(rows), rule, after=False)
+    return Operands(rows)

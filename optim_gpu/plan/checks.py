@@ -1,4 +1,8 @@
-"""Refuses arrays that a step cannot take. Overlap has a module of its own."""
+"""Checks that a step can take its arrays: their dtypes, shapes and devices, and that written ones overlap nothing.
+
+Byte intervals settle almost every question of overlap. Where they meet, NumPy's exact test runs on stand-ins that
+have the same addresses and are never read, so GPU arrays cost no launch and no wait.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +41,7 @@ from ..rule import Rule
 
 
 def check_array(layout: Layout, device: int, written: bool, label: Label, at: int) -> None:
-    """Check what concerns one array alone."""
+    """Check an array's dtype and device, and that a written one does not overlap itself."""
     shape, strides, dtype, found = layout
     if not is_float(dtype):
         order = "" if dtype.isnative else " in non-native byte order"
@@ -52,7 +56,7 @@ def check_array(layout: Layout, device: int, written: bool, label: Label, at: in
 
 
 def check_param(rule: Rule, shape: tuple[int, ...], is_complex: bool, name: str) -> None:
-    """Check that a rule has a meaning for a parameter."""
+    """Check that a rule supports a parameter's shape and dtype."""
     if rule.takes_matrices and is_complex:
         raise ComplexError(f"{name}: expected a real dtype, since {rule.name} does not support complex parameters")
     if rule.transform and len(shape) != 2:
@@ -63,30 +67,29 @@ def check_param(rule: Rule, shape: tuple[int, ...], is_complex: bool, name: str)
 
 
 def check_rates_by_element(rule: Rule) -> None:
-    """Such rates multiply the rule's step."""
+    """Refuse an array as `lr_mult` for a rule that returns no step for it to multiply."""
     if rule.sets_weights:
         raise ValueError(f"lr_mult: expected numbers, since {rule.name} sets the weights itself; found an array")
 
 
 def check_match(layout: Layout, lead: Layout, label: Label, at: int) -> None:
     """Check an array against the parameter that it belongs to."""
-    (shape, _, dtype, _), (lead_shape, _, lead_dtype, _) = layout, lead
-    if shape != lead_shape:
-        raise ValueError(f"{label(at)}: expected shape {lead_shape}, found {shape}")
-    if (dtype.kind == "c") != (lead_dtype.kind == "c"):
-        kind = "complex" if lead_dtype.kind == "c" else "real"
-        raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead_dtype}, found {dtype}")
+    if layout.shape != lead.shape:
+        raise ValueError(f"{label(at)}: expected shape {lead.shape}, found {layout.shape}")
+    if (layout.dtype.kind == "c") != (lead.dtype.kind == "c"):
+        kind = "complex" if lead.dtype.kind == "c" else "real"
+        raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead.dtype}, found {layout.dtype}")
 
 
 def check_scalar(layout: Layout, label: Label, at: int) -> None:
-    if math.prod(layout[0]) != 1:
-        raise ValueError(f"{label(at)}: expected an array of one element, found shape {layout[0]}")
-    if layout[2] not in RATE_TYPES:
-        raise TypeError(f"{label(at)}: expected float32 or float64, found {layout[2]}")
+    if math.prod(layout.shape) != 1:
+        raise ValueError(f"{label(at)}: expected an array of one element, found shape {layout.shape}")
+    if layout.dtype not in RATE_TYPES:
+        raise TypeError(f"{label(at)}: expected float32 or float64, found {layout.dtype}")
 
 
 def check_state_dtype(state_dtype: str, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
-    for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
+    for dtype, at in {layout.dtype: at for at, layout in enumerate(params, first) if layout}.items():
         if computed(dtype) != np.float32:
             raise TypeError(f"state_dtype: expected None beside {label(at)}, which is {dtype}; found {state_dtype!r}")
 
@@ -95,7 +98,7 @@ def check_bounds(
     bounds: Any, params: Sequence[Layout | None], label: Label, first: int = 0, modulus: bool = False
 ) -> None:
     """Check that bounds leave each parameter a value to take."""
-    for dtype, at in {layout[2]: at for at, layout in enumerate(params, first) if layout}.items():
+    for dtype, at in {layout.dtype: at for at, layout in enumerate(params, first) if layout}.items():
         if dtype.kind == "c" and not modulus:
             raise TypeError(f"bounds: expected real parameters, or complex_mode='modulus', but {label(at)} is {dtype}")
         if not holds_finite(bounds, real_type(dtype).name) or (dtype.kind == "c" and (bounds[1] or 0) < 0):
@@ -103,27 +106,30 @@ def check_bounds(
 
 
 def check_spread(array: Array, param: Any, name: str) -> None:
-    """For an array with a rate or a bound for each of a parameter's elements."""
+    """Check the layout of an array that has a learning rate or a bound for each of a parameter's elements."""
     _, layout, address = describe_one(array, name)
     shape, strides, dtype, device = layout
     if dtype.kind == "c" or not is_float(dtype):
         raise TypeError(f"{name}: expected a real dtype, such as float32; found {dtype}")
-    check_array(layout, param[3], False, [name].__getitem__, 0)
-    if len(shape) > len(param[0]) or any(n not in (1, m) for n, m in zip(shape[::-1], param[0][::-1], strict=False)):
-        raise ValueError(f"{name}: expected a shape that broadcasts to {param[0]}, found {shape}")
+    check_array(layout, param.device, False, [name].__getitem__, 0)
+    if len(shape) > len(param.shape) or any(
+        n not in (1, m) for n, m in zip(shape[::-1], param.shape[::-1], strict=False)
+    ):
+        raise ValueError(f"{name}: expected a shape that broadcasts to {param.shape}, found {shape}")
     if device != HOST and not is_aligned(address, strides, dtype.itemsize):  # CuPy's own kernels check its values.
         raise ValueError(f"{name}: expected an array that is aligned to its dtype, found a misaligned one")
 
 
 def check_spread_values(name: str, parts: Sequence[Any], of_moduli: bool) -> None:
-    """For an `lr_mult`, or a low and a high bound, of which at least one is an array. It waits for the device."""
+    """Check the values of an `lr_mult`, or of two bounds, of which at least one is an array. It synchronizes."""
     device = next(part.device for part in parts if getattr(part, "ndim", 0) or len(parts) == 1)
     with np.errstate(all="ignore") if device == "cpu" else device:
         if len(parts) == 1:
             expected, fits = "finite numbers >= 0", (parts[0] >= 0) & (parts[0] < math.inf)
         else:
             low, high = (side if x is None else x for x, side in zip(parts, (-math.inf, math.inf), strict=True))
-            expected = f"{'0 <= high and ' * of_moduli}low <= high in every element, with a finite number between them"
+            expected = f"{'0 <= high and ' if of_moduli else ''}low <= high in every element"
+            expected += ", with a finite number between them"
             fits = (low <= high) & (low < math.inf) & (high >= 0 if of_moduli else high > -math.inf)
         if not fits.all():
             raise ValueError(f"{name}: expected {expected}; found {fits.size - int(fits.sum())} that are not")
@@ -138,8 +144,13 @@ _MAX_WORK = 10**7  # The exact test is NP-complete. Only contrived strides get t
 
 
 def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
-    """Each array's interval, counted from its own address. Empty and absent arrays have none."""
-    return [(*span, position) for position, layout in enumerate(layouts) if layout and (span := reach(layout))[1]]
+    """Return each array's interval, counted from its own address. Empty and absent arrays have none."""
+    intervals = []
+    for position, layout in enumerate(layouts):
+        low, high = reach(layout) if layout else (0, 0)
+        if high:
+            intervals.append((low, high, position))
+    return intervals
 
 
 def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
@@ -158,7 +169,7 @@ def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequ
 
 
 def apartness(spans: Sequence[Interval], device: int) -> Callable[[Any], bool]:
-    """For a few arrays: a test of the addresses that `glance` gives. False leaves it to `check_disjoint`."""
+    """Make a quick test that a few arrays do not overlap, given `glance`'s addresses. False may be a false alarm."""
     if device == HOST and scan.compiled:
         return partial(scan.compiled.apart, packed([word for span in spans for word in span]))
     pairs = [(a, b, low - end, high - start) for (low, high, a), (start, end, b) in combinations(spans, 2)]
@@ -182,7 +193,7 @@ def _check_exactly(intervals: list[Interval], arrays: Descriptors, written: Sequ
 def _with_indices(
     arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label
 ) -> tuple[Descriptors, Sequence[Interval], Sequence[bool], Label]:
-    """The indices of sparse gradients are read too."""
+    """Add the indices and masks of sparse gradients to the arrays, since a step reads them too."""
     count, owners, indices = len(arrays.layouts), list(arrays.selections), arrays.indices()
     kinds = ["mask" if each.masks else "indices" for each in arrays.selections.values()]
     return (
@@ -195,7 +206,7 @@ def _with_indices(
 
 @lru_cache(maxsize=4096)
 def overlaps_itself(layout: Layout) -> bool:
-    view = host_view(1 << 60, *layout[:3])
+    view = host_view(1 << 60, layout.shape, layout.strides, layout.dtype)
     if view.size == 0 or view.flags.c_contiguous or view.flags.f_contiguous:
         return False
     # If two elements collide, so do two whose indices are 0 up to the first axis where they differ.
@@ -212,7 +223,7 @@ def spans_of(layouts: Sequence[Layout | None]) -> Spans:
 
 
 class OverlapIndex:
-    """Where the weights and state lie. It clears gradients of overlap with them in a few NumPy calls."""
+    """A sorted index of the weights' and state's memory, which tests gradients for overlap in a few NumPy calls."""
 
     def __init__(self, spans: Spans, addresses: Sequence[int]) -> None:
         starts, ends = (spans + np.frombuffer(packed(addresses), np.int64))[:, spans[1] > 0]
@@ -232,15 +243,14 @@ class OverlapIndex:
         return clears(grads, spans, written)
 
     def _clears_few(self, grads: Descriptors, spans: Spans, written: bool) -> bool:
-        """Each NumPy call would cost more than an array does here."""
-        seen: list[tuple[int, int]]
-        (starts, furthest), seen = self._as_lists, []
+        """As `clears`, in plain Python, which is quicker than NumPy for a few arrays."""
+        starts, furthest = self._as_lists
+        seen: list[tuple[int, int]] = []
         for address, low, high in zip(grads.addresses, *spans.tolist(), strict=True):
             if address != ABSENT and high:
                 start, end = address + low, address + high
-                if furthest[bisect_left(starts, end)] > start or (
-                    written and any(a < end and start < b for a, b in seen)
-                ):
+                hits_target = furthest[bisect_left(starts, end)] > start
+                if hits_target or (written and any(a < end and start < b for a, b in seen)):
                     return False
                 seen.append((start, end))
         return True
@@ -259,7 +269,7 @@ class OverlapIndex:
 
 
 class Occupied:
-    """The bytes that some arrays reach. More arrays can join without a look at all the others."""
+    """The bytes that some arrays occupy. More arrays can be added without testing all the others again."""
 
     def __init__(self, arrays: Descriptors) -> None:
         self._edges: list[int] = []  #: where each stretch begins and ends, in order
@@ -272,7 +282,8 @@ class Occupied:
 
     def _claim(self, start: int, end: int) -> bool:
         low, high = bisect_right(self._edges, start), bisect_left(self._edges, end)
-        self._edges[low:high] = [start] * (low % 2 == 0) + [end] * (high % 2 == 0)
+        # An even position lies between stretches. An edge that falls inside one is left out.
+        self._edges[low:high] = ([] if low % 2 else [start]) + ([] if high % 2 else [end])
         return low == high and low % 2 == 0
 
 
@@ -281,7 +292,7 @@ def _intervals(arrays: Descriptors) -> list[tuple[int, int]]:
 
 
 def _clusters(intervals: list[Interval]) -> Iterator[list[Interval]]:
-    """The runs of two or more sorted intervals that are chained by overlaps."""
+    """Yield the runs of two or more sorted intervals that are chained by overlaps."""
     cluster: list[Interval] = []
     end = 0
     for interval in intervals:
@@ -296,10 +307,10 @@ def _clusters(intervals: list[Interval]) -> Iterator[list[Interval]]:
 
 
 def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
-    """The intervals modulo the common outer stride, which parts a matrix's columns without pairing them."""
+    """Take the intervals modulo their common outer stride, which separates a matrix's columns without an exact test."""
     layouts = {at: layout for _, _, at in cluster if (layout := arrays.layouts[at])}
-    outer = [max((abs(s) for n, s in zip(*each[:2], strict=True) if n > 1), default=0) for each in layouts.values()]
-    period = math.gcd(*outer)
+    strides_of = [[abs(s) for n, s in zip(x.shape, x.strides, strict=True) if n > 1] for x in layouts.values()]
+    period = math.gcd(*(max(each, default=0) for each in strides_of))
     if period == 0:
         return cluster
     folded = []
@@ -313,7 +324,8 @@ def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
 
 
 def _check_pairs(positions: list[int], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
-    views = {at: host_view(arrays.addresses[at], *x[:3]) for at in sorted(positions) if (x := arrays.layouts[at])}
+    layouts = {at: layout for at in sorted(positions) if (layout := arrays.layouts[at])}
+    views = {at: host_view(arrays.addresses[at], x.shape, x.strides, x.dtype) for at, x in layouts.items()}
     for target in [at for at in views if written[at]]:
         view = views.pop(target)
         for other, other_view in views.items():

@@ -1,4 +1,4 @@
-"""The table of a step's arrays. Python and C++ find an operand only through it.
+"""The table of a step's arrays, its *operands*. Python and C++ find an operand only through it.
 
 A rule has one table, and each kernel variant a copy that also says which operands exist, and how they are stored.
 """
@@ -36,7 +36,7 @@ class Operand(NamedTuple):
 
 
 class Operands(tuple[Operand, ...]):
-    """A row's position also seeds its noise, so rows are only ever added at the end."""
+    """A table of operands. A row's position seeds its rounding noise, so rows are only ever added at the end."""
 
     def rows(self, role: str | None = None, extent: str | None = None) -> list[int]:
         return [k for k, each in enumerate(self) if role in (None, each.role) and extent in (None, each.extent)]
@@ -66,20 +66,20 @@ class Operands(tuple[Operand, ...]):
 
     @cached_property
     def kept(self) -> dict[str, Operand]:
-        """By name: all that an optimizer may keep for a parameter."""
+        """Every array that an optimizer may keep for a parameter, by name."""
         return {each.name: each for each in self[KEPT:] if each.role not in ("option", "mask")}
 
     def row(self, role: str, name: str) -> int:
-        """Of an array that is an option or the mask, or -1 if a variant has none."""
+        """Return the row of an option's array or of the mask, or -1 if the variant has none."""
         return next((k for k, each in enumerate(self) if (each.role, each.name) == (role, name)), -1)
 
     def companion_of(self, name: str | None) -> str | None:
-        """For some state, or with None for the weights."""
+        """Return the name of a state's companion array, or for None that of the weights'."""
         row = (self.kept[name] if name else self[PARAM]).companion
         return None if row is None else self[row].name
 
     def elementwise(self, arrays: Sequence[T | None]) -> list[T | None]:
-        """One parameter's arrays, as a pass over its elements sees them."""
+        """Keep those of a parameter's arrays that are walked element by element, and put None for the others."""
         return [
             x if row.extent == "element" or row.role == "mask" else None for row, x in zip(self, arrays, strict=False)
         ]
@@ -95,9 +95,8 @@ def operands_of(rule: Rule) -> Operands:
     rows += [Operand(AVERAGE.name, "average")]
     companions = {PARAM: Operand(REMAINDER, "companion")}
     compactable = [k for k in Operands(rows).states if rows[k].name in rule.compactable]
-    companions |= {
-        k: Operand(rows[k].name + SCALES, "companion", "scale", written=rows[k].written) for k in compactable
-    }
+    for k in compactable:
+        companions[k] = Operand(rows[k].name + SCALES, "companion", "scale", written=rows[k].written)
     for k, companion in companions.items():
         rows[k] = rows[k]._replace(companion=len(rows))
         rows.append(companion)
@@ -106,7 +105,7 @@ def operands_of(rule: Rule) -> Operands:
 
 
 def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
-    """The table for the pass that leaves the rule's step in UPDATE, or for the one that subtracts it."""
+    """Return the table for the pass that leaves the rule's step in UPDATE, or `after` for the one that subtracts it."""
     rows = list(operands)
     needs_weights = rule.reads_weights or any(each.name in rule.copies for each in rule.states)
     for k, row in enumerate(operands):
@@ -118,27 +117,19 @@ def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
     return Operands(rows)
 
 
-def followed_rows(rule: Rule) -> list[int]:
-    """The operands of the pass that advances the averages: the weights, the EMA, and the states that `follow` takes."""
-    table = operands_of(rule)
-    states = [k for k in table.states if table[k].read and rule.follows_weights]
-    rows = [PARAM, table.average, *states]
-    return [*rows, *table.scalars, *filter(None, (table[k].companion for k in rows))]
-
-
 def formats_of(operands: Operands, switches: Switches, weights: DType) -> dict[int, Format]:
-    """By row, for those operands that may have another than the plain one."""
+    """Return the formats of the weights and of compactable state, by row. All other operands are plain."""
     states = {k: format_of(operands[k].name, switches) for k in operands.compactable}
     return {PARAM: weight_format(switches.rounding, state_format(switches.state_dtype), weights)} | states
 
 
 def format_of(name: str, switches: Switches) -> Format:
-    """Of a state that `state_dtype` applies to."""
+    """Return the format of a state that `state_dtype` applies to."""
     return state_format(switches.state_dtype, dict(switches.narrowest).get(name))
 
 
 def with_options(rule: Rule, targets: Descriptors, params: int, arrays: Mapping[tuple[str, int], Array]) -> Descriptors:
-    """A step's targets, followed by the rows of these arrays, which go by operand and position."""
+    """Append to a step's targets the options that are arrays, given by operand name and parameter position."""
     absent = [None] * ((operands_of(rule).row("option", SPREAD[0]) - PARAM) * params - len(targets.layouts))
     rows = [arrays.get((name, at)) for name in SPREAD for at in range(params)]
     return targets.followed_by(describe(absent + rows, str, lambda _: False))

@@ -20,9 +20,9 @@ GRADIENTS, OWN = SumKind("gradients", True), SumKind("own", False)
 
 
 class Pass(NamedTuple):
-    #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums to the result, and "finish" draws what
-    #: follows from it. "prepare" advances the counts and works out each array's scalars, and "factored" advances row and
-    #: column state. "apply" writes the rest. If a "transform" follows, it leaves the weights to "subtract".
+    #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums, and "finish" acts on the result. "prepare"
+    #: advances the counts and computes each array's scalars, and "factored" advances row and column state. "apply"
+    #: writes the rest. If a "transform" follows, it leaves the weights to "subtract".
     #: "follow" advances the averages of the arrays that were stepped only in some rows.
     action: Literal["sum", "combine", "finish", "prepare", "factored", "apply", "transform", "subtract", "follow"]
     sums: SumKind | None = None
@@ -36,13 +36,14 @@ TRANSFORM, SUBTRACT, FOLLOW = Pass("transform"), Pass("subtract"), Pass("follow"
 
 @cache
 def passes_of(rule: Rule | None, measured: bool, combined: bool) -> tuple[Pass, ...]:
-    """Without a rule, for a step that has no weights."""
+    """List a step's passes in their order. The rule is None for a step that has no weights."""
 
     def summing(kind: SumKind) -> list[Pass]:
-        return [Pass("sum", kind), *[Pass("combine", kind)] * combined, Pass("finish", kind)]
+        return [Pass("sum", kind), *([Pass("combine", kind)] if combined else []), Pass("finish", kind)]
 
-    passes = [*summing(GRADIENTS) * measured, PREPARE]
-    if rule is None:
-        return (*passes, APPLY)
-    passes += [FACTORED] * bool(rule.factored) + summing(OWN) * bool(rule.sums)
-    return (*passes, APPLY, *[TRANSFORM, SUBTRACT] * bool(rule.transform))
+    passes = [*summing(GRADIENTS), PREPARE] if measured else [PREPARE]
+    if rule and rule.factored:
+        passes.append(FACTORED)
+    if rule and rule.sums:
+        passes += summing(OWN)
+    return (*passes, APPLY, TRANSFORM, SUBTRACT) if rule and rule.transform else (*passes, APPLY)

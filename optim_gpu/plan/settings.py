@@ -1,4 +1,4 @@
-"""The checked options that a rule runs with, and what follows from them."""
+"""A step's checked options: each group's `Settings`, and the `Values` that kernels read."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ StepValues: TypeAlias = tuple[Settings, Rate, float | Array, int | Array]
 
 
 def common_settings(rule: Rule, defaults: Mapping[str, Any], grad_scale: object, skip_nonfinite: object) -> Settings:
-    """What all groups of an optimizer must agree with. Its switches are on in each of them."""
+    """Make the settings that all groups of an optimizer must agree with. Their switches are on in every group."""
     given = {name: defaults[name] for name in ("clip_norm", "clip_scope", *SAME_IN_ALL_GROUPS) if name in defaults}
     schedule = given.pop("clip_norm") if callable(given.get("clip_norm")) else None
     settings = settle(rule, given)
@@ -77,7 +77,7 @@ def _settle_cached(rule: Rule, /, **given: Any) -> Settings:
 
 
 def varied(settings: Settings, earlier: Mapping[str, Any], given: Mapping[str, Any]) -> Settings | None:
-    """The settings that `earlier` gave, with other numbers. None if more differs, or a full check has to refuse one."""
+    """Return the settings that `earlier` gave, with the numbers in `given`. None means that `settle` must decide."""
     rule, options, numbers = settings.rule, Options(), settings.numbers
     values = options.__dict__
     values.update(settings.options.__dict__)
@@ -170,7 +170,7 @@ def numbers_of(rule: Rule, options: Options) -> bytes:
 
 
 def needs_subnormals(options: Options) -> bool:
-    """So small an eps would not make up for a second moment that was flushed to zero."""
+    """Whether eps is too small to make up for a second moment that was flushed to zero."""
     return isinstance(eps := getattr(options, "eps", None), float) and eps < 1e-12
 
 
@@ -180,7 +180,10 @@ _LR, _SCALE, _OPTIONS = 1, 3, _START.size // 8
 
 
 class Values:
-    """Each group's options with its `lr`: as Python's objects for NumPy, and as the rows that kernels read."""
+    """Each group's options with its `lr`: as Python's objects for NumPy, and as the rows that kernels read.
+
+    They may change while the plan stays, and a change is a write into a table.
+    """
 
     def __init__(
         self,
@@ -199,7 +202,7 @@ class Values:
         self.arrays: dict[int, Array] = {n: x.lr for n, x in enumerate(groups) if not isinstance(x.lr, float)}
         #: The groups whose steps must keep subnormal numbers.
         self.exact = {number for number, options in enumerate(groups) if needs_subnormals(options)}
-        #: Each is another object after every write to its table.
+        #: Each is replaced at every write to its table, so that a program can tell what to upload.
         self.rows_stamp, self.by_key_stamp = object(), object()
 
     @classmethod
@@ -213,7 +216,9 @@ class Values:
         self.arrays.pop(number, None)
         if not isinstance(options.lr, float):
             self.arrays[number] = options.lr
-        (self.exact.add if needs_subnormals(options) else self.exact.discard)(number)
+        self.exact.discard(number)
+        if needs_subnormals(options):
+            self.exact.add(number)
         self.rows_stamp = object()
 
     def write(self, name: str, numbers: Sequence[int], values: Sequence[Any]) -> None:
@@ -230,13 +235,13 @@ class Values:
         self.rows_stamp = object()
 
     def put_by_key(self, first: int, numbers: Sequence[float]) -> None:
-        """From the row of the parameter at position `first` on."""
+        """Write parameters' own `lr_mult` and bounds, starting with the parameter at position `first`."""
         assert self.by_key
         struct.pack_into(f"{len(numbers)}d", self.by_key, 24 * first, *numbers)
         self.by_key_stamp = object()
 
     def read_host_arrays(self) -> None:
-        """A kernel reads a GPU's one-element arrays itself. NumPy's could be resized, so their values are copied."""
+        """Copy in the rates and the scale that are NumPy arrays, which could be resized. A GPU reads its own."""
         for number, lr in self.arrays.items():
             self._table[number, _LR] = lr.item()
         if isinstance(self.grad_scale, np.ndarray):
@@ -247,7 +252,7 @@ class Values:
 
 
 def with_rate(options: Options, lr: Rate) -> Options:
-    """A copy, which its owner may edit."""
+    """Return a copy of the options with `lr` added, which its owner may edit."""
     return Options(**vars(options), lr=lr)
 
 
@@ -258,7 +263,7 @@ def row(lr: Rate, scale: float | Array, step: int | Array, numbers: bytes) -> by
 
 
 def _number(number: float | Array) -> bytes:
-    """A host array is read now, and a GPU's when the step runs."""
+    """Pack a Number of kernels/tables.cuh. A host array is read now, and a GPU's when the step runs."""
     if isinstance(number, float | int | np.ndarray):
         return struct.pack("qd", 0, number.item() if isinstance(number, np.ndarray) else number)
     return struct.pack("qq", 1 + NUMBER_TYPES.index(number.dtype), number.data.ptr)

@@ -1,4 +1,4 @@
-"""Checks `Rows` and `Masked`, and brings the first into the form that a plan steps: distinct rows, at least one."""
+"""Checks `Rows` and `Masked`, and sums repeated rows, since kernels step each row once."""
 
 from __future__ import annotations
 
@@ -44,34 +44,36 @@ def check_rows(
         kind, part = ("Masked", "a mask") if selection.masks else ("Rows", "indices")
         if not rule.steps_rows_apart:
             raise ValueError(f"{name}: expected a dense gradient, since {rule.name} takes whole arrays; found {kind}")
-        if values is None or param is None or not (param[0] or selection.masks):
+        if values is None or param is None or not (param.shape or selection.masks):
             raise ValueError(f"{name}: expected {kind} only for weights that have rows, found no weights or 0-d ones")
         if dtype.kind not in ("b" if selection.masks else "iu") or not dtype.isnative:
             raise TypeError(f"{name}: expected {part} of {'bool' if selection.masks else 'integers'}, found {dtype}")
-        if device != param[3]:
-            raise ValueError(f"{name}: expected {part} on {device_name(param[3])}, found them on {device_name(device)}")
+        if device != param.device:
+            raise ValueError(
+                f"{name}: expected {part} on {device_name(param.device)}, found them on {device_name(device)}"
+            )
         check_array(values, device, written[at], label, at)
         if selection.masks:
             check_match(values, param, label, at)
-            if shape != param[0][: len(shape)]:
-                raise ValueError(f"{name}: expected a mask over the leading axes of {param[0]}, found shape {shape}")
+            if shape != param.shape[: len(shape)]:
+                raise ValueError(f"{name}: expected a mask over the leading axes of {param.shape}, found shape {shape}")
             if rule.factored and len(shape) != 1:
                 raise ValueError(f"{name}: expected a mask of whole rows for {rule.name}, found one of shape {shape}")
             continue
         check_match(values, Layout(shape + param.shape[1:], param.strides, param.dtype, device), label, at)
         # CuPy's own kernels sort and copy them.
         for layout, address in ((values, grads.addresses[at]), (selection.layout, selection.address)):
-            if device != HOST and not is_aligned(address, layout[1], layout[2].itemsize):
+            if device != HOST and not is_aligned(address, layout.strides, layout.dtype.itemsize):
                 raise ValueError(f"{name}: expected Rows that are aligned to their dtypes, found misaligned ones")
 
 
 def check_scaled(param: Layout, selection: Selection, name: str) -> None:
-    """For a parameter whose state shares scales."""
-    kind, rank = ("masked rows", len(selection.layout[0])) if selection.masks else ("Rows", 1)
-    if (width := math.prod(param[0][rank:])) % PER_SCALE:
-        raise ValueError(
-            f"{name}: expected {kind} of a multiple of {PER_SCALE} elements with int8 state, found {width}"
-        )
+    """Check that sparse rows split no block of int8 state that shares a scale."""
+    kind, rank = ("masked rows", len(selection.layout.shape)) if selection.masks else ("Rows", 1)
+    width = math.prod(param.shape[rank:])
+    if width % PER_SCALE:
+        expected = f"{kind} of a multiple of {PER_SCALE} elements with int8 state"
+        raise ValueError(f"{name}: expected {expected}, found {width}")
 
 
 def distinct(grads: Descriptors, params: Sequence[Layout | None], coalesce: Coalesce, label: Label) -> Descriptors:
@@ -88,13 +90,13 @@ def distinct(grads: Descriptors, params: Sequence[Layout | None], coalesce: Coal
         param = params[at]
         assert param is not None
         if selection.indices.ndim != 1:
-            flat = owners[at].reshape(selection.indices.size, *param[0][1:])
+            flat = owners[at].reshape(selection.indices.size, *param.shape[1:])
             owners[at], layouts[at], addresses[at] = describe_one(flat, label(at))
             selection = Selection(*describe_one(selection.indices.reshape(-1), label(at)), selection.unique)
         if not selection.unique:
-            rows, given = param[0][0], selection.indices
+            rows, given = param.shape[0], selection.indices
             wide = given if given.dtype in (np.int32, np.int64) else given.astype(np.int64)
-            indices, values, extremes = coalesce(wide, owners[at], computed(param[2]))
+            indices, values, extremes = coalesce(wide, owners[at], computed(param.dtype))
             for index in extremes:
                 if not 0 <= index < rows:
                     raise IndexError(f"{label(at)}: expected indices from 0 to {rows - 1}, found {index}")
@@ -106,7 +108,7 @@ def distinct(grads: Descriptors, params: Sequence[Layout | None], coalesce: Coal
 
 
 def zero_originals(grads: Descriptors, written: Sequence[bool]) -> None:
-    """Under `zero_grad`, a step zeroes only the sums that `distinct` gave it."""
+    """Zero the caller's `Rows` under `zero_grad`, where the step has zeroed only the sums that `distinct` made."""
     for at, selection in grads.selections.items():
         if written[at] and not selection.unique:
             grads.owners[at].fill(0)
@@ -115,7 +117,7 @@ def zero_originals(grads: Descriptors, written: Sequence[bool]) -> None:
 def planned_layouts(
     grads: Descriptors, earlier: Sequence[Layout | RowsLayout | None] | None = None
 ) -> list[Layout | RowsLayout | None]:
-    """What a plan needs to know of gradients. Rows get room to spare, so that one plan serves many steps."""
+    """Return the gradients' layouts for a plan. `Rows` get room to spare, so that one plan serves many steps."""
     layouts: list[Layout | RowsLayout | None] = [*grads.layouts]
     for at, selection in grads.selections.items():
         values = grads.layouts[at]
@@ -123,11 +125,11 @@ def planned_layouts(
         if selection.masks:
             layouts[at] = RowsLayout(values, selection.layout)
             continue
-        rows, *row_shape = values[0]
+        rows, *row_shape = values.shape
         room = max(64, 1 << rows.bit_length())
         if earlier and isinstance(old := earlier[at], RowsLayout) and not old.mask:
-            had = old.values[0][0]
-            if rows <= had and (had <= 8 * room or math.prod(old.values[0]) <= _CHEAP_ROOM):
+            had = old.values.shape[0]
+            if rows <= had and (had <= 8 * room or math.prod(old.values.shape) <= _CHEAP_ROOM):
                 room = had
         layouts[at] = RowsLayout(Layout((room, *row_shape), values.strides, values.dtype, values.device))
     return layouts

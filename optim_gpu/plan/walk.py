@@ -1,4 +1,4 @@
-"""Works out one pass over the elements of arrays that have the same shape and any strides."""
+"""Works out how kernels loop over arrays of one shape: element by element, by rows, or as stacks of matrices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Walk(NamedTuple):
 
 
 def walk(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], order: list[int]) -> Walk:
-    """`items` has each array's stride from one real number to the next, and `order` the axes from the innermost."""
+    """Plan a loop. `items` has each array's stride between real numbers, and `order` the axes from the innermost."""
     size, axes = _merged_axes(layouts, lead, items, order)
     broadcast = any(layout and not item for layout, item in zip(layouts, items, strict=True))
     if size == 0 or (len(axes) == 1 and not broadcast):
@@ -29,23 +29,25 @@ def walk(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], o
 
 
 def walk_rows(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], rows: int) -> Walk:
-    """A pass over some rows of the arrays. The last axis is theirs, with the extent of `lead`."""
+    """Plan a loop over some rows of the arrays. The rows' axis comes last, with the extent of `lead`."""
 
     def one_row(layout: Layout) -> Layout:
         return Layout(layout.shape[1:], layout.strides[1:], layout.dtype, layout.device)
 
     row = one_row(lead)
     width, axes = _merged_axes([each and one_row(each) for each in layouts], row, items, inner_to_outer(row))
-    outermost = (lead[0][0], *(each[1][0] if each else 0 for each in layouts))
+    outermost = (lead.shape[0], *(each.strides[0] if each else 0 for each in layouts))
     return Walk(rows * width, (*(tuple(axis) for axis in axes if axis[0] > 1), outermost))
 
 
 def walk_masked(layouts: Sequence[Layout | None], lead: Layout, items: Sequence[int], mask: int, rank: int) -> Walk:
-    """The array in column `mask` varies along `rank` leading axes. Those come last, after at least one other."""
+    """Plan a loop in which array `mask` varies along `rank` leading axes. Those come last, after at least one other."""
     size, axes = _merged_axes(layouts, lead, items, sorted(inner_to_outer(lead), key=lambda axis: axis < rank))
     if axes[0][0] == 1 and len(axes) > 1 and not axes[1][1 + mask]:
         del axes[0]
-    return Walk(size, tuple(map(tuple, axes + [[1] + [0] * len(layouts)] * (len(axes) == 1))))
+    if len(axes) == 1:
+        axes.append([1] + [0] * len(layouts))
+    return Walk(size, tuple(map(tuple, axes)))
 
 
 def _merged_axes(
@@ -56,7 +58,7 @@ def _merged_axes(
     axes = [[2 if dtype.kind == "c" else 1, *items]]
     for axis in order:
         if shape[axis] > 1:
-            strides = [each[1][axis] if each else 0 for each in layouts]
+            strides = [each.strides[axis] if each else 0 for each in layouts]
             extent, *inner = axes[-1]
             if strides == [extent * stride for stride in inner]:
                 axes[-1][0] *= shape[axis]
@@ -72,7 +74,7 @@ class Stack(NamedTuple):
 
 
 def _axes(rule: Rule, ndim: int) -> tuple[range, range]:
-    """The axes that count rows, and columns. Any before them count matrices."""
+    """Return the axes that count rows, and those that count columns. Any before them count matrices."""
     first = min(1, ndim) if rule.row_axis == 0 else max(ndim - 1, 0)
     return range(max(first - 1, 0), first), range(first, ndim)
 
@@ -83,10 +85,10 @@ def stack_of(rule: Rule, shape: tuple[int, ...]) -> Stack:
 
 
 def averaged_axes(rule: Rule, per: str, ndim: int) -> range:
-    """The axes along which a row's or a column's state has only one number."""
+    """Return the axes over which row or column state is averaged."""
     return _axes(rule, ndim)[per == "row"]
 
 
 def factored_shape(rule: Rule, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of row or column state, which broadcasts to the parameter's."""
+    """Return the shape of row or column state, which broadcasts to the parameter's."""
     return tuple(1 if axis in averaged_axes(rule, per, len(shape)) else n for axis, n in enumerate(shape))

@@ -1,4 +1,4 @@
-"""A rule's declaration, and what the engine derives from it."""
+"""`Rule`: what an update rule declares, and what follows from it. Built-in rules and users' are declared alike."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ __all__ = [
     "check_rule",
 ]
 
-#: More follows from these than a number in a table: a check against the arrays, or a mode of the CPU.
+#: Changing these takes more than writing a number: a check against the arrays, or the CPU's mode for subnormals.
 _ENTANGLED = ("bounds", "eps")
 
 
@@ -171,7 +171,8 @@ class Rule:
         declared = {free("options", name): declared_option(name, x, self.shared.get(name)) for name, x in own.items()}
         self.all_options = self.shared | declared
         self.attribute_names = ("lr", *self.all_options, "grad_scale", "skip_nonfinite")
-        self.fixed = (*(name for name, each in self.shared.items() if each.fixed), "backend")  #: at construction
+        #: The options that can be set only in the constructor.
+        self.fixed = (*(name for name, each in self.shared.items() if each.fixed), "backend")
         starts = {state.start for state in states}
         #: The options that cannot change once a step has written some state, with that state's name.
         self.held_by = {name: each.shapes_state for name, each in self.all_options.items() if each.shapes_state}
@@ -180,20 +181,22 @@ class Rule:
         self.schedulable = {"lr", *numbers} - starts
         entangled = {*_ENTANGLED, *starts, *self.special}
         places = accumulate((len(each.encode(each.default)) for each in self.all_options.values()), initial=0)
-        #: The options whose numbers may be written over others, with their places among all options' numbers.
+        #: The options that can be changed by writing their numbers, each with its place among all options' numbers.
         self.columns = {name: at for name, at in zip(self.all_options, places, strict=False) if name not in entangled}
 
     def _take_states(self, declared: tuple[State, ...]) -> None:
         self.states = tuple(each for each in declared if each.per != "optimizer")  #: each parameter's
         self.global_states = declared[len(self.states) :]  #: the whole optimizer's
         self.all_states = (*self.states, AVERAGE)
-        self.factored = tuple(each for each in declared if each.is_factored)
+        self.factored = tuple(each for each in declared if each.is_factored)  #: the row and column states
         #: The states that start as the weights. They keep full precision, whatever `state_dtype` is.
         self.copies = frozenset(each.name for each in self.all_states if each.start == "param")
         self.compactable = [x.name for x in self.states if x.per == "element" and x.name not in self.copies]
         #: The states that add up squares, and are real under complex_mode="modulus". Without any, it is refused.
         self.squares: tuple[str, ...] = ()
-        self.calling_for_state = {state.needed_by for state in self.states}  #: the options that do so unless they are 0
+        self.calling_for_state = {
+            state.needed_by for state in self.states
+        }  #: options that need state unless they are 0
         self.takes_matrices = bool(self.factored or self.transform)
 
     def _take_sums(self, sums: Sums | None, states: tuple[State, ...]) -> None:
@@ -228,18 +231,18 @@ class Rule:
         return bool(flag and getattr(options, flag))
 
     def with_squares(self, *names: str) -> Rule:
-        """For a built-in rule whose formulas also take complex numbers."""
+        """Name the states that sum squares, which lets a built-in rule take complex_mode="modulus"."""
         self.squares = names
         return self
 
     def with_rate_as_start_of(self, state: str) -> Rule:
-        """For a built-in rule whose learning rate only gives this state its first value."""
+        """Declare that a built-in rule's learning rate only gives this state its first value."""
         self.held_by |= {"lr": state, "lr_mult": state}
         self.schedulable -= {"lr", "lr_mult"}
         return self
 
     def signed(self, *names: str) -> Rule:
-        """This rule, but its learning rate and these options may be negative."""
+        """Return a copy of this rule whose learning rate and named options may be negative."""
         rule = copy.copy(self)
         rule.check_lr = finite
         rule.all_options = {

@@ -1,4 +1,4 @@
-"""Refuses a declaration whose parts do not go together."""
+"""Checks that the parts of a rule's declaration go together."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def free(what: str, name: Any) -> str:
 
 
 def as_state(given: str | State) -> State:
-    """With `scalar` and `per` in agreement."""
+    """Make a `State` whose `scalar` and `per` agree."""
     state = given if isinstance(given, State) else State(given)
     one_of("element", "row", "column", "array", "optimizer")(f"per of {state.name}", state.per)
     if state.scalar and state.per not in ("element", "array"):
@@ -40,7 +40,7 @@ def as_state(given: str | State) -> State:
 
 
 def check_names(options: Collection[str], conventions: Mapping[str, Mapping[str, Any]], **naming: Any) -> None:
-    """Each of `naming` is an argument that has names of options."""
+    """Check the options' names, and that each argument in `naming` names only options."""
     spellings = {squeezed(name): name for name in _TAKEN}
     for name in options:
         if (other := spellings.setdefault(squeezed(name), name)) != name:
@@ -49,8 +49,8 @@ def check_names(options: Collection[str], conventions: Mapping[str, Mapping[str,
         SHARED["convention"].check("conventions", convention)
         naming[f"conventions[{convention!r}]"] = defaults.keys() - {"lr"}
     for argument, names in naming.items():
-        for name in {*names} - {*options}:
-            raise ValueError(f"{argument}: expected the name of an option, found {name!r}")
+        if unknown := {*names} - {*options}:
+            raise ValueError(f"{argument}: expected the name of an option, found {unknown.pop()!r}")
 
 
 def check_states(states: Sequence[State], options: Collection[str]) -> None:
@@ -108,11 +108,12 @@ def check_sums(sums: Sums | None, states: Sequence[State]) -> None:
 
 
 def check_transform(transform: Transform, options: Mapping[str, Option], clashing: Mapping[str, object]) -> None:
-    """`clashing` has what a rule with a transform cannot have, by name."""
+    """Check a transform, and that the rule has none of the features in `clashing`."""
     if not callable(transform.function):
         raise TypeError(f"transform: expected a function, found {type(transform.function).__name__}")
     words = options[transform.dtype].words if transform.dtype else REALS
     if not words or any(word not in REALS for word in words):
         raise ValueError(f"transform: expected the option {transform.dtype} to take words out of {[*REALS]}")
-    for name in (name for name, is_set in clashing.items() if is_set):
-        raise ValueError(f"transform: expected None beside {name}")
+    for name, is_set in clashing.items():
+        if is_set:
+            raise ValueError(f"transform: expected None beside {name}")

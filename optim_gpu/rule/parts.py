@@ -1,4 +1,4 @@
-"""The parts of a rule's declaration, and what its formula is told. docs/rules.md shows them in use."""
+"""The parts of a rule's declaration, and what its formula is given. docs/rules.md shows them in use."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Options: TypeAlias = SimpleNamespace
 
 
 class Tick(NamedTuple):
-    """Where one array stands in its run."""
+    """What a formula is told about one parameter at one step."""
 
     lr: float  #: lr_mult included
     step: float  #: counted from 1
@@ -55,7 +55,7 @@ class State(NamedTuple):
         return self.kept_for is None or bool(self.kept_for(tuple(shape)))
 
     def first_value(self, options: Options) -> float:
-        """A copy of the weights is made apart."""
+        """Return the number that the state is filled with. One that starts as the weights is copied later."""
         if self.start == "param":
             return 0.0
         return float(getattr(options, self.start) if isinstance(self.start, str) else self.start)
@@ -92,6 +92,8 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 
 
 class Source(NamedTuple):
+    """A rule's CUDA source and where it was written, so that a compiler's errors can point there."""
+
     text: str
     file: str
     line: int = 1
@@ -99,7 +101,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, cuda: str | os.PathLike[str] | None, name: str) -> Source:
-        """A file, or text that stands in one of the callers' files. For None the text is empty."""
+        """Read a file, or find where the text stands in a caller's file. For None the text is empty."""
         if cuda is None:
             return cls("", "")
         if isinstance(cuda, os.PathLike):

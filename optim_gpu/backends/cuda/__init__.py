@@ -19,6 +19,7 @@ from ...plan import Plan, Slot
 from ...plan.passes import APPLY, PREPARE
 from ...plan.settings import StepValues, Values
 from ..base import Backend, Bookkeeping, Call, Program, in_every_part
+from ..tables import ceil_div
 from . import kernels
 from .launches import Launches
 from .program import CudaProgram
@@ -51,10 +52,12 @@ class CudaBackend(Backend):
         ends: dict[tuple[np.dtype[Any], int], int] = {}
         places = []
         for number, ((shape, _, dtype, _), neighbour) in enumerate(zip_longest(layouts, beside)):
-            slab = dtype, number if (size := math.prod(shape) * dtype.itemsize) >= _OWN_ALLOCATION else -1
+            size = math.prod(shape) * dtype.itemsize
+            slab = dtype, (number if size >= _OWN_ALLOCATION else -1)
             # A run is one word of each operand, so all must reach a boundary at the same element.
             shift = (neighbour or 0) % 16 // dtype.itemsize * dtype.itemsize
-            places.append((slab, offset := -(-ends.get(slab, 0) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT + shift))
+            offset = ceil_div(ends.get(slab, 0), _STATE_ALIGNMENT) * _STATE_ALIGNMENT + shift
+            places.append((slab, offset))
             ends[slab] = offset + size
         slabs = {
             slab: cupy.full(end // slab[0].itemsize, in_every_part(value, slab[0]), slab[0])
@@ -89,17 +92,17 @@ class CudaBackend(Backend):
             there.set(here)
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-        """kernels/gpu/coalesce.cuh explains it."""
+        """Sort the indices and sum repeated rows, as kernels/gpu/coalesce.cuh explains."""
         order, rows = cupy.argsort(indices, kind="stable"), len(indices)
         distinct, sums = cupy.empty(rows + 2, np.int64), cupy.empty(values.shape, dtype)
         given, summed = cupy.ascontiguousarray(values).ravel().view(np.uint8), sums.ravel().view(real_type(dtype))
         width, radix = summed.size // rows, max(math.ceil(rows ** (1 / 3)), _LEAST_RADIX)
-        counts = {1: -(-rows // radix), 2: -(-rows // radix**2), 0: rows}
+        counts = {1: ceil_div(rows, radix), 2: ceil_div(rows, radix**2), 0: rows}
         arrays = order, indices.take(order), given, cupy.empty((counts[1] + counts[2]) * width), distinct, summed
         kernel = kernels.coalesce_kernel(real_type(values.dtype).name)
         for level, count in counts.items():
             if level == 0 or (count > 1 and width):
-                kernel(*arrays, width, radix, level, size=count * max(-(-width // 4), 1))
+                kernel(*arrays, width, radix, level, size=count * max(ceil_div(width, 4), 1))
         least, greatest = distinct[rows:].get().tolist()
         return distinct[:rows], sums, (least, greatest)
 
@@ -115,18 +118,19 @@ class CudaBackend(Backend):
     def _stateless(self, plan: Plan) -> Call:
         launches = cache(lambda: Launches(plan))
         through_tables = partial(self._call, plan, lambda *bound: CudaProgram(launches(), *bound))
-        for variant in plan.batches if plan.params == 1 and plan.passes == (PREPARE, APPLY) else ():
+        if plan.params == 1 and plan.batches and plan.passes == (PREPARE, APPLY):
+            (variant,) = plan.batches
             if variant.addressing == "dense" and variant.rule.prepares_on_host and not variant.operands.scalars:
                 return self._direct(plan, through_tables)
         return through_tables
 
     def _direct(self, plan: Plan, otherwise: Call) -> Call:
-        """One dense array with host scalars is prepared here: one launch and no upload."""
+        """Return a step of one dense array whose scalars the host computes: one launch and no upload."""
         ((variant, (slot,)),) = plan.batches.items()
         with self.active():
             kernel, place, scalars = kernels.direct_kernel(variant)
         size, block = int(Slot(*slot).size), kernels.BLOCK
-        threads = -(-size // kernels.CHUNK) * block
+        threads = ceil_div(size, kernels.CHUNK) * block
         present = itemgetter(*variant.present)
         device, current_device, current_stream = self.device, cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
@@ -144,14 +148,15 @@ class CudaBackend(Backend):
 
 
 def _pieces(array: Array, values: Array, mode: str) -> Iterator[tuple[Array, Array]]:
-    """Runs of a gapless array's memory, each with the matching host values. NumPy reorders them in a small buffer."""
+    """Yield runs of a gapless array's memory with the matching host values. NumPy reorders them in a small buffer."""
     flat, start = cupy.ndarray(array.size, array.dtype, array.data), 0
     ordered = values.transpose(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
     flags: Any = ["external_loop", "buffered", "grow_inner", "zerosize_ok"]
     modes: Any = [mode, "contig"]
     with np.nditer(ordered, flags, modes, order="C", buffersize=_PIECE) as pieces:
         for piece in pieces:
-            yield flat[start : (start := start + len(piece))], piece
+            yield flat[start : start + len(piece)], piece
+            start += len(piece)
 
 
 def _is_aligned(array: Array) -> bool:
@@ -159,7 +164,7 @@ def _is_aligned(array: Array) -> bool:
 
 
 def _octets(array: Array) -> Array:
-    """A view of its bytes along one more axis. CuPy makes none with negative strides, so those are turned meanwhile."""
+    """View an array's bytes along one more axis. CuPy makes no view with negative strides, so those are flipped."""
     flips = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
     forwards = array[flips]
     return cupy.ndarray((*array.shape, array.itemsize), np.uint8, forwards.data, (*forwards.strides, 1))[flips]

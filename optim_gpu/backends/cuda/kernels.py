@@ -44,7 +44,7 @@ _TASK_WORDS = 56
 
 
 def task_words(variant: Variant) -> int:
-    """Room for a Task. The prepare kernel asserts it."""
+    """Return the room for a Task, in 8-byte words. The prepare kernel asserts that it is enough."""
     rule = variant.rule
     extras = (4 + len(rule.global_states) + 1) // 2 * 2 if rule.sums or rule.takes_matrices else 0
     return _TASK_WORDS + len(variant.operands) // 2 * 2 + extras
@@ -52,7 +52,7 @@ def task_words(variant: Variant) -> int:
 
 @cache
 def measure_kernel(variant: Variant) -> Kernel:
-    """Launched with a block for each part. `owners` gives each part's slot."""
+    """Sums the gradients' squares, with a block for each part. `owners` gives each part's slot."""
     return _build(
         variant,
         "measure",
@@ -65,13 +65,13 @@ def measure_kernel(variant: Variant) -> Kernel:
 
 @cache
 def conclude_kernel(variant: Variant) -> Kernel:
-    """Launched with one thread, after the gradients' sums were combined."""
+    """Decides on clipping and skipping, with one thread, after the gradients' sums were combined."""
     return _build(variant, "conclude", "gpu/measure.cuh", _SHARED_TABLES, f"og::conclude({_HEADER}, {_GROUPS})")
 
 
 @cache
 def prepare_kernel(variant: Variant) -> Kernel:
-    """Launched with a thread for each slot."""
+    """Advances the counts and computes each array's scalars, with a thread for each slot."""
     return _build(
         variant,
         "prepare",
@@ -85,7 +85,7 @@ def prepare_kernel(variant: Variant) -> Kernel:
 
 @cache
 def sums_kernel(variant: Variant) -> Kernel:
-    """Launched with a block for each part, or for each chunk if the rule has margins."""
+    """Adds up the rule's own terms, with a block for each part, or for each chunk if it has factored state."""
     return _build(
         variant,
         "sums",
@@ -98,7 +98,7 @@ def sums_kernel(variant: Variant) -> Kernel:
 
 @cache
 def adapt_kernel(variant: Variant) -> Kernel:
-    """Launched with a thread for each of `count` slots, in whole blocks."""
+    """Gives the rule its sums, with a thread for each of `count` slots, in whole blocks."""
     return _build(
         variant,
         "adapt",
@@ -111,14 +111,14 @@ def adapt_kernel(variant: Variant) -> Kernel:
 
 @cache
 def factored_kernel(variant: Variant, function: str) -> Kernel:
-    """One of those in kernels/gpu/margins.cuh."""
+    """Runs one of the functions for factored state in kernels/gpu/margins.cuh."""
     call = f"og::{function}<V, {BLOCK}>({_TASK}, {_AXES}, {_NUMBER}); return"
     return _build(variant, function, "gpu/margins.cuh", "raw int64 tasks, raw int64 blocks, raw int64 axes", call)
 
 
 @cache
 def apply_kernel(variant: Variant) -> Kernel:
-    """Launched with a block for each chunk. `owners` gives each chunk's task."""
+    """Steps the elements, with a block for each chunk. `owners` gives each chunk's task."""
     task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
     more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
     tables, call = f"raw int64 tasks, raw int64 owners{more}", f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes})"
@@ -143,10 +143,8 @@ def direct_kernel(variant: Variant) -> Direct:
     shared, present = Step.read_by(variant), variant.present
     fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
     real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
-    place, numbers = (
-        struct.Struct(f"{1 + len(present)}q"),
-        f"Q{len(fields)}{real}" if variant.noisy else f"{len(fields)}{real}",
-    )
+    place = struct.Struct(f"{1 + len(present)}q")
+    numbers = f"Q{len(fields)}{real}" if variant.noisy else f"{len(fields)}{real}"
     packing = struct.Struct(f"{numbers}{-(place.size + struct.calcsize(numbers)) % 16}x")
     words = [f"word{i}" for i in range((place.size + packing.size) // 16)]
     body = f"""struct {{ og::int64 size; char* address[{len(present)}]; {"og::Noise noise;" * variant.noisy}
@@ -167,9 +165,8 @@ def direct_kernel(variant: Variant) -> Direct:
     def scalars(values: StepValues) -> bytes:
         settings, lr, scale, count = values
         options = settings.options
-        step = Step.prepare(
-            variant, options, Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale, dtype=variant.real)
-        )
+        tick = Tick(lr * options.lr_mult, count, count == 1, False, 1 / scale, dtype=variant.real)
+        step = Step.prepare(variant, options, tick)
         key = [noise_key(options.seed, 0, count)] if variant.noisy else []
         return packing.pack(*key, *read_shared(step), *step.rule)
 
@@ -179,7 +176,7 @@ def direct_kernel(variant: Variant) -> Direct:
 
 @cache
 def coalesce_kernel(grad: str) -> Kernel:
-    """For values of this real type. Launched for each level of carries, and then with level 0 for the sums."""
+    """Sums repeated rows of this real type. Launched for each level of carries, then with level 0 for the sums."""
     return _kernel(
         "og_coalesce",
         inlined("gpu/coalesce.cuh"),
@@ -195,13 +192,13 @@ def coalesce_kernel(grad: str) -> Kernel:
 
 @cache
 def write_kernel() -> Kernel:
-    """Launched with a thread for each of WRITTEN_WORDS. Only a RawKernel takes a struct."""
+    """Writes its argument into a table, with a thread for each word. Only a RawKernel takes a struct."""
     return cupy.RawKernel(_ascii(f"constexpr int kWords = {WRITTEN_WORDS};\n{inlined('gpu/write.cuh')}"), "og_write")
 
 
 @cache
 def _check_source(variant: Variant) -> None:
-    """CuPy compiles a kernel at its launch, when the step's earlier launches have written already."""
+    """Compile a user's rule now. CuPy would at the launch, when the step's earlier launches have written already."""
     try:
         _kernel("og_check_rule", assemble(variant, "step.cuh"), "int32 unused", "")(0, size=1)
     except cupy.cuda.compiler.CompileException as error:
@@ -212,24 +209,25 @@ def check_fields(variant: Variant, options: Options) -> None:
     """Raise if a user's struct reads a field that it has not set. It synchronizes."""
     body = "*(bool*)&sound[0] = og_check(*(const V::Options*)&options[0])"
     kernel = _kernel("og_check_fields", assemble(variant, "step.cuh"), "raw float64 options, raw bool sound", body)
-    kernel(cupy.asarray(np.frombuffer(numbers_of(variant.rule, options))), sound := cupy.empty(1, bool), size=1)
+    sound = cupy.empty(1, bool)
+    kernel(cupy.asarray(np.frombuffer(numbers_of(variant.rule, options))), sound, size=1)
     if not sound.item():
         raise unset_field_error(variant.rule)
 
 
 def _resident_threads(variant: Variant) -> int:
-    """The threads that a multiprocessor must have room for. 1024 leave each 64 registers, and 512 twice as many.
+    """Choose how many threads a multiprocessor must hold. 1024 leave each 64 registers, and 512 twice as many.
 
-    Each of these needs more registers, and a kernel that lacks them spills.
+    Each of the features below needs more registers, and a kernel that lacks them spills.
     """
     sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
     operands, long_runs = len(sizes) + variant.conditioned, max(sizes) == 2
     tiled = variant.addressing == "strided"
     needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
-    needs += [True, True] * bool(variant.factored)
     needs.append(variant.conditioned and bool(variant.copies))
     needs.append(tiled and variant.conditioned and variant.real == "float64")
-    return (1024, 768, 640, 512, 384, 256)[min(sum(needs) + 2 * variant.modulus, 5)]
+    level = sum(needs) + 2 * bool(variant.factored) + 2 * variant.modulus
+    return (1024, 768, 640, 512, 384, 256)[min(level, 5)]
 
 
 def _build(variant: Variant, role: str, driver: str, arguments: str, body: str) -> Kernel:
@@ -249,5 +247,5 @@ def _kernel(name: str, preamble: str, arguments: str, body: str, options: tuple[
 
 
 def _ascii(source: str) -> str:
-    """The same C++, with escapes. CuPy writes it in the encoding of the locale, which NVRTC up to 12.6.20 resets."""
+    """Escape what is not ASCII. CuPy writes source in the locale's encoding, which NVRTC up to 12.6.20 resets."""
     return re.sub(rb"[\x80-\xff]", lambda byte: b"\\%o" % ord(byte[0]), source.encode()).decode()

@@ -10,7 +10,7 @@ import numpy as np
 from ...arrays.descriptors import Array
 from ...plan import Plan, Variant, passes
 from ...plan.passes import GRADIENTS, OWN, Pass
-from ..tables import Cut, Patches, batch, for_gpu, sparse_params
+from ..tables import Cut, Patches, batch, ceil_div, for_gpu
 from . import kernels
 
 
@@ -25,7 +25,7 @@ class Launches:
     """The tables and launches that follow from a plan alone, on the host."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.sparse, self._patches = plan, sparse_params(plan), Patches(plan, _cut, kernels.BLOCK)
+        self.plan, self._patches = plan, Patches(plan, _cut_for_gpu, kernels.BLOCK)
         self.constants: dict[Hashable, Array] = {}
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
         # A sum's last block also finishes it, unless it is combined in between, or the rule's is over all arrays.
@@ -44,9 +44,8 @@ class Launches:
                 self.by_pass[each].append(launch)
 
     def _lay_out(self, variant: Variant, last: bool) -> Iterator[tuple[Pass, Launch]]:
-        slots, axis_rows, chunks, parts = batch(
-            self.plan.prepared[variant], variant, self.sparse, kernels.CHUNK, kernels.PART, self._patches
-        )
+        plan = self.plan.prepared[variant]
+        slots, axis_rows, chunks, parts = batch(plan, variant, kernels.CHUNK, kernels.PART, self._patches)
         count, listed, following = len(slots), self.plan.passes, variant.stage == "Following"
 
         def constant(name: str, words: Array) -> Hashable:
@@ -74,7 +73,7 @@ class Launches:
             tables = *shared, tasks, constant("summing", _numbered(blocks)), axes, room
             yield passes.SUM_OWN, Launch(kernels.sums_kernel(variant), tables, _threads(blocks))
             if self._finishes_apart:
-                kernel, threads = kernels.adapt_kernel(variant), -(-count // kernels.BLOCK) * kernels.BLOCK
+                kernel, threads = kernels.adapt_kernel(variant), ceil_div(count, kernels.BLOCK) * kernels.BLOCK
                 yield passes.FINISH_OWN, Launch(kernel, (*shared, tasks), threads, (count,))
 
         if variant.factored:
@@ -89,16 +88,15 @@ class Launches:
                     arguments = tasks, constant(table, _numbered(blocks)), axes
                     yield each, Launch(kernels.factored_kernel(variant, function), arguments, _threads(blocks))
         else:
-            applied = tasks, constant("chunk owners", _owners(chunks)), *[axes] * (variant.addressing != "dense")
-            yield (
-                passes.FOLLOW if following else passes.APPLY,
-                Launch(kernels.apply_kernel(variant), applied, _threads(chunks)),
-            )
+            owners = constant("chunk owners", _owners(chunks))
+            applied = (tasks, owners) if variant.addressing == "dense" else (tasks, owners, axes)
+            each = passes.FOLLOW if following else passes.APPLY
+            yield each, Launch(kernels.apply_kernel(variant), applied, _threads(chunks))
             if passes.SUBTRACT in listed:
                 yield passes.SUBTRACT, Launch(kernels.apply_kernel(variant.subtracting), applied, _threads(chunks))
 
 
-def _cut(variant: Variant, rows: int, columns: int) -> Cut:
+def _cut_for_gpu(variant: Variant, rows: int, columns: int) -> Cut:
     return for_gpu(kernels.BLOCK, variant, rows, columns)
 
 
@@ -107,7 +105,7 @@ def _threads(blocks: Array) -> int:
 
 
 def _owners(blocks: Array) -> Array:
-    """Each block's slot, given how many each slot has."""
+    """Return each block's slot, given how many blocks each slot has."""
     return np.repeat(np.arange(len(blocks)), blocks)
 
 

@@ -66,12 +66,10 @@ class CudaProgram:
             staged["by key"] = values.by_key_stamp
         if staged.get("groups") is not values.rows_stamp:
             tables.write("groups", values.rows)
-            staged["groups"], self._numbers = (
-                values.rows_stamp,
-                (values.grad_scale, values.step, *values.arrays.values()),
-            )
+            staged["groups"] = values.rows_stamp
+            self._numbers = values.grad_scale, values.step, *values.arrays.values()
         if grads.selections and staged.get("selections") is not grads.selections:
-            tables.write("selections", selection_rows(grads, self._launches.sparse))
+            tables.write("selections", selection_rows(grads, self._launches.plan.sparse))
             staged["selections"] = grads.selections
         if staged.get("grads") is not grads.addresses and staged.get("grads") != grads.addresses:
             tables.write("addresses", packed(grads.addresses))
@@ -87,7 +85,7 @@ class CudaProgram:
         lengths: dict[Hashable, int] = {
             "by key": len(values.by_key or b"") // 8,
             "groups": len(values.rows) // 8,
-            "selections": 4 * len(launches.sparse),
+            "selections": 4 * len(launches.plan.sparse),
             "addresses": params + len(self._targets.addresses),
             "header": HEADER.size // 8,
         }
@@ -124,7 +122,7 @@ _in_use_lock = threading.Lock()
 
 
 class Tables:
-    """int64 tables in one allocation that never moves, so that one upload carries every change."""
+    """int64 tables in one device allocation that never moves. One upload carries every change, without a wait."""
 
     def __init__(self, lengths: Mapping[Hashable, int]) -> None:
         self._places: dict[Hashable, slice] = {}
@@ -160,7 +158,7 @@ class Tables:
             self._low, self._high = len(self._host), 0
 
     def record(self) -> None:
-        """In place of `upload`, during a capture. Each replay then writes the staged words again."""
+        """Record the upload during a graph capture. Each replay then writes the staged words again."""
         for start in range(self._low, self._high, WRITTEN_WORDS):
             changed, words = self._host[start : self._high][:WRITTEN_WORDS], np.zeros(1, _WORDS)
             words["word"][0, : len(changed)] = changed
@@ -168,7 +166,7 @@ class Tables:
         self._low, self._high = len(self._host), 0
 
     def used_on(self, stream: Any, beside: object) -> None:
-        """A pool orders the reuse of freed memory only on the stream that allocated it, so other streams hold on."""
+        """Keep the memory until another stream is done with it. A pool orders reuse only on the allocating stream."""
         if stream.ptr != self._home and not (stream.ptr and stream.is_capturing()):
             _keep_until_done(stream, (self._device, beside))
 

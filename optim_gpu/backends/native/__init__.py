@@ -1,4 +1,4 @@
-"""Runs plans on a CPU with the CUDA source's own arithmetic, compiled as host C++."""
+"""The native backend: runs plans on a CPU with the CUDA source's own arithmetic, compiled as host C++."""
 
 from __future__ import annotations
 
@@ -60,9 +60,8 @@ class NativeBackend(NumpyBackend):
                 raise
             if not _warned:
                 _warned = True
-                message = (
-                    f"Steps run on NumPy, which is slower (backend='numpy' says so without this warning), as {error}"
-                )
+                advice = "backend='numpy' says so without this warning"
+                message = f"Steps run on NumPy, which is slower ({advice}), as {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
             self.name = NumpyBackend.name
             return None
@@ -85,7 +84,7 @@ def runtime() -> _Runtime:
 
 
 def _library(variant: Variant) -> ctypes.CDLL:
-    """Dense arrays are strided ones without axes, so one library has both."""
+    """Build a variant's loops. Dense arrays are strided ones without axes, so one library has both."""
     if variant.addressing == "dense":
         return _library(variant.but(variant.operands, "strided"))
     source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::loops<V>();\n'
@@ -96,7 +95,7 @@ def _library(variant: Variant) -> ctypes.CDLL:
 
 @cache
 def _loops(variant: Variant) -> int:
-    """The address of a variant's Loops."""
+    """Return the address of a variant's Loops."""
     return ctypes.addressof(ctypes.c_char.in_dll(_library(variant), "og_loops"))
 
 
@@ -112,11 +111,8 @@ class NativeProgram:
     def __init__(self, plan: Plan, bookkeeping: Bookkeeping, targets: Descriptors) -> None:
         self._step, self._scratch_bytes, part, cut = runtime()
         self._plan, self._bookkeeping = plan, bookkeeping
-        self._sparse, patches, sums = tables.sparse_params(plan), Patches(plan, cut), plan.rule.sums
-        batches = {
-            variant: tables.batch(own, variant, self._sparse, part, part, patches)
-            for variant, own in plan.prepared.items()
-        }
+        self._sparse, patches, sums = plan.sparse, Patches(plan, cut), plan.rule.sums
+        batches = {variant: tables.batch(own, variant, part, part, patches) for variant, own in plan.prepared.items()}
         words = [passes.SUM_GRADIENTS in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
         words += patches.work_bytes, len(batches)
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
@@ -179,6 +175,7 @@ class _Definition(ctypes.Structure):
 
 
 def builtin(runtime: ctypes.CDLL, name: str) -> Callable[..., Any]:
+    """Wrap one of the runtime's entry points as a Python function: see kernels/host/python.cuh."""
     code = ctypes.cast(getattr(runtime, f"og_{name}"), ctypes.c_void_p)
     definition = _Definition(name.encode(), code, _FASTCALL)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # The function points to it, also while Python exits.

@@ -1,4 +1,7 @@
-"""Turns C++ source into a loaded library, with the system's compiler."""
+"""Turns C++ source into a loaded library with the system's compiler, and caches libraries on disk.
+
+Loading a library runs it, so the cache uses only folders that nobody else can change.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ _INSTRUCTION_SETS = {
 
 
 def library(source: str) -> ctypes.CDLL:
-    """Raises BuildError with the cause. A failure is remembered too, so the compiler is not tried at every step."""
+    """Compile and load source, or raise BuildError. A failure is cached too, so that no later step tries again."""
     found = _library(source, os.environ.get("CXX", ""))
     if isinstance(found, str):
         raise BuildError(f"the native backend cannot be built: {found}")
@@ -44,16 +47,12 @@ def library(source: str) -> ctypes.CDLL:
 def _library(source: str, cxx: str) -> ctypes.CDLL | str:
     try:
         command = [*compiler(cxx), *flags(), "-shared"]
-        command += ["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")  # for Python's own functions
+        if sys.platform == "darwin":
+            command += ["-undefined", "dynamic_lookup"]  # for Python's own functions
         # Files stand for the compiler's version, which it would take a run to ask.
         tools = [os.stat(path) for word in command if not word.startswith("-") and (path := shutil.which(word))]
-        identity = (
-            source,
-            command,
-            [(each.st_size, each.st_mtime) for each in tools],
-            platform.machine(),
-            platform.libc_ver(),
-        )
+        versions = [(each.st_size, each.st_mtime) for each in tools]
+        identity = source, command, versions, platform.machine(), platform.libc_ver()
         return fetch(hashlib.sha256(repr(identity).encode()).hexdigest()[:32], partial(_compile, command, source))
     except (BuildError, OSError, ValueError) as error:
         return str(error)
@@ -72,7 +71,7 @@ def compiler(cxx: str) -> list[str]:
 
 
 def flags() -> list[str]:
-    """The compiler's flags. Unlike -march=native they name the CPU's features, so machines can share a cache."""
+    """Return the compiler's flags. Unlike -march=native they name the CPU's features, so machines can share a cache."""
     chosen, features = _FLAGS.split(), getattr(sys.modules.get("numpy._core._multiarray_umath"), "__cpu_features__", {})
     for needed, more in _INSTRUCTION_SETS.items():
         if not all(map(features.get, needed)):
@@ -112,7 +111,7 @@ def fetch(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
         for folder in _folders(cleanup):
             try:
                 folder = _private(folder)
-                return _cached(folder, key) or _landed(folder, key, build())
+                return _cached(folder, key) or _stored(folder, key, build())
             except OSError as error:  # such as a read-only or full disk, or one mounted noexec
                 problems.append(str(error))
     raise OSError(f"no folder can hold a library: {'; '.join(problems)}")
@@ -120,14 +119,15 @@ def fetch(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
 
 def _folders(cleanup: ExitStack) -> Iterator[Path]:
     cache = os.environ.get("XDG_CACHE_HOME", "")
-    if os.path.isabs(cache := cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")):
+    cache = cache if os.path.isabs(cache) else os.path.expanduser("~/.cache")
+    if os.path.isabs(cache):
         yield Path(cache, "optim_gpu")
     yield Path(tempfile.gettempdir(), f"optim_gpu-{os.geteuid()}")
     yield Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
 
 
 def _private(folder: Path) -> Path:
-    """The folder without links, made if it is missing. Raises if another user could replace it or its files."""
+    """Resolve a folder's links, and make it if it is missing. Raise if another user could replace it or its files."""
     folder = Path(os.path.realpath(folder))
     for each in (*reversed(folder.parents), folder):  # From the top, so that nothing is made in another's home.
         if not each.is_dir():
@@ -148,7 +148,7 @@ def _others_can_write(found: os.stat_result, guarded: bool = False) -> bool:
 
 
 def _is_own_group(gid: int) -> bool:
-    """Many systems give each user a group of the same name, and a umask that lets it write."""
+    """Whether this is the user's private group. Many systems give each user one, and a umask that lets it write."""
     import grp
     import pwd
 
@@ -160,7 +160,7 @@ def _is_own_group(gid: int) -> bool:
 
 
 def _name(key: str, library: bytes) -> str:
-    """A library's file name, with a digest of its contents: loading a truncated library can kill the process."""
+    """Name a library's file, with a digest of its contents: loading a truncated library can kill the process."""
     return f"{key}-{hashlib.sha256(library).hexdigest()[:16]}.so"
 
 
@@ -172,9 +172,10 @@ def _cached(folder: Path, key: str) -> ctypes.CDLL | None:
     return None
 
 
-def _landed(folder: Path, key: str, library: bytes) -> ctypes.CDLL:
-    """Processes that start at once each build their own, and a rename lands it whole."""
+def _stored(folder: Path, key: str, library: bytes) -> ctypes.CDLL:
+    """Write a library into the cache and load it. The rename is atomic, since other processes may build it too."""
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as workshop:
-        (draft := Path(workshop, "library.so")).write_bytes(library)
+        draft = Path(workshop, "library.so")
+        draft.write_bytes(library)
         draft.chmod(0o700)
         return ctypes.CDLL(str(draft.replace(folder / _name(key, library))))

@@ -1,4 +1,4 @@
-"""The NumPy backend: host memory, and a program that runs a plan's passes."""
+"""The NumPy backend: host memory, a program that runs a plan's passes, and the sums of repeated sparse rows."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ _SUMS_PER_INDEX = 16  #: A table with up to so many sums for each index costs le
 
 
 def coalesce(indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-    """As `Backend.coalesce`. Indices that repeat come back sorted, and others in their own order."""
+    """Sum the rows that share an index, in float64 and in order. The result is sorted only if some index repeats."""
     low, high = int(indices.min()), int(indices.max())
     if low >= 0 and 0 < (high + 1) * values[0].size <= _SUMS_PER_INDEX * len(indices):
         indices, values = _in_table(indices, values, high + 1)
@@ -73,7 +73,7 @@ def coalesce(indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array
 
 
 def _in_table(indices: Array, values: Array, height: int) -> tuple[Array, Array]:
-    """With a row of sums for every index below `height`."""
+    """Sum into a table that has a row for every index below `height`."""
     reached = np.zeros(height, bool)
     reached[indices] = True
     (distinct,) = reached.nonzero()
@@ -106,7 +106,7 @@ def _parts(count: int, values: Array) -> list[slice]:
 
 
 def _add_at(sums: Array, places: Array, values: Array) -> None:
-    """np.add.at is quick only in one dimension and one dtype."""
+    """Do what `np.add.at` does, in one dimension and one dtype, where it is quick."""
     if (width := sums[0].size) != 1:
         places = places[:, None].astype(np.intp) * width + np.arange(width)
     np.add.at(sums.reshape(-1), places.ravel(), values.astype(sums.dtype).ravel())

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...arrays.descriptors import HOST, PER_SCALE, Array, Layout, Selection, real_size
+from ...arrays.descriptors import PER_SCALE, Array, Selection
 from ...formats import PLAIN, noise
 from ...plan import Variant
 from ...plan.operands import GRAD, PARAM, UPDATE
@@ -22,7 +22,7 @@ Chunks: TypeAlias = Iterable[list[Any]]
 
 
 def sliced(operands: list[Array], real: np.dtype[Any], length: int, zero_grad: bool) -> Chunks:
-    """Dense arrays of one precision."""
+    """Cut dense arrays of one precision into views."""
     flat = [None if array is None else array.ravel("K") for array in operands]
     if operands[GRAD].dtype != real:
         flat = [None if array is None else array.view(real) for array in flat]
@@ -40,7 +40,7 @@ def buffered(
     unwritten: Collection[int] = (),
     whole: bool = False,
 ) -> Chunks:
-    """Any arrays. NumPy gathers, converts and scatters what needs it.
+    """Cut any arrays into chunks. NumPy gathers, converts and scatters what needs it.
 
     The arrays at `unwritten` are only read. With `whole`, complex numbers stay so, and are not cut into their parts.
     """
@@ -63,7 +63,7 @@ def buffered(
 
 
 def converted(variant: Variant, operands: list[Array], length: int, key: int | None, rows: Array = None) -> Chunks:
-    """Arrays in other formats than the plain one, in C order. Nothing is written back without the noise's `key`.
+    """Decode chunks in C order, and encode them again after use. Nothing is written back without the noise's `key`.
 
     If they are some rows of larger ones, `rows` has their indices.
     """
@@ -105,13 +105,12 @@ def selected(
     length: int,
     split: Callable[[list[Array], Array], Chunks],
 ) -> Chunks:
-    """The rows that a sparse gradient has, or a mask shows. `split` cuts copies of some, and is told which they are."""
+    """Yield chunks of the rows that a gradient selects. `split` cuts copies of some rows, given their indices."""
     grad, *targets = operands
     leading = operands[PARAM].shape[: selection.indices.ndim]
     for k in {*variant.operands.rows(extent="scale")} & {*variant.present}:
-        targets[k - PARAM] = operands[k].reshape(
-            *leading, math.prod(operands[PARAM].shape[len(leading) :]) // PER_SCALE
-        )
+        scales_in_row = math.prod(operands[PARAM].shape[len(leading) :]) // PER_SCALE
+        targets[k - PARAM] = operands[k].reshape(*leading, scales_in_row)
     for rows, there, taken in valid_rows(selection, grad, leading, length):
         parts = [None if array is None else array[there] for array in targets]
         yield from split([grad[taken], *parts], rows)
@@ -127,31 +126,32 @@ def selected(
 def valid_rows(
     selection: Selection, values: Array, leading: tuple[int, ...], length: int
 ) -> Iterator[tuple[Array, Any, Any]]:
-    """About a chunk's worth at a time: the rows' numbers, their index into the weights, and that into the values."""
+    """Yield about a chunk's worth of rows at a time: their numbers, their index in the weights, and in the values."""
     indices = np.flatnonzero(selection.indices) if selection.masks else selection.indices
-    count = max(1, length // max(real_size(Layout(values.shape[len(leading) :], (), values.dtype, HOST)), 1))
+    width = math.prod(values.shape[len(leading) :]) * (2 if values.dtype.kind == "c" else 1)
+    count = max(1, length // max(width, 1))
     for start in range(0, len(indices), count):
         rows = indices[start : start + count].astype(np.int64, copy=False)
         if selection.masks:
-            yield rows, (there := np.unravel_index(rows, leading) if leading else None), there
+            there = np.unravel_index(rows, leading) if leading else None
+            yield rows, there, there
         elif (places := np.flatnonzero((rows >= 0) & (rows < leading[0]))).size:
             yield rows[places], rows[places], start + places
 
 
 def _as_reals(array: Array) -> Array:
-    """With one more axis, along which a real array is broadcast."""
+    """View complex numbers as pairs along a new axis. A real array is broadcast along it."""
     return array[..., None].view(array.real.dtype)
 
 
 class Splitter:
-    """The cheapest way to cut a variant's operands into chunks."""
+    """Cuts a variant's operands into chunks in the cheapest way. `largest` is the size of the largest parameter."""
 
     def __init__(self, variant: Variant, largest: int) -> None:
         self._variant, self._real = variant, np.dtype(variant.real)
         self.length = min(CHUNK_BYTES // self._real.itemsize, max(PER_SCALE, largest))
-        self.scratch = np.empty(
-            (3, self.length), np.result_type(self._real, np.complex64) if variant.modulus else self._real
-        )
+        dtype = np.result_type(self._real, np.complex64) if variant.modulus else self._real
+        self.scratch = np.empty((3, self.length), dtype)
         self._converts = any(each.format != PLAIN for each in variant.operands)
         alike = variant.addressing == "dense" and {variant.operands[k].dtype for k in variant.walked} == {variant.real}
         table = variant.operands
@@ -160,7 +160,7 @@ class Splitter:
         self._plain: Callable[..., Chunks] = sliced if alike and not (variant.modulus or variant.factored) else general
 
     def __call__(self, key: int | None, operands: list[Array], rows: Array = None) -> Chunks:
-        """Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""
+        """Yield chunks. Without the noise's `key`, no gradient is zeroed, and only plain chunks are written back."""
         length = min(self.length, _COPIED) if self._converts or key is None else self.length
         if self._converts:
             return converted(self._variant, operands, length, key, rows)

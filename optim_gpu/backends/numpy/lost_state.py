@@ -38,7 +38,7 @@ def check_formula(variant: Variant, made: Any) -> None:
 
 
 def _check_with_a_trial(method: Callable[..., Any], are_states: list[bool]) -> None:
-    """In ``m = helper(m, grad)``, the helper may write to the array. It raises then, if that is read-only."""
+    """Refuse lost state, unless a helper writes it, as in ``m = helper(m, grad)``. A read-only `m` then raises."""
     for place, name in _lost(method, are_states).items():
         arguments = [np.ones(1) for _ in are_states]
         arguments[place].flags.writeable = False
@@ -60,7 +60,7 @@ def _refuse(lost: dict[int, str]) -> None:
 
 
 def _lost(method: Any, are_states: list[bool]) -> dict[int, str]:
-    """By their place among its arguments: the states whose name it assigns to before it has written them."""
+    """Find the states whose name a method assigns to before it has written them, by their place among its arguments."""
     function = method
     while isinstance(function, partial):
         function = function.func
@@ -77,7 +77,7 @@ def _lost(method: Any, are_states: list[bool]) -> dict[int, str]:
 
 
 def _statements(function: Any) -> Iterator[tuple[set[str], set[str], bool]]:
-    """For each: the local names that it reads, those that it assigns, and whether it may write into the first."""
+    """Yield for each statement the local names that it reads and assigns, and whether it may write into the first."""
     loaded, writes = set[str](), False
     for each in dis.get_instructions(function):
         # From Python 3.13 on, one instruction may load or store two names.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,18 +23,15 @@ from .chunks import CHUNK_BYTES, Splitter, buffered, selected, sliced, valid_row
 from .lost_state import check_formula
 from .step import Norm, Squares, Step, advance_factored, broadcast_factored, conclude, read_weights, squares_of
 
-#: Each slot, after its operands without the scalars.
-Stepped: TypeAlias = Sequence[tuple[list[Array], Slot]]
+#: For each variant: its parameters' operands, without the scalars, and their slots.
+Batches: TypeAlias = dict[Variant, list[tuple[list[Array], Slot]]]
 
 
 class Passes:
+    """One step in progress. `RUNNERS` says which method runs each pass."""
+
     def __init__(
-        self,
-        plan: Plan,
-        targets: Descriptors,
-        bookkeeping: Bookkeeping,
-        grads: Descriptors,
-        values: Values,
+        self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping, grads: Descriptors, values: Values
     ) -> None:
         self._plan, self._targets, self._bookkeeping = plan, targets.owners, bookkeeping
         self._grads, self._values, self._scale = grads, values, _read(values.grad_scale)
@@ -46,7 +43,7 @@ class Passes:
         self._steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
         self._following_steps: dict[int, Step] = {}
 
-    def _stepped(self, plan: Plan) -> dict[Variant, list[tuple[list[Array], Slot]]]:
+    def _stepped(self, plan: Plan) -> Batches:
         return {
             variant: [
                 (self._operands(variant, slot), slot)
@@ -61,11 +58,10 @@ class Passes:
         table, weights = variant.operands, operands[PARAM]
         operands = [*operands, *[None] * len(table)][: len(table)]
         operands = [x if variant.has(k) and k not in table.scalars else None for k, x in enumerate(operands)]
-        for k in [k for k in table.rows("option") if variant.has(k)]:
-            values = (
-                operands[k] if table[k].name == "lr_mult" else _inward(operands[k], weights.real.dtype, table[k].name)
-            )
-            operands[k] = np.broadcast_to(values, weights.shape)
+        for k in filter(variant.has, table.rows("option")):
+            if table[k].name != "lr_mult":
+                operands[k] = _inward(operands[k], weights.real.dtype, table[k].name)
+            operands[k] = np.broadcast_to(operands[k], weights.shape)
         return operands
 
     def sum_gradients(self) -> None:
@@ -76,7 +72,7 @@ class Passes:
         squares[-1] = squares.sum(0)
 
     def _squares(self, variant: Variant, operands: list[Array], slot: Slot) -> Squares:
-        """Of the gradient as the step reads it, in the parameter's precision."""
+        """Sum the squares of a gradient as the step reads it, in the parameter's precision."""
         grad, real, squares = operands[GRAD], np.dtype(variant.real), np.zeros(3)
         if grad.size:
             length, parts = CHUNK_BYTES // 8, iter([grad])
@@ -94,7 +90,7 @@ class Passes:
         self._skipped = conclude(Norm.of(self.sums[GRADIENTS][-1, 0]), self._scale, self._bookkeeping)
 
     def _factor(self, options: Options, param: int) -> float:
-        """What unscales and clips a gradient."""
+        """Return the factor that unscales and clips a gradient."""
         if not options.clip_norm or GRADIENTS not in self.sums:
             return 1 / self._scale
         norm = Norm.of(self.sums[GRADIENTS][param if options.clip_scope == "array" else -1, 0])
@@ -107,10 +103,8 @@ class Passes:
         for variant, arrays in (self._following | self._batches).items():
             if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
                 continue
-            in_use, shareable = (
-                used_bits(variant),
-                not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices),
-            )
+            in_use = used_bits(variant)
+            shareable = not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices)
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
             following = variant.stage == "Following"  # It leaves the count to the array's other variant.
             steps = self._following_steps if following else self._steps
@@ -131,10 +125,10 @@ class Passes:
                 if not used & MOVED:
                     _take_copies(variant, operands)
                 factor = self._factor(options, slot.param)
-                if (key := (slot.group, lr_mult, step, used, factor)) not in known or not shareable:
-                    tick = Tick(
-                        lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor, dtype=variant.real
-                    )
+                key = slot.group, lr_mult, step, used, factor
+                if key not in known or not shareable:
+                    first, first_average = not used & RULE_STATE_USED, not used & AVERAGE_USED
+                    tick = Tick(lr, step, first, first_average, factor, dtype=variant.real)
                     known[key] = self._prepared(variant, options, tick, slot.param)
                 made = known[key]
                 if low > made.low or high < made.high:
@@ -152,7 +146,7 @@ class Passes:
         scalars = [self._targets[(k - PARAM) * self._plan.params + param] for k in variant.operands.scalars]
         values = [np.array(scalar.item()) for scalar in scalars]
         if variant.rule.takes_matrices:
-            shape = self._plan.weights(param)[0]
+            shape = self._plan.weights(param).shape
             _, rows, columns = stack_of(variant.rule, shape)
             tick = tick._replace(ndim=len(shape), size=math.prod(shape), rows=rows, columns=columns)
         step = Step.prepare(variant, options, tick, *values, *self._globals)
@@ -165,7 +159,7 @@ class Passes:
         return step
 
     def _count_places(self, param: int) -> list[Array]:
-        """Where the caller keeps this count, and then any copy of it."""
+        """Return views of the caller's own count for a parameter, and of any copy of it."""
         row = [] if self._bookkeeping.count_places is None else self._bookkeeping.count_places[param].tolist()
         return [host_view(address, (), (), NUMBER_TYPES[kind - 1]) for kind, address in row if kind]
 
@@ -177,11 +171,25 @@ class Passes:
                 operands[:] = broadcast_factored(variant, operands)
 
     def sum_own(self) -> None:
-        for variant, arrays in self._batches.items():
-            own_sums(variant, arrays, self._steps, self.sums[OWN])
+        """Add up the rule's terms. Unless a trial advances the state, it works on copies."""
+        for variant, split, given, param in _to_step(self._batches, self._steps):
+            step, advances = self._steps[param], _trial_advances(variant)
+            norms, unread = variant.sums and variant.sums.norms, (UPDATE, variant.operands.average)
+            for chunks in split(None, [None if k in unread else each for k, each in enumerate(given)]):
+                if not advances:
+                    chunks[PARAM:] = [None if chunk is None else chunk.copy() for chunk in chunks[PARAM:]]
+                scratch = [*split.scratch[:, : len(chunks[GRAD])]]
+                if variant.rule.trial:
+                    terms: Sequence[Array] = chunks[PARAM], step.take(variant, chunks, scratch)
+                else:
+                    terms = step.terms(variant, chunks, scratch)
+                self.sums[OWN][param] += [
+                    squares_of(each, 1, Bookkeeping()) if norms else (0, each.sum(dtype=np.float64), 0)
+                    for each in terms
+                ]
 
     def finish_own(self) -> None:
-        """As Task::adapt in kernels/tables.cuh."""
+        """Give the rule its sums, as Task::adapt in kernels/tables.cuh does."""
         declared, table, shared = self._plan.rule.sums, self.sums[OWN], self._bookkeeping.global_state
         assert declared
         total = table.sum(0)
@@ -195,20 +203,37 @@ class Passes:
                 shared[...] = advanced
 
     def apply(self) -> None:
-        for variant, arrays in self._batches.items():
-            apply(variant, arrays, self._steps, self._grads)
+        self._apply(self._batches)
+
+    def subtract(self) -> None:
+        self._apply({variant.subtracting: arrays for variant, arrays in self._batches.items()})
+
+    def _apply(self, batches: Batches) -> None:
+        """Step each parameter. One that is skipped may only have its gradient zeroed."""
+        for variant, arrays in batches.items():
+            for operands, slot in arrays:
+                if variant.zero_grad and slot.param not in self._steps:
+                    operands[GRAD].fill(0)
+        for variant, split, operands, param in _to_step(batches, self._steps):
+            step, advanced = self._steps[param], _trial_advances(variant)
+            if rows := self._grads.selections.get(param):
+                parts = selected(variant, rows, operands, split.length, partial(split, step.key))
+            else:
+                parts = split(step.key, operands)
+            for chunks in parts:
+                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
 
     def transform(self) -> None:
         if self._bookkeeping.transform and self._steps:
             self._bookkeeping.transform(self._values)
 
-    def subtract(self) -> None:
-        for variant, arrays in self._batches.items():
-            apply(variant.subtracting, arrays, self._steps, self._grads)
-
     def follow(self) -> None:
-        for variant, arrays in self._following.items():
-            follow(variant, arrays, self._following_steps)
+        """Advance the averages of arrays that were stepped only in some rows."""
+        for variant, split, operands, param in _to_step(self._following, self._following_steps):
+            step = self._following_steps[param]
+            with_shape = [operands[PARAM], *operands[PARAM:]]  # Chunks take their shape from the gradient's place.
+            for chunks in split(step.key, with_shape):
+                step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])
 
 
 RUNNERS = {
@@ -225,15 +250,24 @@ RUNNERS = {
 }
 
 
+def _to_step(batches: Batches, steps: Mapping[int, Step]) -> Iterator[tuple[Variant, Splitter, list[Array], int]]:
+    """Yield the variant, splitter, operands and position of each parameter that is neither skipped nor empty."""
+    for variant, arrays in batches.items():
+        split = Splitter(variant, max((slot.size for _, slot in arrays), default=0))
+        for operands, slot in arrays:
+            if slot.param in steps and slot.size:
+                yield variant, split, operands, slot.param
+
+
 def _take_copies(variant: Variant, operands: list[Array]) -> None:
-    """State that starts as the weights does so anew, until a step can move those."""
+    """Copy the weights into the states that start as them. Each step does so until one can move the weights."""
     compensated = variant.operands[PARAM].format.companion
     for k in variant.copies:
         operands[k][...] = read_weights(variant, operands, ...) if compensated else operands[PARAM]
 
 
 def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:
-    """As in kernels/bounds.cuh."""
+    """Round an array of bounds inwards to a dtype, as kernels/bounds.cuh does."""
     if bounds.dtype == dtype:
         return bounds
     near, (is_outside, inner) = bounds.astype(dtype), (np.less, np.inf) if side == "low" else (np.greater, -np.inf)
@@ -245,26 +279,7 @@ def _read(number: float | Array) -> float:
     return float(number.item() if isinstance(number, np.ndarray) else number)
 
 
-def own_sums(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], sums: Array) -> None:
-    """Add up the rule's terms. Unless a trial advances the state, it works on copies."""
-    split, advances = Splitter(variant, max((slot.size for _, slot in arrays), default=0)), _trial_advances(variant)
-    norms, unread = variant.sums and variant.sums.norms, (UPDATE, variant.operands.average)
-    for given, slot in arrays:
-        if slot.param in steps and slot.size:
-            for chunks in split(None, [None if k in unread else each for k, each in enumerate(given)]):
-                if not advances:
-                    chunks[PARAM:] = [None if chunk is None else chunk.copy() for chunk in chunks[PARAM:]]
-                step, scratch = steps[slot.param], [*split.scratch[:, : len(chunks[GRAD])]]
-                if variant.rule.trial:
-                    terms: Sequence[Array] = chunks[PARAM], step.take(variant, chunks, scratch)
-                else:
-                    terms = step.terms(variant, chunks, scratch)
-                sums[slot.param] += [
-                    squares_of(each, 1, Bookkeeping()) if norms else (0, each.sum(dtype=np.float64), 0)
-                    for each in terms
-                ]
-
-
+@cache
 def _trial_advances(variant: Variant) -> bool:
     """Whether the trial keeps the state that it works out, which saves the apply pass most of its arithmetic.
 
@@ -276,31 +291,3 @@ def _trial_advances(variant: Variant) -> bool:
         return False
     unrounded = all(table[k].dtype == variant.real for k in (PARAM, *table.states))
     return unrounded and all(each.format == PLAIN for each in table)
-
-
-def apply(variant: Variant, arrays: Stepped, steps: Mapping[int, Step], grads: Descriptors) -> None:
-    """Step each slot's operands. One without a step may only have its gradient zeroed."""
-    split, advanced = Splitter(variant, max((slot.size for _, slot in arrays), default=0)), _trial_advances(variant)
-    for operands, slot in arrays:
-        if slot.param not in steps:
-            if variant.zero_grad:
-                operands[GRAD].fill(0)
-        elif slot.size:
-            step = steps[slot.param]
-            if rows := grads.selections.get(slot.param):
-                parts = selected(variant, rows, operands, split.length, partial(split, step.key))
-            else:
-                parts = split(step.key, operands)
-            for chunks in parts:
-                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
-
-
-def follow(variant: Variant, arrays: Stepped, steps: Mapping[int, Step]) -> None:
-    """Advance the averages of arrays that were stepped only in some rows."""
-    split = Splitter(variant, max((slot.size for _, slot in arrays), default=0))
-    for operands, slot in arrays:
-        if slot.param in steps and slot.size:
-            step = steps[slot.param]
-            with_shape = [operands[PARAM], *operands[PARAM:]]  # Chunks take their shape from the gradient's place.
-            for chunks in split(step.key, with_shape):
-                step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])

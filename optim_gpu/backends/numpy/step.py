@@ -1,4 +1,4 @@
-"""One step on a chunk of elements: the NumPy counterpart of kernels/step.cuh."""
+"""A step's arithmetic in NumPy: the counterpart of step.cuh, margins.cuh, norm.cuh and verdict.cuh in kernels/."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .chunks import valid_rows
 
 
 class _Plain(NamedTuple):
-    """Gives a formula that returns its step the methods of one that prepares on the host."""
+    """Wraps a formula that returns its step, so that it has the methods of one that prepares on the host."""
 
     step: Any
     inputs: int  #: the gradient, and maybe the weights, which it must not write
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 
     @classmethod
     def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Chunk) -> Step:
-        """The rule advances `scalars`, which are 0-d float64 arrays, in place."""
+        """Compute an array's scalars. The rule advances its own `scalars`, which are 0-d float64 arrays, in place."""
         declared, sign = variant.rule, -1 if options.maximize else 1
         if declared.prepares_on_host:
             rule = formula = declared.formula.prepare(options, tick, *scalars)
@@ -71,28 +71,27 @@ class Step(NamedTuple):
         extreme = tick.factor < 1e-30 or tick.factor > 1e30
         second_factor = math.sqrt(tick.factor) if extreme else 1
         factor = sign * (second_factor if extreme else tick.factor)
-        (low, high), limit = (
-            inward(options.bounds, variant.operands[PARAM].dtype or variant.real),
-            options.clip_value or math.inf,
-        )
+        low, high = inward(options.bounds, variant.operands[PARAM].dtype or variant.real)
+        limit = options.clip_value or math.inf
         ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
         return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
 
     @property
     def formula(self) -> Any:
-        """What has the rule's other methods."""
+        """The object that has the rule's other methods, such as `terms`."""
         return self.rule.step if isinstance(self.rule, _Plain) else self.rule
 
     @classmethod
     def read_by(cls, variant: Variant) -> list[str]:
-        """The numbers that a kernel needs, where the host prepares for it."""
+        """List the fields that a kernel needs when the host prepares for it."""
         conditioning = ["factor", "second_factor", "clip_value", "low", "high"]
         unread = ["rule", "key", *(["sign"] if variant.conditioned else conditioning)]
-        unread += ["ema_take"] * (not variant.has(variant.operands.average))
+        if not variant.has(variant.operands.average):
+            unread.append("ema_take")
         return [name for name in cls._fields if name not in unread]
 
     def gradient(self, grad: Chunk, param: Chunk, conditioned: Chunk, spare: Chunk) -> Chunk:
-        """After the shared options. It is the given one, or else `conditioned`."""
+        """Scale, clip and add L2 decay to a gradient. The result is in `conditioned`, unless nothing had to be done."""
         for factor in (self.factor, self.second_factor):
             if factor != 1:
                 grad = np.multiply(grad, factor, out=conditioned)
@@ -103,16 +102,15 @@ class Step(NamedTuple):
         return grad
 
     def terms(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Sequence[Chunk]:
-        """What each element adds to the rule's sums."""
+        """Return what each element adds to the rule's sums."""
         sums, table = variant.sums, variant.operands
         assert sums
         read = [chunks[k] for k in (PARAM, *table.states) if table[k].name in sums.reads]
         grad = self.gradient(chunks[GRAD], chunks[PARAM], scratch[0], scratch[-1])
         terms: Sequence[Chunk] = self.formula.terms(grad, *read, *chunks[len(table) :])
         if not isinstance(terms, tuple | list) or len(terms) != sums.number:
-            raise TypeError(
-                f"terms: expected it to return a tuple of {sums.number} arrays, found {type(terms).__name__}"
-            )
+            found = type(terms).__name__
+            raise TypeError(f"terms: expected it to return a tuple of {sums.number} arrays, found {found}")
         return terms
 
     def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
@@ -146,8 +144,9 @@ class Step(NamedTuple):
         return update
 
     def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk], advanced: bool) -> None:
-        """`advanced` says that a trial has kept what `take` wrote."""
-        update, spare = (self.take_again if advanced else self.take)(variant, chunks, scratch), scratch[-1]
+        """Step one chunk. `advanced` says that a trial has already written the state."""
+        take = self.take_again if advanced else self.take
+        update, spare = take(variant, chunks, scratch), scratch[-1]
         if variant.stage != "BeforeTransform":
             self._move_weights(variant, chunks, update, spare)
         if chunks[UPDATE] is not None and variant.operands[UPDATE].written:
@@ -186,18 +185,18 @@ class Step(NamedTuple):
 
 
 def _states(variant: Variant, chunks: list[Any]) -> list[Any]:
-    """The state chunks that the rule's step takes."""
+    """Return the state chunks that the rule's step takes."""
     return [chunks[k] for k in variant.operands.states if variant.operands[k].read]
 
 
 def _option(variant: Variant, chunks: list[Any], name: str, otherwise: Any) -> Any:
-    """The chunk of an option that is an array."""
+    """Return the chunk of an option that is an array, or else `otherwise`."""
     k = variant.operands.row("option", name) if variant.operands[-1].role in ("option", "mask") else -1
     return otherwise if k < 0 or chunks[k] is None else chunks[k]
 
 
 def _clamp(x: Chunk, low: Any, high: Any, out: Chunk) -> Chunk:
-    """Of a complex number, it is the modulus that is clamped."""
+    """Clamp real numbers, or the modulus of complex ones."""
     if x.dtype.kind != "c":
         return np.clip(x, low, high, out=out)
     modulus = np.abs(x)
@@ -207,7 +206,7 @@ def _clamp(x: Chunk, low: Any, high: Any, out: Chunk) -> Chunk:
 
 
 def advance_factored(variant: Variant, step: Step, operands: list[Array], selection: Selection | None) -> None:
-    """Give the rule the means of one parameter's terms. Those take the memory of its gradient once more."""
+    """Update a parameter's row and column state from the means of its terms. It copies the gradient once."""
     rule, table, grad = variant.rule, variant.operands, operands[GRAD]
     if selection:
         pieces = valid_rows(selection, grad, operands[PARAM].shape[:1], grad.size)
@@ -231,7 +230,7 @@ def advance_factored(variant: Variant, step: Step, operands: list[Array], select
 
 
 def read_weights(variant: Variant, operands: list[Array], there: Array) -> Array:
-    """A copy, as a step reads them."""
+    """Return a copy of some weights as a step reads them, with their remainders."""
     weights, format, second = operands[PARAM][there], variant.operands[PARAM].format, variant.operands[PARAM].companion
     if format.companion and second:
         return decoded(format, weights, operands[second][there])
@@ -239,7 +238,7 @@ def read_weights(variant: Variant, operands: list[Array], there: Array) -> Array
 
 
 def broadcast_factored(variant: Variant, operands: list[Array]) -> list[Array]:
-    """The operands with margins that have the weights' shape, followed by the row state's mean if the rule asks."""
+    """Broadcast factored state to the weights' shape, and append the row state's mean if the rule asks for it."""
     shape, found = operands[PARAM].shape, list(operands)
     for k, state in zip(variant.factored, variant.rule.factored, strict=True):
         found[k] = None if operands[k] is None else np.broadcast_to(operands[k], shape)
@@ -285,7 +284,7 @@ class Norm(NamedTuple):
         return cls(np.sqrt(tiny), _DOWN)
 
     def clip_factor(self, limit: float, scale: float) -> float:
-        """What a gradient of this norm is multiplied by, to unscale it and then hold it to `limit`."""
+        """Return the factor that unscales a gradient of this norm, and clips it to `limit`."""
         ratio = limit * (scale / self.unit) / (self.root + 1e-6 * (scale / self.unit))
         return float((1 if ratio > 1 else ratio) / scale)
 
