@@ -21,8 +21,7 @@ from ...plan.settings import StepValues, Values
 from ..base import Backend, Bookkeeping, Call, Program, in_every_part
 from ..tables import ceil_div
 from . import kernels
-from .launches import Launches
-from .program import CudaProgram
+from .program import CudaProgram, Launches
 
 _STATE_ALIGNMENT = 256
 _OWN_ALLOCATION = 1 << 20  #: bytes
