@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 EXAMPLE = code_of("README.md").replace("import cupy as xp", "import numpy as xp")
 USE = f"""{EXAMPLE}
 import sys
-from optim_gpu.source import KERNELS
+from optim_gpu.rule import KERNELS
 print(round(float(w[0]), 4), KERNELS, {{"cupy", "torch"}} & set(sys.modules), sep="\\n")
 """
 
