@@ -212,7 +212,7 @@ class Passes:
         """Step each parameter. One that is skipped may only have its gradient zeroed."""
         for variant, arrays in batches.items():
             for operands, slot in arrays:
-                if variant.zero_grad and slot.param not in self._steps:
+                if slot.param not in self._steps and variant.zero_grad:
                     operands[GRAD].fill(0)
         for variant, split, operands, param in _to_step(batches, self._steps):
             step, advanced = self._steps[param], _trial_advances(variant)
