@@ -18,7 +18,7 @@ from .frontend.members import Members
 from .frontend.state import ParamState, averaged_weights
 from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, refused
 from .optimizer import ArrayOptimizer, Optimizer
-from .options.naming import key_hint
+from .options.checks import key_hint
 from .options.table import Key, Schedule
 from .rules import SGD
 from .saving.restore import Restoring

@@ -14,8 +14,7 @@ from .frontend.keys import Grads, Keys, Params, as_given, check_keyed, keyed_arr
 from .frontend.scheduling import is_scheduled
 from .interface import COMBINED_OPTIONS
 from .optimizer import CLASSES, Optimizer
-from .options.checks import items_of
-from .options.naming import key_hint, squeezed
+from .options.checks import items_of, key_hint, squeezed
 from .options.table import OUTSIDE_GROUPS, Key
 from .plan.settings import settle
 from .rule import Rule

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 from .arrays.descriptors import is_array
 from .engine.per_parameter import PerParameter
-from .options.naming import hint
+from .options.checks import hint
 
 
 class HasOptions:

@@ -6,11 +6,11 @@ from ..arrays.descriptors import HOST, device_name
 from ..options.table import SHARED
 from ..rule import Rule
 from .base import Backend
-from .numpy.backend import NumpyBackend
+from .numpy import NumpyBackend
 
 
 def choose(name: object, device: int, rule: Rule) -> Backend:
-    """The backend for arrays on a device. Arrays are never copied to suit a name."""
+    """Return the backend for arrays on a device. Arrays are never copied to suit a name."""
     SHARED["backend"].check("backend", name)
     if name is not None and (name == "cuda") != (device != HOST):
         expected = "'numpy' or 'native'" if device == HOST else "'cuda'"
@@ -24,15 +24,15 @@ def choose(name: object, device: int, rule: Rule) -> Backend:
         if rule.formula is None:
             raise ValueError(f"backend: expected 'native', since {rule.name} has no NumPy formula; found 'numpy'")
         return NumpyBackend(device)
-    from .native.backend import NativeBackend
+    from .native import NativeBackend
 
     return NativeBackend(required=name == "native" or rule.formula is None)
 
 
 def for_copies(device: int) -> Backend:
-    """A backend that only allocates and copies, and so compiles nothing."""
+    """Return a backend for allocating and copying only, which compiles nothing."""
     if device == HOST:
         return NumpyBackend(HOST)
-    from .cuda.backend import CudaBackend
+    from .cuda import CudaBackend
 
     return CudaBackend(device)

@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, copy_beside, is_array
-from ..arrays.layouts import c_order, is_aligned
+from ..arrays.descriptors import HOST, Array, c_order, copy_beside, is_aligned, is_array
 from ..backends.base import STEPS
 from ..engine.parameters import Group
 from ..engine.per_parameter import LABELS

@@ -10,17 +10,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, Label, Layout
-from ..arrays.dtypes import computed, named, real_type
-from ..arrays.layouts import c_order, spread
-from ..formats.plain import PLAIN
-from ..formats.table import WEIGHT_FORMATS, state_format, stored_as
+from ..arrays.descriptors import Array, Descriptors, Label, Layout, c_order, computed, named, real_type, spread
+from ..formats import PLAIN, WEIGHT_FORMATS, state_format, stored_as
 from ..options.table import Switches
+from ..plan import lead_of
 from ..plan.checks import check_param, check_state_dtype
-from ..plan.matrices import margin_shape
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of
-from ..plan.planner import lead_of
 from ..plan.settings import Settings
+from ..plan.walk import factored_shape
 from ..rule import Rule
 
 #: One array, or a list with one for each parameter.
@@ -78,7 +75,7 @@ def without(operands: Sequence[Arrays], unused: tuple[int, ...]) -> list[Arrays]
 
 def flatten(operands: Sequence[Arrays], arguments: Arguments) -> list[Array]:
     grads, names = operands[GRAD], arguments.names
-    by_shape = [each.name for each in arguments.rule.margins if each.kept_for]
+    by_shape = [each.name for each in arguments.rule.factored if each.kept_for]
     flat: list[Array] = []
     for name, arrays in zip(names, operands, strict=True):
         if arrays is None:
@@ -128,13 +125,13 @@ def check_formats(arguments: Arguments, arrays: Sequence[Layout | None], label: 
             raise TypeError(f"{label(places[k])}: expected dtype {expected}, found {dtype}")
 
 
-def check_margins(rule: Rule, arrays: Sequence[Layout | None], label: Label, places: range) -> None:
+def check_factored(rule: Rule, arrays: Sequence[Layout | None], label: Label, places: range) -> None:
     """Check one parameter's row and column state, and that the rule takes the parameter."""
     if not (weights := arrays[PARAM]):
         return
     check_param(rule, weights[0], weights[2].kind == "c", label(places[PARAM]))
-    for k, state in zip(operands_of(rule).margins, rule.margins, strict=True):
-        layout, name, shape = arrays[k], label(places[k]), margin_shape(rule, state.per, weights[0])
+    for k, state in zip(operands_of(rule).factored, rule.factored, strict=True):
+        layout, name, shape = arrays[k], label(places[k]), factored_shape(rule, state.per, weights[0])
         if bool(layout) != state.is_kept(weights[0]):
             expected, found = ("None", "an array") if layout else (f"an array of shape {shape}", "None")
             raise TypeError(f"{name}: expected {expected} for weights of shape {weights[0]}, found {found}")
@@ -144,7 +141,7 @@ def check_margins(rule: Rule, arrays: Sequence[Layout | None], label: Label, pla
             raise ValueError(f"{name}: expected a C-contiguous array, found one with strides {layout[1]}")
 
 
-def check_margins_aligned(rule: Rule, arrays: Descriptors, count: int, label: Label) -> None:
-    for at in (k * count + n for k in operands_of(rule).margins for n in range(count)):
+def check_factored_aligned(rule: Rule, arrays: Descriptors, count: int, label: Label) -> None:
+    for at in (k * count + n for k in operands_of(rule).factored for n in range(count)):
         if (layout := arrays.layouts[at]) and arrays.addresses[at] % layout[2].itemsize:
             raise ValueError(f"{label(at)}: expected an array that is aligned to its dtype, found a misaligned one")

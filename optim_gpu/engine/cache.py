@@ -6,13 +6,13 @@ from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ..arrays.changes import Tracker, differing, tracker_for
 from ..arrays.descriptors import ABSENT, Descriptors, Layout
+from ..arrays.tracking import Tracker, differing, tracker_for
 from ..backends.base import Backend, Bookkeeping, Program
 from ..options.table import Switches
+from ..plan import Plan, RowsLayout, make_plan
+from ..plan.checks import Occupied, Spans, spans_of
 from ..plan.operands import operands_of
-from ..plan.overlap import Occupied, Spans, spans_of
-from ..plan.planner import Plan, RowsLayout, make_plan
 from .parameters import Parameters
 from .state import StateStore
 from .targets import Targets

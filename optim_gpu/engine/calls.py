@@ -8,28 +8,34 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 from .. import backends
-from ..arrays.changes import differing
-from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array
-from ..arrays.dtypes import real_type
+from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array, real_type
+from ..arrays.tracking import differing
 from ..backends.base import Backend, Bookkeeping, Call
 from ..options.checks import Rate, check_rate, check_scale, check_step
 from ..options.table import DEFAULT
-from ..plan import sparse
-from ..plan.checks import check_array, check_bounds, check_match, check_rates_by_element, check_scalar
+from ..plan import lead_of, make_plan, sparse
+from ..plan.checks import (
+    Interval,
+    apartness,
+    check_array,
+    check_bounds,
+    check_disjoint,
+    check_match,
+    check_rates_by_element,
+    check_scalar,
+    reaches,
+)
 from ..plan.operands import GRAD, PARAM, UPDATE, operands_of, with_options
-from ..plan.overlap import Interval, apartness, check_disjoint, reaches
-from ..plan.planner import lead_of, make_plan
-from ..plan.settings import LATER_STEP, Settings, StepValues, settle
-from ..plan.values import Values
+from ..plan.settings import LATER_STEP, Settings, StepValues, Values, settle
 from ..rule import Rule
 from ..signals import Uninterrupted
 from .arguments import (
     Arguments,
     Arrays,
     arguments_of,
+    check_factored,
+    check_factored_aligned,
     check_formats,
-    check_margins,
-    check_margins_aligned,
     check_weightless,
     flatten,
     without,
@@ -129,7 +135,7 @@ def check_and_step(
         spans = [span for span in spans if arrays.layouts[span[2]]]
     unshared = spans if operands[UPDATE] is None or zero_grad else _without_overwritten_grads(spans, arrays, count)
     check_disjoint(arrays, unshared, written, label)
-    check_margins_aligned(settings.rule, arrays, count, label)
+    check_factored_aligned(settings.rule, arrays, count, label)
     by_element = _spread_arrays(spread, settings, arrays, count, written, label)
     if is_first(step):
         start_state(settings, arrays, count, chosen)
@@ -137,7 +143,7 @@ def check_and_step(
         _plan_and_step(arguments, chosen, arrays, values, written, by_element)
         return None
     call(arrays.owners, arrays.addresses, values)
-    if arguments.listed or settings.rule.margins:  # A shortcut would not check their alignment.
+    if arguments.listed or settings.rule.factored:  # A shortcut would not check their alignment.
         return None
     are_apart = apartness(unshared if operands[GRAD] is operands[UPDATE] else spans, chosen.device)
     return Repeatable(call, are_apart, chosen.device, noisy)
@@ -216,14 +222,14 @@ def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int)
     for at, layout in enumerate(layouts):
         if layout and at // count in table.scalars:
             check_scalar(layout, label, at)
-        elif layout and layouts[at % count] and at not in rows and at // count not in table.margins:
+        elif layout and layouts[at % count] and at not in rows and at // count not in table.factored:
             lead = lead_of(table.elementwise(layouts[at % count :: count]))
             if arguments.switches.modulus and table[at // count].name in arguments.rule.squares:
                 lead = lead._replace(dtype=real_type(lead.dtype))
             check_match(layout, lead, label, at)
     for at in range(count):
         if layouts[at]:
-            check_margins(arguments.rule, layouts[at::count], label, range(at, len(layouts), count))
+            check_factored(arguments.rule, layouts[at::count], label, range(at, len(layouts), count))
             check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
     backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
     grads = [layouts[count + at] if at in rows else each for at, each in enumerate(layouts[:count])]

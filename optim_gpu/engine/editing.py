@@ -13,18 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, Layout, copy_beside, describe_one, is_array
-from ..arrays.dtypes import PER_SCALE
+from ..arrays.descriptors import HOST, PER_SCALE, Array, Layout, copy_beside, describe_one, is_array
 from ..backends.base import in_every_part
 from ..errors import RowError
-from ..formats.convert import decoded
-from ..formats.table import stored_as
+from ..formats import decoded, stored_as
 from ..plan.checks import check_match, check_param
-from ..plan.matrices import averaged_axes
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule import REMAINDER
-from ..rule.declaration import Rule
+from ..plan.walk import averaged_axes
+from ..rule import REMAINDER, Rule
 from ..rule.parts import AVERAGE, Options
 from ..signals import Uninterrupted
 from .entry import Entry, first_values, kept_layouts, reformatted

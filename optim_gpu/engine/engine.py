@@ -12,12 +12,10 @@ from ..arrays.descriptors import HOST, Array, Descriptors, Layout, packed
 from ..backends.base import Program
 from ..errors import CaptureError
 from ..options.checks import check_rate, check_scale
-from ..plan import sparse
-from ..plan.checks import check_spread
+from ..plan import RowsLayout, make_plan, sparse
+from ..plan.checks import Occupied, check_spread
 from ..plan.operands import with_options
-from ..plan.overlap import Occupied
 from ..plan.passes import SumKind
-from ..plan.planner import RowsLayout, make_plan
 from ..signals import Uninterrupted
 from .cache import PlanCache, Programs, absent, dense_spans
 from .entry import Entry

@@ -9,19 +9,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Layout, describe, describe_one
-from ..arrays.dtypes import DType, computed, is_float, named, real_type
-from ..arrays.layouts import c_order, packed_like
+from ..arrays.descriptors import (
+    Array,
+    DType,
+    Layout,
+    c_order,
+    computed,
+    describe,
+    describe_one,
+    is_float,
+    named,
+    packed_like,
+    real_type,
+)
 from ..backends.base import Backend, in_every_part
 from ..errors import shown
-from ..formats.compensated import Compensated
-from ..formats.convert import companion_length, decoded, encoded
-from ..formats.plain import PLAIN
-from ..formats.table import stored_as
+from ..formats import PLAIN, Compensated, companion_length, decoded, encoded, stored_as
 from ..options.table import Switches
-from ..plan.matrices import margin_shape
 from ..plan.operands import KEPT, format_of, formats_of, operands_of
 from ..plan.settings import Settings
+from ..plan.walk import factored_shape
 from ..rule import SCALES, Rule
 from ..rule.parts import AVERAGE
 
@@ -166,9 +173,9 @@ def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layo
     formats, found = formats_of(operands, switches, dtype), {}
     for k, row in enumerate(operands):
         format = formats.get(k, PLAIN)
-        if k in operands.margins:
+        if k in operands.factored:
             if rule.states[k - KEPT].is_kept(shape):
-                found[row.name] = c_order(margin_shape(rule, row.extent, shape), computed(dtype), device)
+                found[row.name] = c_order(factored_shape(rule, row.extent, shape), computed(dtype), device)
         elif row.role in ("state", "average"):
             stored = named(format.dtype) if format.dtype else computed(dtype)
             if switches.modulus and row.name in rule.squares:

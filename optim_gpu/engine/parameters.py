@@ -9,13 +9,11 @@ from typing import Any
 
 from ..arrays.descriptors import HOST, Array, Descriptors, describe
 from ..errors import shown
-from ..options.checks import Rate
-from ..options.naming import key_hint
+from ..options.checks import Rate, key_hint
 from ..options.table import Key, Switches
 from ..plan.checks import check_array, check_bounds, check_param, check_rates_by_element, check_state_dtype
-from ..plan.settings import Settings, derive
-from ..plan.values import Values, with_rate
-from ..rule.declaration import Rule
+from ..plan.settings import Settings, Values, derive, with_rate
+from ..rule import Rule
 from ..rule.parts import Options
 from .per_parameter import ByKey, PerParameter
 

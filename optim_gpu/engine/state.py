@@ -15,7 +15,7 @@ from ..errors import errors_naming
 from ..options.checks import finite
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
-from ..rule.declaration import Rule
+from ..rule import Rule
 from ..rule.parts import AVERAGE, REMAINDER, SCALES, Options, State
 from .entry import Entry, Memory, first_values, kept_layouts, needed_names
 from .parameters import Group, Parameters

@@ -10,7 +10,7 @@ from ..arrays.descriptors import HOST, Array, is_array
 from ..engine.parameters import Group, Parameters
 from ..engine.per_parameter import PerParameter, for_keys, varying
 from ..errors import errors_naming
-from ..formats.table import state_format
+from ..formats import state_format
 from ..options.checks import check_rate
 from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key
 from ..plan.settings import Settings, settle

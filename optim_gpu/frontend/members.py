@@ -10,7 +10,7 @@ from ..arrays.descriptors import Array, Descriptors, describe
 from ..engine.stages import Step
 from ..errors import shown
 from ..options.table import Key
-from ..plan.overlap import OverlapIndex, check_disjoint, reaches, spans_of
+from ..plan.checks import OverlapIndex, check_disjoint, reaches, spans_of
 from .controller import Controller
 from .keys import Keys
 

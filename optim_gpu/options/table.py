@@ -4,30 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
-from ..arrays.dtypes import REALS
+from ..arrays.descriptors import REALS
 from ..errors import shown
-from ..formats.table import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
-from .checks import (
-    below_one,
-    check_pair_of_bounds,
-    check_seed,
-    flag,
-    fraction,
-    inward,
-    limit,
-    non_negative,
-    number_like,
-    one_of,
-    or_none,
-    several,
-)
-from .naming import hint, squeezed
+from ..formats import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
+from . import checks
 
 #: An option's value as a function of the number of earlier steps.
 Schedule: TypeAlias = Callable[[int], float]
@@ -55,9 +41,9 @@ class Option(NamedTuple):
     check: Callable[[str, Any], Any]
     #: A checked value as the numbers that kernels read, always equally many.
     encode: Callable[[Any], tuple[float, ...]] = lambda value: value if isinstance(value, tuple) else (value or 0,)
-    #: Each group has its own; or all show the optimizer's; or it is the optimizer's, and not among `param_groups`.
+    #: Each group has its own value, or all groups show the optimizer's, or it is outside `param_groups`.
     scope: Literal["group", "optimizer", "outside"] = "group"
-    fixed: bool = False  #: at construction
+    fixed: bool = False  #: whether it can be set only in the constructor
     #: The `Switches` that are on while it is set. Without any, and unless it is itself one, it is only a value.
     turns_on: tuple[str, ...] = ()
     shapes_state: str | None = None  #: the state that, made under one value, means something else under another
@@ -67,7 +53,7 @@ class Option(NamedTuple):
 
 
 class Switches(NamedTuple):
-    """What options ask of the kernels. A change here calls for another plan, and that of any other value does not."""
+    """The options that choose kernels. Changing one needs a new plan, and changing any other does not."""
 
     states: tuple[bool, ...] = ()  #: whether each of the rule's states is needed, and then the average
     zero_grad: bool = False
@@ -88,32 +74,31 @@ class Switches(NamedTuple):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Switches:
-        """From the checked values of shared options."""
-        on = [
-            switch for name, x in values.items() if x is not None and x is not False for switch in SHARED[name].turns_on
-        ]
+        """Make the switches from the checked values of shared options."""
+        given = [name for name, value in values.items() if value is not None and value is not False]
+        on = [switch for name in given for switch in SHARED[name].turns_on]
         own: dict[str, Any] = {name: values[name] for name in cls._fields if name in values}
         own.update(dict.fromkeys(on, True))
         return cls(**own)
 
     def joined(self, other: Switches) -> Switches:
-        """With all that is on in the other."""
+        """Return these switches, with those that are on in `other` turned on too."""
         on: dict[str, Any] = {name: True for name, value in zip(self._fields, other, strict=True) if value is True}
         return self._replace(**on) if on else self
 
 
 def _word(default: str | None, *words: str, **more: Any) -> Option:
-    """An option that takes one of some words, or None if that is its default."""
-    check = one_of(*words, *[None] * (default is None))
+    """Make an option that takes one of some words, or None if that is its default."""
+    check = checks.one_of(*words, None) if default is None else checks.one_of(*words)
     return Option(default, check, lambda _: (), words=words)._replace(**more)
 
 
 def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
-    """A NumPy dtype stands for its name."""
+    """Make a check for one of some words, which also takes a NumPy dtype for its name."""
 
     def check(name: str, value: Any) -> Any:
         is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-        return one_of(*words)(name, np.dtype(value).name if is_dtype else value)
+        return checks.one_of(*words)(name, np.dtype(value).name if is_dtype else value)
 
     return check
 
@@ -121,7 +106,7 @@ def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
 def _convention(name: str, value: Any) -> str | None:
     if value is not None and (not isinstance(value, str) or value not in CONVENTIONS):
         raise (ValueError if isinstance(value, str) else TypeError)(
-            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {shown(value)}{hint(value, CONVENTIONS)}"
+            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {shown(value)}{checks.hint(value, CONVENTIONS)}"
         )
     return value
 
@@ -136,7 +121,10 @@ SHARED = {
         doc='A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.',
     ),
     "clip_norm": Option(
-        None, or_none(limit), turns_on=("conditioned", "measured"), doc="The limit for the gradients' norm."
+        None,
+        checks.or_none(checks.limit),
+        turns_on=("conditioned", "measured"),
+        doc="The limit for the gradients' norm.",
     ),
     "clip_scope": _word(
         "global",
@@ -147,26 +135,28 @@ SHARED = {
     ),
     "clip_value": Option(
         None,
-        or_none(limit),
+        checks.or_none(checks.limit),
         lambda value: (value or math.inf,),
         turns_on=("conditioned",),
         doc="Clamp each element of the gradients to ±clip_value.",
     ),
     "bounds": Option(
         None,
-        check_pair_of_bounds,
-        lambda bounds: sum((inward(bounds, real) for real in REALS), ()),
+        checks.check_pair_of_bounds,
+        lambda bounds: sum((checks.inward(bounds, real) for real in REALS), ()),
         turns_on=("conditioned",),
         doc="Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.",
     ),
-    "ema_decay": Option(None, or_none(fraction), doc='Keep an EMA of the weights, as the state ``"ema"``.'),
-    "lr_mult": Option(
-        1.0, non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
+    "ema_decay": Option(
+        None, checks.or_none(checks.fraction), doc='Keep an EMA of the weights, as the state ``"ema"``.'
     ),
-    "weight_decay": Option(0.0, non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
-    "decoupled_weight_decay": Option(False, flag, doc="Subtract lr·λ·p from the weight instead."),
-    "maximize": Option(False, flag, doc="Negate the gradients."),
-    "zero_grad": Option(False, flag, doc="Zero the gradients in the same pass."),
+    "lr_mult": Option(
+        1.0, checks.non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
+    ),
+    "weight_decay": Option(0.0, checks.non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
+    "decoupled_weight_decay": Option(False, checks.flag, doc="Subtract lr·λ·p from the weight instead."),
+    "maximize": Option(False, checks.flag, doc="Negate the gradients."),
+    "zero_grad": Option(False, checks.flag, doc="Zero the gradients in the same pass."),
     "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),
     "state_dtype": _word(
         None,
@@ -183,7 +173,12 @@ SHARED = {
         doc='Step a complex number as two real ones, or with ``"modulus"`` as one whose square is |g|².',
     ),
     "seed": Option(
-        0, check_seed, lambda seed: divmod(seed, 2**32), "optimizer", True, doc="Sets the noise of stochastic rounding."
+        0,
+        checks.check_seed,
+        lambda seed: divmod(seed, 2**32),
+        "optimizer",
+        True,
+        doc="Sets the noise of stochastic rounding.",
     ),
     "grad_scale": Option(
         None,
@@ -194,7 +189,7 @@ SHARED = {
     ),
     "skip_nonfinite": Option(
         False,
-        flag,
+        checks.flag,
         scope="outside",
         turns_on=("conditioned", "measured"),
         doc="Change nothing in a step whose gradients hold inf or NaN.",
@@ -211,23 +206,6 @@ SHARED = {
 }
 OUTSIDE_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "outside")
 SAME_IN_ALL_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "optimizer")
-#: A rule that declares one of these only changes its default. The set never grows: a user's rule may already have an
-#: option or state by the name of a later shared option, and then keeps it and goes without the shared one.
-_RESERVED = frozenset(
-    {"convention", "clip_norm", "clip_scope", "clip_value", "bounds", "ema_decay", "lr_mult", "weight_decay"}
-    | {"decoupled_weight_decay", "maximize", "zero_grad", "rounding", "state_dtype", "seed"}
-)
-
-
-def shared_beside(own: Iterable[str]) -> dict[str, Option]:
-    """The shared options in the groups of a rule that has these names for itself."""
-    taken = set(map(squeezed, own)) - set(map(squeezed, _RESERVED))
-    return {name: each for name, each in SHARED.items() if each.scope != "outside" and squeezed(name) not in taken}
-
-
-def later_shared() -> dict[str, Option]:
-    """The shared options that a rule may lack. Kernels read `options.shared_<name>`, and NumPy `Rule.shared_value`."""
-    return {name: each for name, each in shared_beside(()).items() if name not in _RESERVED}
 
 
 def documentation() -> str:
@@ -237,12 +215,12 @@ def documentation() -> str:
     return "\n".join(["Other Parameters", "----------------", *rows])
 
 
-def declared_option(name: str, default: Any) -> Option:
-    """A rule's option, with the check that its default implies."""
+def declared_option(name: str, default: Any, shared: Option | None) -> Option:
+    """Make a rule's option, with the check of the `shared` option of that name, or else one that suits its default."""
     if isinstance(default, Option):
         return default
-    if name in _RESERVED:
-        return SHARED[name]._replace(default=SHARED[name].check(name, default))
+    if shared:
+        return shared._replace(default=shared.check(name, default))
     check: Callable[[str, Any], Any]
     if isinstance(default, tuple) and any(isinstance(each, str) for each in default):
         if len(default) < 2 or not all(each is None or (isinstance(each, str) and each) for each in default):
@@ -250,9 +228,12 @@ def declared_option(name: str, default: Any) -> Option:
         words = tuple(filter(None, default))
         return Option(default[0], _word_or_dtype(*default), lambda word: (default.index(word),), words=words)
     if isinstance(default, tuple) and default:
-        check = partial(several, [below_one if name == "betas" else number_like(name, each) for each in default])
+        check = partial(
+            checks.several,
+            [checks.below_one if name == "betas" else checks.number_like(name, each) for each in default],
+        )
     elif default is None or isinstance(default, numbers.Real):
-        check = flag if isinstance(default, bool) else number_like(name, default)
+        check = checks.flag if isinstance(default, bool) else checks.number_like(name, default)
     else:
         expected = "a flag, a number, None, or a tuple of numbers or of words"
         raise TypeError(f"options: expected {expected} as the default of {name}, found {default!r}")
@@ -262,7 +243,7 @@ def declared_option(name: str, default: Any) -> Option:
 
 
 def _with_nan(value: Any) -> tuple[float, ...]:
-    """A kernel reads None as NaN."""
+    """Encode a value for the kernels, which read None as NaN."""
     return tuple(math.nan if each is None else each for each in (value if isinstance(value, tuple) else (value,)))
 
 

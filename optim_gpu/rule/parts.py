@@ -1,8 +1,12 @@
-"""The parts of a rule's declaration, and what its formula is told. docs/rules.md shows them in use."""
+"""The parts of a rule's declaration, and what its formula is given. docs/rules.md shows them in use."""
 
 from __future__ import annotations
 
+import inspect
+import linecache
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,7 +15,7 @@ Options: TypeAlias = SimpleNamespace
 
 
 class Tick(NamedTuple):
-    """Where one array stands in its run."""
+    """What a formula is told about one parameter at one step."""
 
     lr: float  #: lr_mult included
     step: float  #: counted from 1
@@ -44,14 +48,14 @@ class State(NamedTuple):
     proportional_to: str | None = None
 
     @property
-    def is_margin(self) -> bool:
+    def is_factored(self) -> bool:
         return self.per in ("row", "column")
 
     def is_kept(self, shape: tuple[int, ...]) -> bool:
         return self.kept_for is None or bool(self.kept_for(tuple(shape)))
 
     def first_value(self, options: Options) -> float:
-        """A copy of the weights is made apart."""
+        """Return the number that the state is filled with. One that starts as the weights is copied later."""
         if self.start == "param":
             return 0.0
         return float(getattr(options, self.start) if isinstance(self.start, str) else self.start)
@@ -80,3 +84,33 @@ class Transform(NamedTuple):
 AVERAGE = State("ema", needed_by="ema_decay", start="param")
 #: The name of what compensated weights lost, and the ending that names the scales of int8 state.
 REMAINDER, SCALES = "remainder", "_scale"
+
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+#: Inside the package once it is installed, and beside it in a checkout.
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+
+
+class Source(NamedTuple):
+    """A rule's CUDA source and where it was written, so that a compiler's errors can point there."""
+
+    text: str
+    file: str
+    line: int = 1
+    built_in: bool = False
+
+    @classmethod
+    def of(cls, cuda: str | os.PathLike[str] | None, name: str) -> Source:
+        """Read a file, or find where the text stands in a caller's file. For None the text is empty."""
+        if cuda is None:
+            return cls("", "")
+        if isinstance(cuda, os.PathLike):
+            built_in = (path := Path(cuda)).parent == KERNELS / "rules"
+            file = f"kernels/rules/{path.name}" if built_in else str(path)
+            return cls(path.read_text(encoding="utf-8"), file, 1, built_in)
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            code = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+            if (at := code.find(cuda)) >= 0:
+                return cls(cuda, frame.f_code.co_filename, 1 + code.count("\n", 0, at))
+        return cls(cuda, f"<cuda of {name}>")

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Array
-from ..arrays.dtypes import FLOATS, computed, named, real_type
+from ..arrays.descriptors import FLOATS, Array, computed, named, real_type
 from ..engine.editing import magnitude
 from ..engine.per_parameter import PerParameter
-from ..formats.convert import decoded
-from ..formats.table import stored_as
+from ..formats import decoded, stored_as
 from ..frontend.groups import ParamGroups
 from ..options.table import Key
 from ..rule import REMAINDER, SCALES, Rule

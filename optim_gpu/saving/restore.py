@@ -18,8 +18,7 @@ from ..engine.entry import always_kept, kept_layouts, reformatted
 from ..engine.parameters import Parameters, held_by_state
 from ..engine.state import global_number, used_bit
 from ..errors import AveragedError, shown
-from ..formats.compensated import in_other_width
-from ..formats.table import STATE_FORMATS
+from ..formats import STATE_FORMATS, in_other_width
 from ..frontend.controller import Controller
 from ..frontend.groups import ParamGroups
 from ..options.checks import check_count, flag

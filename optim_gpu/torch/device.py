@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..arrays.descriptors import ABSENT, HOST, Descriptors
-from ..arrays.dtypes import named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import ABSENT, HOST, Descriptors, c_order, named
 from ..backends.base import MOVED, STEPS, USED, Backend
 from ..engine.engine import Engine
 from ..engine.entry import Entry

@@ -13,7 +13,7 @@ from ..engine.entry import Entry
 from ..engine.per_parameter import PerParameter
 from ..plan.checks import check_state_dtype
 from ..plan.settings import Settings
-from ..rule.declaration import Rule
+from ..rule import Rule
 from ..rule.parts import AVERAGE, REMAINDER, SCALES
 from . import shards
 from .counts import HostCounts

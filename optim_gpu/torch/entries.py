@@ -10,19 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..arrays.descriptors import HOST, Layout
-from ..arrays.dtypes import is_float, named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import HOST, Layout, c_order, is_float, named
 from ..engine.entry import always_kept, needed_names, reformatted, when_made
-from ..formats.compensated import in_other_width
-from ..formats.convert import companion_length
-from ..formats.plain import Format
-from ..formats.table import stored_as
+from ..formats import Format, companion_length, in_other_width, stored_as
 from ..options.checks import NUMBER_TYPES, check_count
 from ..options.table import Key
-from ..plan.matrices import margin_shape
 from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
+from ..plan.walk import factored_shape
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
 from .copies import Copies
@@ -136,8 +131,8 @@ class _Converter:
         self._switches, self._layouts = settings.switches, entered_layouts(settings, info.param)
 
     def rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
-        if state.is_margin:
-            return self._margin(state, value)
+        if state.is_factored:
+            return self._factored(state, value)
         name, scales_name, dtype = state.name, state.name + SCALES, self._layouts[state.name][2]
         if state.scalar:
             if (tensor := self._tensor(name, value)).numel() != 1:
@@ -168,9 +163,9 @@ class _Converter:
             return floats, scales
         return (floats.to(torch.int8), scales) if scales.any() else (floats, None)
 
-    def _margin(self, state: State, value: Any) -> dict[str, Tensor]:
+    def _factored(self, state: State, value: Any) -> dict[str, Tensor]:
         label, param = self._label(state.name), self._info.param
-        tensor, shape = self._tensor(state.name, value), margin_shape(self._rule, state.per, param.shape)
+        tensor, shape = self._tensor(state.name, value), factored_shape(self._rule, state.per, param.shape)
         if not state.is_kept(param.shape) or getattr(value, "shape", ()) != shape or not tensor.is_floating_point():
             expected = f"floats of shape {shape}" if state.is_kept(param.shape) else "none"
             found = f"{tensor.dtype} of shape {tuple(getattr(value, 'shape', ()))}"

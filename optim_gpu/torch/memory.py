@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..arrays.descriptors import Array, Layout
-from ..arrays.dtypes import DType, named
-from ..arrays.layouts import c_order
+from ..arrays.descriptors import Array, DType, Layout, c_order, named
 from ..backends.base import in_every_part
 from ..engine.entry import Entry, Memory, kept_layouts
-from ..plan.matrices import margin_shape
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
-from ..rule.declaration import Rule
+from ..plan.walk import factored_shape
+from ..rule import Rule
 from . import shards
 from .tensors import device_number, empty, layout_of, on_host, state_view, tensor_over, torch_dtype
 
@@ -87,5 +85,5 @@ def paired(layout: Layout) -> Layout:
 def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
     """State with a number for each weight, row or column is sharded as its parameter is."""
     if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
-        return shards.shard_of(tensor, param, margin_shape(rule, extent, param.shape))
+        return shards.shard_of(tensor, param, factored_shape(rule, extent, param.shape))
     return shards.shard_of(tensor, param) if extent == "element" else tensor

@@ -1,22 +1,127 @@
-"""Keeps a plan's tables on the device, and launches its passes on them."""
+"""Lays a plan out as the tables of kernels/tables.cuh, keeps them on the device, and launches its passes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
+from numpy.typing import NDArray
 
-from ...arrays.descriptors import Descriptors, packed
+from ...arrays.descriptors import Array, Descriptors, packed
 from ...errors import CaptureError
-from ...plan.passes import GRADIENTS, OWN
-from ...plan.values import Values
+from ...plan import Plan, Variant, passes
+from ...plan.passes import GRADIENTS, OWN, Pass
+from ...plan.settings import Values
 from ..base import Bookkeeping, Pause, check_users_rule
-from ..tables import HEADER, header, selection_rows
+from ..tables import HEADER, Cut, Patches, batch, ceil_div, for_gpu, header, selection_rows
 from . import kernels
-from .device_tables import Tables
-from .launches import Launches
+from .kernels import WRITTEN_WORDS, write_kernel
+
+
+class Launch(NamedTuple):
+    kernel: kernels.Kernel
+    tables: tuple[Hashable, ...]  #: the keys of its arguments
+    threads: int
+    numbers: tuple[int, ...] = ()  #: the arguments after them
+
+
+class Launches:
+    """The tables and launches that follow from a plan alone, on the host."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self._patches = plan, Patches(plan, _cut_for_gpu, kernels.BLOCK)
+        self.constants: dict[Hashable, Array] = {}
+        self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
+        # A sum's last block also finishes it, unless it is combined in between, or the rule's is over all arrays.
+        over_all = bool(plan.rule.sums and plan.rule.sums.over == "all")
+        self._finishes_apart = plan.combined or over_all
+        for _, sums in plan.passes:
+            if sums:
+                self.constants["arrived"] = np.zeros(plan.params, np.int64)
+            if sums == GRADIENTS or (sums == OWN and self._finishes_apart):
+                self.constants[sums] = np.zeros(plan.shape_of(sums), np.int64)
+        if len(self._patches.table):
+            self.constants["matrices"], self.scratch["work"] = self._patches.table, self._patches.work_bytes // 8
+        self.by_pass: dict[Pass, list[Launch]] = {each: [] for each in plan.passes}
+        for number, variant in enumerate(plan.prepared, 1):
+            for each, launch in self._lay_out(variant, last=number == len(plan.prepared)):
+                self.by_pass[each].append(launch)
+
+    def _lay_out(self, variant: Variant, last: bool) -> Iterator[tuple[Pass, Launch]]:
+        plan = self.plan.prepared[variant]
+        slots, axis_rows, chunks, parts = batch(plan, variant, kernels.CHUNK, kernels.PART, self._patches)
+        count, listed, following = len(slots), self.plan.passes, variant.stage == "Following"
+
+        def constant(name: str, words: Array) -> Hashable:
+            self.constants[variant, name] = words
+            return variant, name
+
+        def scratch(name: str, length: int) -> Hashable:
+            self.scratch[variant, name] = length
+            return variant, name
+
+        shared = (constant("slots", slots), "addresses", "groups", "header")
+        axes, tasks = constant("axes", axis_rows), scratch("tasks", count * kernels.task_words(variant))
+        yield passes.PREPARE, Launch(kernels.prepare_kernel(variant), (*shared, axes, tasks), count)
+
+        if passes.SUM_GRADIENTS in listed and not following:
+            summed = constant("part owners", _owners(parts)), axes, scratch("parts", 3 * int(parts.sum()))
+            kernel = kernels.measure_kernel(variant)
+            yield passes.SUM_GRADIENTS, Launch(kernel, (*shared, *summed), _threads(parts), (count * last,))
+            if self.plan.combined and last:
+                yield passes.FINISH_GRADIENTS, Launch(kernels.conclude_kernel(variant), shared, 1)
+
+        if variant.sums:
+            blocks = np.maximum(chunks, 1) if variant.factored else parts  # An empty array has to report too.
+            room = scratch("own parts", 3 * variant.sums.number * int(blocks.sum()))
+            tables = *shared, tasks, constant("summing", _numbered(blocks)), axes, room
+            yield passes.SUM_OWN, Launch(kernels.sums_kernel(variant), tables, _threads(blocks))
+            if self._finishes_apart:
+                kernel, threads = kernels.adapt_kernel(variant), ceil_div(count, kernels.BLOCK) * kernels.BLOCK
+                yield passes.FINISH_OWN, Launch(kernel, (*shared, tasks), threads, (count,))
+
+        if variant.factored:
+            finishing, means = self._patches.finishing[slots[:, 0]].T
+            for each, function, table, blocks in (
+                (passes.FACTORED, "sum_margins", "patches", chunks),
+                (passes.FACTORED, "finish_margins", "finishing", finishing),
+                (passes.FACTORED, "find_row_means", "means", means),
+                (passes.APPLY, "apply_with_margins", "patches", chunks),
+            ):
+                if blocks.any():
+                    arguments = tasks, constant(table, _numbered(blocks)), axes
+                    yield each, Launch(kernels.factored_kernel(variant, function), arguments, _threads(blocks))
+        else:
+            owners = constant("chunk owners", _owners(chunks))
+            applied = (tasks, owners) if variant.addressing == "dense" else (tasks, owners, axes)
+            each = passes.FOLLOW if following else passes.APPLY
+            yield each, Launch(kernels.apply_kernel(variant), applied, _threads(chunks))
+            if passes.SUBTRACT in listed:
+                yield passes.SUBTRACT, Launch(kernels.apply_kernel(variant.subtracting), applied, _threads(chunks))
+
+
+def _cut_for_gpu(variant: Variant, rows: int, columns: int) -> Cut:
+    return for_gpu(kernels.BLOCK, variant, rows, columns)
+
+
+def _threads(blocks: Array) -> int:
+    return int(blocks.sum()) * kernels.BLOCK
+
+
+def _owners(blocks: Array) -> Array:
+    """Return each block's slot, given how many blocks each slot has."""
+    return np.repeat(np.arange(len(blocks)), blocks)
+
+
+def _numbered(blocks: Array) -> Array:
+    """As `_owners`, with each block's number among its slot's in the upper half."""
+    owners = _owners(blocks)
+    return owners | (np.arange(len(owners)) - (blocks.cumsum() - blocks)[owners]) << 32
 
 
 class CudaProgram:
@@ -73,12 +178,10 @@ class CudaProgram:
             staged["by key"] = values.by_key_stamp
         if staged.get("groups") is not values.rows_stamp:
             tables.write("groups", values.rows)
-            staged["groups"], self._numbers = (
-                values.rows_stamp,
-                (values.grad_scale, values.step, *values.arrays.values()),
-            )
+            staged["groups"] = values.rows_stamp
+            self._numbers = values.grad_scale, values.step, *values.arrays.values()
         if grads.selections and staged.get("selections") is not grads.selections:
-            tables.write("selections", selection_rows(grads, self._launches.sparse))
+            tables.write("selections", selection_rows(grads, self._launches.plan.sparse))
             staged["selections"] = grads.selections
         if staged.get("grads") is not grads.addresses and staged.get("grads") != grads.addresses:
             tables.write("addresses", packed(grads.addresses))
@@ -94,7 +197,7 @@ class CudaProgram:
         lengths: dict[Hashable, int] = {
             "by key": len(values.by_key or b"") // 8,
             "groups": len(values.rows) // 8,
-            "selections": 4 * len(launches.sparse),
+            "selections": 4 * len(launches.plan.sparse),
             "addresses": params + len(self._targets.addresses),
             "header": HEADER.size // 8,
         }
@@ -123,3 +226,67 @@ class CudaProgram:
 
 def _with_latest(transform: Callable[[Values], None], latest: list[Values]) -> None:
     transform(*latest)
+
+
+_WORDS = np.dtype([("word", np.int64, WRITTEN_WORDS)])
+_in_use: deque[tuple[Any, object]] = deque()
+_in_use_lock = threading.Lock()
+
+
+class Tables:
+    """int64 tables in one device allocation that never moves. One upload carries every change, without a wait."""
+
+    def __init__(self, lengths: Mapping[Hashable, int]) -> None:
+        self._places: dict[Hashable, slice] = {}
+        end = 0
+        for key, length in lengths.items():
+            self._places[key] = slice(end, end + length)
+            end += length + length % 2  # keeps each aligned to 16 bytes
+        self._host = np.zeros(end, np.int64)
+        self._device = cupy.empty(end, np.int64)
+        self._home = cupy.cuda.get_current_stream().ptr
+        self._low, self._high = end, 0
+
+    def view(self, table: Hashable) -> Array:
+        return self._device[self._places[table]]
+
+    def address(self, table: Hashable) -> int:
+        return int(self._device.data.ptr + 8 * self._places[table].start)
+
+    def write(self, table: Hashable, words: bytes | bytearray | NDArray[np.int64], offset: int = 0) -> None:
+        """Stage words for the next `upload`. It also sends whatever lies between the staged runs."""
+        flat = words.ravel() if isinstance(words, np.ndarray) else np.frombuffer(words, np.int64)
+        start = self._places[table].start + offset
+        self._host[start : start + flat.size] = flat
+        self._low, self._high = min(self._low, start), max(self._high, start + flat.size)
+
+    def upload(self, stream: Any) -> None:
+        if self._low < self._high:
+            changed = self._host[self._low : self._high]
+            pinned = cupy.cuda.alloc_pinned_memory(changed.nbytes)
+            np.frombuffer(pinned, np.int64, changed.size)[:] = changed
+            (self._device.data + 8 * self._low).copy_from_host_async(pinned.ptr, changed.nbytes, stream)
+            _keep_until_done(stream, pinned)
+            self._low, self._high = len(self._host), 0
+
+    def record(self) -> None:
+        """Record the upload during a graph capture. Each replay then writes the staged words again."""
+        for start in range(self._low, self._high, WRITTEN_WORDS):
+            changed, words = self._host[start : self._high][:WRITTEN_WORDS], np.zeros(1, _WORDS)
+            words["word"][0, : len(changed)] = changed
+            write_kernel()((1,), (WRITTEN_WORDS,), (self._device[start:], np.int32(len(changed)), words))
+        self._low, self._high = len(self._host), 0
+
+    def used_on(self, stream: Any, beside: object) -> None:
+        """Keep the memory until another stream is done with it. A pool orders reuse only on the allocating stream."""
+        if stream.ptr != self._home and not (stream.ptr and stream.is_capturing()):
+            _keep_until_done(stream, (self._device, beside))
+
+
+def _keep_until_done(stream: Any, memory: object) -> None:
+    done = cupy.cuda.Event(disable_timing=True)
+    done.record(stream)
+    with _in_use_lock:
+        while _in_use and _in_use[0][0].done:
+            _in_use.popleft()
+        _in_use.append((done, memory))

@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, host_view
-from ...formats.noise import noise_key
+from ...formats import PLAIN, noise_key
 from ...options.checks import NUMBER_TYPES
-from ...plan import passes
-from ...plan.matrices import stack_of
-from ...plan.operands import GRAD, PARAM
+from ...plan import Plan, Slot, Variant, passes
+from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.passes import GRADIENTS, OWN
-from ...plan.planner import Plan, Slot, Variant
-from ...plan.values import Values
+from ...plan.settings import Values
+from ...plan.walk import stack_of
 from ...rule import Options, Tick
 from ..base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
-from . import margins
-from .apply import apply, follow, own_sums
-from .chunks import CHUNK_BYTES, buffered, sliced, valid_rows
+from .chunks import CHUNK_BYTES, Splitter, buffered, selected, sliced, valid_rows
 from .lost_state import check_formula
-from .norm import Norm, Squares, conclude, squares_of
-from .step import Step
+from .step import Norm, Squares, Step, advance_factored, broadcast_factored, conclude, read_weights, squares_of
+
+#: For each variant: its parameters' operands, without the scalars, and their slots.
+Batches: TypeAlias = dict[Variant, list[tuple[list[Array], Slot]]]
 
 
 class Passes:
+    """One step in progress. `RUNNERS` says which method runs each pass."""
+
     def __init__(
-        self,
-        plan: Plan,
-        targets: Descriptors,
-        bookkeeping: Bookkeeping,
-        grads: Descriptors,
-        values: Values,
+        self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping, grads: Descriptors, values: Values
     ) -> None:
         self._plan, self._targets, self._bookkeeping = plan, targets.owners, bookkeeping
         self._grads, self._values, self._scale = grads, values, _read(values.grad_scale)
@@ -45,7 +43,7 @@ class Passes:
         self._steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
         self._following_steps: dict[int, Step] = {}
 
-    def _stepped(self, plan: Plan) -> dict[Variant, list[tuple[list[Array], Slot]]]:
+    def _stepped(self, plan: Plan) -> Batches:
         return {
             variant: [
                 (self._operands(variant, slot), slot)
@@ -60,11 +58,10 @@ class Passes:
         table, weights = variant.operands, operands[PARAM]
         operands = [*operands, *[None] * len(table)][: len(table)]
         operands = [x if variant.has(k) and k not in table.scalars else None for k, x in enumerate(operands)]
-        for k in [k for k in table.rows("option") if variant.has(k)]:
-            values = (
-                operands[k] if table[k].name == "lr_mult" else _inward(operands[k], weights.real.dtype, table[k].name)
-            )
-            operands[k] = np.broadcast_to(values, weights.shape)
+        for k in filter(variant.has, table.rows("option")):
+            if table[k].name != "lr_mult":
+                operands[k] = _inward(operands[k], weights.real.dtype, table[k].name)
+            operands[k] = np.broadcast_to(operands[k], weights.shape)
         return operands
 
     def sum_gradients(self) -> None:
@@ -75,7 +72,7 @@ class Passes:
         squares[-1] = squares.sum(0)
 
     def _squares(self, variant: Variant, operands: list[Array], slot: Slot) -> Squares:
-        """Of the gradient as the step reads it, in the parameter's precision."""
+        """Sum the squares of a gradient as the step reads it, in the parameter's precision."""
         grad, real, squares = operands[GRAD], np.dtype(variant.real), np.zeros(3)
         if grad.size:
             length, parts = CHUNK_BYTES // 8, iter([grad])
@@ -93,7 +90,7 @@ class Passes:
         self._skipped = conclude(Norm.of(self.sums[GRADIENTS][-1, 0]), self._scale, self._bookkeeping)
 
     def _factor(self, options: Options, param: int) -> float:
-        """What unscales and clips a gradient."""
+        """Return the factor that unscales and clips a gradient."""
         if not options.clip_norm or GRADIENTS not in self.sums:
             return 1 / self._scale
         norm = Norm.of(self.sums[GRADIENTS][param if options.clip_scope == "array" else -1, 0])
@@ -106,10 +103,8 @@ class Passes:
         for variant, arrays in (self._following | self._batches).items():
             if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
                 continue
-            in_use, shareable = (
-                used_bits(variant),
-                not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices),
-            )
+            in_use = used_bits(variant)
+            shareable = not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices)
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
             following = variant.stage == "Following"  # It leaves the count to the array's other variant.
             steps = self._following_steps if following else self._steps
@@ -130,10 +125,10 @@ class Passes:
                 if not used & MOVED:
                     _take_copies(variant, operands)
                 factor = self._factor(options, slot.param)
-                if (key := (slot.group, lr_mult, step, used, factor)) not in known or not shareable:
-                    tick = Tick(
-                        lr, step, not used & RULE_STATE_USED, not used & AVERAGE_USED, factor, dtype=variant.real
-                    )
+                key = slot.group, lr_mult, step, used, factor
+                if key not in known or not shareable:
+                    first, first_average = not used & RULE_STATE_USED, not used & AVERAGE_USED
+                    tick = Tick(lr, step, first, first_average, factor, dtype=variant.real)
                     known[key] = self._prepared(variant, options, tick, slot.param)
                 made = known[key]
                 if low > made.low or high < made.high:
@@ -151,7 +146,7 @@ class Passes:
         scalars = [self._targets[(k - PARAM) * self._plan.params + param] for k in variant.operands.scalars]
         values = [np.array(scalar.item()) for scalar in scalars]
         if variant.rule.takes_matrices:
-            shape = self._plan.weights(param)[0]
+            shape = self._plan.weights(param).shape
             _, rows, columns = stack_of(variant.rule, shape)
             tick = tick._replace(ndim=len(shape), size=math.prod(shape), rows=rows, columns=columns)
         step = Step.prepare(variant, options, tick, *values, *self._globals)
@@ -164,23 +159,37 @@ class Passes:
         return step
 
     def _count_places(self, param: int) -> list[Array]:
-        """Where the caller keeps this count, and then any copy of it."""
+        """Return views of the caller's own count for a parameter, and of any copy of it."""
         row = [] if self._bookkeeping.count_places is None else self._bookkeeping.count_places[param].tolist()
         return [host_view(address, (), (), NUMBER_TYPES[kind - 1]) for kind, address in row if kind]
 
-    def advance_margins(self) -> None:
+    def advance_factored(self) -> None:
         for variant, arrays in self._batches.items():
             for operands, slot in arrays:
                 if slot.param in self._steps and slot.size:
-                    margins.advance(variant, self._steps[slot.param], operands, self._grads.selections.get(slot.param))
-                operands[:] = margins.spread(variant, operands)
+                    advance_factored(variant, self._steps[slot.param], operands, self._grads.selections.get(slot.param))
+                operands[:] = broadcast_factored(variant, operands)
 
     def sum_own(self) -> None:
-        for variant, arrays in self._batches.items():
-            own_sums(variant, arrays, self._steps, self.sums[OWN])
+        """Add up the rule's terms. Unless a trial advances the state, it works on copies."""
+        for variant, split, given, param in _to_step(self._batches, self._steps):
+            step, advances = self._steps[param], _trial_advances(variant)
+            norms, unread = variant.sums and variant.sums.norms, (UPDATE, variant.operands.average)
+            for chunks in split(None, [None if k in unread else each for k, each in enumerate(given)]):
+                if not advances:
+                    chunks[PARAM:] = [None if chunk is None else chunk.copy() for chunk in chunks[PARAM:]]
+                scratch = [*split.scratch[:, : len(chunks[GRAD])]]
+                if variant.rule.trial:
+                    terms: Sequence[Array] = chunks[PARAM], step.take(variant, chunks, scratch)
+                else:
+                    terms = step.terms(variant, chunks, scratch)
+                self.sums[OWN][param] += [
+                    squares_of(each, 1, Bookkeeping()) if norms else (0, each.sum(dtype=np.float64), 0)
+                    for each in terms
+                ]
 
     def finish_own(self) -> None:
-        """As Task::adapt in kernels/tables.cuh."""
+        """Give the rule its sums, as Task::adapt in kernels/tables.cuh does."""
         declared, table, shared = self._plan.rule.sums, self.sums[OWN], self._bookkeeping.global_state
         assert declared
         total = table.sum(0)
@@ -194,27 +203,44 @@ class Passes:
                 shared[...] = advanced
 
     def apply(self) -> None:
-        for variant, arrays in self._batches.items():
-            apply(variant, arrays, self._steps, self._grads)
+        self._apply(self._batches)
+
+    def subtract(self) -> None:
+        self._apply({variant.subtracting: arrays for variant, arrays in self._batches.items()})
+
+    def _apply(self, batches: Batches) -> None:
+        """Step each parameter. One that is skipped may only have its gradient zeroed."""
+        for variant, arrays in batches.items():
+            for operands, slot in arrays:
+                if slot.param not in self._steps and variant.zero_grad:
+                    operands[GRAD].fill(0)
+        for variant, split, operands, param in _to_step(batches, self._steps):
+            step, advanced = self._steps[param], _trial_advances(variant)
+            if rows := self._grads.selections.get(param):
+                parts = selected(variant, rows, operands, split.length, partial(split, step.key))
+            else:
+                parts = split(step.key, operands)
+            for chunks in parts:
+                step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
 
     def transform(self) -> None:
         if self._bookkeeping.transform and self._steps:
             self._bookkeeping.transform(self._values)
 
-    def subtract(self) -> None:
-        for variant, arrays in self._batches.items():
-            apply(variant.subtracting, arrays, self._steps, self._grads)
-
     def follow(self) -> None:
-        for variant, arrays in self._following.items():
-            follow(variant, arrays, self._following_steps)
+        """Advance the averages of arrays that were stepped only in some rows."""
+        for variant, split, operands, param in _to_step(self._following, self._following_steps):
+            step = self._following_steps[param]
+            with_shape = [operands[PARAM], *operands[PARAM:]]  # Chunks take their shape from the gradient's place.
+            for chunks in split(step.key, with_shape):
+                step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])
 
 
 RUNNERS = {
     passes.SUM_GRADIENTS: Passes.sum_gradients,
     passes.FINISH_GRADIENTS: Passes.finish_gradients,
     passes.PREPARE: Passes.prepare,
-    passes.MARGINS: Passes.advance_margins,
+    passes.FACTORED: Passes.advance_factored,
     passes.SUM_OWN: Passes.sum_own,
     passes.FINISH_OWN: Passes.finish_own,
     passes.APPLY: Passes.apply,
@@ -224,15 +250,24 @@ RUNNERS = {
 }
 
 
+def _to_step(batches: Batches, steps: Mapping[int, Step]) -> Iterator[tuple[Variant, Splitter, list[Array], int]]:
+    """Yield the variant, splitter, operands and position of each parameter that is neither skipped nor empty."""
+    for variant, arrays in batches.items():
+        split = Splitter(variant, max((slot.size for _, slot in arrays), default=0))
+        for operands, slot in arrays:
+            if slot.param in steps and slot.size:
+                yield variant, split, operands, slot.param
+
+
 def _take_copies(variant: Variant, operands: list[Array]) -> None:
-    """State that starts as the weights does so anew, until a step can move those."""
+    """Copy the weights into the states that start as them. Each step does so until one can move the weights."""
     compensated = variant.operands[PARAM].format.companion
     for k in variant.copies:
-        operands[k][...] = margins.read_weights(variant, operands, ...) if compensated else operands[PARAM]
+        operands[k][...] = read_weights(variant, operands, ...) if compensated else operands[PARAM]
 
 
 def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:
-    """As in kernels/bounds.cuh."""
+    """Round an array of bounds inwards to a dtype, as kernels/bounds.cuh does."""
     if bounds.dtype == dtype:
         return bounds
     near, (is_outside, inner) = bounds.astype(dtype), (np.less, np.inf) if side == "low" else (np.greater, -np.inf)
@@ -242,3 +277,17 @@ def _inward(bounds: Array, dtype: np.dtype[Any], side: str) -> Array:
 
 def _read(number: float | Array) -> float:
     return float(number.item() if isinstance(number, np.ndarray) else number)
+
+
+@cache
+def _trial_advances(variant: Variant) -> bool:
+    """Whether the trial keeps the state that it works out, which saves the apply pass most of its arithmetic.
+
+    The formula must be able to find its step from that state, and storing must not round it. A user's copy of a formula
+    may have changed only `apply`, so this is for built-in rules alone.
+    """
+    rule, table = variant.rule, variant.operands
+    if not (rule.trial and variant.sums and rule.source.built_in and hasattr(rule.formula, "step_from_state")):
+        return False
+    unrounded = all(table[k].dtype == variant.real for k in (PARAM, *table.states))
+    return unrounded and all(each.format == PLAIN for each in table)

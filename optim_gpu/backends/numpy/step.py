@@ -1,22 +1,27 @@
-"""One step on a chunk of elements: the NumPy counterpart of kernels/step.cuh."""
+"""A step's arithmetic in NumPy: the counterpart of step.cuh, margins.cuh, norm.cuh and verdict.cuh in kernels/."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...arrays.dtypes import Chunk
+from ...arrays.descriptors import Array, Chunk, Selection
+from ...formats import decoded
 from ...options.checks import inward
+from ...plan import Variant
 from ...plan.operands import GRAD, PARAM, UPDATE
-from ...plan.planner import Variant
+from ...plan.walk import averaged_axes, stack_of
 from ...rule import Options, Tick
+from ..base import LEAST_SCALE, MOST_SCALE, Bookkeeping, Scaling
+from .chunks import valid_rows
 
 
 class _Plain(NamedTuple):
-    """Gives a formula that returns its step the methods of one that prepares on the host."""
+    """Wraps a formula that returns its step, so that it has the methods of one that prepares on the host."""
 
     step: Any
     inputs: int  #: the gradient, and maybe the weights, which it must not write
@@ -49,7 +54,7 @@ class Step(NamedTuple):
 
     @classmethod
     def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Chunk) -> Step:
-        """The rule advances `scalars`, which are 0-d float64 arrays, in place."""
+        """Compute an array's scalars. The rule advances its own `scalars`, which are 0-d float64 arrays, in place."""
         declared, sign = variant.rule, -1 if options.maximize else 1
         if declared.prepares_on_host:
             rule = formula = declared.formula.prepare(options, tick, *scalars)
@@ -66,28 +71,27 @@ class Step(NamedTuple):
         extreme = tick.factor < 1e-30 or tick.factor > 1e30
         second_factor = math.sqrt(tick.factor) if extreme else 1
         factor = sign * (second_factor if extreme else tick.factor)
-        (low, high), limit = (
-            inward(options.bounds, variant.operands[PARAM].dtype or variant.real),
-            options.clip_value or math.inf,
-        )
+        low, high = inward(options.bounds, variant.operands[PARAM].dtype or variant.real)
+        limit = options.clip_value or math.inf
         ema_take = 1 if tick.first_average else 1 - (options.ema_decay or 0)
         return cls(sign, l2, decay, rule, factor, second_factor, limit, low, high, ema_take)
 
     @property
     def formula(self) -> Any:
-        """What has the rule's other methods."""
+        """The object that has the rule's other methods, such as `terms`."""
         return self.rule.step if isinstance(self.rule, _Plain) else self.rule
 
     @classmethod
     def read_by(cls, variant: Variant) -> list[str]:
-        """The numbers that a kernel needs, where the host prepares for it."""
+        """List the fields that a kernel needs when the host prepares for it."""
         conditioning = ["factor", "second_factor", "clip_value", "low", "high"]
         unread = ["rule", "key", *(["sign"] if variant.conditioned else conditioning)]
-        unread += ["ema_take"] * (not variant.has(variant.operands.average))
+        if not variant.has(variant.operands.average):
+            unread.append("ema_take")
         return [name for name in cls._fields if name not in unread]
 
     def gradient(self, grad: Chunk, param: Chunk, conditioned: Chunk, spare: Chunk) -> Chunk:
-        """After the shared options. It is the given one, or else `conditioned`."""
+        """Scale, clip and add L2 decay to a gradient. The result is in `conditioned`, unless nothing had to be done."""
         for factor in (self.factor, self.second_factor):
             if factor != 1:
                 grad = np.multiply(grad, factor, out=conditioned)
@@ -98,16 +102,15 @@ class Step(NamedTuple):
         return grad
 
     def terms(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Sequence[Chunk]:
-        """What each element adds to the rule's sums."""
+        """Return what each element adds to the rule's sums."""
         sums, table = variant.sums, variant.operands
         assert sums
         read = [chunks[k] for k in (PARAM, *table.states) if table[k].name in sums.reads]
         grad = self.gradient(chunks[GRAD], chunks[PARAM], scratch[0], scratch[-1])
         terms: Sequence[Chunk] = self.formula.terms(grad, *read, *chunks[len(table) :])
         if not isinstance(terms, tuple | list) or len(terms) != sums.number:
-            raise TypeError(
-                f"terms: expected it to return a tuple of {sums.number} arrays, found {type(terms).__name__}"
-            )
+            found = type(terms).__name__
+            raise TypeError(f"terms: expected it to return a tuple of {sums.number} arrays, found {found}")
         return terms
 
     def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
@@ -141,8 +144,9 @@ class Step(NamedTuple):
         return update
 
     def apply(self, variant: Variant, chunks: list[Any], scratch: list[Chunk], advanced: bool) -> None:
-        """`advanced` says that a trial has kept what `take` wrote."""
-        update, spare = (self.take_again if advanced else self.take)(variant, chunks, scratch), scratch[-1]
+        """Step one chunk. `advanced` says that a trial has already written the state."""
+        take = self.take_again if advanced else self.take
+        update, spare = take(variant, chunks, scratch), scratch[-1]
         if variant.stage != "BeforeTransform":
             self._move_weights(variant, chunks, update, spare)
         if chunks[UPDATE] is not None and variant.operands[UPDATE].written:
@@ -181,21 +185,124 @@ class Step(NamedTuple):
 
 
 def _states(variant: Variant, chunks: list[Any]) -> list[Any]:
-    """The state chunks that the rule's step takes."""
+    """Return the state chunks that the rule's step takes."""
     return [chunks[k] for k in variant.operands.states if variant.operands[k].read]
 
 
 def _option(variant: Variant, chunks: list[Any], name: str, otherwise: Any) -> Any:
-    """The chunk of an option that is an array."""
+    """Return the chunk of an option that is an array, or else `otherwise`."""
     k = variant.operands.row("option", name) if variant.operands[-1].role in ("option", "mask") else -1
     return otherwise if k < 0 or chunks[k] is None else chunks[k]
 
 
 def _clamp(x: Chunk, low: Any, high: Any, out: Chunk) -> Chunk:
-    """Of a complex number, it is the modulus that is clamped."""
+    """Clamp real numbers, or the modulus of complex ones."""
     if x.dtype.kind != "c":
         return np.clip(x, low, high, out=out)
     modulus = np.abs(x)
     wanted = np.clip(modulus, low, high)
     out[...] = np.where((modulus < low) | (modulus > high), np.where(modulus > 0, x * (wanted / modulus), wanted), x)
     return out
+
+
+def advance_factored(variant: Variant, step: Step, operands: list[Array], selection: Selection | None) -> None:
+    """Update a parameter's row and column state from the means of its terms. It copies the gradient once."""
+    rule, table, grad = variant.rule, variant.operands, operands[GRAD]
+    if selection:
+        pieces = valid_rows(selection, grad, operands[PARAM].shape[:1], grad.size)
+    else:
+        pieces = iter([(None, ..., ...)])
+    for _, there, taken in pieces:
+        values = np.array(grad[taken], variant.real, order="C")
+        flat = values.reshape(-1)
+        # Without a decay they are not read.
+        weights = read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
+        terms = step.formula.margin_term(step.gradient(flat, weights, flat, weights)).reshape(values.shape)
+        for per, update in (("row", "update_row"), ("column", "update_column")):
+            states = [operands[k] for k in variant.factored if table[k].extent == per]
+            if any(each is not None for each in states):
+                means = terms.mean(tuple(averaged_axes(rule, per, terms.ndim)), np.float64).astype(variant.real)
+                parts = [None if each is None else np.array(each[there]).reshape(-1) for each in states]
+                getattr(step.formula, update)(means.reshape(-1), *parts)
+                for state, part in zip(states, parts, strict=True):
+                    if part is not None:
+                        state[there] = part.reshape(state[there].shape)
+
+
+def read_weights(variant: Variant, operands: list[Array], there: Array) -> Array:
+    """Return a copy of some weights as a step reads them, with their remainders."""
+    weights, format, second = operands[PARAM][there], variant.operands[PARAM].format, variant.operands[PARAM].companion
+    if format.companion and second:
+        return decoded(format, weights, operands[second][there])
+    return np.array(weights, variant.real, order="C")
+
+
+def broadcast_factored(variant: Variant, operands: list[Array]) -> list[Array]:
+    """Broadcast factored state to the weights' shape, and append the row state's mean if the rule asks for it."""
+    shape, found = operands[PARAM].shape, list(operands)
+    for k, state in zip(variant.factored, variant.rule.factored, strict=True):
+        found[k] = None if operands[k] is None else np.broadcast_to(operands[k], shape)
+        if state.with_mean and (operands[k] is None or not stack_of(variant.rule, shape).rows):
+            found.append(None)
+        elif state.with_mean:
+            axes = tuple(averaged_axes(variant.rule, "column", len(shape)))
+            found.append(np.broadcast_to(operands[k].mean(axes, np.float64, keepdims=True).astype(variant.real), shape))
+    return found
+
+
+#: Sums of squares in three ranges: tiny, usual and huge.
+Squares: TypeAlias = NDArray[np.float64]
+
+_UP, _DOWN = 2.0**600, 2.0**-600
+
+
+def squares_of(chunk: Chunk, scale: float, bookkeeping: Bookkeeping) -> Squares:
+    if bookkeeping.skip_nonfinite and scale < 1 and abs(chunk).max() > float(np.finfo(chunk.dtype).max) * scale:
+        return np.array([0, np.inf, 0])  # as it would be once it is unscaled
+    wide = chunk.astype(np.float64, copy=False)  # A ufunc's own cast is slower.
+    usual = np.add.reduce(np.square(wide, out=None if wide is chunk else wide))
+    # In this range nothing overflowed, and what underflowed is too small to count.
+    if chunk.dtype == np.float32 or 2.0**-700 < usual < 2.0**800:
+        return np.array([0, usual, 0])
+    tiny, huge = abs(chunk) < 2.0**-400, abs(chunk) > 2.0**400
+    return np.array([np.square(part).sum() for part in (chunk[tiny] * _UP, chunk[~(tiny | huge)], chunk[huge] * _DOWN)])
+
+
+class Norm(NamedTuple):
+    """The norm is root · unit, a product that may itself be too large for a double."""
+
+    root: Any  #: a NumPy scalar, which divides by zero without raising
+    unit: float
+
+    @classmethod
+    def of(cls, squares: Squares) -> Norm:
+        tiny, usual, huge = squares
+        if huge != 0:
+            return cls(np.sqrt(huge + usual * _DOWN * _DOWN), _UP)
+        if usual != 0:
+            return cls(np.sqrt(usual + tiny * _DOWN * _DOWN), 1)
+        return cls(np.sqrt(tiny), _DOWN)
+
+    def clip_factor(self, limit: float, scale: float) -> float:
+        """Return the factor that unscales a gradient of this norm, and clips it to `limit`."""
+        ratio = limit * (scale / self.unit) / (self.root + 1e-6 * (scale / self.unit))
+        return float((1 if ratio > 1 else ratio) / scale)
+
+
+def conclude(norm: Norm, scale: float, bookkeeping: Bookkeeping) -> bool:
+    """Record the norm, adapt the loss scale, and return whether the step is skipped."""
+    skipped = bool(bookkeeping.found_inf) or (bookkeeping.skip_nonfinite and not np.isfinite(norm.root))
+    if bookkeeping.grad_norm is not None and bookkeeping.skipped is not None:
+        bookkeeping.grad_norm[...], bookkeeping.skipped[...] = norm.root / scale * norm.unit, skipped
+    if bookkeeping.scaling:
+        _adapt(bookkeeping.scaling, skipped)
+    return skipped
+
+
+def _adapt(scaling: Scaling, skipped: bool) -> None:
+    streak = int(scaling.streak) + 1
+    grow = not skipped and streak >= scaling.interval
+    scaling.streak[...] = 0 if skipped or grow else streak
+    scale = float(scaling.scale) * (scaling.backoff if skipped else scaling.growth if grow else 1)
+    if LEAST_SCALE <= scale <= MOST_SCALE:
+        scaling.scale[...] = scale
