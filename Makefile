@@ -9,7 +9,7 @@ CUDA ?= $(shell $(PYTHON) optim_gpu/driver.py)
 
 PY = $(VENV)/bin/python
 
-.PHONY: demo test test-cuda bench docs lint integration sanitize gpu-check cupy
+.PHONY: demo test test-cuda bench docs stubs lint integration sanitize gpu-check cupy
 
 demo: $(VENV)/has-demo cupy
 	$(RUN) $(PY) examples/digits.py $(ARGS)
@@ -29,6 +29,10 @@ lint: $(VENV)/has-lint
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy --strict
 	$(VENV)/bin/lint-imports --no-cache
+
+# For type checkers, editors and the site, after a change to a rule's options or docstring.
+stubs: $(VENV)/has-test
+	$(PY) -m tools.stubs
 
 # The site is build/site/index.html.
 docs: $(VENV)/has-docs

@@ -1,14 +1,16 @@
 """Fused optimizer steps for CuPy and NumPy arrays. Importing it imports neither CuPy nor torch."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from .lazy import export_lazily
-from .rules import __all__ as __all__
+from . import rules
 
 __version__ = "0.1.0"
 
+#: The submodule that defines each public name. `make stubs` writes typed.pyi from it.
 _HOMES = {
-    **dict.fromkeys(__all__, "rules"),
+    **dict.fromkeys(rules.__all__, "rules"),
     **dict.fromkeys(("Masked", "Rows"), "arrays"),
     **dict.fromkeys(("Rule", "State", "Sums", "Transform"), "rule"),
     **dict.fromkeys(("create", "from_config"), "factory"),
@@ -20,24 +22,19 @@ _HOMES = {
     "step_function": "function",
 }
 
-if not TYPE_CHECKING:
-    __all__ = [*_HOMES, "schedules"]
-    export_lazily(__name__, _HOMES)
+
+def _load(name: str) -> object:
+    """Import a public name or a submodule at its first use. Submodules that need an extra take an `import`."""
+    if name in _HOMES:
+        return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES[name]}"), name))
+    if name.isidentifier() and name not in ("torch", "distributed", "__main__") and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if TYPE_CHECKING:
+    from .typed import *  # noqa: F403
+    from .typed import __all__ as __all__
 else:
-    from . import schedules as schedules
-    from .arrays import Masked as Masked
-    from .arrays import Rows as Rows
-    from .combined import Combined as Combined
-    from .errors import BuildError as BuildError
-    from .factory import create as create
-    from .factory import from_config as from_config
-    from .function import step_function as step_function
-    from .optimizer import Optimizer as Optimizer
-    from .rule import Rule as Rule
-    from .rule import State as State
-    from .rule import Sums as Sums
-    from .rule import Transform as Transform
-    from .rules import *  # noqa: F403
-    from .scaler import LossScaler as LossScaler
-    from .threads import get_num_threads as get_num_threads
-    from .threads import set_num_threads as set_num_threads
+    __all__ = [*_HOMES, "schedules"]  # noqa: F405
+    __getattr__, __dir__ = _load, lambda: sorted({*globals(), *__all__})

@@ -24,7 +24,7 @@ from .optimizer import Optimizer, engine_of
 from .options.attributes import assigned, ordinary_attribute
 from .options.naming import key_hint
 from .options.table import Key, Schedule
-from .rules import SGD
+from .rules.sgd import SGD
 from .saving import combined, file
 from .scaler import LossScaler
 from .signals import Uninterrupted

@@ -6,99 +6,99 @@ call with the same layouts has only its addresses and numbers checked.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
-from functools import wraps
+from itertools import takewhile
 from math import inf
 from operator import is_
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias
 
 from .arrays.changes import glance
 from .arrays.descriptors import Addresses, Array
 from .engine.arguments import Arrays, check_weightless
-from .engine.calls import Repeatable, check_and_step, settled, spread_in, step_values
-from .engine.calls import Step as Step
+from .engine.calls import Repeatable, Step, check_and_step, settled, spread_in, step_values
 from .engine.starting import check_can_start, is_first
 from .options.checks import MAX_COUNT, Rate, is_immutable
-from .options.table import DEFAULT, SHARED, SharedOptions
+from .options.table import DEFAULT, SHARED
 from .plan.operands import PARAM
 from .plan.settings import Settings, varied
 from .rule import Rule, check_rule
+from .rule.signatures import REQUIRED, options_of, sign, signature_of
 
-F = TypeVar("F", bound=Callable[..., None])
 #: Repeats a call on single arrays with other addresses and values, or returns False if that takes a full check.
 _Shortcut: TypeAlias = Callable[[Sequence[Array], Addresses, dict[str, Any], Any, Any, Any], bool]
 #: By the arrays' marks, and the kinds and names of the other arguments.
 _shortcuts: dict[tuple[Any, ...], _Shortcut] = {}
 
 
-def steps_by(rule: Rule) -> Callable[[F], F]:
-    """Gives a step function its body. Only the arguments that a call passes reach it, so a convention sets the rest."""
-    names = ("param", "grad", *(state.name for state in rule.states))
-    keywords, gaps = frozenset(names), [(None,) * (len(names) - given) for given in range(len(names) + 1)]
-    start_options = [state.start for state in rule.states if state.start in rule.all_options]
+def step_function(rule: Rule, notes: str = "") -> Callable[..., None]:
+    """Make a rule's stateless step, with the arguments of the built-in ones: ``(param, grad, *state, **options)``.
 
-    def decorate(declared: F) -> F:
-        required = declared.__code__.co_argcount - len(declared.__defaults__ or ())
-
-        @wraps(declared)
-        def function(
-            *arrays: Arrays,
-            step: Step = None,
-            lr: Rate = DEFAULT,
-            update_out: Arrays = None,
-            ema: Arrays = None,
-            grad_scale: Any = None,
-            backend: str | None = None,
-            **options: Any,
-        ) -> None:
-            if required <= len(arrays) <= len(names) and keywords.isdisjoint(options):
-                arrays += gaps[len(arrays)]
-            else:
-                declared(*arrays, **options)  # It does nothing, but Python refuses arguments that do not fit it.
-                if len(arrays) > len(names) or not options.keys().isdisjoint(names[: len(arrays)]):
-                    raise TypeError(f"{function.__name__}: expected the state {[*names[2:]]} once, found more")
-                arrays += tuple([options.pop(name, None) for name in names[len(arrays) :]])
-            operands = (arrays[1], arrays[0], update_out, *arrays[2:], ema)
-            if backend is not None:
-                SHARED["backend"].check("backend", backend)
-            for name in start_options:
-                check_can_start(name, options.get(name), step)
-            addresses, marks = glance(operands)
-            kinds = marks, rule, backend, grad_scale is None, update_out is arrays[1], *options
-            if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
-                return
-            settings = settled(rule, options, spread := spread_in(options))
-            checked = check_and_step(settings, operands, step, lr, grad_scale, backend, spread)
-            if checked and marks:
-                if len(_shortcuts) >= 4096:
-                    _shortcuts.clear()
-                _shortcuts[kinds] = _shortcut(checked, options, settings)
-
-        return cast(F, function)
-
-    return decorate
-
-
-def step_function(rule: Rule) -> Callable[..., None]:
-    """Make a rule's stateless step, with the arguments of the built-in ones: ``(param, grad, *state, **options)``."""
+    `notes` is added to its docstring. It may end with lines of doctest, for which `np` and `og` are imported.
+    The function belongs to the module of the rule's formula, where `pickle` looks for it.
+    """
     check_rule(rule)
     if rule.global_states:
         raise ValueError(f"rule: expected one whose state is each parameter's own, but {rule.name} needs its class")
+    name, names = f"{rule.name.lower()}_step", ("param", "grad", *(state.name for state in rule.states))
+    keywords, gaps = frozenset(names), [(None,) * (len(names) - given) for given in range(len(names) + 1)]
+    required = 2 + len([*takewhile(lambda state: not (state.needed_by or state.kept_for), rule.states)])
+    start_options = [state.start for state in rule.states if state.start in rule.all_options]
 
-    def declared(
-        param: Arrays | None,
-        grad: Arrays,
-        *state: Arrays,
+    def function(
+        *arrays: Arrays,
         step: Step = None,
-        lr: Rate = rule.lr,
-        update_out: Arrays | None = None,
+        lr: Rate = DEFAULT,
+        update_out: Arrays = None,
+        ema: Arrays = None,
+        grad_scale: Any = None,
+        backend: str | None = None,
         **options: Any,
-    ) -> None: ...
+    ) -> None:
+        if required <= len(arrays) <= len(names) and keywords.isdisjoint(options):
+            arrays += gaps[len(arrays)]
+        else:
+            if len(arrays) > len(names):
+                raise TypeError(f"{name}() takes the arrays {', '.join(names)}, but {len(arrays)} were given")
+            for each in names[: len(arrays)]:
+                if each in options:
+                    raise TypeError(f"{name}() got multiple values for argument {each!r}")
+            for each in names[len(arrays) : required]:
+                if each not in options:
+                    raise TypeError(f"{name}() is missing the required argument {each!r}")
+            arrays += tuple([options.pop(each, None) for each in names[len(arrays) :]])
+        operands = (arrays[1], arrays[0], update_out, *arrays[2:], ema)
+        if backend is not None:
+            SHARED["backend"].check("backend", backend)
+        for each in start_options:
+            check_can_start(each, options.get(each), step)
+        addresses, marks = glance(operands)
+        kinds = marks, rule, backend, grad_scale is None, update_out is arrays[1], *options
+        if (shortcut := _shortcuts.get(kinds)) and shortcut(operands, addresses, options, step, lr, grad_scale):
+            return
+        settings = settled(rule, options, spread := spread_in(options))
+        checked = check_and_step(settings, operands, step, lr, grad_scale, backend, spread)
+        if checked and marks:
+            if len(_shortcuts) >= 4096:
+                _shortcuts.clear()
+            _shortcuts[kinds] = _shortcut(checked, options, settings)
 
-    names = ", ".join(state.name for state in rule.states)
-    declared.__name__ = declared.__qualname__ = f"{rule.name.lower()}_step"
-    declared.__doc__ = f"Take one step of {rule.name} in place. The state is {names or 'empty'}."
-    return steps_by(rule)(declared)
+    sign(function, getattr(rule.formula, "__module__", __name__), name, _signature(rule, names, required))
+    summary = f"Take one step of `{rule.name}` in place, on arrays or on equally long lists of them."
+    example = "Examples\n--------\n>>> import numpy as np, optim_gpu as og\n>>>"
+    function.__doc__ = f"{summary}\n\n{inspect.cleandoc(notes).replace('>>>', example, 1)}".rstrip()
+    return function
+
+
+def _signature(rule: Rule, names: Sequence[str], required: int) -> inspect.Signature:
+    optional = Arrays | None, None
+    arrays = dict.fromkeys(names[:required], (Arrays, REQUIRED)) | dict.fromkeys(names[required:], optional)
+    if not rule.needs_weights:
+        arrays["param"] = Arrays | None, REQUIRED
+    options = {name: each for name, each in options_of(rule).items() if name != "skip_nonfinite"}
+    options["rounding"] = Literal["stochastic", "nearest"], "stochastic"  # A function has nowhere to keep a remainder.
+    outputs = dict.fromkeys(["ema"] if rule.transform else ["ema", "update_out"], optional)
+    return signature_of(arrays | {"step": (Step, None)} | options | outputs, len(names))
 
 
 def _shortcut(checked: Repeatable, options: dict[str, Any], settings: Settings) -> _Shortcut:
@@ -131,12 +131,3 @@ def _settled_alike(options: dict[str, Any], earlier: Settings) -> Settings | Non
     settings = settled(earlier.rule, options, spread := spread_in(options))
     alike = settings.switches == earlier.switches and settings.options.bounds == earlier.options.bounds
     return settings if alike and not spread else None
-
-
-class FunctionOptions(SharedOptions, total=False):
-    """The keyword arguments that every step function takes."""
-
-    grad_scale: float | Array | None
-    weight_decay: float
-    lr_mult: float | Array
-    ema: Array | Sequence[Array] | None

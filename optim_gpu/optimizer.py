@@ -6,8 +6,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import wraps
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn
 
 from . import backends
 from .arrays.descriptors import HOST, Array, describe_one, is_array
@@ -20,9 +19,10 @@ from .engine.state import ParamState, StateStore, when_made
 from .errors import shown
 from .options.attributes import assigned, ordinary_attribute
 from .options.checks import Rate, flag
-from .options.table import DEFAULT, SHARED, Key, Schedule, SharedOptions, documentation
+from .options.table import DEFAULT, SHARED, Key, Schedule, documentation
 from .plan.settings import common_settings
 from .rule import Rule, check_rule
+from .rule.signatures import add_array_constructor
 from .saving import file
 from .saving.config import configuration
 from .saving.restore import restore
@@ -31,17 +31,7 @@ from .scaler import LossScaler
 
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
-C = TypeVar("C", bound="type[Optimizer]")
 _MADE_ANEW = ("_backend_asked", "_state", "_engine")
-
-
-class ClassOptions(SharedOptions, total=False):
-    """The keyword arguments that every optimizer class takes."""
-
-    grad_scale: float | Array | LossScaler | Schedule | None
-    skip_nonfinite: bool
-    weight_decay: float | Schedule
-    lr_mult: float | Array | Schedule | Mapping[Any, float | Array]
 
 
 class Optimizer:
@@ -74,6 +64,7 @@ class Optimizer:
         if rule is not None:
             check_rule(rule)
             cls._rule, CLASSES[rule.type] = rule, cls
+            add_array_constructor(cls, Params, Grads, LossScaler)
 
     def __init__(
         self, params: Params, lr: Rate | Schedule = DEFAULT, *, grads: Grads | None = None, **options: Any
@@ -347,15 +338,3 @@ def _admit_schedules(rule: Rule, options: dict[str, Any]) -> None:
 def engine_of(optimizer: Optimizer) -> Engine:
     """For the layers above."""
     return optimizer._engine
-
-
-def forwards_arguments(cls: C) -> C:
-    """Gives a class's constructor its body. It passes on only what a call gives, so that a convention sets the rest."""
-
-    @wraps(declared := cls.__init__)
-    def construct(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-        declared(self, *args, **kwargs)  # It does nothing, but Python refuses arguments that do not fit it.
-        super(cls, self).__init__(*args, **kwargs)  # type: ignore[arg-type]
-
-    cls.__init__ = construct  # type: ignore[assignment]
-    return cls

@@ -12,7 +12,7 @@ import pytest
 import optim_gpu as og
 import yogi
 
-_NAMES = vars(og) | vars(yogi)
+_NAMES = {name: getattr(og, name) for name in og.__all__} | vars(yogi)
 
 
 class Case(NamedTuple):

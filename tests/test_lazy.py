@@ -12,10 +12,10 @@ import pytest
     [
         "assert not {'numpy', 'optim_gpu.optimizer'} & {*sys.modules}",
         "og.AdamW; assert 'optim_gpu.rules.adam' in sys.modules and 'optim_gpu.rules.sgd' not in sys.modules",
-        "assert og.__dict__['Lion'] is vars(og.rules)['Lion'] and {*og.__all__} <= {*dir(og)}",
+        "assert {*og.__all__} <= {*dir(og)} and 'numpy' not in sys.modules and og.Lion is og.rules.Lion",
         "import numpy; assert type(og.create('ftrl', numpy.ones(1))) is og.FTRL",
         "assert og.rules.sgd.SGD is og.SGD and og.schedules.constant(1)(0) == 1",
-        "assert not any(hasattr(og, name) for name in ('Adm', 'torch', '__main__', 'a.b'))",
+        "assert not any(hasattr(og, name) for name in ('Adm', 'torch', '__main__', 'a.b', 'typed'))",
     ],
 )
 def test_after_a_bare_import(code):

@@ -324,9 +324,9 @@ def test_a_bad_declaration_is_refused(bad, message):
 def test_its_function_refuses_missing_and_surplus_state():
     p, g, m, v = (np.ones(2) for _ in range(4))
     for state, named, message in [
-        ((m,), {}, "v: expected an array"),
-        ((m, v, p), {}, "once"),
-        ((m, v), {"m": m}, "once"),
+        ((m,), {}, "missing the required argument 'v'"),
+        ((m, v, p), {}, "param, grad, m, v, but 5 were given"),
+        ((m, v), {"m": m}, "multiple values for argument 'm'"),
     ]:
         with pytest.raises(TypeError, match=message):
             yogi.yogi_step(p, g, *state, **named)

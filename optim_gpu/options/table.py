@@ -1,4 +1,4 @@
-"""The table of the options that every rule has. A new one is a row of SHARED, and a line of its type below."""
+"""The table of the options that every rule has. A new one is a row of SHARED."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from ..arrays.dtypes import REALS
 from ..errors import shown
-from ..formats.table import STATE_FORMATS, WEIGHT_FORMATS, Rounding, StateDtype
+from ..formats.table import STATE_FORMATS, WEIGHT_FORMATS
 from .checks import (
     below_one,
     check_pair_of_bounds,
@@ -264,22 +264,3 @@ def declared_option(name: str, default: Any) -> Option:
 def _with_nan(value: Any) -> tuple[float, ...]:
     """A kernel reads None as NaN."""
     return tuple(math.nan if each is None else each for each in (value if isinstance(value, tuple) else (value,)))
-
-
-class SharedOptions(TypedDict, total=False):
-    """The types of those options that classes and functions take alike, for editors to complete."""
-
-    convention: Convention | None
-    clip_norm: float | None
-    clip_scope: Literal["global", "array"]
-    clip_value: float | None
-    bounds: tuple[Any, Any] | None
-    ema_decay: float | None
-    decoupled_weight_decay: bool
-    maximize: bool
-    zero_grad: bool
-    rounding: Rounding
-    state_dtype: StateDtype | np.dtype[Any] | type | None
-    complex_mode: Literal["pairs", "modulus"]
-    seed: int
-    backend: Literal["cuda", "native", "numpy"] | None

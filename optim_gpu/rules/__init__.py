@@ -1,54 +1,9 @@
-"""The built-in rules, one to a file, and the list of them."""
+"""The built-in rules, one to a file, and the list of them. A file is imported at the first use of its rule."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING
-
-from ..lazy import export_lazily
-
-__all__ = [
-    "ASGD",
-    "FTRL",
-    "LAMB",
-    "LARS",
-    "SGD",
-    "AdEMAMix",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "OptimizerType",
-    "Prodigy",
-    "RAdam",
-    "RMSprop",
-    "RowwiseAdagrad",
-    "Rprop",
-    "ScheduleFreeAdamW",
-    "adadelta_step",
-    "adafactor_step",
-    "adagrad_step",
-    "adam_step",
-    "adamax_step",
-    "adamw_step",
-    "ademamix_step",
-    "asgd_step",
-    "ftrl_step",
-    "lamb_step",
-    "lars_step",
-    "lion_step",
-    "muon_step",
-    "nadam_step",
-    "radam_step",
-    "rmsprop_step",
-    "rowwiseadagrad_step",
-    "rprop_step",
-    "schedulefreeadamw_step",
-    "sgd_step",
-]
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 
 class OptimizerType(StrEnum):
@@ -77,32 +32,20 @@ class OptimizerType(StrEnum):
     LARS = "LARS"
 
 
-def _file_of(name: str) -> str:
-    """A rule's class and function stand in the file of its name, with two exceptions."""
-    rule = name.lower().removesuffix("_step")
-    return {"adamw": "adam", "schedulefreeadamw": "schedulefree"}.get(rule, rule)
+#: The file of each class and step function. It has the rule's name, with two exceptions.
+_FILES = {
+    name: {"adamw": "adam", "schedulefreeadamw": "schedulefree"}.get(rule.lower(), rule.lower())
+    for rule in OptimizerType
+    for name in (rule.value, f"{rule.lower()}_step")
+    if name != "prodigy_step"
+}
+__all__ = ["OptimizerType"]
+__all__ += _FILES
 
 
-if not TYPE_CHECKING:
-    export_lazily(__name__, {name: _file_of(name) for name in __all__})
-else:
-    from .adadelta import Adadelta, adadelta_step
-    from .adafactor import Adafactor, adafactor_step
-    from .adagrad import Adagrad, adagrad_step
-    from .adam import Adam, AdamW, adam_step, adamw_step
-    from .adamax import Adamax, adamax_step
-    from .ademamix import AdEMAMix, ademamix_step
-    from .asgd import ASGD, asgd_step
-    from .ftrl import FTRL, ftrl_step
-    from .lamb import LAMB, lamb_step
-    from .lars import LARS, lars_step
-    from .lion import Lion, lion_step
-    from .muon import Muon, muon_step
-    from .nadam import NAdam, nadam_step
-    from .prodigy import Prodigy
-    from .radam import RAdam, radam_step
-    from .rmsprop import RMSprop, rmsprop_step
-    from .rowwiseadagrad import RowwiseAdagrad, rowwiseadagrad_step
-    from .rprop import Rprop, rprop_step
-    from .schedulefree import ScheduleFreeAdamW, schedulefreeadamw_step
-    from .sgd import SGD, sgd_step
+def __getattr__(name: str) -> Any:
+    if name in _FILES:
+        return globals().setdefault(name, getattr(import_module(f"{__name__}.{_FILES[name]}"), name))
+    if name.isidentifier() and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, fraction
-from ..options.table import Option, Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
+from ..options.checks import fraction
+from ..options.table import Option
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average_square, root
@@ -54,7 +52,6 @@ RULE = Rule(
 ).with_squares("square_avg", "acc_delta")
 
 
-@forwards_arguments
 class Adadelta(Optimizer, rule=RULE):
     """Adadelta (Zeiler, 2012).
 
@@ -69,8 +66,6 @@ class Adadelta(Optimizer, rule=RULE):
         The decay rate of the moving averages, in [0, 1].
     eps
         Keeps the denominator above 0.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -91,41 +86,14 @@ class Adadelta(Optimizer, rule=RULE):
     array([0.9968, 1.0032])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1.0,
-        *,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+adadelta_step = step_function(
+    RULE,
+    """The result does not depend on `step`.
 
-@steps_by(RULE)
-def adadelta_step(
-    param: Arrays | None,
-    grad: Arrays,
-    square_avg: Arrays,
-    acc_delta: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1.0,
-    rho: float = 0.9,
-    eps: float = 1e-6,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Adadelta` in place, on arrays or on equally long lists of them.
-
-    The result does not depend on `step`.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, v, u = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
     >>> og.adadelta_step(w, g, v, u)
     >>> w.round(4)
     array([0.9968, 1.0032])
-    """
+    """,
+)

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Unpack
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Sums, Tick
 from ..source import KERNELS
 from .arithmetic import average, power
@@ -79,7 +74,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class Adafactor(Optimizer, rule=RULE):
     """Adafactor (Shazeer and Stern, 2018): an adaptive rule that keeps only a row and a column for each matrix.
 
@@ -100,8 +94,6 @@ class Adafactor(Optimizer, rule=RULE):
         The limit for the step's root mean square: at least 1.
     relative_step
         With False, α is `lr`. With ``eps=(1e-15, 0)`` too, this is the Adafactor of Hugging Face's Trainer.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -123,48 +115,16 @@ class Adafactor(Optimizer, rule=RULE):
            [0.89, 0.95]])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-2,
-        *,
-        beta2_decay: float = -0.8,
-        eps: tuple[float | None, float] = (None, 1e-3),
-        d: float = 1,
-        relative_step: bool = True,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def adafactor_step(
-    param: Arrays,
-    grad: Arrays,
-    row_var: Arrays | None = None,
-    col_var: Arrays | None = None,
-    variance: Arrays | None = None,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-2,
-    beta2_decay: float = -0.8,
-    eps: tuple[float | None, float] = (None, 1e-3),
-    d: float = 1,
-    relative_step: bool = True,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Adafactor` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required. Weights of shape (…, r, c) take `row_var` of shape (…, r, 1) and `col_var`
+adafactor_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required. Weights of shape (…, r, c) take `row_var` of shape (…, r, 1) and `col_var`
     of shape (…, 1, c), and others take `variance`. All are C-contiguous. In lists, None fills the gaps.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.ones((2, 2)), np.array([[1.0, -2.0], [3.0, 1.0]])
     >>> og.adafactor_step(w, g, np.zeros((2, 1)), np.zeros((1, 2)), step=1, lr=0.1)
     >>> w.round(2)
     array([[0.95, 1.15],
            [0.89, 0.95]])
-    """
+    """,
+)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import root, square
@@ -58,7 +54,6 @@ RULE = Rule(
 ).with_squares("sum")
 
 
-@forwards_arguments
 class Adagrad(Optimizer, rule=RULE):
     """Adagrad (Duchi et al., 2011).
 
@@ -75,8 +70,6 @@ class Adagrad(Optimizer, rule=RULE):
         Divide by ``√(s + eps)``.
     initial_accumulator_value
         The first value of s.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -97,44 +90,14 @@ class Adagrad(Optimizer, rule=RULE):
     array([0.9, 1.1])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-2,
-        *,
-        eps: float = 1e-10,
-        lr_decay: float = 0,
-        eps_in_sqrt: bool = False,
-        initial_accumulator_value: float = 0,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+adagrad_step = step_function(
+    RULE,
+    """`lr_decay` requires `step`. So does `initial_accumulator_value`, which zeros in `sum` take at step 1.
 
-@steps_by(RULE)
-def adagrad_step(
-    param: Arrays | None,
-    grad: Arrays,
-    sum: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-2,
-    eps: float = 1e-10,
-    lr_decay: float = 0,
-    eps_in_sqrt: bool = False,
-    initial_accumulator_value: float = 0,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Adagrad` in place, on arrays or on equally long lists of them.
-
-    `lr_decay` requires `step`. So does `initial_accumulator_value`, which zeros in `sum` take at step 1.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, s = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
     >>> og.adagrad_step(w, g, s, lr=0.1)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)

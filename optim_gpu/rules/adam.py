@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -87,7 +83,6 @@ ADAMW = _adam(
 ).with_squares("exp_avg_sq", "max_exp_avg_sq")
 
 
-@forwards_arguments
 class Adam(Optimizer, rule=ADAM):
     """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018).
 
@@ -107,8 +102,6 @@ class Adam(Optimizer, rule=ADAM):
         Use ``eps / √c₂`` for eps.
     bias_correction
         If False, c₁ = c₂ = 1.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -129,59 +122,43 @@ class Adam(Optimizer, rule=ADAM):
     array([0.9, 1.1])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        amsgrad: bool = False,
-        eps_hat: bool = False,
-        bias_correction: bool = True,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+adam_step = step_function(
+    ADAM,
+    """`step` counts from 1, and is required unless ``bias_correction=False``.
 
-@steps_by(ADAM)
-def adam_step(
-    param: Arrays | None,
-    grad: Arrays,
-    exp_avg: Arrays,
-    exp_avg_sq: Arrays,
-    max_exp_avg_sq: Arrays | None = None,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    amsgrad: bool = False,
-    eps_hat: bool = False,
-    bias_correction: bool = True,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Adam` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required unless ``bias_correction=False``.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
     >>> og.adam_step(w, g, m, v, step=1, lr=0.1)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)
 
 
-@forwards_arguments
 class AdamW(Optimizer, rule=ADAMW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
-    ``p ← p − (lr·weight_decay)·p`` comes before Adam's step. The arguments are those of `Adam`, but
-    `weight_decay` defaults to 0.01 and `decoupled_weight_decay` to True.
+        m ← β₁·m + (1 − β₁)·g                   c₁ = 1 − β₁ᵗ
+        v ← β₂·v + (1 − β₂)·g²                  c₂ = 1 − β₂ᵗ
+        p ← p − (lr·weight_decay)·p
+        p ← p − (lr / c₁)·m / (√v / √c₂ + eps)
+
+    Parameters
+    ----------
+    betas
+        The decay rates of the moving averages, each in [0, 1).
+    eps
+        Keeps the denominator above 0.
+    amsgrad
+        Use the running maximum of v.
+    eps_hat
+        Use ``eps / √c₂`` for eps.
+    bias_correction
+        If False, c₁ = c₂ = 1.
+
+    Notes
+    -----
+    This is `Adam`, with its state, but `weight_decay` defaults to 0.01 and `decoupled_weight_decay` to True.
 
     References
     ----------
@@ -197,48 +174,14 @@ class AdamW(Optimizer, rule=ADAMW):
     array([0.899, 1.099])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        amsgrad: bool = False,
-        eps_hat: bool = False,
-        bias_correction: bool = True,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+adamw_step = step_function(
+    ADAMW,
+    """`step` counts from 1, and is required unless ``bias_correction=False``.
 
-@steps_by(ADAMW)
-def adamw_step(
-    param: Arrays | None,
-    grad: Arrays,
-    exp_avg: Arrays,
-    exp_avg_sq: Arrays,
-    max_exp_avg_sq: Arrays | None = None,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    amsgrad: bool = False,
-    eps_hat: bool = False,
-    bias_correction: bool = True,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `AdamW` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required unless ``bias_correction=False``.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
     >>> og.adamw_step(w, g, m, v, step=1, lr=0.1)
     >>> w.round(4)
     array([0.899, 1.099])
-    """
+    """,
+)

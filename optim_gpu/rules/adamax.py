@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, one_minus_power
@@ -49,7 +45,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class Adamax(Optimizer, rule=RULE):
     """Adamax (Kingma and Ba, 2015): Adam with a decaying maximum for the second moment.
 
@@ -63,8 +58,6 @@ class Adamax(Optimizer, rule=RULE):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -84,41 +77,14 @@ class Adamax(Optimizer, rule=RULE):
     array([0.9, 1.1])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 2e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+adamax_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required.
 
-@steps_by(RULE)
-def adamax_step(
-    param: Arrays | None,
-    grad: Arrays,
-    exp_avg: Arrays,
-    exp_inf: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 2e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Adamax` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, m, u = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
     >>> og.adamax_step(w, g, m, u, step=1, lr=0.1)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, non_negative, or_none
-from ..options.table import Option, Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
+from ..options.checks import non_negative, or_none
+from ..options.table import Option
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -66,7 +64,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class AdEMAMix(Optimizer, rule=RULE):
     """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, much slower momentum.
 
@@ -87,8 +84,6 @@ class AdEMAMix(Optimizer, rule=RULE):
         The steps over which the half-life of β₃ rises linearly from that of β₁. With 0 or None there is no warmup.
     eps
         Keeps the denominator above 0.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -109,48 +104,14 @@ class AdEMAMix(Optimizer, rule=RULE):
     array([0.7999, 1.2001])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
-        alpha: float = 5,
-        t_alpha: float | None = 0,
-        t_beta3: float | None = 0,
-        eps: float = 1e-8,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+ademamix_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required.
 
-@steps_by(RULE)
-def ademamix_step(
-    param: Arrays | None,
-    grad: Arrays,
-    exp_avg: Arrays,
-    exp_avg_sq: Arrays,
-    exp_avg_slow: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
-    alpha: float = 5,
-    t_alpha: float | None = 0,
-    t_beta3: float | None = 0,
-    eps: float = 1e-8,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `AdEMAMix` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.ones(2), np.array([1.0, -2.0])
     >>> og.ademamix_step(w, g, *np.zeros((3, 2)), step=1, lr=0.2)
     >>> w.round(4)
     array([0.7999, 1.2001])
-    """
+    """,
+)

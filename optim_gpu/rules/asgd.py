@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Unpack
-
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import power
@@ -44,7 +38,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class ASGD(Optimizer, rule=RULE):
     """Averaged SGD (Polyak and Juditsky, 1992): SGD with a falling learning rate, and the mean of its weights.
 
@@ -60,8 +53,6 @@ class ASGD(Optimizer, rule=RULE):
         The power by which the learning rate falls.
     t0
         The step at which averaging begins.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -81,45 +72,15 @@ class ASGD(Optimizer, rule=RULE):
     array([0.9, 1.2])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-2,
-        *,
-        lambd: float = 1e-4,
-        alpha: float = 0.75,
-        t0: float = 1e6,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def asgd_step(
-    param: Arrays,
-    grad: Arrays,
-    ax: Arrays,
-    eta: Arrays,
-    mu: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-2,
-    lambd: float = 1e-4,
-    alpha: float = 0.75,
-    t0: float = 1e6,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `ASGD` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required. `eta` and `mu` are float32 or float64 arrays of one element for each
+asgd_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required. `eta` and `mu` are float32 or float64 arrays of one element for each
     parameter. The first step sets them.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.ones(2), np.array([1.0, -2.0])
     >>> og.asgd_step(w, g, w.copy(), np.zeros(1), np.ones(1), step=1, lr=0.1)
     >>> w.round(4)
     array([0.9, 1.2])
-    """
+    """,
+)

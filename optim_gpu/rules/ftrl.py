@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, finite, non_negative
-from ..options.table import Option, Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
+from ..options.checks import finite, non_negative
+from ..options.table import Option
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 
@@ -87,7 +85,6 @@ def _rule(retroactive_lr: bool) -> Rule:
 RULE = _rule(retroactive_lr=False)
 
 
-@forwards_arguments
 class FTRL(Optimizer, rule=RULE):
     """FTRL-Proximal (McMahan et al., 2013): an Adagrad for sparse models, whose L1 penalty gives exact zeros.
 
@@ -112,8 +109,6 @@ class FTRL(Optimizer, rule=RULE):
     retroactive_lr
         Use Keras's ``z ← z + g + 2·l2_shrinkage·p − (n′ᵏ − nᵏ)·p / lr``, where n′ is the new n. The weights then
         follow from z alone: a new learning rate rescales them, and their starting values are forgotten.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -136,51 +131,16 @@ class FTRL(Optimizer, rule=RULE):
     array([0.    , 0.0247])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        lr_power: float = -0.5,
-        initial_accumulator_value: float = 0.1,
-        l1: float = 0,
-        l2: float = 0,
-        l2_shrinkage: float = 0,
-        beta: float = 0,
-        retroactive_lr: bool = False,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(_rule(retroactive_lr=True))
-def ftrl_step(
-    param: Arrays,
-    grad: Arrays,
-    accumulator: Arrays,
-    linear: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    lr_power: float = -0.5,
-    initial_accumulator_value: float = 0.1,
-    l1: float = 0,
-    l2: float = 0,
-    l2_shrinkage: float = 0,
-    beta: float = 0,
-    retroactive_lr: bool = True,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `FTRL` in place, on arrays or on equally long lists of them. By default it is Keras's.
+ftrl_step = step_function(
+    _rule(retroactive_lr=True),
+    """By default it is Keras's.
 
     Zeros in `accumulator` take `initial_accumulator_value` at ``step=1``. Without `step`, fill it yourself.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.zeros(2), np.array([1.0, -2.0])
     >>> og.ftrl_step(w, g, np.full(2, 0.1), np.zeros(2), lr=0.1, l1=1.5)
     >>> w.round(4)
     array([0.    , 0.0247])
-    """
+    """,
+)

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -75,7 +71,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class LAMB(Optimizer, rule=RULE):
     """LAMB (You et al., 2020): Adam, with each array's step scaled to its weights' norm.
 
@@ -90,8 +85,6 @@ class LAMB(Optimizer, rule=RULE):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -112,41 +105,14 @@ class LAMB(Optimizer, rule=RULE):
     array([0.9, 1.1])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+lamb_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required.
 
-@steps_by(RULE)
-def lamb_step(
-    param: Arrays,
-    grad: Arrays,
-    exp_avg: Arrays,
-    exp_avg_sq: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-6,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `LAMB` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, m, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2)
     >>> og.lamb_step(w, g, m, v, step=1, lr=0.1)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Unpack
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, Sums, Tick
 from ..source import KERNELS
 
@@ -50,7 +45,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class LARS(Optimizer, rule=RULE):
     """LARS (You et al., 2017): SGD with momentum, with each array's gradient scaled to its weights' norm.
 
@@ -68,8 +62,6 @@ class LARS(Optimizer, rule=RULE):
         The step's norm as a share of the weights', at a learning rate of 1.
     eps
         Is added to the gradient's norm.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -90,44 +82,14 @@ class LARS(Optimizer, rule=RULE):
     array([0.9368, 1.1265])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1.0,
-        *,
-        momentum: float | Schedule = 0.9,
-        nesterov: bool = False,
-        trust_coefficient: float = 1e-3,
-        eps: float = 0,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+lars_step = step_function(
+    RULE,
+    """Each array has its own norms.
 
-@steps_by(RULE)
-def lars_step(
-    param: Arrays,
-    grad: Arrays,
-    momentum_buffer: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1.0,
-    momentum: float = 0.9,
-    nesterov: bool = False,
-    trust_coefficient: float = 1e-3,
-    eps: float = 0,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `LARS` in place, on arrays or on equally long lists of them.
-
-    Each array has its own norms.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.ones(2), np.array([1.0, -2.0])
     >>> og.lars_step(w, g, np.zeros(2), trust_coefficient=0.1)
     >>> w.round(4)
     array([0.9368, 1.1265])
-    """
+    """,
+)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 from .arithmetic import average
@@ -50,7 +46,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class Lion(Optimizer, rule=RULE):
     """Lion (Chen et al., 2023): steps by the sign of the momentum.
 
@@ -61,8 +56,6 @@ class Lion(Optimizer, rule=RULE):
     ----------
     betas
         The decay rates of the moving averages, each in [0, 1).
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -83,36 +76,13 @@ class Lion(Optimizer, rule=RULE):
     array([0.8999, 1.0999])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-4,
-        *,
-        betas: tuple[float, float] = (0.9, 0.99),
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def lion_step(
-    param: Arrays | None,
-    grad: Arrays,
-    exp_avg: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-4,
-    betas: tuple[float, float] = (0.9, 0.99),
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Lion` in place, on arrays or on equally long lists of them.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
+lion_step = step_function(
+    RULE,
+    """
     >>> w, g, m = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
     >>> og.lion_step(w, g, m, lr=0.1)
     >>> w.round(4)
     array([0.8999, 1.0999])
-    """
+    """,
+)

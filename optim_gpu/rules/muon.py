@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, Literal, Unpack, get_args
+from typing import Any
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, finite, several
-from ..options.table import Option, Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
+from ..options.checks import finite, several
+from ..options.table import Option
 from ..rule import Options, Rule, Sums, Tick, Transform
 from ..source import KERNELS
 from .arithmetic import average
-
-AdjustLr = Literal["original", "match_rms_adamw", "spectral_unclamped"]
-NsDtype = Literal["float16", "bfloat16", "float32", "float64"]
 
 
 class Formula:
@@ -90,8 +85,8 @@ RULE = Rule(
         "ns_coefficients": Option((3.4445, -4.775, 2.0315), partial(several, [finite] * 3)),  # of any sign
         "ns_steps": 5,
         "eps": 1e-7,
-        "adjust_lr_fn": (None, *get_args(AdjustLr)),
-        "ns_dtype": (None, *get_args(NsDtype)),
+        "adjust_lr_fn": (None, "original", "match_rms_adamw", "spectral_unclamped"),
+        "ns_dtype": (None, "float16", "bfloat16", "float32", "float64"),
         "weight_decay": 0.1,
         "decoupled_weight_decay": True,
     },
@@ -106,7 +101,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class Muon(Optimizer, rule=RULE):
     """Muon (Jordan et al., 2024): momentum whose matrices are orthogonalised. It is for a model's hidden matrices.
 
@@ -131,8 +125,6 @@ class Muon(Optimizer, rule=RULE):
         ``"spectral_unclamped"`` it is √(r / c).
     ns_dtype
         The dtype of the matrix products. None is float16 on a GPU, and the type that the step computes in on a CPU.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -154,49 +146,14 @@ class Muon(Optimizer, rule=RULE):
     array([-0.8,  0.7])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        momentum: float | Schedule = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-        ns_steps: int = 5,
-        eps: float = 1e-7,
-        adjust_lr_fn: AdjustLr | None = None,
-        ns_dtype: NsDtype | None = None,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+muon_step = step_function(
+    RULE,
+    """Pass all matrices in one call, so that those of one shape share their products.
 
-@steps_by(RULE)
-def muon_step(
-    param: Arrays,
-    grad: Arrays,
-    momentum_buffer: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    momentum: float = 0.95,
-    nesterov: bool = True,
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-    ns_steps: int = 5,
-    eps: float = 1e-7,
-    adjust_lr_fn: AdjustLr | None = None,
-    ns_dtype: NsDtype | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Muon` in place, on arrays or on equally long lists of them.
-
-    Pass all matrices in one call, so that those of one shape share their products.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w = np.zeros((2, 2))
     >>> og.muon_step(w, np.diag([1.0, -20.0]), np.zeros((2, 2)), lr=1)
     >>> w.diagonal().round(1)
     array([-0.8,  0.7])
-    """
+    """,
+)

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -59,7 +55,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class NAdam(Optimizer, rule=RULE):
     """NAdam (Dozat, 2016): Adam with Nesterov's momentum.
 
@@ -76,8 +71,6 @@ class NAdam(Optimizer, rule=RULE):
         Keeps the denominator above 0.
     momentum_decay
         How quickly μ rises from β₁ / 2 to β₁.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -98,45 +91,15 @@ class NAdam(Optimizer, rule=RULE):
     array([0.8944, 1.1056])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 2e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        momentum_decay: float = 4e-3,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def nadam_step(
-    param: Arrays | None,
-    grad: Arrays,
-    exp_avg: Arrays,
-    exp_avg_sq: Arrays,
-    mu_product: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 2e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    momentum_decay: float = 4e-3,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `NAdam` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required. `mu_product` is a float32 or float64 array of one element for each
+nadam_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required. `mu_product` is a float32 or float64 array of one element for each
     parameter, which starts as 0 or 1.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, m, v, product = np.ones(2), np.array([1.0, -2.0]), np.zeros(2), np.zeros(2), np.ones(1)
     >>> og.nadam_step(w, g, m, v, product, step=1, lr=0.1)
     >>> w.round(4)
     array([0.8944, 1.1056])
-    """
+    """,
+)

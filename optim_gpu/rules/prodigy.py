@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Unpack
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.parameters import Grads, Params
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, non_negative
-from ..options.table import Option, Schedule
+from ..optimizer import Optimizer
+from ..options.checks import non_negative
+from ..options.table import Option
 from ..rule import Options, Rule, State, Sums, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root
@@ -92,7 +90,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class Prodigy(Optimizer, rule=RULE):
     """Prodigy (Mishchenko and Defazio, 2024): Adam that finds its own learning rate. Leave `lr` at 1.
 
@@ -123,8 +120,6 @@ class Prodigy(Optimizer, rule=RULE):
         Multiplies the estimates. Tune this, and not `lr`.
     growth_rate
         The most that d is multiplied by in one step.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -148,20 +143,3 @@ class Prodigy(Optimizer, rule=RULE):
     >>> w.round(2), bool(opt.state[0]["d"] > 0.1)
     (array([ 3., -5.]), True)
     """
-
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1.0,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        beta3: float | None = None,
-        eps: float = 1e-8,
-        bias_correction: bool = False,
-        safeguard_warmup: bool = False,
-        d0: float = 1e-6,
-        d_coef: float = 1,
-        growth_rate: float = math.inf,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...

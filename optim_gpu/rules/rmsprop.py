@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, flag, fraction
-from ..options.table import Option, Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
+from ..options.checks import flag, fraction
+from ..options.table import Option
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average, average_square, root, square
@@ -94,7 +92,6 @@ RULE = Rule(
 ).with_squares("square_avg")
 
 
-@forwards_arguments
 class RMSprop(Optimizer, rule=RULE):
     """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013).
 
@@ -105,7 +102,7 @@ class RMSprop(Optimizer, rule=RULE):
     Parameters
     ----------
     rho
-        The decay rate of the moving averages, in [0, 1]. torch calls it ``alpha``.
+        The decay rate of the moving averages, in [0, 1].
     eps
         Keeps the denominator above 0.
     momentum
@@ -118,13 +115,12 @@ class RMSprop(Optimizer, rule=RULE):
         Use ``b ← momentum·b + lr·g / (√v + eps)`` and ``p ← p − b``.
     initial_accumulator_value
         The first value of v.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
     The state is ``square_avg`` (v), ``momentum_buffer`` (b) and ``grad_avg`` (a). The default formula is
     torch's. TensorFlow, Keras, optax and Caffe2 have both `eps_in_sqrt` and `lr_in_momentum`.
+    torch's name for `rho` is ``alpha``.
 
     References
     ----------
@@ -140,53 +136,15 @@ class RMSprop(Optimizer, rule=RULE):
     array([0.9, 1.1])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-2,
-        *,
-        rho: float = 0.99,
-        eps: float = 1e-8,
-        momentum: float | Schedule = 0,
-        centered: bool = False,
-        eps_in_sqrt: bool = False,
-        lr_in_momentum: bool = False,
-        initial_accumulator_value: float = 0,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def rmsprop_step(
-    param: Arrays | None,
-    grad: Arrays,
-    square_avg: Arrays,
-    momentum_buffer: Arrays | None = None,
-    grad_avg: Arrays | None = None,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-2,
-    rho: float = 0.99,
-    eps: float = 1e-8,
-    momentum: float = 0,
-    centered: bool = False,
-    eps_in_sqrt: bool = False,
-    lr_in_momentum: bool = False,
-    initial_accumulator_value: float = 0,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `RMSprop` in place, on arrays or on equally long lists of them.
-
-    A `momentum_buffer` that is passed is updated even at momentum 0, as in Caffe2. Zeros in `square_avg`
+rmsprop_step = step_function(
+    RULE,
+    """A `momentum_buffer` that is passed is updated even at momentum 0, as in Caffe2. Zeros in `square_avg`
     take `initial_accumulator_value` at ``step=1``.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, v = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
     >>> og.rmsprop_step(w, g, v, lr=0.01)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Unpack
-
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import root
@@ -46,7 +40,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class RowwiseAdagrad(Optimizer, rule=RULE):
     """Adagrad with one accumulator for each row, as FBGEMM and TorchRec use for embedding tables.
 
@@ -55,10 +48,14 @@ class RowwiseAdagrad(Optimizer, rule=RULE):
 
     Parameters
     ----------
-    eps, lr_decay, eps_in_sqrt, initial_accumulator_value
-        As for `Adagrad`.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
+    eps
+        Keeps the denominator above 0.
+    lr_decay
+        How quickly the learning rate falls with the steps.
+    eps_in_sqrt
+        Divide by ``√(s + eps)``.
+    initial_accumulator_value
+        The first value of s.
 
     Notes
     -----
@@ -79,45 +76,15 @@ class RowwiseAdagrad(Optimizer, rule=RULE):
     (array([-0.02,  0.14]), array([ 0., 25.,  0.]))
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-2,
-        *,
-        eps: float = 1e-10,
-        lr_decay: float = 0,
-        eps_in_sqrt: bool = False,
-        initial_accumulator_value: float = 0,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def rowwiseadagrad_step(
-    param: Arrays,
-    grad: Arrays,
-    sum: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-2,
-    eps: float = 1e-10,
-    lr_decay: float = 0,
-    eps_in_sqrt: bool = False,
-    initial_accumulator_value: float = 0,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `RowwiseAdagrad` in place, on arrays or on equally long lists of them.
-
-    `lr_decay` requires `step`. So does `initial_accumulator_value`, which zeros in `sum` take at step 1.
+rowwiseadagrad_step = step_function(
+    RULE,
+    """`lr_decay` requires `step`. So does `initial_accumulator_value`, which zeros in `sum` take at step 1.
     `sum` is C-contiguous.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.zeros((1, 2)), np.array([[1.0, -7.0]])
     >>> og.rowwiseadagrad_step(w, g, np.zeros((1, 1)), lr=0.1)
     >>> w.round(4)
     array([[-0.02,  0.14]])
-    """
+    """,
+)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, Tick
 from ..source import KERNELS
 
@@ -60,7 +56,6 @@ RULE = Rule(
 ).with_rate_as_start_of("step_size")
 
 
-@forwards_arguments
 class Rprop(Optimizer, rule=RULE):
     """Rprop (Riedmiller and Braun, 1993): a step size for each weight, which grows while its gradient keeps its sign.
 
@@ -74,8 +69,6 @@ class Rprop(Optimizer, rule=RULE):
         The factors by which a step size shrinks and grows.
     step_sizes
         The least and the greatest step size.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -96,41 +89,14 @@ class Rprop(Optimizer, rule=RULE):
     array([0.9, 1.1])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-2,
-        *,
-        etas: tuple[float, float] = (0.5, 1.2),
-        step_sizes: tuple[float, float] = (1e-6, 50),
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+rprop_step = step_function(
+    RULE,
+    """Start `step_size` as zeros, which take `lr`, or fill it yourself.
 
-@steps_by(RULE)
-def rprop_step(
-    param: Arrays | None,
-    grad: Arrays,
-    prev: Arrays,
-    step_size: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-2,
-    etas: tuple[float, float] = (0.5, 1.2),
-    step_sizes: tuple[float, float] = (1e-6, 50),
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `Rprop` in place, on arrays or on equally long lists of them.
-
-    Start `step_size` as zeros, which take `lr`, or fill it yourself.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.ones(2), np.array([1.0, -2.0])
     >>> og.rprop_step(w, g, np.zeros(2), np.zeros(2), lr=0.1)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)

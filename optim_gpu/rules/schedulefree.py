@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate
-from ..options.table import Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 from .arithmetic import average_square, one_minus_power, power, root
@@ -66,7 +62,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class ScheduleFreeAdamW(Optimizer, rule=RULE):
     """Schedule-Free AdamW (Defazio et al., 2024): an average of the weights takes the place of a falling learning rate.
 
@@ -89,8 +84,6 @@ class ScheduleFreeAdamW(Optimizer, rule=RULE):
         The steps over which the learning rate rises linearly.
     r, weight_lr_power
         The powers of the step's number and of the learning rate, by which a step counts in the average.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -116,50 +109,15 @@ class ScheduleFreeAdamW(Optimizer, rule=RULE):
     array([0.845])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 2.5e-3,
-        *,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        warmup_steps: float = 0,
-        r: float = 0,
-        weight_lr_power: float = 2,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
-
-@steps_by(RULE)
-def schedulefreeadamw_step(
-    param: Arrays,
-    grad: Arrays,
-    z: Arrays,
-    exp_avg_sq: Arrays,
-    lr_max: Arrays,
-    weight_sum: Arrays,
-    *,
-    step: Step = None,
-    lr: Rate = 2.5e-3,
-    betas: tuple[float, float] = (0.9, 0.999),
-    eps: float = 1e-8,
-    warmup_steps: float = 0,
-    r: float = 0,
-    weight_lr_power: float = 2,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `ScheduleFreeAdamW` in place, on arrays or on equally long lists of them.
-
-    `step` counts from 1, and is required. `z` starts as a copy of the weights. `lr_max` and `weight_sum` are float64
+schedulefreeadamw_step = step_function(
+    RULE,
+    """`step` counts from 1, and is required. `z` starts as a copy of the weights. `lr_max` and `weight_sum` are float64
     arrays of one element for each parameter, and start as 0.
 
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g = np.ones(2), np.array([1.0, -2.0])
     >>> og.schedulefreeadamw_step(w, g, w.copy(), np.zeros(2), np.zeros(1), np.zeros(1), step=1, lr=0.1)
     >>> w.round(4)
     array([0.9, 1.1])
-    """
+    """,
+)

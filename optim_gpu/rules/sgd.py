@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays.dtypes import Chunk
-from ..engine.arguments import Arrays
-from ..engine.parameters import Grads, Params
-from ..function import FunctionOptions, Step, steps_by
-from ..optimizer import ClassOptions, Optimizer, forwards_arguments
-from ..options.checks import Rate, flag, fraction
-from ..options.table import Option, Schedule
+from ..function import step_function
+from ..optimizer import Optimizer
+from ..options.checks import flag, fraction
+from ..options.table import Option
 from ..rule import Options, Rule, State, Tick
 from ..source import KERNELS
 
@@ -76,7 +74,6 @@ RULE = Rule(
 )
 
 
-@forwards_arguments
 class SGD(Optimizer, rule=RULE):
     """Stochastic gradient descent, with momentum (Polyak, 1964; Sutskever et al., 2013).
 
@@ -93,8 +90,6 @@ class SGD(Optimizer, rule=RULE):
         Step by ``lr·(g + momentum·b)``.
     lr_in_momentum
         Use ``b ← momentum·b + lr·g`` and ``p ← p − b``.
-    params, lr, grads, **shared
-        As for every `Optimizer`.
 
     Notes
     -----
@@ -115,44 +110,14 @@ class SGD(Optimizer, rule=RULE):
     array([0.9, 1.2])
     """
 
-    def __init__(
-        self,
-        params: Params,
-        lr: Rate | Schedule = 1e-3,
-        *,
-        momentum: float | Schedule = 0,
-        dampening: float = 0,
-        nesterov: bool = False,
-        lr_in_momentum: bool = False,
-        grads: Grads | None = None,
-        **shared: Unpack[ClassOptions],
-    ) -> None: ...
 
+sgd_step = step_function(
+    RULE,
+    """``step=1`` marks the buffer's first use, which overwrites it. Dampening requires `step`.
 
-@steps_by(RULE)
-def sgd_step(
-    param: Arrays | None,
-    grad: Arrays,
-    momentum_buffer: Arrays | None = None,
-    *,
-    step: Step = None,
-    lr: Rate = 1e-3,
-    momentum: float = 0,
-    dampening: float = 0,
-    nesterov: bool = False,
-    lr_in_momentum: bool = False,
-    update_out: Arrays | None = None,
-    **shared: Unpack[FunctionOptions],
-) -> None:
-    """Take one step of `SGD` in place, on arrays or on equally long lists of them.
-
-    ``step=1`` marks the buffer's first use, which overwrites it. Dampening requires `step`.
-
-    Examples
-    --------
-    >>> import numpy as np, optim_gpu as og
     >>> w, g, b = np.ones(2), np.array([1.0, -2.0]), np.zeros(2)
     >>> og.sgd_step(w, g, b, lr=0.1, momentum=0.9)
     >>> w.round(4)
     array([0.9, 1.2])
-    """
+    """,
+)

@@ -5,6 +5,7 @@ Every rule is here as a `torch.optim.Optimizer`. The other public names of `torc
 """
 
 import sys
+from typing import TYPE_CHECKING
 
 import torch.optim
 from torch.optim import LBFGS as LBFGS
@@ -14,8 +15,13 @@ from torch.optim import swa_utils as swa_utils
 from .base import Optimizer
 from .combined import Combined
 from .optimizer import FusedOptimizer
-from .rules import *  # noqa: F403
-from .rules import __all__ as __all__
+
+if TYPE_CHECKING:
+    from .typed import *  # noqa: F403
+    from .typed import __all__ as __all__
+else:
+    from .rules import *  # noqa: F403
+    from .rules import __all__
 
 __all__ = [*__all__, "Combined", "FusedOptimizer", "Optimizer"]
 #: What a version of torch has beyond our classes.

@@ -21,6 +21,7 @@ from ..errors import AveragedError
 from ..options.table import DEFAULT
 from ..plan.settings import Settings
 from ..rule import REMAINDER
+from ..rule.signatures import add_torch_constructor
 from . import averaging, changing, saving, wrappers
 from .amp import FusedUnscaling
 from .device import StepInputs
@@ -67,6 +68,10 @@ class FusedOptimizer(OptionHolder):
     #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
     #: With "step" among it, that is all of the state.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
+    #: The arguments after `lr` that are always among `defaults`, in torch's order. Those after "*" are keyword-only.
+    _arguments: ClassVar[str] = ""
+    _shown_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()  #: where `_with_defaults` departs from the rule
+    _aliases: ClassVar[tuple[str, ...]] = ()  #: those of the rule's that the constructor takes
     _step_supports_amp_scaling = FusedUnscaling()
     state: defaultdict[Tensor, Any]
     _engines: Engines | None
@@ -75,6 +80,11 @@ class FusedOptimizer(OptionHolder):
     _joint: DeviceSums | None = None  #: that of a `Combined`
     _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
     _outline: object  #: the lengths of its groups, and whether it unscales
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if arguments.get("rule") is not None:
+            add_torch_constructor(cls, FusedOptimizer, torch)
 
     def __init__(
         self,

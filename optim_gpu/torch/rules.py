@@ -1,111 +1,30 @@
-"""Each rule under torch's signature."""
+"""Each rule as a torch optimizer. `_arguments` has torch's order, and the rule gives the defaults."""
 
 from __future__ import annotations
 
 import inspect
-import math
-from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import rules
 from ..errors import AveragedError, ComplexError
-from ..options.table import DEFAULT
-from ..rules import (
-    adadelta,
-    adafactor,
-    adagrad,
-    adam,
-    adamax,
-    ademamix,
-    asgd,
-    ftrl,
-    lamb,
-    lars,
-    lion,
-    muon,
-    nadam,
-    prodigy,
-    radam,
-    rmsprop,
-    rowwiseadagrad,
-    rprop,
-    schedulefree,
-    sgd,
-)
+from ..options.table import DEFAULT, SHARED
+from ..rule.signatures import AS_FOR_EVERY_CLASS
 from . import schedule_free, wrappers
 from .optimizer import FusedOptimizer
-from .options import IMPLEMENTATIONS, GroupValues
-
-__all__ = [
-    "ASGD",
-    "FTRL",
-    "LAMB",
-    "LARS",
-    "SGD",
-    "AdEMAMix",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Lion",
-    "Muon",
-    "NAdam",
-    "Prodigy",
-    "RAdam",
-    "RMSprop",
-    "RowwiseAdagrad",
-    "Rprop",
-    "ScheduleFreeAdamW",
-    "SparseAdam",
-]
-
-Params: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
-F = TypeVar("F", bound=Callable[..., None])
+from .options import GroupValues
 
 
-def _passed_on(declared: F) -> F:
-    """Makes a constructor of a signature. It tells what was given from what was left out, which a convention sets."""
-    signature = inspect.signature(declared)
-    named = [each for each in signature.parameters.values() if each.default is not each.empty]
-    left_out = {each.name: each.default if each.name in IMPLEMENTATIONS else DEFAULT for each in named}
-
-    @wraps(declared)
-    def construct(self: FusedOptimizer, /, *args: Any, **kwargs: Any) -> None:
-        given = signature.bind(self, *args, **kwargs).arguments
-        shared = given.pop("shared", {})
-        FusedOptimizer.__init__(**left_out | given | shared)
-
-    return cast(F, construct)
-
-
-class SGD(FusedOptimizer, rule=sgd.RULE):
+class SGD(FusedOptimizer, rule=rules.sgd.RULE):
     """`optim_gpu.SGD`, in place of `torch.optim.SGD`."""
 
     _begun_by_a_step = ("momentum_buffer",)
     _signed = ("weight_decay", "momentum")
-
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float | Tensor = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "momentum dampening weight_decay nesterov * maximize foreach differentiable fused"
 
     def _check(self, groups: list[dict[str, Any]]) -> list[GroupValues]:
         """As in torch, only the constructor refuses this. A scheduler may bring the momentum to 0."""
@@ -114,74 +33,28 @@ class SGD(FusedOptimizer, rule=sgd.RULE):
         return super()._check(groups)
 
 
-class RMSprop(FusedOptimizer, rule=rmsprop.RULE, renamed={"alpha": "rho"}):
+class RMSprop(FusedOptimizer, rule=rules.rmsprop.RULE, renamed={"alpha": "rho"}):
     """`optim_gpu.RMSprop`, in place of `torch.optim.RMSprop`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        capturable: bool = False,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        differentiable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "alpha eps weight_decay momentum centered capturable foreach maximize differentiable"
 
     def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
         """A momentum below 0 counts as none."""
         return options | {"momentum": 0} if type(x := options.get("momentum")) is float and x < 0 else options
 
 
-class Adam(FusedOptimizer, rule=adam.ADAM):
+class Adam(FusedOptimizer, rule=rules.adam.ADAM):
     """`optim_gpu.Adam`, in place of `torch.optim.Adam`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = (
+        "betas eps weight_decay amsgrad * foreach maximize capturable differentiable fused decoupled_weight_decay"
+    )
 
 
-class AdamW(Adam, rule=adam.ADAMW):
+class AdamW(Adam, rule=rules.adam.ADAMW):
     """`optim_gpu.AdamW`, in place of `torch.optim.AdamW`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas eps weight_decay amsgrad * maximize foreach capturable differentiable fused"
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return super()._with_defaults({"decoupled_weight_decay": DEFAULT, **given})
@@ -191,189 +64,63 @@ class AdamW(Adam, rule=adam.ADAMW):
         return super()._merged(saved, live) | {"decoupled_weight_decay": live["decoupled_weight_decay"]}
 
 
-class Adadelta(FusedOptimizer, rule=adadelta.RULE):
+class Adadelta(FusedOptimizer, rule=rules.adadelta.RULE):
     """`optim_gpu.Adadelta`, in place of `torch.optim.Adadelta`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1.0,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        foreach: bool | None = None,
-        *,
-        capturable: bool = False,
-        maximize: bool = False,
-        differentiable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "rho eps weight_decay foreach * capturable maximize differentiable"
 
 
-class Adagrad(FusedOptimizer, rule=adagrad.RULE):
+class Adagrad(FusedOptimizer, rule=rules.adagrad.RULE):
     """`optim_gpu.Adagrad`, in place of `torch.optim.Adagrad`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "lr_decay weight_decay initial_accumulator_value eps foreach * maximize differentiable fused"
 
 
-class Adamax(FusedOptimizer, rule=adamax.RULE):
+class Adamax(FusedOptimizer, rule=rules.adamax.RULE):
     """`optim_gpu.Adamax`, in place of `torch.optim.Adamax`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 2e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        differentiable: bool = False,
-        capturable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas eps weight_decay foreach * maximize differentiable capturable"
 
 
-class NAdam(FusedOptimizer, rule=nadam.RULE):
+class NAdam(FusedOptimizer, rule=rules.nadam.RULE):
     """`optim_gpu.NAdam`, in place of `torch.optim.NAdam`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 2e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum_decay: float = 4e-3,
-        decoupled_weight_decay: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = (
+        "betas eps weight_decay momentum_decay decoupled_weight_decay * foreach maximize capturable differentiable"
+    )
 
 
-class RAdam(FusedOptimizer, rule=radam.RULE):
+class RAdam(FusedOptimizer, rule=rules.radam.RULE):
     """`optim_gpu.RAdam`, in place of `torch.optim.RAdam`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        decoupled_weight_decay: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas eps weight_decay decoupled_weight_decay * foreach maximize capturable differentiable"
 
 
-class Rprop(FusedOptimizer, rule=rprop.RULE):
+class Rprop(FusedOptimizer, rule=rules.rprop.RULE):
     """`optim_gpu.Rprop`, in place of `torch.optim.Rprop`."""
 
     _begun_by_a_step = ("step",)
-
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-2,
-        etas: tuple[float, float] = (0.5, 1.2),
-        step_sizes: tuple[float, float] = (1e-6, 50),
-        *,
-        capturable: bool = False,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        differentiable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "etas step_sizes * capturable foreach maximize differentiable"
 
 
-class ASGD(FusedOptimizer, rule=asgd.RULE):
+class ASGD(FusedOptimizer, rule=rules.asgd.RULE):
     """`optim_gpu.ASGD`, in place of `torch.optim.ASGD`."""
 
     _begun_by_a_step = ("step",)
-
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-2,
-        lambd: float = 1e-4,
-        alpha: float = 0.75,
-        t0: float = 1e6,
-        weight_decay: float = 0,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        differentiable: bool = False,
-        capturable: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "lambd alpha t0 weight_decay foreach maximize differentiable capturable"
 
 
-class Adafactor(FusedOptimizer, rule=adafactor.RULE):
+class Adafactor(FusedOptimizer, rule=rules.adafactor.RULE):
     """`optim_gpu.Adafactor`, in place of `torch.optim.Adafactor`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-2,
-        beta2_decay: float = -0.8,
-        eps: tuple[float | None, float] = (None, 1e-3),
-        d: float = 1.0,
-        weight_decay: float = 0.0,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "beta2_decay eps d weight_decay * foreach maximize"
 
 
-class Muon(FusedOptimizer, rule=muon.RULE):
+class Muon(FusedOptimizer, rule=rules.muon.RULE):
     """`optim_gpu.Muon`, in place of `torch.optim.Muon`."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn"
+    _shown_defaults = (("ns_steps", 5),)
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """torch's class needs an int when it loads these groups."""
@@ -381,19 +128,11 @@ class Muon(FusedOptimizer, rule=muon.RULE):
         return defaults | {"ns_steps": int(defaults["ns_steps"])} if given["ns_steps"] is DEFAULT else defaults
 
 
-class SparseAdam(FusedOptimizer, rule=adam.ADAM):
+class SparseAdam(FusedOptimizer, rule=rules.adam.ADAM):
     """`optim_gpu.Adam` with `eps_hat`, in place of `torch.optim.SparseAdam`. It takes dense gradients too."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas eps maximize"
+    _shown_defaults = (("eps_hat", True),)
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return super()._with_defaults({"eps_hat": True, **given})
@@ -422,139 +161,50 @@ def _mask_of(grad: Tensor) -> Tensor:
     return mask.index_put_(tuple(grad._indices()), mask.new_ones(()))
 
 
-class Lion(FusedOptimizer, rule=lion.RULE):
+class Lion(FusedOptimizer, rule=rules.lion.RULE):
     """`optim_gpu.Lion`, which torch lacks."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-4,
-        betas: Betas = (0.9, 0.99),
-        weight_decay: float = 1e-3,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas weight_decay * maximize"
 
 
-class LAMB(FusedOptimizer, rule=lamb.RULE):
+class LAMB(FusedOptimizer, rule=rules.lamb.RULE):
     """`optim_gpu.LAMB`, which torch lacks."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas eps weight_decay * maximize"
 
 
-class AdEMAMix(FusedOptimizer, rule=ademamix.RULE):
+class AdEMAMix(FusedOptimizer, rule=rules.ademamix.RULE):
     """`optim_gpu.AdEMAMix`, which torch lacks."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
-        alpha: float = 5.0,
-        t_alpha: float | None = 0,
-        t_beta3: float | None = 0,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas alpha t_alpha t_beta3 eps weight_decay * maximize"
 
 
-class FTRL(FusedOptimizer, rule=ftrl.RULE):
+class FTRL(FusedOptimizer, rule=rules.ftrl.RULE):
     """`optim_gpu.FTRL`, which torch lacks."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-3,
-        lr_power: float = -0.5,
-        initial_accumulator_value: float = 0.1,
-        l1: float = 0,
-        l2: float = 0,
-        l2_shrinkage: float = 0,
-        beta: float = 0,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "lr_power initial_accumulator_value l1 l2 l2_shrinkage beta * maximize"
 
 
-class LARS(FusedOptimizer, rule=lars.RULE):
+class LARS(FusedOptimizer, rule=rules.lars.RULE):
     """`optim_gpu.LARS`, which torch lacks."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1.0,
-        momentum: float = 0.9,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        trust_coefficient: float = 1e-3,
-        eps: float = 0,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "momentum weight_decay nesterov trust_coefficient eps * maximize"
 
 
-class RowwiseAdagrad(FusedOptimizer, rule=rowwiseadagrad.RULE):
+class RowwiseAdagrad(FusedOptimizer, rule=rules.rowwiseadagrad.RULE):
     """`optim_gpu.RowwiseAdagrad`, in place of TorchRec's `RowWiseAdagrad`. It takes sparse gradients too."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "lr_decay weight_decay initial_accumulator_value eps * maximize"
 
 
-class Prodigy(FusedOptimizer, rule=prodigy.RULE):
+class Prodigy(FusedOptimizer, rule=rules.prodigy.RULE):
     """`optim_gpu.Prodigy`, in place of prodigyopt's, whose `use_bias_correction` and `decouple` it also takes.
 
     As there, each group has the estimate under ``"d"``. From the first step on, that is a 0-d tensor.
     """
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 1.0,
-        betas: Betas = (0.9, 0.999),
-        beta3: float | None = None,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        *,
-        safeguard_warmup: bool = False,
-        d0: float = 1e-6,
-        d_coef: float = 1.0,
-        growth_rate: float = math.inf,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas beta3 eps weight_decay * safeguard_warmup d0 d_coef growth_rate maximize"
+    _aliases = tuple(rules.prodigy.RULE.aliases)
 
     def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return super()._with_defaults(self._renamed(given))
@@ -570,25 +220,10 @@ class Prodigy(FusedOptimizer, rule=prodigy.RULE):
         return {aliases.get(key, key): x for key, x in given.items()} if given.keys() & aliases else given
 
 
-class ScheduleFreeAdamW(FusedOptimizer, rule=schedulefree.RULE):
+class ScheduleFreeAdamW(FusedOptimizer, rule=rules.schedulefree.RULE):
     """`optim_gpu.ScheduleFreeAdamW`, in place of schedulefree's `AdamWScheduleFree`. It starts in training mode."""
 
-    @_passed_on
-    def __init__(
-        self,
-        params: Params,
-        lr: float | Tensor = 2.5e-3,
-        betas: Betas = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        warmup_steps: int = 0,
-        r: float = 0.0,
-        weight_lr_power: float = 2.0,
-        foreach: bool | None = None,
-        *,
-        maximize: bool = False,
-        **shared: Any,
-    ) -> None: ...
+    _arguments = "betas eps weight_decay warmup_steps r weight_lr_power foreach * maximize"
 
     def eval(self, model: torch.nn.Module | None = None) -> None:
         """Put the average into the weights, to evaluate or export the model. A step is refused until `train`.
@@ -620,3 +255,26 @@ class ScheduleFreeAdamW(FusedOptimizer, rule=schedulefree.RULE):
             group.get("train_mode", True) for group in self.param_groups
         ):
             raise AveragedError(f"{call}: expected it in training mode; call the optimizer's train() first")
+
+
+@cache
+def _shared_section() -> str:
+    """The options of every class, as a section of a docstring. Schedules and loss scalers are for arrays only."""
+    docs = {name: option.doc for name, option in SHARED.items()}
+    docs |= {"weight_decay": "Add λ·p to the gradient.", "grad_scale": "Divides the gradients: a number or a tensor."}
+    _, heading, torchs = inspect.cleandoc(FusedOptimizer.__doc__ or "").partition("Other Parameters\n----------------")
+    return "".join([heading, *(f"\n{name}\n    {doc}" for name, doc in docs.items()), torchs])
+
+
+def _docstring(cls: type[FusedOptimizer]) -> str:
+    """Join a class's docstring, its array class's without the example, and the shared options."""
+    array = (getattr(rules, cls._rule.name).__doc__ or "").partition("\n\nExamples\n")[0]
+    for theirs, ours in cls._names.items():
+        array = array.replace(f"\n{ours}\n", f"\n{theirs}\n")
+    return "\n\n".join([inspect.cleandoc(cls.__doc__ or ""), array.replace(AS_FOR_EVERY_CLASS, f"\n\n{_shared_section()}")])
+
+
+_CLASSES = [each for each in globals().values() if isinstance(each, type) and each.__module__ == __name__]
+__all__ = [each.__name__ for each in _CLASSES]
+for _each in _CLASSES:
+    _each.__doc__ = _each.__doc__ and _docstring(_each)

@@ -92,7 +92,8 @@ def test_a_class_and_its_function_name_the_same_options(rule):
         return {p.name for p in inspect.signature(target).parameters.values() if p.kind is p.KEYWORD_ONLY}
 
     function = getattr(og, f"{rule.lower()}_step")
-    assert keywords(getattr(og, rule)) - {"grads"} == keywords(function) - {"step", "lr", "update_out"}
+    only_functions = {"step", "lr", "ema", "update_out"}
+    assert keywords(getattr(og, rule)) - {"grads", "skip_nonfinite"} == keywords(function) - only_functions
 
 
 @pytest.mark.parametrize("sequence", [np.array, deque, UserList, partial(array.array, "d")])
@@ -117,6 +118,8 @@ def test_signatures_show_the_defaults_that_apply(rule):
     for target in [getattr(og, name) for name in (rule, f"{rule.lower()}_step") if name != "prodigy_step"]:
         shown = {name: x.default for name, x in inspect.signature(target).parameters.items() if name in config}
         shown.pop("params", None)
+        if inspect.isfunction(target):
+            assert shown.pop("rounding") == "stochastic"
         if target is og.ftrl_step:  # It has Keras's formula.
             assert shown.pop("retroactive_lr") is True
         assert shown == {name: config[name] for name in shown}

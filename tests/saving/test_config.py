@@ -200,7 +200,8 @@ def test_no_text_is_evaluated(tmp_path):
 
 
 def test_create_takes_every_rule_by_any_name():
-    classes = {each for each in vars(og).values() if isinstance(each, type) and og.Optimizer in each.__bases__}
+    public = [getattr(og, name) for name in og.__all__]
+    classes = {each for each in public if isinstance(each, type) and og.Optimizer in each.__bases__}
     for spell in (lambda kind: kind, str.upper, lambda kind: f" {kind.lower()} "):
         assert {type(og.create(spell(kind), np.ones((1, 1)))) for kind in og.OptimizerType} == classes
 

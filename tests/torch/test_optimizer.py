@@ -35,7 +35,9 @@ class Yogi(ours.Optimizer, rule=yogi.RULE):
 def test_signatures_and_groups_are_torchs(name):
     needs_the_pinned_torch(name in ("Adam", "AdamW"))
     found, expected = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, torch.optim))
-    assert [(x.name, x.kind, x.default) for x in found][:-1] == [(x.name, x.kind, x.default) for x in expected]
+    found, expected = ([(x.name, x.kind, x.default) for x in each] for each in (found, expected))
+    assert found[: len(expected)] == expected
+    assert {kind for _, kind, _ in found[len(expected) :]} == {inspect.Parameter.KEYWORD_ONLY}
     opt, theirs = pair(name, "cpu")
     assert isinstance(opt, torch.optim.Optimizer)
     assert opt.defaults == theirs.defaults
@@ -44,10 +46,10 @@ def test_signatures_and_groups_are_torchs(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_signature_shows_the_defaults_that_apply(name):
     shown = {x.name: x.default for x in inspect.signature(getattr(ours, name)).parameters.values()}
-    opt = getattr(ours, name)(parameters("cpu"), foreach=True, fused=True, capturable=True)
-    assert all(
-        opt.defaults[key] == shown[key] for key in shown.keys() - {"params", "shared", "foreach", "fused", "capturable"}
-    )
+    opt = getattr(ours, name)(parameters("cpu"))
+    others = {"params", "foreach", "fused", "capturable", "differentiable", "grad_scale", *opt._aliases}
+    assert all(getattr(opt, key) == shown[key] for key in shown.keys() - others - {"zero_grad"})
+    assert all(opt.defaults[key] == shown[key] for key in opt.defaults.keys() - {"train_mode"})
 
 
 @every_case

@@ -1,0 +1,1 @@
+"""Scripts for developers. They are not installed."""
