@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tools.stubs import STUBS
+
 from .test_manual import code_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -66,6 +68,7 @@ def test_an_installed_copy_is_whole(tmp_path, source):
 
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["optim_gpu"]
     assert (site / "optim_gpu/py.typed").exists()
+    assert {path.relative_to(site).as_posix() for path in site.rglob("*.pyi")} == {*STUBS}
     shipped = {path.relative_to(site / "optim_gpu") for path in site.rglob("*.cuh")}
     assert shipped == {path.relative_to(ROOT) for path in ROOT.glob("kernels/**/*.cuh")}
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
