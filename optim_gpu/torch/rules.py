@@ -271,7 +271,8 @@ def _docstring(cls: type[FusedOptimizer]) -> str:
     array = (getattr(rules, cls._rule.name).__doc__ or "").partition("\n\nExamples\n")[0]
     for theirs, ours in cls._names.items():
         array = array.replace(f"\n{ours}\n", f"\n{theirs}\n")
-    return "\n\n".join([inspect.cleandoc(cls.__doc__ or ""), array.replace(AS_FOR_EVERY_CLASS, f"\n\n{_shared_section()}")])
+    array = array.replace(AS_FOR_EVERY_CLASS, f"\n\n{_shared_section()}")
+    return "\n\n".join([inspect.cleandoc(cls.__doc__ or ""), array])
 
 
 _CLASSES = [each for each in globals().values() if isinstance(each, type) and each.__module__ == __name__]
