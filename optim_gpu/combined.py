@@ -20,7 +20,7 @@ from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, 
 from .optimizer import ArrayOptimizer, Optimizer
 from .options.checks import key_hint
 from .options.table import Key, Schedule
-from .rules import SGD
+from .rules.sgd import SGD
 from .saving.restore import Restoring
 from .saving.snapshot import COMBINED, VERSION, check_type, field
 from .scaler import LossScaler

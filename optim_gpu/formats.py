@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -182,7 +182,6 @@ def _scales(bits: Chunk) -> Chunk:
     return scales
 
 
-StateDtype: TypeAlias = Literal["float32", "bfloat16", "int8"]
 #: From the widest to the narrowest.
 STATE_FORMATS: dict[str, Format] = {
     "float32": PLAIN,
@@ -190,7 +189,6 @@ STATE_FORMATS: dict[str, Format] = {
     "int8": Coded("int8", companion="uint16", remainder="int8", noisy=True, scaled=True),
 }
 
-Rounding: TypeAlias = Literal["compensated", "stochastic", "nearest"]
 #: The format of 16-bit weights, given that of their state.
 WEIGHT_FORMATS: dict[str, Callable[[Format], Format]] = {
     "compensated": lambda state: Compensated(companion=state.remainder, noisy=state.remainder == "int8"),

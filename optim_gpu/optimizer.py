@@ -6,8 +6,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn
 
 from .arrays.descriptors import HOST, Array, describe_one, is_array
 from .engine.editing import check_has_average
@@ -18,9 +17,10 @@ from .frontend.state import ParamState, States, averaged_weights, copy_of, repla
 from .frontend.watched import Edits
 from .interface import OptimizerBase, check_assignable
 from .options.checks import Rate, flag
-from .options.table import DEFAULT, Key, Schedule, SharedOptions, documentation
+from .options.table import DEFAULT, Key, Schedule, documentation
 from .plan.settings import common_settings
 from .rule import Rule, check_rule
+from .rule.signatures import add_array_constructor
 from .saving import file
 from .saving.config import configuration
 from .saving.restore import Restoring
@@ -29,16 +29,6 @@ from .scaler import LossScaler
 
 #: Each rule's class by its type. Of two with one name, the later stands.
 CLASSES: dict[str, type[Optimizer]] = {}
-C = TypeVar("C", bound="type[Optimizer]")
-
-
-class ClassOptions(SharedOptions, total=False):
-    """The keyword arguments that every optimizer class takes."""
-
-    grad_scale: float | Array | LossScaler | Schedule | None
-    skip_nonfinite: bool
-    weight_decay: float | Schedule
-    lr_mult: float | Array | Schedule | Mapping[Any, float | Array]
 
 
 class ArrayOptimizer(OptimizerBase):
@@ -121,6 +111,7 @@ class Optimizer(ArrayOptimizer):
         if rule is not None:
             check_rule(rule)
             cls._rule, CLASSES[rule.type] = rule, cls
+            add_array_constructor(cls, Params, Grads, LossScaler)
 
     def __init__(
         self, params: Params, lr: Rate | Schedule = DEFAULT, *, grads: Grads | None = None, **options: Any
@@ -339,15 +330,3 @@ def _admit_schedules(rule: Rule, options: dict[str, Any]) -> None:
             options[name] = options[name](0)
         elif name in rule.all_options and (flag := rule.all_options[name].free_under):
             options[flag] = True
-
-
-def forwards_arguments(cls: C) -> C:
-    """Gives a class's constructor its body. It passes on only what a call gives, so that a convention sets the rest."""
-
-    @wraps(declared := cls.__init__)
-    def construct(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-        declared(self, *args, **kwargs)  # It does nothing, but Python refuses arguments that do not fit it.
-        super(cls, self).__init__(*args, **kwargs)  # type: ignore[arg-type]
-
-    cls.__init__ = construct  # type: ignore[assignment]
-    return cls

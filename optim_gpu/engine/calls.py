@@ -44,7 +44,7 @@ from .per_parameter import LABELS, ByKey, PerParameter, varying
 from .starting import is_first, start_state
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
-Step: TypeAlias = int | Array | None
+StepNumber: TypeAlias = int | Array | None
 
 
 class Repeatable(NamedTuple):
@@ -76,7 +76,7 @@ def settled(rule: Rule, options: dict[str, Any]) -> tuple[Settings, list[PerPara
     return settle(rule, {"rounding": "stochastic"} | options | {each.name: each.common for each in spread}), spread
 
 
-def step_values(settings: Settings, lr: Rate, scale: Any, step: Step, device: int, noisy: bool) -> StepValues:
+def step_values(settings: Settings, lr: Rate, scale: Any, step: StepNumber, device: int, noisy: bool) -> StepValues:
     if step is None and (settings.needs_step or noisy):
         raise _lacking_step(settings)
     return (
@@ -98,7 +98,7 @@ def _lacking_step(settings: Settings) -> TypeError:
 def check_and_step(
     settings: Settings,
     operands: tuple[Arrays, ...],
-    step: Step,
+    step: StepNumber,
     lr: Rate,
     scale: Any,
     backend: str | None,

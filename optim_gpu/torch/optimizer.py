@@ -19,6 +19,7 @@ from ..errors import AveragedError
 from ..interface import refused, stepped_alone
 from ..options.table import DEFAULT
 from ..plan.settings import Settings
+from ..rule.signatures import add_torch_constructor
 from . import saving, wrappers
 from .amp import FusedUnscaling
 from .device import StepInputs
@@ -65,6 +66,10 @@ class FusedOptimizer(OptionHolder):
     #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
     #: With "step" among it, that is all of the state.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
+    #: The arguments after `lr` that are always among `defaults`, in torch's order. Those after "*" are keyword-only.
+    _arguments: ClassVar[str] = ""
+    _shown_defaults: ClassVar[tuple[tuple[str, Any], ...]] = ()  #: where `_with_defaults` departs from the rule
+    _aliases: ClassVar[tuple[str, ...]] = ()  #: those of the rule's that the constructor takes
     _step_supports_amp_scaling = FusedUnscaling()
     state: defaultdict[Tensor, Any]
     _engines: Engines | None
@@ -75,6 +80,11 @@ class FusedOptimizer(OptionHolder):
     _step_with_others: Callable[[Mapping[Tensor, Tensor] | None], None] | None = None
     _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
     _outline: object  #: the lengths of its groups, and whether it unscales
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        if arguments.get("rule") is not None:
+            add_torch_constructor(cls, FusedOptimizer, torch)
 
     def __init__(
         self,
