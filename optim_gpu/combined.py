@@ -12,17 +12,17 @@ from .arrays.descriptors import Array, describe_one, is_array
 from .engine.editing import check_has_average
 from .engine.stages import Step, Totals, step_together
 from .errors import CaptureError, errors_naming, shown
-from .frontend.controller import Controller
+from .frontend import Controller
 from .frontend.keys import Grads
 from .frontend.members import Members
 from .frontend.state import ParamState, averaged_weights
 from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, refused
 from .optimizer import ArrayOptimizer, Optimizer
+from .options import Key, Schedule
 from .options.checks import key_hint
-from .options.table import Key, Schedule
 from .rules.sgd import SGD
+from .saving import COMBINED, VERSION, check_type, field
 from .saving.restore import Restoring
-from .saving.snapshot import COMBINED, VERSION, check_type, field
 from .scaler import LossScaler
 from .signals import Uninterrupted
 

@@ -10,17 +10,17 @@ from .arrays.descriptors import Array
 from .combined import Combined
 from .engine.per_parameter import varying
 from .errors import errors_naming, shown
+from .frontend.groups import is_scheduled
 from .frontend.keys import Grads, Keys, Params, as_given, check_keyed, keyed_arrays, split_groups
-from .frontend.scheduling import is_scheduled
 from .interface import COMBINED_OPTIONS
 from .optimizer import CLASSES, Optimizer
+from .options import OUTSIDE_GROUPS, Key
 from .options.checks import items_of, key_hint, squeezed
-from .options.table import OUTSIDE_GROUPS, Key
 from .plan.settings import settle
 from .rule import Rule
 from .rules import OptimizerType
+from .saving import COMBINED
 from .saving.frameworks import translated, with_type
-from .saving.snapshot import COMBINED
 from .saving.spelling import (
     Pairs,
     Refusals,

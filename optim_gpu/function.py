@@ -16,10 +16,9 @@ from typing import Any, Literal, TypeAlias
 from .arrays.descriptors import Addresses, Array
 from .arrays.tracking import glance
 from .engine.arguments import Arrays, check_weightless
-from .engine.calls import Repeatable, StepNumber, check_and_step, settled, step_values
-from .engine.starting import check_can_start, is_first
+from .engine.calls import Repeatable, StepNumber, check_and_step, check_can_start, is_first, settled, step_values
+from .options import DEFAULT, SHARED
 from .options.checks import MAX_COUNT, Rate, is_immutable
-from .options.table import DEFAULT, SHARED
 from .plan.operands import PARAM
 from .plan.settings import Settings, varied
 from .rule import Rule, check_rule

@@ -10,21 +10,19 @@ from typing import Any, ClassVar, NoReturn
 
 from .arrays.descriptors import HOST, Array, describe_one, is_array
 from .engine.editing import check_has_average
-from .frontend.controller import Controller
+from .frontend import Controller
 from .frontend.groups import ParamGroups
 from .frontend.keys import Grads, Params, split_groups
 from .frontend.state import ParamState, States, averaged_weights, copy_of, replace_parameter, reset_state
 from .frontend.watched import Edits
 from .interface import OptimizerBase, check_assignable
+from .options import DEFAULT, Key, Schedule, documentation
 from .options.checks import Rate, flag
-from .options.table import DEFAULT, Key, Schedule, documentation
 from .plan.settings import common_settings
 from .rule import Rule, check_rule
 from .rule.signatures import add_array_constructor
-from .saving import file
-from .saving.config import configuration
+from .saving import configuration, file, snapshot
 from .saving.restore import Restoring
-from .saving.snapshot import snapshot
 from .scaler import LossScaler
 
 #: Each rule's class by its type. Of two with one name, the later stands.

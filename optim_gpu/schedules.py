@@ -20,8 +20,8 @@ from itertools import pairwise
 from typing import Any
 
 from .errors import shown
+from .options import Schedule
 from .options.checks import check_count, flag, non_negative
-from .options.table import Schedule
 
 __all__ = ["constant", "cosine", "exponential", "linear", "piecewise", "warmup"]
 

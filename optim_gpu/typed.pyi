@@ -9,7 +9,7 @@ from numpy import dtype
 from . import schedules as schedules
 from .engine.arguments import Arrays
 from .frontend.keys import Grads, Params
-from .options.table import Schedule
+from .options import Schedule
 from .errors import BuildError as BuildError
 from .combined import Combined as Combined
 from .scaler import LossScaler as LossScaler

@@ -12,7 +12,7 @@ from optim_gpu.arrays import scan
 from optim_gpu.arrays.descriptors import HOST
 from optim_gpu.backends.native.compiler import compiler
 from optim_gpu.engine import calls
-from optim_gpu.engine.targets import Targets
+from optim_gpu.engine.checks import Targets
 from optim_gpu.errors import BuildError
 from optim_gpu.frontend.groups import ParamGroup
 from optim_gpu.plan import Plan

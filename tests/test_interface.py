@@ -10,7 +10,7 @@ import pytest
 
 import optim_gpu as og
 import yogi
-from optim_gpu.options.table import SHARED
+from optim_gpu.options import SHARED
 from tools.stubs import ROOT, STUBS
 
 #: The state that each step function takes by position, after `param` and `grad`.

@@ -17,7 +17,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import optim_gpu
 from optim_gpu.engine.arguments import Arrays
 from optim_gpu.frontend.keys import Grads, Params
-from optim_gpu.options.table import Schedule
+from optim_gpu.options import Schedule
 
 ROOT = Path(__file__).resolve().parents[1]
 #: Types that a stub imports by these names.
@@ -98,7 +98,7 @@ def for_arrays() -> str:
         "from . import schedules as schedules",
         "from .engine.arguments import Arrays",
         "from .frontend.keys import Grads, Params",
-        "from .options.table import Schedule",
+        "from .options import Schedule",
         *(f"from .{optim_gpu._HOMES[name]} import {name} as {name}" for name in public if name not in derived),
     ]
     return stub(imports, optim_gpu.__all__, derived.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..arrays.descriptors import HOST, device_name
-from ..options.table import SHARED
+from ..options import SHARED
 from ..rule import Rule
 from .base import Backend
 from .numpy import NumpyBackend

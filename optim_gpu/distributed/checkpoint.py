@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.descriptors import PER_SCALE, Array
-from ..options.table import Key
+from ..options import Key
 from ..plan.operands import operands_of
 from ..rule import Rule
-from ..saving.snapshot import Unread, field
+from ..saving import Unread, field
 from .ranks import Ranks
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..arrays.descriptors import Array, Descriptors, Label, Layout, c_order, computed, named, real_type, spread
 from ..formats import PLAIN, WEIGHT_FORMATS, state_format, stored_as
-from ..options.table import Switches
+from ..options import Switches
 from ..plan import lead_of
 from ..plan.checks import check_param, check_state_dtype
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from ..arrays.descriptors import ABSENT, Descriptors, Layout
 from ..arrays.tracking import Tracker, differing, tracker_for
 from ..backends.base import Backend, Bookkeeping, Program
-from ..options.table import Switches
+from ..options import Switches
 from ..plan import Plan, RowsLayout, make_plan
 from ..plan.checks import Occupied, Spans, spans_of
 from ..plan.operands import operands_of
+from .checks import Targets
 from .parameters import Parameters
 from .state import StateStore
-from .targets import Targets
 
 
 class PlanCache:

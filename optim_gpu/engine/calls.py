@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from .. import backends
 from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array, real_type
 from ..arrays.tracking import differing
-from ..backends.base import Backend, Bookkeeping, Call
+from ..backends.base import Backend, Bookkeeping, Call, in_every_part
+from ..options import DEFAULT
 from ..options.checks import Rate, check_rate, check_scale, check_step
-from ..options.table import DEFAULT
 from ..plan import lead_of, make_plan, sparse
 from ..plan.checks import (
     Interval,
@@ -25,7 +27,7 @@ from ..plan.checks import (
     check_scalar,
     reaches,
 )
-from ..plan.operands import GRAD, PARAM, UPDATE, operands_of, with_options
+from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of, with_options
 from ..plan.settings import LATER_STEP, Settings, StepValues, Values, settle
 from ..rule import Rule
 from ..signals import Uninterrupted
@@ -41,7 +43,6 @@ from .arguments import (
     without,
 )
 from .per_parameter import LABELS, ByKey, PerParameter, varying
-from .starting import is_first, start_state
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 StepNumber: TypeAlias = int | Array | None
@@ -271,3 +272,40 @@ def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count
         for low, high, at in spans
         if at >= count or addresses[at] != addresses[out + at] or layouts[at] != layouts[out + at]
     ]
+
+
+_INTEGERS = (int, np.integer)
+
+
+def is_first(step: Any) -> bool:
+    """Whether `step` is 1. An array on a GPU is not read, since that would synchronize."""
+    if isinstance(step, np.ndarray):
+        return step.size == 1 and step.item() == 1
+    return isinstance(step, _INTEGERS) and bool(step == 1)
+
+
+def check_can_start(name: str, value: Any, step: Any) -> None:
+    """Refuse an option that gives state its first value, in a call that cannot tell whether it is the first."""
+    if value and not isinstance(step, (*_INTEGERS, np.ndarray)):
+        raise TypeError(
+            f"step: expected the step's number on the host, since {name} applies at step 1; "
+            f"found {'None' if step is None else type(step).__name__}. Or fill the state yourself, and leave {name} out"
+        )
+
+
+def start_state(settings: Settings, arrays: Descriptors, count: int, backend: Backend) -> None:
+    """Fill in the zeros of `count` parameters' state, also of those whose first gradient comes later."""
+    for k, state in enumerate(settings.rule.all_states, KEPT):
+        value = state.first_value(settings.options)
+        if not value and state.start != "param":
+            continue
+        for at in range(count):
+            weights, array = (arrays.owners[row * count + at] for row in (PARAM, k))
+            if array is None or (weights is None and state.start == "param"):
+                continue
+            with backend.active():
+                given = backend.aligned(array)
+                start = backend.aligned(weights) if state.start == "param" else in_every_part(value, array.dtype)
+                np.copyto(given, start, casting="unsafe", where=given == 0)
+                if given is not array:
+                    backend.copy(array, given)

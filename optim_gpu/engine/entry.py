@@ -25,7 +25,7 @@ from ..arrays.descriptors import (
 from ..backends.base import Backend, in_every_part
 from ..errors import shown
 from ..formats import PLAIN, Compensated, companion_length, decoded, encoded, stored_as
-from ..options.table import Switches
+from ..options import Switches
 from ..plan.operands import KEPT, format_of, formats_of, operands_of
 from ..plan.settings import Settings
 from ..plan.walk import factored_shape

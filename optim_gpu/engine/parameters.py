@@ -9,8 +9,8 @@ from typing import Any
 
 from ..arrays.descriptors import HOST, Array, Descriptors, describe
 from ..errors import shown
+from ..options import Key, Switches
 from ..options.checks import Rate, key_hint
-from ..options.table import Key, Switches
 from ..plan.checks import check_array, check_bounds, check_param, check_rates_by_element, check_state_dtype
 from ..plan.settings import Settings, Values, derive, with_rate
 from ..rule import Rule

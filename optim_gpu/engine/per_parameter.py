@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from ..arrays.descriptors import Array, Layout, describe_one, is_array, real_type
 from ..errors import shown
+from ..options import Key
 from ..options.checks import bound, check_pair_of_bounds, inward, key_hint, non_negative
-from ..options.table import Key
 from ..plan.checks import check_bounds, check_spread, check_spread_values
 
 #: How errors name the operand of each part.

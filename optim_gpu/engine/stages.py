@@ -15,7 +15,7 @@ from ..plan import sparse
 from ..plan.passes import SumKind
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from . import Engine
 
 
 class Step:

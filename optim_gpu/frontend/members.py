@@ -9,9 +9,9 @@ from functools import reduce
 from ..arrays.descriptors import Array, Descriptors, describe
 from ..engine.stages import Step
 from ..errors import shown
-from ..options.table import Key
+from ..options import Key
 from ..plan.checks import OverlapIndex, check_disjoint, reaches, spans_of
-from .controller import Controller
+from . import Controller
 from .keys import Keys
 
 

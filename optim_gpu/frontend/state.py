@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..arrays.descriptors import Array, Layout, describe, describe_one, is_float, named
 from ..backends.base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED
+from ..engine import Engine
 from ..engine.editing import (
     averaged,
     check_replacement,
@@ -17,20 +18,19 @@ from ..engine.editing import (
     replaced,
     restart_rows,
 )
-from ..engine.engine import Engine
 from ..engine.entry import kept_layouts, needed_names, reformatted, when_made
 from ..engine.per_parameter import varying
 from ..engine.state import used_bit
 from ..errors import AveragedError
+from ..options import Key
 from ..options.checks import check_count
-from ..options.table import Key
 from ..plan.checks import check_array, check_match
 from ..plan.operands import operands_of
 from ..rule.parts import SCALES
 from ..signals import Uninterrupted
 
 if TYPE_CHECKING:
-    from .controller import Controller
+    from . import Controller
 
 
 class States(Mapping[Key, "ParamState"]):

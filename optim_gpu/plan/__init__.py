@@ -16,7 +16,7 @@ import numpy as np
 
 from ..arrays.descriptors import HOST, Array, DType, Layout, c_order, computed, inner_to_outer, named, real_type, spread
 from ..formats import PLAIN, stored_as
-from ..options.table import Key, Switches
+from ..options import Key, Switches
 from ..rule import Rule, Sums
 from .operands import GRAD, KEPT, PARAM, UPDATE, Operand, Operands, around_transform, formats_of, operands_of
 from .passes import FOLLOW, Pass, SumKind, passes_of

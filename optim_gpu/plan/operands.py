@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..arrays.descriptors import Array, Descriptors, DType, describe
 from ..formats import PLAIN, Format, state_format, weight_format
-from ..options.table import Switches
+from ..options import Switches
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
+from ..options import SHARED, Switches, declared_option
 from ..options.checks import finite, flag, non_negative, squeezed
-from ..options.table import SHARED, Switches, declared_option
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier
 from .parts import AVERAGE, KERNELS, REMAINDER, SCALES, Options, Source, State, Sums, Tick, Transform
 

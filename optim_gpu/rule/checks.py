@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..arrays.descriptors import REALS
+from ..options import OUTSIDE_GROUPS, SHARED, Option
 from ..options.checks import check_count, flag, one_of, squeezed, within
-from ..options.table import OUTSIDE_GROUPS, SHARED, Option
 from .parts import REMAINDER, SCALES, State, Sums, Transform
 
 #: The arguments and keys that stand beside a rule's options and state, or that later releases will put there.

@@ -14,8 +14,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ..arrays.descriptors import Array
+from ..options import DEFAULT, OUTSIDE_GROUPS, SHARED, Option, Schedule
 from ..options.checks import Rate
-from ..options.table import DEFAULT, OUTSIDE_GROUPS, SHARED, Option, Schedule
 from . import Rule
 
 #: The type and the default of each argument, by its name.

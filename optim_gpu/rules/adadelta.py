@@ -9,8 +9,8 @@ import numpy as np
 from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
+from ..options import Option
 from ..options.checks import fraction
-from ..options.table import Option
 from ..rule import Options, Rule, Tick
 from ..rule.parts import KERNELS
 from .arithmetic import average_square, root

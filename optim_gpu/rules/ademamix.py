@@ -10,8 +10,8 @@ import numpy as np
 from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
+from ..options import Option
 from ..options.checks import non_negative, or_none
-from ..options.table import Option
 from ..rule import Options, Rule, Tick
 from ..rule.parts import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root

@@ -11,8 +11,8 @@ import numpy as np
 from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
+from ..options import Option
 from ..options.checks import finite, several
-from ..options.table import Option
 from ..rule import Options, Rule, Sums, Tick, Transform
 from ..rule.parts import KERNELS
 from .arithmetic import average

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..arrays.descriptors import Chunk
 from ..optimizer import Optimizer
+from ..options import Option
 from ..options.checks import non_negative
-from ..options.table import Option
 from ..rule import Options, Rule, State, Sums, Tick
 from ..rule.parts import KERNELS
 from .arithmetic import average, average_square, one_minus_power, root

@@ -1,1 +1,157 @@
-"""Checkpoints and configurations."""
+"""Writes an optimizer down: its options as plain JSON, and its checkpoint, which docs/checkpoints.md describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+from .. import schedules
+from ..arrays.descriptors import Array, is_array
+from ..backends.base import MOVED, STEPS, USED
+from ..engine.per_parameter import varying
+from ..engine.state import used_bit
+from ..errors import AveragedError, shown
+from ..frontend import Controller
+from ..frontend.groups import is_scheduled
+from ..options.checks import non_negative
+from ..scaler import LossScaler
+
+SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__}
+
+
+def configuration(controller: Controller) -> dict[str, Any]:
+    """A lone group's options stand at the top. Several groups list where they depart from the constructor's."""
+    controller.take_edits()
+    groups, backend = controller.groups, controller.engine.backend
+    with backend.active():
+        backend.wait()
+        shared = plain_options(groups.views[0] if len(groups) == 1 else groups.inherited())
+        config = {"type": controller.rule.type, **shared, "skip_nonfinite": controller.skip_nonfinite}
+        config["grad_scale"] = plain("grad_scale", controller.grad_scale)
+        if len(groups) > 1:
+            config["param_groups"] = [
+                {"params": list(group.checked.keys)}
+                | {name: value for name, value in plain_options(group.view).items() if value != shared[name]}
+                for group in groups
+            ]
+    return config
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: plain(name, value) for name, value in options.items() if name != "params"}
+
+
+def plain(name: str, value: Any) -> Any:
+    """A checked value as JSON, which has no infinity, no tuple, and no key but text."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if is_array(value) and name in ("lr_mult", "bounds"):
+        raise TypeError(f"{name}: expected numbers, which can be written down; found an array")
+    if is_array(value):
+        return non_negative(name, value.item())
+    if isinstance(value, tuple | list):
+        return [plain(name, each) for each in value]
+    if isinstance(value, Mapping):
+        pairs = [[key, plain(name, item)] for key, item in value.items()]
+        return dict(pairs) if all(isinstance(key, str) for key in value) else pairs
+    if isinstance(value, LossScaler):
+        return {"type": "LossScaler", **value._arguments()}
+    if type(value) in SCHEDULES.values():
+        return {"type": type(value).__name__} | {field: plain(name, each) for field, each in vars(value).items()}
+    if callable(value):
+        raise TypeError(f"{name}: expected one of og.schedules, which can be written down; found {shown(value)}")
+    return value if math.isfinite(value) else str(value)
+
+
+VERSION = 1
+COMBINED = "Combined"  #: the type of a checkpoint that holds several
+#: These stand for a schedule, and for an `lr_mult` or `bounds` with arrays. Like the weights, those are the caller's.
+SCHEDULE, ARRAYS = MARKERS = "schedule", "arrays"
+T = TypeVar("T")
+#: NumPy takes microseconds to spell a dtype.
+dtype_name: Callable[[Any], str] = lru_cache(maxsize=32, typed=True)(str)
+
+
+class Unread(NamedTuple):
+    """An array in a file. It takes no memory until its shape and dtype have been accepted."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], Array]
+    verify: Callable[[], None] | None = None  #: raises ValueError if its bytes are not those that were saved
+
+
+def snapshot(controller: Controller, copy: bool) -> dict[str, Any]:
+    """Take a checkpoint. Without `copy`, its arrays may be the live ones, and the caller holds the lock meanwhile."""
+    store, backend = controller.engine.state, controller.engine.backend
+    with controller.lock, backend.active():
+        if controller.averaging:  # The weights that are saved beside it would be their average.
+            raise AveragedError.of("save, state_dict or pickle")
+        controller.take_edits()
+        backend.wait()
+        store.update_fresh_copies()
+        counts = [] if store.counts is None else backend.download(store.counts).tolist()
+        saved = {"format_version": VERSION, "type": store.rule.type, "calls": controller.calls, **_options(controller)}
+        if views := store.global_views():
+            saved["global_state"] = {name: plain(name, float(view)) for name, view in views.items()}
+        saved |= {"params": {}, "state": {}}
+        for at, (key, entry) in enumerate(zip(controller.groups.params.keys, store.entries, strict=True)):
+            count, weights = counts[at] if at < len(counts) else (0, 0), entry.weights
+            names = [name for name in entry.names if (name, at) not in store.unloaded]
+            unused = [name for name in names if used_bit(name) & ~count[USED]]
+            saved["params"][key] = {"shape": list(weights.shape), "dtype": dtype_name(weights.dtype), "unused": unused}
+            if not count[USED] & MOVED and not store.rule.copies.isdisjoint(names):
+                saved["params"][key]["unmoved"] = True
+            saved["state"][key] = state = {"step": count[STEPS]}
+            for name in names:
+                values = backend.download(entry.state[name])
+                state[name] = values.copy() if copy and values is entry.state[name] else values
+    return saved
+
+
+def _options(controller: Controller) -> dict[str, Any]:
+    groups, scaling = controller.groups, controller.engine.state.scaling
+    return {
+        "skip_nonfinite": controller.skip_nonfinite,
+        "grad_scale": carried({"grad_scale": controller.grad_scale})["grad_scale"],
+        "streak": int(scaling.streak) if scaling else 0,
+        "defaults": carried(groups.defaults),
+        "param_groups": [{"params": list(group.checked.keys), **carried(group.own_options())} for group in groups],
+    }
+
+
+def carried(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options as a checkpoint has them."""
+    return plain_options({name: marker(name, value) or value for name, value in options.items()})
+
+
+def marker(name: str, value: Any) -> str | None:
+    """What stands for an option that a checkpoint does not carry."""
+    if is_scheduled(value):
+        return SCHEDULE
+    return ARRAYS if any(each.has_arrays for each in varying({name: value})) else None
+
+
+def check_type(saved: Mapping[str, Any], expected: str) -> None:
+    """Check a checkpoint's version, and that it is one of this kind of optimizer."""
+    check_version(field(saved, "format_version", int))
+    if saved.get("type") != expected:
+        raise ValueError(f"expected a checkpoint of {expected}, found one of {shown(saved.get('type'))}")
+
+
+def check_version(version: object) -> None:
+    if type(version) is not int or not 1 <= version <= VERSION:
+        newer = type(version) is int and version > VERSION
+        raise ValueError(
+            f"expected format version {VERSION}, found {shown(version)}" + newer * ", from a newer optim_gpu"
+        )
+
+
+def field(record: object, name: str, kind: type[T]) -> T:
+    """Read a field of a checkpoint, which anyone may have written."""
+    value = record.get(name) if isinstance(record, Mapping) else None
+    if not isinstance(value, kind):
+        raise ValueError(f"expected a checkpoint of optim_gpu, found {type(value).__name__} under {name!r}")
+    return value

@@ -18,7 +18,7 @@ import numpy as np
 from ..arrays.descriptors import Array, named
 from ..errors import shown
 from ..threads import in_threads
-from .snapshot import COMBINED, Unread, check_version, field
+from . import COMBINED, Unread, check_version, field
 
 #: The dtypes that tensors have, by safetensors' names. It lacks complex128, so complex numbers are pairs.
 _REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}

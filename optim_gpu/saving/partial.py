@@ -12,9 +12,9 @@ from ..engine.editing import magnitude
 from ..engine.per_parameter import PerParameter
 from ..formats import decoded, stored_as
 from ..frontend.groups import ParamGroups
-from ..options.table import Key
+from ..options import Key
 from ..rule import REMAINDER, SCALES, Rule
-from .snapshot import Unread, carried, dtype_name, field
+from . import Unread, carried, dtype_name, field
 from .spelling import read_option
 
 

@@ -13,25 +13,25 @@ import numpy as np
 
 from ..arrays.descriptors import Array, Layout
 from ..backends.base import MOVED, STEPS, USED
-from ..engine.engine import Engine
+from ..engine import Engine
 from ..engine.entry import always_kept, kept_layouts, reformatted
 from ..engine.parameters import Parameters, held_by_state
 from ..engine.state import global_number, used_bit
 from ..errors import AveragedError, shown
 from ..formats import STATE_FORMATS, in_other_width
-from ..frontend.controller import Controller
+from ..frontend import Controller
 from ..frontend.groups import ParamGroups
+from ..options import Key
 from ..options.checks import check_count, flag
-from ..options.table import Key
 from ..plan.checks import check_state_dtype
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 from ..signals import Uninterrupted
 from ..threads import in_threads
+from . import SCHEDULE, Unread, check_type, dtype_name, field
 from .partial import fitted
 from .restore_options import LiveOptions, SavedOptions
-from .snapshot import SCHEDULE, Unread, check_type, dtype_name, field
 
 
 class Restoring:

@@ -9,13 +9,13 @@ import numpy as np
 
 from ..arrays.descriptors import Array, is_array
 from ..errors import shown
-from ..frontend.controller import Controller
+from ..frontend import Controller
 from ..frontend.groups import ParamGroups, is_callers
 from ..options.checks import check_count, check_rate, check_scale, flag
 from ..plan.settings import common_settings, numbers_of
 from ..rule import Rule
 from ..scaler import LossScaler
-from .snapshot import ARRAYS, MARKERS, SCHEDULE, field, marker
+from . import ARRAYS, MARKERS, SCHEDULE, field, marker
 from .spelling import read_option
 
 

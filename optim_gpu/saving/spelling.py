@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 from ..arrays.descriptors import is_array
 from ..errors import errors_naming, shown
+from ..options import OUTSIDE_GROUPS, SHARED
 from ..options.checks import OTHER_NAMES, folded, hint, items_of, spellings, squeezed
-from ..options.table import OUTSIDE_GROUPS, SHARED
 from ..rule import Rule
 from ..scaler import LossScaler
-from .config import SCHEDULES
+from . import SCHEDULES
 
 Pairs: TypeAlias = Iterable[tuple[Any, Any]]
 

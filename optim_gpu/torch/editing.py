@@ -17,9 +17,9 @@ from ..rule import Rule
 from ..rule.parts import AVERAGE, REMAINDER, SCALES
 from . import shards
 from .counts import HostCounts
-from .entries import ParamInfo, Records, conformed, follow_resizing
-from .memory import entry_of
+from .entries import ParamInfo, conformed, entry_of, follow_resizing
 from .options import dicts_in, rekeyed
+from .records import Records
 from .tensors import check_readable, check_steppable, device_number, layout_of, on_stream, tensor_over, view
 
 #: Parameters, each with its group's settings.

@@ -20,9 +20,9 @@ from ..plan.settings import Settings
 from ..signals import Uninterrupted
 from . import shards
 from .device import DeviceEngine, StepInputs
-from .entries import ParamInfo, Records
-from .memory import as_entered, entered_layouts
+from .entries import ParamInfo, as_entered, entered_layouts
 from .options import ON_GPU, GroupValues, frame
+from .records import Records
 from .tensors import check_steppable, device_number, is_capturing, is_plain, tensor_over, torch_dtype
 
 _NONES = repeat(None)

@@ -1,4 +1,4 @@
-"""Brings an entry of `optimizer.state`, which anyone may have written, into the formats that a step takes."""
+"""The entries of `optimizer.state`: makes their tensors, and brings what anyone has written into a step's formats."""
 
 from __future__ import annotations
 
@@ -8,27 +8,35 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ..arrays.descriptors import HOST, Layout, c_order, is_float, named
-from ..engine.entry import always_kept, needed_names, reformatted, when_made
+from .. import backends
+from ..arrays.descriptors import HOST, Array, DType, Layout, c_order, is_float, named
+from ..backends.base import in_every_part
+from ..engine.entry import Entry, Memory, always_kept, kept_layouts, needed_names, reformatted, when_made
 from ..formats import Format, companion_length, in_other_width, stored_as
+from ..options import Key
 from ..options.checks import NUMBER_TYPES, check_count
-from ..options.table import Key
 from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
 from ..plan.walk import factored_shape
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
 from . import shards
-from .copies import Copies
-from .counts import CountCopies, HostCounts
-from .global_state import GlobalState
-from .graphs import Graphs
-from .in_place import InPlaceLoads, first_moment
-from .memory import as_entered, entered_layouts
-from .resizing import Resizing
-from .shaping import ShapingOptions
-from .tensors import check_readable, device_number, empty, is_plain, layout_of, name_of, numpy_dtype, on_host
+from .counts import HostCounts
+from .in_place import first_moment
+from .records import Records
+from .tensors import (
+    check_readable,
+    device_number,
+    empty,
+    is_plain,
+    layout_of,
+    name_of,
+    numpy_dtype,
+    on_host,
+    state_view,
+    tensor_over,
+    torch_dtype,
+)
 
 #: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
 CODES = "int8_codes"
@@ -56,24 +64,6 @@ class UnsteppedEntry(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
-
-
-class Records:
-    """What an optimizer knows of its state beyond the entries. It outlives the engines, and is not saved."""
-
-    def __init__(self, rule: Rule) -> None:
-        self.count_copies, self.graphs = CountCopies(), Graphs()
-        self.copies, self.in_place = Copies(rule, self.graphs), InPlaceLoads(rule, self.count_copies)
-        #: By state that stays wider than int8: the zeros that stand for its scales in a `state_dict`.
-        self.unused_scales: Any = WeakIdKeyDictionary()
-        self.shaping = ShapingOptions(rule)
-        #: By device: where steps write the gradient norm, and whether they were skipped.
-        self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
-        self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
-        self.skipped_by_scaler = False  #: GradScaler has taken up the last step, and has not called it
-        self.global_state, self.resizing = GlobalState(rule), Resizing()
-        #: By parameter, between a schedule-free optimizer's `eval` and `train`.
-        self.training_weights: Any = WeakIdKeyDictionary()
 
 
 def follow_resizing(rule: Rule, info: ParamInfo, records: Records) -> None:
@@ -279,3 +269,72 @@ def conform_all(infos: Sequence[ParamInfo], settings: Sequence[Settings], record
         for name in each.entry.keys() - entry.keys():
             del each.entry[name]
         records.copies.start_average(each.param, each.entry)
+
+
+class TensorMemory(Memory):
+    """State is torch's tensors, sharded as their parameters are. The engine steps views of them."""
+
+    exposed = False
+
+    def allocate(self, name: str, wanted: Sequence[tuple[Any, Layout]], value: float) -> list[Any]:
+        made = []
+        for param, layout in wanted:
+            tensor = empty(paired(layout))
+            state_view(name, tensor).fill(in_every_part(value, layout.dtype))
+            made.append(as_entered(name, tensor, param, self.rule))
+        return made
+
+    def enter(self, state: dict[str, Any], made: Mapping[str, Any]) -> None:
+        """Each parameter has its own count, which joins in the same update, so that nothing leaves half a state."""
+        count = {} if "step" in state else {"step": empty(c_order((), named("int64"), self.backend.device)).zero_()}
+        state.update({**count, **made})
+
+    def view(self, name: str, kept: Any) -> Array:
+        return state_view(name, shards.local(kept))
+
+    def copy(self, target: Any, source: Any) -> None:
+        target.detach().copy_(source.detach())
+
+    def fill(self, kept: Any, value: float) -> None:
+        tensor = shards.local(kept)
+        if tensor.dtype == torch.uint8:  # pairs of bytes
+            tensor[..., 0], tensor[..., 1] = int(value) & 0xFF, int(value) >> 8
+        else:
+            tensor.fill_(complex(value, value) if tensor.is_complex() else value)
+
+    def copies(self, kept: Sequence[Any]) -> list[Any]:
+        return [tensor.detach().clone() for tensor in kept]
+
+    def converted(self, kept: Any, dtype: DType) -> Any:
+        return kept.detach().to(torch_dtype(dtype), copy=True)
+
+    def download(self, name: str, kept: Any) -> Array:
+        return on_host(name, shards.local(kept))
+
+    @staticmethod
+    def for_transform(array: Array) -> Tensor:
+        """It goes by the bits, since not every library hands over bfloat16."""
+        with torch.inference_mode(False):  # The stack outlives the mode of the step that made it.
+            return tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
+
+
+def entry_of(rule: Rule, param: Tensor, state: dict[str, Any]) -> Entry:
+    """A parameter and its dict in `optimizer.state`, for an edit between steps."""
+    return Entry(TensorMemory(rule, backends.for_copies(device_number(shards.local(param)))), param, state)
+
+
+def entered_layouts(settings: Settings, param: Tensor) -> dict[str, Layout]:
+    return {name: paired(each) for name, each in kept_layouts(settings, layout_of(shards.local(param))).items()}
+
+
+def paired(layout: Layout) -> Layout:
+    """16-bit integers are kept as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
+    shape, strides, dtype, device = layout
+    return Layout((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
+
+
+def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
+    """State with a number for each weight, row or column is sharded as its parameter is."""
+    if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
+        return shards.shard_of(tensor, param, factored_shape(rule, extent, param.shape))
+    return shards.shard_of(tensor, param) if extent == "element" else tensor

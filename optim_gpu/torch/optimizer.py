@@ -17,19 +17,15 @@ from torch import Tensor
 from ..engine.editing import averaged, check_has_average, keeping_proportions
 from ..errors import AveragedError
 from ..interface import refused, stepped_alone
-from ..options.table import DEFAULT
+from ..options import DEFAULT
 from ..plan.settings import Settings
 from ..rule.signatures import add_torch_constructor
 from . import saving, wrappers
-from .amp import FusedUnscaling
 from .device import StepInputs
 from .editing import in_full_precision, replace_tensor, reset_entry, total_magnitude, with_an_average
 from .engines import Engines
-from .entries import ParamInfo, Records, follow_resizing
+from .entries import ParamInfo, entry_of, follow_resizing
 from .global_state import checked_numbers, first_numbers
-from .groups import GroupTracker
-from .libraries import in_torchs_form
-from .memory import entry_of
 from .option_holder import OptionHolder
 from .options import (
     IMPLEMENTATIONS,
@@ -37,8 +33,10 @@ from .options import (
     frame,
     with_tensors,
 )
-from .saving import infos_of, keys_of
-from .watched import WatchedState
+from .records import Records
+from .saving import in_torchs_form, infos_of, keys_of
+from .tracking import GroupTracker, WatchedState
+from .wrappers import FusedUnscaling
 
 
 class FusedOptimizer(OptionHolder):

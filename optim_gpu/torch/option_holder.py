@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..errors import FixedOptionError
 from ..interface import OptimizerBase, check_assignable
+from ..options import DEFAULT, SHARED, Key
 from ..options.checks import no_option, non_negative
-from ..options.table import DEFAULT, SHARED, Key
 from ..plan.checks import check_param
 from ..plan.settings import Settings, settle
 from ..rule import Rule, check_rule

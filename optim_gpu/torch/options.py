@@ -17,8 +17,8 @@ from torch import Tensor
 from ..arrays.descriptors import HOST, Array
 from ..engine.per_parameter import PerParameter, varying
 from ..errors import CaptureError, errors_naming
+from ..options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
 from ..options.checks import check_rate, check_scale, items_of
-from ..options.table import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
 from ..plan.checks import check_rates_by_element
 from ..plan.settings import Settings, common_settings, settle
 from ..rule import Rule

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import rules
 from ..errors import AveragedError, ComplexError
-from ..options.table import DEFAULT, SHARED
+from ..options import DEFAULT, SHARED
 from ..rule.signatures import AS_FOR_EVERY_CLASS
 from . import wrappers
 from .editing import change_mode

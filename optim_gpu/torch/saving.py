@@ -1,4 +1,4 @@
-"""Between `optimizer.state` and a `state_dict`, which other optimizers and torch's checkpointers also handle."""
+"""Converts between `optimizer.state` and a `state_dict`, also one of torch's or of another library's."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from ..engine.parameters import held_by_state
 from ..formats import companion_length, decoded, in_other_width, state_format, stored_as
-from ..options.table import Key, Switches
+from ..options import Key, Switches
 from ..plan.operands import operands_of
 from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
 from .counts import HostCounts, float_for
-from .entries import CODES, ParamInfo, Records, check_loaded, conformed, follow_resizing
+from .entries import CODES, ParamInfo, check_loaded, conformed, follow_resizing
 from .options import WHOLE, dicts_in, rekeyed, with_tensors
+from .records import Records
 from .tensors import is_plain, numpy_dtype, on_host
 
 
@@ -213,3 +214,44 @@ def by_keys(options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, 
         return keys[id(key)] if isinstance(key, Tensor) else key
 
     return [{**each, **rekeyed(each, key_of)} for each in options]
+
+
+def in_torchs_form(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The given dict stays as it is."""
+    state, groups = dict(saved["state"]), [dict(group) for group in saved["param_groups"]]
+    for group in groups:
+        entries = {number: dict(state[number]) for number in group["params"] if state.get(number)}
+        if "step" in group:  # Both count a group's steps, and not each parameter's.
+            for entry in entries.values():
+                entry.setdefault("step", group["step"])
+        if group.keys() >= {"beta1", "beta2", "kahan_sum"}:
+            _from_optimi(group, list(entries.values()))
+        if group.keys() >= {"k", "weight_sum", "lr_max"}:  # schedulefree keeps these for a whole group.
+            numbers = {"step": group.pop("k"), **{name: float(group.pop(name)) for name in ("weight_sum", "lr_max")}}
+            entries = {number: entry | numbers for number, entry in entries.items()}
+        if group.keys() >= {"d0", "use_bias_correction", "decouple"}:
+            _from_prodigyopt(group, list(entries.values()))
+        state |= entries
+    return {**saved, "state": state, "param_groups": groups}
+
+
+def _from_optimi(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    group["betas"] = group.pop("beta1"), group.pop("beta2")
+    group["decoupled_weight_decay"] = group.get("decouple_wd", True)
+    if group.get("decouple_lr"):  # Its decay then goes by lr / max_lr.
+        group.update(decoupled_weight_decay=True, weight_decay=group["weight_decay"] / group["max_lr"])
+    for entry in entries:
+        if "exp_avg_sq" in entry and "step" in entry:  # Its Adam and RAdam store the moments after bias correction.
+            for name, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True):
+                wide = entry[name].float() if entry[name].element_size() == 2 else entry[name]
+                entry[name] = wide * (1 - beta ** int(entry["step"]))
+
+
+def _from_prodigyopt(group: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    if (stride := group.pop("slice_p", 1)) != 1:
+        raise ValueError(f"slice_p: expected a run of prodigyopt with 1, which keeps all of its state; found {stride}")
+    group["bias_correction"], group["decoupled_weight_decay"] = group.pop("use_bias_correction"), group.pop("decouple")
+    for entry in entries:  # It flattens these two, and keeps a single 0 for weights that start as zeros.
+        like = entry["exp_avg_sq"]
+        entry |= {name: entry[name].reshape(-1).expand(like.numel()).reshape(like.shape) for name in ("s", "p0")}
+        entry.setdefault("exp_avg", like.new_zeros(like.shape))  # It has none at β₁ = 0.

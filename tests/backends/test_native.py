@@ -18,7 +18,7 @@ from bench.harness.measure import peak_bytes
 from optim_gpu.arrays.descriptors import Layout
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
-from optim_gpu.options.table import Switches
+from optim_gpu.options import Switches
 from optim_gpu.plan import RowsLayout, make_plan
 
 from ..support import everything, normal

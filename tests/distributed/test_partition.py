@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from ..mpi import skip_without_mpi
 
 skip_without_mpi()
-from optim_gpu.distributed.partition import divide, paired  # noqa: E402
+from optim_gpu.distributed.exchange import divide, paired  # noqa: E402
 
 
 @given(st.lists(st.tuples(st.integers(0, 3000), st.booleans()), min_size=1, max_size=30), st.integers(1, 9))

@@ -5,8 +5,8 @@ import pytest
 
 import optim_gpu as og
 from optim_gpu.formats import STATE_FORMATS
+from optim_gpu.options import CONVENTIONS
 from optim_gpu.options.checks import OTHER_NAMES
-from optim_gpu.options.table import CONVENTIONS
 
 
 def messages(rule, name):

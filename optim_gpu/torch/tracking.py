@@ -1,13 +1,15 @@
-"""Notices when tensors have moved or changed their layout. With small ones, this is most of a step's time."""
+"""Notices what has changed since the last step in tensors, `param_groups` and `state`. That is most of a small step."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from itertools import compress
-from operator import getitem
-from typing import Any, NamedTuple
+from functools import wraps
+from itertools import compress, count
+from operator import getitem, is_not
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +19,10 @@ from ..arrays.descriptors import ABSENT, Array, Layout, unpacked
 from ..arrays.tracking import Comparison, Tracker
 from ..backends.native import runtime
 from ..errors import BuildError
+from ..options.checks import is_immutable
+from ..rule import Rule
+from .entries import UnsteppedEntry
+from .options import frozen, read
 from .tensors import view
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -153,3 +159,81 @@ class StateTracker:
             return not self._freed and self._where() == self._places
         except (KeyError, TypeError, RuntimeError):  # It is gone, or no strided tensor.
             return False
+
+
+class GroupTracker:
+    """Only a value that is another object than at the last step, or could have changed in place, is read again."""
+
+    def __init__(self, rule: Rule, names: Mapping[str, str], groups: Sequence[Mapping[str, Any]]) -> None:
+        self._rule = rule
+        self.given = [read(rule, group, names) for group in groups]  #: each group's options, under our names
+        self._outline, self._objects = _flattened(groups)
+        #: For each of those: its group's number, its key, and our name for it, if it is an option.
+        self._places = [(number, key, names.get(key)) for number, group in enumerate(groups) for key in group]
+        self._mutable = {at for at, x in enumerate(self._objects) if self._places[at][2] and not is_immutable(x)}
+
+    def edits(self, groups: Sequence[Mapping[str, Any]]) -> dict[str, dict[int, Any]] | None:
+        """The new values by option and group, which `given` takes too. None if the groups have other keys."""
+        outline, objects = _flattened(groups)
+        if outline != self._outline:
+            return None
+        found: dict[str, dict[int, Any]] = {}
+        for at in [*self._mutable, *compress(count(), map(is_not, objects, self._objects))]:
+            (number, key, name), value = self._places[at], objects[at]
+            if name is None:
+                continue
+            (self._mutable.discard if is_immutable(value) else self._mutable.add)(at)
+            if (value := frozen(self._rule, key, value)) != self.given[number][name]:
+                self.given[number][name] = found.setdefault(name, {})[number] = value
+        self._objects = objects
+        return found
+
+
+def _flattened(groups: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[Any]]:
+    """The groups' keys, with None after each group's, and their values."""
+    keys: list[Any] = []
+    values: list[Any] = []
+    for group in groups:
+        keys += group
+        keys.append(None)
+        values += group.values()
+    return keys, values
+
+
+def _reporting(method: Callable[..., Any]) -> Any:
+    @wraps(method)
+    def edit(self: WatchedState, /, *args: Any, **kwargs: Any) -> Any:
+        self.report()
+        return method(self, *args, **kwargs)
+
+    return edit
+
+
+class WatchedState(defaultdict[Tensor, Any]):
+    _listener: weakref.WeakMethod[Callable[[], None]] | None = None
+
+    @classmethod
+    def of(cls, entries: Mapping[Tensor, Any], listener: Callable[[], None]) -> Self:
+        """`listener` is a bound method, whose object this does not keep alive."""
+        state = cls(UnsteppedEntry, entries)
+        state._listener = weakref.WeakMethod(listener)
+        return state
+
+    def report(self) -> None:
+        if self._listener and (listener := self._listener()):
+            listener()
+
+    def __setitem__(self, param: Tensor, entry: Any) -> None:
+        if self.get(param, entry) is not entry:
+            self.report()
+        super().__setitem__(param, entry)
+
+    __delitem__ = _reporting(dict.__delitem__)
+    __ior__ = _reporting(dict.__ior__)
+    clear = _reporting(dict.clear)
+    pop = _reporting(dict.pop)
+    popitem = _reporting(dict.popitem)
+    update = _reporting(dict.update)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
