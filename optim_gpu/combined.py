@@ -88,6 +88,11 @@ class Combined(ArrayOptimizer):
         return self._optimizers
 
     @property
+    def _controller(self) -> Controller:  # type: ignore[override]
+        """The lead's, which has the shared options, the gradient norm and the decision to skip."""
+        return self._lead._controller
+
+    @property
     def _controllers(self) -> list[Controller]:
         return [each._controller for each in self._optimizers]
 
@@ -98,7 +103,7 @@ class Combined(ArrayOptimizer):
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step, with gradients as for `Optimizer.step`: by name, in all the parameters' order, or bound."""
-        members, lead = self._controllers, self._lead._controller
+        members, lead = self._controllers, self._controller
         capturing = lead.engine.backend.capturing()
         if capturing and (lead.schedules or lead.scale_schedule or len(self._current_members().weights) > 1):
             raise CaptureError("a Combined can be captured in a CUDA graph only on one GPU, and without a schedule")
@@ -130,7 +135,7 @@ class Combined(ArrayOptimizer):
 
     def _share_options(self) -> None:
         """Give the optimizers the next step's norm limit and scale, and make their steps wait for each other's sums."""
-        lead = self._lead._controller
+        lead = self._controller
         limit, skips, scale = map(lead.option, COMBINED_OPTIONS)
         if isinstance(scale, LossScaler):
             scale = scale.scale
@@ -164,8 +169,7 @@ class Combined(ArrayOptimizer):
     def zero_grad(self, grads: Grads | None = None) -> None:
         """Zero the given gradients, or else the bound ones."""
         for member, own in zip(self._controllers, self._divided(grads), strict=True):
-            with member.lock, member.engine.backend.active():
-                member.engine.zero(own)
+            member.zero(own)
 
     add_param_group = refused("add_param_group", "it cannot tell the group's rule; call it on one of its optimizers")
 
@@ -228,7 +232,7 @@ class Combined(ArrayOptimizer):
             if len(listed := field(saved, "optimizers", list)) != len(self._optimizers):
                 raise ValueError(f"expected {len(self._optimizers)} optimizers, as in this one; found {len(listed)}")
             joint = field(saved, "joint", dict)
-        lead, parts = Restoring(self._lead._controller, joint, source, options, strict), []
+        lead, parts = Restoring(self._controller, joint, source, options, strict), []
         for number, (member, own) in enumerate(zip(self._controllers, listed, strict=True)):
             parts.append(Restoring(member, own, f"{source}: optimizers[{number}]", options, strict))
         with Uninterrupted():
@@ -250,20 +254,6 @@ class Combined(ArrayOptimizer):
         return {key: self._optimizers[n].state[own] for key, (n, own) in self._current_members().places.items()}
 
     @property
-    def grad_norm(self) -> Array | None:
-        """The norm of all gradients, as in `Optimizer.grad_norm`. It is on the first optimizer's device."""
-        with self._lock:
-            self._lead._controller.take_edits()
-            return self._lead.grad_norm
-
-    @property
-    def skipped(self) -> Array | None:
-        """Whether the last step was skipped, as in `Optimizer.skipped`."""
-        with self._lock:
-            self._lead._controller.take_edits()
-            return self._lead.skipped
-
-    @property
     def backend(self) -> str:
         """The first optimizer's backend."""
         return self._optimizers[0].backend
@@ -275,7 +265,7 @@ class Combined(ArrayOptimizer):
 
     def _having(self, name: str) -> list[Controller]:
         if name in COMBINED_OPTIONS:
-            return [self._lead._controller]
+            return [self._controller]
         return [member for member in self._controllers if name in member.rule.attribute_names]
 
     def _option(self, name: str) -> Any:
@@ -296,6 +286,7 @@ class Combined(ArrayOptimizer):
                     if view.get(name) is not old:
                         view[name] = old
                 raise
+            self._controller.take_edits()
 
     def __repr__(self) -> str:
         return f"<Combined: {', '.join(map(repr, self._optimizers))}>"

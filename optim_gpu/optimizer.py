@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, NoReturn
 
@@ -30,18 +30,41 @@ CLASSES: dict[str, type[Optimizer]] = {}
 
 
 class ArrayOptimizer(OptimizerBase):
-    """What `Optimizer`, `Combined` and `Sharded` share: their checkpoints."""
+    """What `Optimizer`, `Combined` and `Sharded` share. Unless they override it, each acts on their `_controller`."""
 
-    def _between_steps(self) -> AbstractContextManager[object]:
-        """A context in which no step runs."""
-        raise NotImplementedError
+    _controller: Controller
 
-    def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
-        """Take a checkpoint. One for a file may have the live arrays, and is None where another rank writes it."""
-        raise NotImplementedError
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within ``with opt.averaged():``, the weights hold their average, and a step or a checkpoint is refused.
 
-    def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
-        raise NotImplementedError
+        That is the EMA of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
+        the weights are restored to the bit, also after an exception. That takes a copy of them meanwhile.
+        """
+        check_has_average([self._controller.rule], self.param_groups)
+        with averaged_weights(self._controller):
+            yield
+
+    def full_precision(self, key: Key, name: str | None = None) -> Array:
+        """Return a copy of a parameter's master weights: float32 for 16-bit weights, with their remainder added.
+
+        With `name`, return that state instead, decoded if it is int8. Synchronizes with the GPU.
+        """
+        controller, backend = self._controller, self._controller.engine.backend
+        entry = controller.engine.state.entries[controller.groups.params.position_of(key)]
+        with controller.lock, backend.active():
+            backend.wait()  # on both sides, since steps may run on other streams
+            copy = entry.full_precision(name, with_remainder=not controller.averaging)
+            backend.wait()
+        return copy
+
+    def config(self) -> dict[str, Any]:
+        """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
+
+        A learning rate or scale that is an array is given by its value. A schedule must be one of `og.schedules`.
+        """
+        with self._controller.lock:
+            return configuration(self._controller)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
@@ -76,6 +99,63 @@ class ArrayOptimizer(OptimizerBase):
         """Restore a file that `save` wrote, as `load_state_dict` would."""
         with self._between_steps(), file.opened(path) as saved:
             return self._restore(saved, os.fspath(path), options, strict)
+
+    @property
+    def param_groups(self) -> tuple[dict[str, Any], ...]:
+        """Each group's `"params"` and options. Edits are checked and applied at the next step."""
+        return self._controller.groups.views
+
+    @property
+    def state(self) -> Mapping[Key, ParamState]:
+        """By each parameter's key: its live state arrays by name, and its count under `"step"`."""
+        return States(self._controller)
+
+    @property
+    def grad_norm(self) -> Array | None:
+        """The norm of the last step's gradients, unscaled and before clipping.
+
+        A 0-d float64 array on the parameters' device, which keeps its value. Reading this does not synchronize.
+        It is None unless `clip_norm` or `skip_nonfinite` is on.
+        """
+        return self._outcome(0)
+
+    @property
+    def skipped(self) -> Array | None:
+        """Whether the last step was skipped: a 0-d bool array, and otherwise like `grad_norm`."""
+        return self._outcome(1)
+
+    def _outcome(self, at: int) -> Array | None:
+        engine = self._controller.engine
+        return copy_of(self._controller, engine.state.outcome[at]) if engine.cache.measured else None
+
+    @property
+    def backend(self) -> str:
+        """`"cuda"`, `"native"` or `"numpy"`."""
+        controller = self._controller
+        return (not controller.groups.params.keys and controller.backend_asked) or controller.engine.backend.name
+
+    def _between_steps(self) -> AbstractContextManager[object]:
+        """A context in which no step runs."""
+        return self._controller.lock
+
+    def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
+        """Take a checkpoint. One for a file may have the live arrays, and is None where another rank writes it."""
+        return snapshot(self._controller, copy=not for_a_file)
+
+    def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
+        return Restoring(self._controller, saved, source, options, strict).write()
+
+    def _option_names(self) -> Sequence[str]:
+        return self._controller.rule.attribute_names if "_controller" in vars(self) else ()
+
+    def _option(self, name: str) -> Any:
+        return self._controller.option(name)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        with self._between_steps():
+            if name not in self._controller.rule.fixed:
+                check_assignable(name, value, [group.get(name) for group in self.param_groups])
+            self._controller.assign(name, value)
 
     def __copy__(self) -> NoReturn:
         raise TypeError(f"{type(self).__name__} cannot be copied without its weights; use copy.deepcopy")
@@ -120,7 +200,7 @@ class Optimizer(ArrayOptimizer):
         backend, scale = defaults.pop("backend", None), defaults.pop("grad_scale", None)
         skips = flag("skip_nonfinite", defaults.pop("skip_nonfinite", False)) or isinstance(scale, LossScaler)
         common, arrays = common_settings(self._rule, defaults, scale, skips), filter(is_array, (lr, scale))
-        device = next((describe_one(array, "lr")[1][3] for array in arrays), HOST)
+        device = next((describe_one(array, "lr")[1].device for array in arrays), HOST)
         groups = ParamGroups(common, split_groups(params), defaults, Edits(), device)
         self._controller = Controller(groups, grads, scale, backend)
 
@@ -141,9 +221,7 @@ class Optimizer(ArrayOptimizer):
 
         The option ``zero_grad=True`` does so within the step, which is cheaper.
         """
-        controller = self._controller
-        with controller.lock, controller.engine.backend.active():
-            controller.engine.zero(controller.in_order(grads))
+        self._controller.zero(self._controller.in_order(grads))
 
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters.
@@ -192,57 +270,6 @@ class Optimizer(ArrayOptimizer):
         """
         reset_state(self._controller, key, rows)
 
-    @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Within ``with opt.averaged():``, the weights hold their average, and a step or a checkpoint is refused.
-
-        That is the EMA of `ema_decay`, or else the rule's own, as in `ASGD` and `ScheduleFreeAdamW`. Afterwards
-        the weights are restored to the bit, also after an exception. That takes a copy of them meanwhile.
-        """
-        check_has_average([self._rule], self.param_groups)
-        with averaged_weights(self._controller):
-            yield
-
-    def full_precision(self, key: Key, name: str | None = None) -> Array:
-        """Return a copy of a parameter's master weights: float32 for 16-bit weights, with their remainder added.
-
-        With `name`, return that state instead, decoded if it is int8. Synchronizes with the GPU.
-        """
-        controller, backend = self._controller, self._controller.engine.backend
-        entry = controller.engine.state.entries[controller.groups.params.position_of(key)]
-        with controller.lock, backend.active():
-            backend.wait()  # on both sides, since steps may run on other streams
-            copy = entry.full_precision(name, with_remainder=not controller.averaging)
-            backend.wait()
-        return copy
-
-    def config(self) -> dict[str, Any]:
-        """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
-
-        A learning rate or scale that is an array is given by its value. A schedule must be one of `og.schedules`.
-        """
-        with self._controller.lock:
-            return configuration(self._controller)
-
-    def _between_steps(self) -> AbstractContextManager[object]:
-        return self._controller.lock
-
-    def _snapshot(self, for_a_file: bool) -> dict[str, Any]:
-        return snapshot(self._controller, copy=not for_a_file)
-
-    def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
-        return Restoring(self._controller, saved, source, options, strict).write()
-
-    @property
-    def param_groups(self) -> tuple[dict[str, Any], ...]:
-        """Each group's `"params"` and options. Edits are checked and applied at the next step."""
-        return self._controller.groups.views
-
-    @property
-    def state(self) -> Mapping[Key, ParamState]:
-        """By each parameter's key: its live state arrays by name, and its count under `"step"`."""
-        return States(self._controller)
-
     @property
     def lr(self) -> Rate:
         """The first group's next learning rate, before `lr_mult`. Setting it sets all groups', and ends a schedule."""
@@ -251,30 +278,6 @@ class Optimizer(ArrayOptimizer):
     @lr.setter
     def lr(self, lr: Rate | Schedule) -> None:
         self._set_option("lr", lr)
-
-    @property
-    def grad_norm(self) -> Array | None:
-        """The norm of the last step's gradients, unscaled and before clipping.
-
-        A 0-d float64 array on the parameters' device, which keeps its value. Reading this does not synchronize.
-        It is None unless `clip_norm` or `skip_nonfinite` is on.
-        """
-        return self._outcome(0)
-
-    @property
-    def skipped(self) -> Array | None:
-        """Whether the last step was skipped: a 0-d bool array, and otherwise like `grad_norm`."""
-        return self._outcome(1)
-
-    def _outcome(self, at: int) -> Array | None:
-        engine = self._controller.engine
-        return copy_of(self._controller, engine.state.outcome[at]) if engine.cache.measured else None
-
-    @property
-    def backend(self) -> str:
-        """`"cuda"`, `"native"` or `"numpy"`."""
-        controller = self._controller
-        return (not controller.groups.params.keys and controller.backend_asked) or controller.engine.backend.name
 
     def __repr__(self) -> str:
         counts = f"{len(self.state)} parameters in {len(self.param_groups)} groups"
@@ -304,18 +307,6 @@ class Optimizer(ArrayOptimizer):
         # The next step checks the gradients, so the state opens even if it refuses one.
         self._controller.engine.bound = pickled["grads"]
         self._restore(pickled["checkpoint"], "pickle", options=True, strict=True)
-
-    def _option_names(self) -> tuple[str, ...]:
-        return self._rule.attribute_names if "_controller" in vars(self) else ()
-
-    def _option(self, name: str) -> Any:
-        return self._controller.option(name)
-
-    def _set_option(self, name: str, value: Any) -> None:
-        with self._controller.lock:
-            if name not in self._rule.fixed:
-                check_assignable(name, value, [group.get(name) for group in self.param_groups])
-            self._controller.assign(name, value)
 
 
 def _admit_schedules(rule: Rule, options: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """`Combined` against one optimizer whose groups do the same."""
 
 import copy
+import json
 import pickle
 
 import numpy as np
@@ -301,3 +302,45 @@ def test_a_refused_step_advances_no_schedule(xp, shared):
     assert [each.lr for each in members] == [1, 1, 1]
     opt.step({"b": xp.ones(1)})
     assert [each.lr for each in members] == [0.75, 0.75, 0.75]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_its_config_makes_it_again(named):
+    def made(make):
+        arrays = [np.ones((2, 2)), np.ones(2), np.ones(3)]
+        return make(dict(zip("wbc", arrays, strict=True)) if named else arrays), arrays
+
+    def by_hand(params):
+        parts = [[pair] for pair in params.items()] if named else [[each] for each in params]
+        adam = og.AdamW([{"params": parts[1]}, {"params": parts[2], "lr": 0.5}], lr_mult={"c" if named else 1: 2})
+        return og.Combined(og.Muon(parts[0]), adam, clip_norm=og.schedules.linear(1, 2, 4), grad_scale=og.LossScaler(4))
+
+    opt, arrays = made(by_hand)
+    twin, others = made(lambda params: og.from_config(json.loads(json.dumps(opt.config())), params))
+    for each in (opt, twin):
+        each.step([np.full_like(x, 3) for x in arrays])
+    assert twin.config() == opt.config()
+    assert all((x == other).all() for x, other in zip(arrays, others, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ([["a"], ["a"]], "no other optimizer has"),
+        ([["a"], []], "parameter 'b' under the 'keys'"),
+        ([["a"], None], "None"),
+    ],
+)
+def test_a_config_must_give_each_parameter_to_one_optimizer(keys, cause):
+    config = {"type": "combined", "optimizers": [{"type": "sgd", "keys": own} for own in keys]}
+    with pytest.raises(ValueError, match=cause):
+        og.from_config(config, {"a": np.ones(1), "b": np.ones(1)})
+
+
+def test_a_config_that_reorders_the_parameters_takes_gradients_only_by_name():
+    config = {"Type": "Combined", "clip norm": "5", "optimizers": [{"type": "sgd", "keys": x, "lr": 1} for x in "ba"]}
+    opt = og.from_config(config, params := {"a": np.zeros(1), "b": np.zeros(1)})
+    with pytest.raises(TypeError, match="a dict by name"):
+        opt.step([np.ones(1), np.ones(1)])
+    opt.step({"a": np.full(1, 30.0), "b": np.full(1, 40.0)})
+    assert [each.item() for each in params.values()] == pytest.approx([-3, -4])

@@ -61,7 +61,7 @@ _OTHER_TESTS = [
     CodePath("checkpoints", "checkpoint"),
     CodePath("16-bit and int8 formats", "formats|precision"),
     CodePath("sparse rows", "sparse"),
-    CodePath("masks, options for each element, moduli and changing models", "masks|by_element|modulus|changing"),
+    CodePath("masks, options for each element, moduli and changing models", "masks|per_parameter|modulus|editing"),
     CodePath("scaling, clipping, bounds and the average", "whole_step|norm|scaler"),
     CodePath("row and column state, Muon, Prodigy and Combined", "margins|pairs|muon|prodigy|combined"),
     CodePath("each rule, convention and layout", "rules/|conventions|function|layouts|routes"),

@@ -15,7 +15,7 @@ from ..engine.parameters import Group
 from ..engine.per_parameter import LABELS
 from ..frontend import Controller
 from ..frontend.keys import Grads, Params, as_given, split_groups
-from ..frontend.state import ParamState, reset_state
+from ..frontend.state import reset_state
 from ..interface import refused
 from ..optimizer import ArrayOptimizer, Optimizer
 from ..options import Key
@@ -35,6 +35,7 @@ class Sharded(ArrayOptimizer):
     """An optimizer whose state is divided among MPI ranks, each of which holds all the weights.
 
     Every rank must make it, and call its methods, in the same order. An error on one rank is raised on all.
+    `zero_grad` and `config` need no other rank. `state` and the groups' ``"params"`` are this rank's 1-d pieces.
 
     Parameters
     ----------
@@ -83,8 +84,7 @@ class Sharded(ArrayOptimizer):
             on_gpu = self._backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)
             self._agree_on_arrays()
-            self._local = optimizer(self._divide(groups), **options)  #: It steps this rank's pieces.
-            self._own = self._local._controller
+            self._controller = optimizer(self._divide(groups), **options)._controller  # It steps this rank's pieces.
             self._connect()
 
     @property
@@ -127,12 +127,12 @@ class Sharded(ArrayOptimizer):
         return piece
 
     def _connect(self) -> None:
-        engine, layouts = self._own.engine, [*filter(None, self._whole.groups.params.arrays.layouts)]
+        engine, layouts = self._controller.engine, [*filter(None, self._whole.groups.params.arrays.layouts)]
         engine.combined, engine.join_shards = True, self._ranks.combine
         engine.state.first_indices = {at: start for at, start, _ in self._pieces[self._ranks.own]}
         with self._backend.active():
             self._exchange = Exchange(self._ranks, self._backend, self._pieces, layouts)
-        self._ranks.agree(_options(self._own))
+        self._ranks.agree(_options(self._controller))
 
     def _take_pieces(self) -> None:
         """Bring the pieces that are copies up to date with their weights."""
@@ -151,7 +151,7 @@ class Sharded(ArrayOptimizer):
 
         A parameter's gradient may be None only on every rank at once.
         """
-        own, params = self._own, self._own.groups.params
+        own, params = self._controller, self._controller.groups.params
         with Uninterrupted():
             with self._ranks.together(), self._backend.active():
                 own.take_edits()
@@ -169,13 +169,12 @@ class Sharded(ArrayOptimizer):
                 pairs = zip(given.owners, self._exchange.averaged, strict=True)
                 own.step([None if grad is None else piece for grad, piece in pairs])
                 if any(zeroed):
-                    self._whole.engine.zero([x if on else None for x, on in zip(given.owners, zeroed, strict=True)])
+                    self._whole.zero([x if on else None for x, on in zip(given.owners, zeroed, strict=True)])
             self._publish_pieces()
 
     def zero_grad(self, grads: Grads | None = None) -> None:
         """Zero this rank's gradients, or else the bound ones. It needs no other rank."""
-        with self._backend.active():
-            self._whole.engine.zero(self._whole.in_order(grads))
+        self._whole.zero(self._whole.in_order(grads))
 
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters, as `Optimizer.add_param_group` does."""
@@ -189,15 +188,15 @@ class Sharded(ArrayOptimizer):
             self._whole = before
             raise
         with self._ranks.together():
-            self._local.add_param_group(*self._divide([group]))
+            self._controller.add_group(self._divide([group])[0], None)
             self._connect()
 
     def _whole_with_own_options(self) -> Controller:
         """Make the whole optimizer again, since edits and checkpoints reach only the one that steps."""
-        self._own.take_edits()
-        pairs = zip(self._own.groups, self._whole.groups, strict=True)
+        self._controller.take_edits()
+        pairs = zip(self._controller.groups, self._whole.groups, strict=True)
         groups = [own.own_options() | {"params": whole.arrays()} for own, whole in pairs]
-        options = self._own.groups.defaults | {"backend": self.backend}
+        options = self._controller.groups.defaults | {"backend": self.backend}
         return self._class(groups, grads=self._whole.engine.bound, **options)._controller
 
     replace = refused("replace", "its state is cut without regard to rows; make a new one, and load with strict=False")
@@ -209,7 +208,7 @@ class Sharded(ArrayOptimizer):
                 raise ValueError("rows: expected None, since Sharded cuts its state without regard to rows")
             self._ranks.agree([("the parameter to reset", key)])
             self._take_pieces()
-            reset_state(self._own, key, None, self._ranks.add_up)
+            reset_state(self._controller, key, None, self._ranks.add_up)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -219,7 +218,7 @@ class Sharded(ArrayOptimizer):
         with ExitStack() as stack:
             stack.callback(self._publish_pieces)  # once the pieces are restored
             with self._ranks.together():
-                stack.enter_context(self._local.averaged())
+                stack.enter_context(super().averaged())
             self._publish_pieces()
             yield
 
@@ -227,9 +226,9 @@ class Sharded(ArrayOptimizer):
         """Return a copy of a parameter's master weights or state, whole on every rank."""
         with self._ranks.together(), self._backend.active():
             self._take_pieces()
-            own = self._local.full_precision(key, name)
+            own = super().full_precision(key, name)
             self._ranks.agree([("the array", (key, name))])
-            divided = self._divided[key] if name is None else self._divided[key].of_state(self._own.rule, name)
+            divided = self._divided[key] if name is None else self._divided[key].of_state(self._controller.rule, name)
             if not divided:
                 return own
             return copy_beside(own, checkpoint.joined(self._ranks, self._backend.download(own), divided, None))
@@ -239,14 +238,14 @@ class Sharded(ArrayOptimizer):
 
     def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
         """It is a plain optimizer's. Only rank 0 gathers one for a file."""
-        saved = snapshot(self._own, copy=False)
-        checkpoint.join(saved, self._own.rule, self._divided, self._ranks, 0 if for_a_file else None)
+        saved = snapshot(self._controller, copy=False)
+        checkpoint.join(saved, self._controller.rule, self._divided, self._ranks, 0 if for_a_file else None)
         return None if for_a_file and self._ranks.own else saved
 
     def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> list[Key] | None:
         """Each rank reads the checkpoint of a plain optimizer, or of any number of ranks, and takes its pieces."""
-        cut = partial(checkpoint.own_pieces, rule=self._own.rule, params=self._divided, rank=self._ranks.own)
-        checked = Restoring(self._own, saved, source, options, strict, self._weights, cut)
+        cut = partial(checkpoint.own_pieces, rule=self._controller.rule, params=self._divided, rank=self._ranks.own)
+        checked = Restoring(self._controller, saved, source, options, strict, self._weights, cut)
         steps = zip(self._divided, checked.state.counts[:, STEPS].tolist(), strict=True)
         facts = [(f"step of parameter {key!r}", step) for key, step in steps]
         self._ranks.agree([("the checkpoint's calls", checked.state.calls), *facts])
@@ -254,47 +253,8 @@ class Sharded(ArrayOptimizer):
             self._take_pieces()
         return checked.write()
 
-    def config(self) -> dict[str, Any]:
-        """The options as plain JSON, as `Optimizer.config` gives them. It needs no other rank."""
-        return self._local.config()
-
-    @property
-    def param_groups(self) -> tuple[dict[str, Any], ...]:
-        """The groups, which every rank must edit alike. Their `"params"` are this rank's pieces."""
-        return self._local.param_groups
-
-    @property
-    def state(self) -> Mapping[Key, ParamState]:
-        """This rank's pieces of the state, which are 1-d and may be empty."""
-        return self._local.state
-
-    @property
-    def grad_norm(self) -> Array | None:
-        """The norm of the averaged gradients, on every rank."""
-        return self._local.grad_norm
-
-    @property
-    def skipped(self) -> Array | None:
-        """Whether the last step was skipped, on every rank."""
-        return self._local.skipped
-
-    @property
-    def backend(self) -> str:
-        """`"cuda"`, `"native"` or `"numpy"`."""
-        return self._local.backend
-
-    def _option_names(self) -> Sequence[str]:
-        return self._own.rule.attribute_names if "_exchange" in vars(self) else ()
-
-    def _option(self, name: str) -> Any:
-        return getattr(self._local, name)
-
-    def _set_option(self, name: str, value: Any) -> None:
-        with self._ranks.together():
-            setattr(self._local, name, value)
-
     def __repr__(self) -> str:
-        return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._local!r}>"
+        return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._class.__name__}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Sharded cannot be copied or pickled by one rank; use state_dict or save")

@@ -105,7 +105,7 @@ class Exchange:
         self, ranks: Ranks, backend: Backend, pieces: Sequence[Sequence[Piece]], params: Sequence[Layout]
     ) -> None:
         self._ranks, self._backend, self._pieces = ranks, backend, pieces
-        own = {at: layout[2] for at, layout in enumerate(params)}
+        own = {at: layout.dtype for at, layout in enumerate(params)}
         wide = {at: computed(dtype) for at, dtype in own.items()}
         longest = max(_places(each, wide)[1] for each in pieces)
         self._window = max(min(longest, BUFFER_BYTES // ranks.count) // _ALIGNMENT, 1) * _ALIGNMENT

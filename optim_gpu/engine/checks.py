@@ -107,11 +107,11 @@ class Targets:
             return False
         owners, layouts, addresses, _ = self.arrays
         for at, (array, layout) in enumerate(zip(owners, self._expected(), strict=True)):
-            if layout and not (array.flags.writeable and array.shape == layout[0] and array.dtype == layout[2]):
-                raise ValueError(
-                    f"{self.label(at)}: expected it to stay a writable {layout[2]} array of shape {layout[0]}, found "
-                    f"a {'writable' if array.flags.writeable else 'read-only'} {array.dtype} one of shape {array.shape}"
-                )
+            if layout and not (array.flags.writeable and array.shape == layout.shape and array.dtype == layout.dtype):
+                expected = f"a writable {layout.dtype} array of shape {layout.shape}"
+                access = "writable" if array.flags.writeable else "read-only"
+                found = f"a {access} {array.dtype} one of shape {array.shape}"
+                raise ValueError(f"{self.label(at)}: expected it to stay {expected}, found {found}")
         now = describe(owners, str, lambda _: False) if by_address else self.arrays
         if now.layouts != layouts or packed(now.addresses) != packed(addresses):
             return True

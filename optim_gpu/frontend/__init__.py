@@ -125,6 +125,10 @@ class Controller:
             self.follow_schedules()
         return self.engine.check(grads)
 
+    def zero(self, grads: Sequence[Array | None] | None) -> None:
+        with self.lock, self.engine.backend.active():
+            self.engine.zero(grads)
+
     def _capture(self) -> None:
         if self.schedules or self.scale_schedule:
             raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
@@ -138,6 +142,9 @@ class Controller:
         groups, edits = self.groups, self.groups.edits
         for name in edits.options.keys() & self.rule.held_by.keys():
             self._check_against_state(name, edits.options[name])
+        if "lr_mult" in self.rule.held_by:
+            edited = {number for written in edits.by_key["lr_mult"].values() for number in written}
+            self._check_against_state("lr_mult", {number: groups.views[number].get("lr_mult") for number in edited})
         for name, written in edits.options.items():
             written = {n: value for n, value in written.items() if n not in edits.groups} if edits.groups else written
             # Only the check of a whole group refuses a global limit, which is not a group's to edit.
@@ -182,16 +189,18 @@ class Controller:
 
     def _check_against_state(self, name: str, written: Mapping[int, Any]) -> None:
         """Refuse some groups' new value for an option that existing state would ignore, or be misread under."""
-        for number, new in written.items():
+        for number, given in written.items():
             group = self.groups[number].checked
-            old, is_plain = getattr(group.options, name), name not in (*group.varying, *self.groups[number].schedules)
-            never_moved = name in ("lr", "lr_mult") and old == 0
-            if not (is_plain and isinstance(new, Real | np.bool_)) or new == old or never_moved:
+            if name in self.groups[number].schedules or self.rule.is_free(name, group.options):
                 continue
-            states = (ParamState(self, at) for at in group.positions)
-            is_begun = any(self.rule.held_by[name] in state and state["step"] for state in states)
-            if is_begun and not self.rule.is_free(name, group.options):
-                raise held_by_state(self.rule, name, old, new, f"param_groups[{number}]")
+            factors, is_rate = group.by_key.factors if name == "lr_mult" else {}, name in ("lr", "lr_mult")
+            for at, key in zip(group.positions, group.keys, strict=True):
+                old = factors.get(key, getattr(group.options, name))
+                new = given.get(key, 1) if isinstance(given, Mapping) else given
+                if is_array(old) or not isinstance(new, Real | np.bool_) or new == old or (is_rate and old == 0):
+                    continue
+                if self.rule.held_by[name] in (state := ParamState(self, at)) and state["step"]:
+                    raise held_by_state(self.rule, name, old, new, self.groups.params.label(at))
 
     def _list_schedules(self, added: Sequence[ParamGroup] | None = None) -> None:
         if added is None:

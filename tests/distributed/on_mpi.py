@@ -13,6 +13,7 @@ from optim_gpu.arrays.descriptors import computed, named
 from optim_gpu.distributed import Sharded, exchange, ranks
 
 from ..support import assert_close, everything, host, normal
+from ..surface import OPTIONS, SIZE, Subject, every_check, run_check
 from ..table import AROUND, CASES, each_claim, with_options
 
 COMM = MPI.COMM_WORLD
@@ -341,3 +342,37 @@ def test_moduli_and_bounds_by_key_are_divided_and_arrays_are_refused(xp):
         Sharded(og.SGD, weights(xp), lr_mult=xp.ones(()))
     with pytest.raises(ValueError, match="Sharded cannot divide Rows or Masked"):
         sharded.step({"bias": og.Masked(xp.ones(7, "complex64"), xp.ones(7, bool))})
+
+
+@every_check
+def test_it_has_the_methods_of_every_optimizer(xp, check, path):
+    params = {name: xp.zeros(SIZE, "float32") for name in "ab"}
+    run_check(check, Subject(Sharded(og.SGD, params, **OPTIONS, clip_norm=100), params, {"replace"}, xp.array), path)
+
+
+@pytest.mark.parametrize("rule", [og.ScheduleFreeAdamW, og.ASGD])
+def test_the_average_reaches_every_rank_also_in_weights_with_gaps(xp, rule):
+    params, twins = weights(xp), weights(xp)
+    params["table"] = xp.asfortranarray(params["table"])
+    sharded, plain = Sharded(rule, params, lr=0.1), rule(twins, lr=0.1)
+    run(xp, params, range(3), sharded, plain)
+    before = flat(params)
+    with sharded.averaged(), plain.averaged():
+        assert (flat(params) == flat(twins)).all()
+    assert (flat(params) == before).all()
+
+
+@pytest.mark.parametrize("drop", ["reset", "load"])
+def test_prodigys_numerator_shrinks_with_the_state_that_all_ranks_drop(xp, drop):
+    params, twins = weights(xp, "float64"), weights(xp, "float64")
+    sharded, plain = Sharded(og.Prodigy, params), og.Prodigy(twins)
+    run(xp, params, range(4), sharded, plain)
+    saved = plain.state_dict()
+    saved["params"]["tail"]["shape"] = [91]
+    for opt in (sharded, plain):
+        assert (opt.reset("tail") if drop == "reset" else opt.load_state_dict(saved, strict=False)) in (None, ["tail"])
+    found, expected = (opt.state_dict()["global_state"] for opt in (sharded, plain))
+    assert found == pytest.approx(expected, rel=1e-9)
+    assert expected != saved["global_state"]
+    with pytest.raises(ValueError, match="rows: expected None"):
+        sharded.reset("tail", [0])

@@ -162,3 +162,19 @@ def test_averaged_leaves_out_a_parameter_whose_state_a_load_has_reset(xp):
 def test_row_state_takes_a_mask_only_of_whole_rows(xp):
     with pytest.raises(ValueError, match="a mask of whole rows"):
         og.RowwiseAdagrad(xp.ones((2, 3))).step(og.Masked(xp.ones((2, 3)), xp.ones((2, 3), bool)))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_rprop_refuses_a_factor_by_key_that_it_would_ignore(in_place):
+    opt = og.Rprop(params := {"a": np.zeros(1), "b": np.zeros(1)}, 0.5, lr_mult={"a": 2})
+    opt.step({"a": np.ones(1)})
+    factors = opt.param_groups[0]["lr_mult"]
+
+    def step_with(**changes):
+        (factors if in_place else opt.param_groups[0]).update(changes if in_place else {"lr_mult": factors | changes})
+        opt.step({"b": np.ones(1)})
+
+    with pytest.raises(ValueError, match=r"lr_mult: expected it to stay 2.*parameter 'a'"):
+        step_with(a=3)
+    step_with(a=2, b=4)  # which has no step sizes yet
+    assert params["b"] == -2
