@@ -100,10 +100,11 @@ def _torch_options(cls: Any, torch: Any) -> Arguments:
     for name, (kind, default) in named.items():
         if name in ("lr", "weight_decay", "betas"):
             number = float | torch.Tensor
-            named[name] = GenericAlias(tuple, (number,) * len(default)) if type(default) is tuple else number, default
+            kind = GenericAlias(tuple, (number,) * len(default)) if type(default) is tuple else number
+            named[name] = kind, default
         elif name.endswith("_dtype"):
             named[name] = kind | torch.dtype, default
-    named |= {name: (type(default), default) for name, default in cls._shown_defaults}
+    named |= {name: (type(default), default) for name, default in cls._own_defaults.items() if name in named}
     named |= {theirs: named[ours] for theirs, ours in cls._rule.aliases.items() if theirs in cls._aliases}
     switches = {name: each for name, each in _TORCH_SWITCHES.items() if name not in named}
     return named | {"process_group": (Any, None)} | switches

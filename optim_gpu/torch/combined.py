@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -17,7 +17,7 @@ from ..errors import errors_naming
 from ..interface import COMBINED_OPTIONS, OptimizerBase, check_assignable, check_member_agrees, refused
 from ..signals import Uninterrupted
 from .engines import Engines, step_as_one
-from .optimizer import FusedOptimizer
+from .optimizer import FusedOptimizer, evaluate
 from .tensors import check_apart
 from .wrappers import FusedUnscaling
 
@@ -40,8 +40,8 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
 
     Notes
     -----
-    Any other option, such as `lr`, is an attribute too. Reading it gives the first optimizer's that has it, and setting
-    it sets all of theirs, or raises if they differ in it. For one optimizer's, go through `optimizers`.
+    Options other than `grad_scale` are attributes. Reading one gives the first optimizer's that has it, and setting it
+    sets all of theirs, or raises if they differ in it. For one optimizer's, go through `optimizers`.
     """
 
     _step_supports_amp_scaling = FusedUnscaling()
@@ -68,48 +68,49 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             if not each._in_combined:  # Otherwise it has these from an earlier Combined.
                 for name, own in each._shared_options().items():
                     check_member_agrees(name, float(own) if type(own) is int else own, shared[name], number)
-        self._set_options(shared)
+        edited = {name: self._check_assignment(name, value) for name, value in shared.items()}
+        for name, value in shared.items():
+            for each in edited[name]:
+                each._put_option(name, value)
         self.__setstate__({})
 
     def _check_params(self) -> None:
-        params = [id(param) for group in self.param_groups for param in group["params"]]
+        params = [id(param) for each in self.optimizers for param in each._tensors()]
         if len({*params}) < len(params):
             raise ValueError("optimizers: expected each parameter in one of them, found one in two")
-        groups = ((n, group) for n, each in enumerate(self.optimizers) for group in each.param_groups)
-        check_apart([(f"a parameter of optimizers[{n}]", x) for n, group in groups for x in group["params"]])
+        numbered = enumerate(self.optimizers)
+        check_apart([(f"a parameter of optimizers[{n}]", param) for n, each in numbered for param in each._tensors()])
         self._checked_params = params
-
-    def _set_options(self, options: Mapping[str, Any]) -> None:
-        """Set shared options in all the optimizers, or in none."""
-        by_array = any(group.get("clip_scope") == "array" for group in self.param_groups)
-        if by_array and options.get("clip_norm") is not None:
-            raise ValueError("clip_norm: expected None beside clip_scope='array', which one of the optimizers has")
-        edits = []
-        for each in self.optimizers:
-            own = each._shared_options()
-            staying_off = {x for x, value in options.items() if own[x] is None and (value is None or value is False)}
-            edits.append({name: value for name, value in options.items() if name not in staying_off})
-            each._check([group | edits[-1] for group in each.param_groups])
-        for each, edit in zip(self.optimizers, edits, strict=True):
-            for group in (each.defaults, *each.param_groups):
-                group.update(edit)
 
     def _option_names(self) -> Sequence[str]:
         return [name for each in vars(self).get("optimizers", ()) for name in each._option_names()]
 
     def _option(self, name: str) -> Any:
-        return getattr(self._having(name)[0], name)
+        first = self._having(name)[0]
+        return first._shared_options()[name] if name == "clip_norm" else getattr(first, name)
 
     def _having(self, name: str) -> list[FusedOptimizer]:
         return [each for each in self.optimizers if name in each._option_names()]
 
     def _set_option(self, name: str, value: Any) -> None:
         """Set an option in all the optimizers that have it, or in none."""
-        for each in self._having(name):
-            each._checked_edit(name, value)
-        check_assignable(name, value, [option for each in self._having(name) for option in each._option_by_group(name)])
-        for each in self._having(name):
-            each._set_option(name, value)
+        for each in self._check_assignment(name, value):
+            each._put_option(name, value)
+
+    def _check_assignment(self, name: str, value: Any) -> list[FusedOptimizer]:
+        """Check a new value for an option, and return the optimizers that are to take it."""
+        if name not in COMBINED_OPTIONS:
+            edited = self._having(name)
+            check_assignable(name, value, [x._option_in(group, name) for x in edited for group in x.param_groups])
+        elif value is None or value is False:  # Where it is off already, the groups get no key for it.
+            edited = [each for each in self.optimizers if each._shared_options()[name] is not None]
+        elif name == "clip_norm" and any(group.get("clip_scope") == "array" for group in self.param_groups):
+            raise ValueError("clip_norm: expected None beside clip_scope='array', which one of the optimizers has")
+        else:
+            edited = list(self.optimizers)
+        for each in edited:
+            each._check_assignment(name, value)
+        return edited
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -137,22 +138,6 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         return parts
 
     @property
-    def clip_norm(self) -> float | None:
-        return self.optimizers[0]._shared_options()["clip_norm"]  # type: ignore[no-any-return]
-
-    @clip_norm.setter
-    def clip_norm(self, limit: float | None) -> None:
-        self._set_options({"clip_norm": limit})
-
-    @property
-    def skip_nonfinite(self) -> bool:
-        return bool(self.optimizers[0]._shared_options()["skip_nonfinite"])
-
-    @skip_nonfinite.setter
-    def skip_nonfinite(self, on: bool) -> None:
-        self._set_options({"skip_nonfinite": on})
-
-    @property
     def grad_norm(self) -> Tensor | None:
         """The norm of all gradients, as in `FusedOptimizer.grad_norm`."""
         return self._outcome("grad_norm")
@@ -163,7 +148,10 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         return self._outcome("skipped")
 
     def _outcome(self, name: str) -> Tensor | None:
-        found = (getattr(each, name) for each in self.optimizers if self.clip_norm is not None or self.skip_nonfinite)
+        shared = self.optimizers[0]._shared_options()
+        if shared["clip_norm"] is None and not shared["skip_nonfinite"]:
+            return None
+        found = (getattr(each, name) for each in self.optimizers)
         return next((each for each in found if each is not None), None)
 
     def _await_grad_scaler(self) -> None:
@@ -173,22 +161,19 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
         """Take one step with all the optimizers, as `FusedOptimizer.step` does."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluate(closure)
         self._check_agreement()
-        divided = map(dict, self._divided(masks or {}))
-        # GradScaler sets these for the length of a step.
-        lent = {name: vars(self)[name] for name in ("grad_scale", "found_inf") if name in vars(self)}
-        try:
+        waiting = zip(self.optimizers, map(dict, self._divided(masks or {})), strict=True)
+        post_hooks: list[Callable[[], None]] = []
+        with Uninterrupted(), ExitStack() as stack:
             for each in self.optimizers:
-                each.__dict__.update(lent)
-            _CombinedStep(zip(self.optimizers, divided, strict=True)).take()
-        finally:
-            for each in self.optimizers:
-                for name in lent:
-                    each.__dict__.pop(name, None)
+                stack.enter_context(each._lock)
+                for name in vars(self).keys() & {"grad_scale", "found_inf"}:  # GradScaler sets these for one step.
+                    stack.callback(each.__dict__.pop, name, None)
+                    each.__dict__[name] = vars(self)[name]
+            _step_members(waiting, [], post_hooks)
+        for hook in post_hooks:
+            hook()
         return loss
 
     def _check_agreement(self) -> None:
@@ -196,7 +181,7 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         if [id(param) for group in self.param_groups for param in group["params"]] != self._checked_params:
             self._check_params()
         first, *others = (each._shared_options() for each in self.optimizers)
-        for name, own in ((name, options[name]) for options in others for name in COMBINED_OPTIONS):
+        for name, own in (item for options in others for item in options.items()):
             if own is not first[name] and (own is None or first[name] is None or own != first[name]):
                 raise ValueError(f"{name}: expected {first[name]!r} in all the optimizers of a Combined, found {own!r}")
         for each in self.optimizers:
@@ -268,7 +253,7 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             parts.append({"state": {key: saved["state"][key] for key in keys}, "param_groups": groups})
             with errors_naming(f"optimizers[{number}]"), torch.no_grad():
                 each._check_not_averaged("load")
-                each._checked(parts[-1])
+                each._imported(parts[-1])
         for each, part in zip(self.optimizers, parts, strict=True):
             each.load_state_dict(part)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -278,7 +263,7 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         return {"optimizers": self.optimizers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """torch's own makes the hooks. A scheduler cycles an option of the defaults, so those are what all have."""
+        """Make the hooks, and as `defaults` the options that all have, since a scheduler cycles one of those."""
         first, *others = optimizers = state.get("optimizers") or self.optimizers
         defaults = {name: x for name, x in first.defaults.items() if all(name in each.defaults for each in others)}
         defaults["fused"] = any(each.defaults.get("fused") for each in optimizers)
@@ -288,61 +273,46 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         self._check_agreement()
 
 
-class _CombinedStep:
-    """One step of some optimizers, each with its masks: all are checked, and then all are measured and written."""
+def _step_members(
+    waiting: Iterator[tuple[FusedOptimizer, dict[Tensor, Tensor]]],
+    checked: list[tuple[FusedOptimizer, Engines]],
+    post_hooks: list[Callable[[], None]],
+) -> None:
+    """Check the steps of the `waiting` optimizers, with their masks, and then write them with the `checked` ones.
 
-    def __init__(self, members: Iterable[tuple[FusedOptimizer, dict[Tensor, Tensor]]]) -> None:
-        self._waiting = deque(members)
-        self._checked: list[tuple[FusedOptimizer, Engines]] = []
-        self._post_hooks: list[Callable[[], None]] = []
+    A subclass may edit gradients before ``super().step()`` and weights after it, so all that is left happens there.
+    """
 
-    def take(self) -> None:
-        with Uninterrupted(), ExitStack() as stack:
-            for optimizer, _ in self._waiting:
-                stack.enter_context(optimizer._lock)
-            self._go_on()
-        for hook in self._post_hooks:
-            hook()
-
-    def _go_on(self) -> None:
-        while self._waiting:
-            optimizer, masks = self._waiting.popleft()
-            args, kwargs = (optimizer,), {"masks": masks} if masks else {}
-            if _has_its_own_step(optimizer):
-                self._call_own_step(optimizer, kwargs)
-                continue
-            optimizer._opt_called = True  # A scheduler warns without it.
-            for hook in optimizer._optimizer_step_pre_hooks.values():
-                args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
-            self._check(optimizer, kwargs.get("masks"))
-            for hook in optimizer._optimizer_step_post_hooks.values():
-                self._post_hooks.append(partial(hook, optimizer, args, kwargs))
-        checked, self._checked = self._checked, []
-        if checked:
-            with torch.no_grad():
-                step_as_one([engines for _, engines in checked])
-                for optimizer, engines in checked:
-                    optimizer._end_step(engines)
-
-    def _check(self, optimizer: FusedOptimizer, masks: Mapping[Tensor, Tensor] | None) -> None:
+    def check(optimizer: FusedOptimizer, masks: Mapping[Tensor, Tensor] | None) -> None:
         optimizer._check_not_averaged("step")
         with torch.no_grad():
-            engines, params, given = optimizer._begin_step(masks)
-            engines.check(params, given)
-        self._checked.append((optimizer, engines))
+            engines, given = optimizer._begin_step(masks)
+            engines.check(given)
+        checked.append((optimizer, engines))
 
-    def _call_own_step(self, optimizer: FusedOptimizer, kwargs: Mapping[str, Any]) -> None:
-        """A subclass may edit gradients before ``super().step()`` and weights after it, so the rest happens there."""
+    def check_and_go_on(optimizer: FusedOptimizer, masks: Mapping[Tensor, Tensor] | None) -> None:
+        check(optimizer, masks)
+        _step_members(waiting, checked, post_hooks)
 
-        def step_with_others(masks: Mapping[Tensor, Tensor] | None) -> None:
-            self._check(optimizer, masks)
-            self._go_on()
-
-        optimizer._step_with_others = step_with_others
-        try:
-            optimizer.step(**kwargs)
-        finally:
-            del optimizer._step_with_others
+    for optimizer, masks in waiting:
+        args, kwargs = (optimizer,), {"masks": masks} if masks else {}
+        if _has_its_own_step(optimizer):
+            optimizer._step_with_others = partial(check_and_go_on, optimizer)
+            try:
+                optimizer.step(**kwargs)
+            finally:
+                del optimizer._step_with_others
+            continue
+        optimizer._opt_called = True  # A scheduler warns without it.
+        for hook in optimizer._optimizer_step_pre_hooks.values():
+            args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+        check(optimizer, kwargs.get("masks"))
+        post_hooks += [partial(hook, optimizer, args, kwargs) for hook in optimizer._optimizer_step_post_hooks.values()]
+    written, checked[:] = list(checked), []
+    with torch.no_grad():
+        step_as_one([engines for _, engines in written])
+        for optimizer, engines in written:
+            optimizer._end_step(engines)
 
 
 def _has_its_own_step(optimizer: FusedOptimizer) -> bool:
@@ -364,13 +334,13 @@ def owner_of(optimizers: Sequence[FusedOptimizer], param: Tensor) -> FusedOptimi
         if param in each.state:
             return each
     for each in optimizers:
-        if any(param is own for own in each._listed_params()):
+        if any(param is own for own in each._tensors()):
             return each
     raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
 
 
 def assign_groups(optimizers: Sequence[FusedOptimizer], groups: list[dict[str, Any]]) -> None:
-    """A group goes to the optimizer that has its parameters, or else to the one whose group it replaces."""
+    """Give each group to the optimizer that has its parameters, or else to the one whose group it replaces."""
     before = [(number, group) for number, each in enumerate(optimizers) for group in each.param_groups]
     known = {id(x): number for number, group in before for x in (group, *group["params"])}
     owners: list[int] = []
@@ -387,6 +357,17 @@ def assign_groups(optimizers: Sequence[FusedOptimizer], groups: list[dict[str, A
         each.param_groups[:] = [group for group, owner in zip(groups, owners, strict=True) if owner == number]
 
 
+class JoinedGroups(list[dict[str, Any]]):
+    """The optimizers' `param_groups` as one list."""
+
+    def __init__(self, optimizers: Sequence[FusedOptimizer]) -> None:
+        super().__init__([group for each in optimizers for group in each.param_groups])
+        self.optimizers = optimizers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([*self],)
+
+
 def _reaching_the_optimizers(method: Callable[..., Any]) -> Any:
     @wraps(method)
     def edit(self: JoinedGroups, /, *args: Any, **kwargs: Any) -> Any:
@@ -399,27 +380,9 @@ def _reaching_the_optimizers(method: Callable[..., Any]) -> Any:
     return edit
 
 
-class JoinedGroups(list[dict[str, Any]]):
-    """The optimizers' `param_groups` as one list."""
-
-    def __init__(self, optimizers: Sequence[FusedOptimizer]) -> None:
-        super().__init__([group for each in optimizers for group in each.param_groups])
-        self.optimizers = optimizers
-
-    __setitem__ = _reaching_the_optimizers(list.__setitem__)
-    __delitem__ = _reaching_the_optimizers(list.__delitem__)
-    __iadd__ = _reaching_the_optimizers(list.__iadd__)
-    append = _reaching_the_optimizers(list.append)
-    clear = _reaching_the_optimizers(list.clear)
-    extend = _reaching_the_optimizers(list.extend)
-    insert = _reaching_the_optimizers(list.insert)
-    pop = _reaching_the_optimizers(list.pop)
-    remove = _reaching_the_optimizers(list.remove)
-    reverse = _reaching_the_optimizers(list.reverse)
-    sort = _reaching_the_optimizers(list.sort)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, ([*self],)
+_EDITS = "__setitem__ __delitem__ __iadd__ append clear extend insert pop remove reverse sort"
+for _name in _EDITS.split():
+    setattr(JoinedGroups, _name, _reaching_the_optimizers(getattr(list, _name)))
 
 
 class JoinedStates(MutableMapping[Tensor, Any]):

@@ -1,4 +1,4 @@
-"""Step counts on their way to the host, and into a `state_dict` and back."""
+"""The step counts: read on the host, as floats in a `state_dict`, and in the tables that kernels advance."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class HostCounts:
         return cls(entry.get("step") for entry in entries if isinstance(entry, Mapping))
 
     def __getitem__(self, count: Any) -> Any:
-        """Anything but a tensor of one element is returned as it is."""
+        """A count as a number. Anything but a tensor of one element is returned as it is."""
         if id(count) in self._numbers:
             return self._numbers[id(count)]
         return shards.local(count).item() if isinstance(count, Tensor) and count.numel() == 1 else count
@@ -98,7 +98,7 @@ class CountCopies:
         return saved
 
     def end_loan(self) -> None:
-        """Before the counts change, so that a `state_dict` that is still held follows them. It launches nothing."""
+        """Put the live copies into a `state_dict` that is still held, before the counts change. It launches nothing."""
         if self._loan is None:
             return
         for copy in self._by_count.values():
@@ -133,6 +133,7 @@ class CountCopies:
         return self._seen - before
 
     def with_their_copies(self) -> list[CountAndCopy]:
+        """Read each count and its copy."""
         pairs = [(count, copy.shown) for count, copy in self._by_count.items() if _is_current(count, copy)]
         numbers = HostCounts(tensor for pair in pairs for tensor in pair)
         return [CountAndCopy(count, numbers[count], numbers[shown]) for count, shown in pairs]
@@ -153,7 +154,7 @@ def _new_counter() -> Tensor:
 
 
 def _is_current(count: Tensor, copy: _Copy) -> bool:
-    """An edit to the count itself wins. A copy that the caller has moved elsewhere no longer follows the steps."""
+    """Whether a copy still stands for its count: that was not edited, and the caller has not moved the copy."""
     if version(count) != copy.count_version or not (is_plain(count) and is_plain(copy.shown)):
         return False
     return copy.lent is not None or copy.given.data_ptr() == copy.kept.data_ptr()
@@ -164,7 +165,7 @@ def float_for(count: int) -> torch.dtype:
 
 
 def version(tensor: Tensor) -> int:
-    """It rises when torch writes into the tensor or its shard, and not when a step does."""
+    """A number that rises when torch writes into the tensor or its shard, and not when a step does."""
     return sum(each._version for each in (tensor, shards.local(tensor)) if not each.is_inference())
 
 
@@ -208,12 +209,12 @@ class Graphs:
         self._by_program[program] = _Captured(tables, tensors, [*map(weakref.ref, state)])
 
     def forget_stale(self) -> None:
-        """A graph whose state is gone, as after a load, cannot be replayed."""
+        """Forget the graphs whose state is gone, as after a load, since they cannot be replayed."""
         captured = self._by_program.items()
         self._by_program = {key: each for key, each in captured if any(ref() is not None for ref in each.state)}
 
     def tables_for(self, params: list[int], device: int) -> CountTables | None:
-        """A new engine shares a graph's, so that each sees the other's steps."""
+        """Find a graph's tables for a new engine to share, so that each sees the other's steps."""
         tables = (each.tables for each in self._by_program.values())
         return next((each for each in tables if each.params == params and each.counts.get_device() == device), None)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
-from itertools import compress, count
-from operator import ne
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from itertools import compress, count, repeat
+from operator import is_, ne
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from torch import Tensor
 
 from .. import backends
 from ..arrays.descriptors import ABSENT, HOST, Descriptors, Rows, Selection, c_order, describe, named
-from ..arrays.tracking import Tracker
 from ..backends.base import MOVED, STEPS, USED, Backend
 from ..engine import Engine
 from ..engine.entry import Entry
@@ -24,14 +23,12 @@ from ..engine.parameters import Group, Parameters
 from ..engine.stages import RecordedStep, Step
 from ..engine.state import StateStore, used_bit
 from ..errors import CaptureError, errors_naming
+from ..options import Switches
 from ..plan.operands import operands_of
-from ..plan.settings import Settings
-from ..rule import Options, Rule
 from . import shards
 from .counts import CountTables, HostCounts
-from .entries import ParamInfo, TensorMemory, conform_all
+from .entries import Param, TensorMemory, conform_all
 from .options import ON_GPU, GroupValues
-from .records import Records
 from .tensors import (
     check_readable,
     check_steppable,
@@ -61,52 +58,60 @@ class DeviceEngine:
 
     def __init__(
         self,
-        infos: Sequence[ParamInfo],
-        common: Settings,
+        params: Sequence[Param],
         values: Sequence[GroupValues],
+        common: Switches,
         backend: str | None,
-        records: Records,
+        shares_norm: bool,
     ) -> None:
-        self.infos, self._params, self._common, self._records = infos, [x.param for x in infos], common, records
-        self._local = shards.locals_of if any(map(shards.is_distributed, self._params)) else _as_they_are
-        weights, rule = self._local(self._params), common.rule
+        """`common` is on in all groups. With `shares_norm`, steps pause for other engines' sums of squares."""
+        self._params, self._common, self._records = params, common, params[0].records
+        self._tensors, rule = [each.tensor for each in params], params[0].settings.rule
+        self._is_distributed = any(map(shards.is_distributed, self._tensors))
+        weights = self._local(self._tensors)
         self.device, self._scans = device_number(weights[0]), scans_for(weights, backend != "numpy")
-        self._gradients = Gradients(rule, infos, TensorTracker(len(infos), self._scans))
-        self._gradients.follow([each.settings.options for each in values])
-        self._tensors: list[Tensor] = []  #: what the engine reads beside weights, gradients and state
+        self._buffers: list[Tensor] = []  #: what the engine reads beside weights, gradients and state
+        self.step: Step | None = None  #: between `check` and `finish`, if there are gradients
         with on_stream(self.device) as stream:
             self._streams = {stream and stream.cuda_stream}
-            conform_all(infos, [each.settings for each in values], records)
+            conform_all(params)
             memory = TensorMemory(rule, backends.choose(backend, self.device, rule))
             memory.backend.get_ready_to_record()
-            params, sizes = Parameters(rule, self.device), Counter(each.group for each in infos)
-            params.add_arrays([(each.key, view(tensor)) for each, tensor in zip(infos, weights, strict=True)])
+            arrays, sizes = Parameters(rule, self.device), Counter(each.group for each in params)
+            arrays.add_arrays([(each.key, view(tensor)) for each, tensor in zip(params, weights, strict=True)])
             for number, each in enumerate(values):
-                first = len(params.group_of)
-                params.add_group(self._group(params, number, range(first, first + sizes[number]), each))
-            self.engine = Engine(params, StateStore(memory, [Entry(memory, x.param, x.entry) for x in infos]))
+                first = len(arrays.group_of)
+                arrays.add_group(self._group(arrays, number, range(first, first + sizes[number]), each))
+            self.engine = Engine(arrays, StateStore(memory, [Entry(memory, x.tensor, x.entry) for x in params]))
             self._share_counts()
             self._share_numbers(values)
+        self.engine.join_shards = shards.joining_sums(self._tensors)
+        self.engine.combined = shares_norm or self.engine.join_shards is not None
         if self.device != HOST or rule.transform:
             self.engine.active = partial(_active, memory.backend, bool(rule.transform))
-        self._weights = TensorTracker(len(infos), self._scans)
+        self._weights, self._grads = TensorTracker(len(params), self._scans), TensorTracker(len(params), self._scans)
         _, self._layouts, self._addresses, _ = self._weights.describe(weights, _describe_weights)
-        self.watch_state(new_copies=True)
+        self.watch_state()
 
-    def _group(self, params: Parameters, number: int, positions: range, values: GroupValues) -> Group:
+    def _local(self, tensors: list[Any]) -> list[Any]:
+        return shards.locals_of(tensors) if self._is_distributed else tensors
+
+    def _group(self, arrays: Parameters, number: int, positions: range, values: GroupValues) -> Group:
         """Check a group's options against its parameters. A learning rate on a GPU is left to `check`."""
-        earlier = params.groups[number] if number < len(params.groups) else None
-        lr = (earlier.options.lr if earlier else 0.0) if values.lr is ON_GPU else values.lr
+        earlier = arrays.groups[number] if number < len(arrays.groups) else None
+        lr = values.lr
+        if lr is ON_GPU:
+            lr = earlier.options.lr if earlier else 0.0
         with errors_naming(f"param_groups[{number}]"):
-            return Group(params, positions, values.settings, lr, self._common.switches, values.per_parameter, earlier)
+            return Group(arrays, positions, values.settings, lr, self._common, values.per_parameter, earlier)
 
     def _new(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        self._tensors.append(empty(c_order(shape, named(dtype), self.device)))
-        return self._tensors[-1]
+        self._buffers.append(empty(c_order(shape, named(dtype), self.device)))
+        return self._buffers[-1]
 
     def _share_counts(self) -> None:
         """Give the engine its table of counts, from those in the entries."""
-        records, store, entries = self._records, self.engine.state, [each.entry for each in self.infos]
+        records, store, entries = self._records, self.engine.state, [each.entry for each in self._params]
         counts, numbers = np.zeros((len(entries), 2), np.int64), HostCounts.of(entries)
         unmoved = records.copies.unmoved(entries, numbers)
         for at, entry in enumerate(entries):
@@ -117,7 +122,7 @@ class DeviceEngine:
             counts[at, USED] |= MOVED if has_moved else 0
             if (rows := records.copies.note_of(entry).fresh_rows) is not None and not records.graphs:
                 store.fresh_rows[at] = view(rows, keep=True)
-        ids = [*map(id, self._params)]
+        ids = [*map(id, self._tensors)]
         self._tables = tables = records.graphs.tables_for(ids, self.device) or CountTables(
             ids, self._new(counts.shape, "int64"), self._new((len(ids), 2, 2), "int64")
         )
@@ -129,50 +134,45 @@ class DeviceEngine:
     def _share_numbers(self, values: Sequence[GroupValues]) -> None:
         """Give the engine views of the tensors that hold its outcome, its scale and the rule's global state."""
         records, store = self._records, self.engine.state
-        store.first_indices = {at: shards.first_index(param) for at, param in enumerate(self._params)}
+        store.first_indices = dict(enumerate(map(shards.first_index, self._tensors)))
         if self.device not in records.outcomes:
-            records.outcomes[self.device] = self._new((), "float64").zero_(), self._new((), "bool").zero_()
-        grad_norm, skipped = records.outcomes[self.device]
-        store.outcome = view(grad_norm), view(skipped)
-        if store.rule.global_states and records.global_state.tensor is not None:
-            self._tensors.append(records.global_state.tensor)
+            grad_norm, skipped = self._new((), "float64").zero_(), self._new((), "bool").zero_()
+            records.outcomes[self.device] = {"grad_norm": grad_norm, "skipped": skipped}
+        self._outcome = records.outcomes[self.device]
+        store.outcome = view(self._outcome["grad_norm"]), view(self._outcome["skipped"])
+        if records.global_state.tensor is not None:
+            self._buffers.append(records.global_state.tensor)
             store.global_state = view(records.global_state.tensor)
         #: For each group whose rate is a GPU tensor: room for a copy, and where the engine reads it.
         self._rates = {n: self._new((), "float64") for n, each in enumerate(values) if each.lr is ON_GPU}
         self._rate_places: dict[int, object] = {}
-        if self._common.switches.scaled:  # GradScaler's are other tensors in each step, and are copied here.
+        if self._common.scaled:  # GradScaler's are other tensors in each step, and are copied here.
             self._scale, self._found_inf = self._new((), "float64").fill_(1), self._new((), "float32")
             self.engine.params.put_scale(view(self._scale))
             store.found_inf = view(self._found_inf)
 
     def overwrite(self, name: str, written: Mapping[int, Any]) -> bool:
-        """Give some groups a new number for an option. False, with nothing changed, if it takes more than that."""
+        """Give some groups a new number for an option. Return False, with nothing changed, if it takes more."""
         was_on_gpu = name == "lr" and not self._rates.keys().isdisjoint(written)
         return not was_on_gpu and self.engine.params.overwrite(name, written) is not None
 
-    def edit(self, values: Sequence[GroupValues], edited: Iterable[int]) -> None:
-        """Take some groups' new options."""
-        self._gradients.follow([each.settings.options for each in values])
-        params = self.engine.params
+    def put_groups(self, edited: Mapping[int, GroupValues]) -> None:
+        """Take the new options of the groups with these numbers."""
+        arrays = self.engine.params
         with on_stream(self.device):  # It reads tensors that are new among the options.
-            for number in edited:
-                self.engine.put_group(
-                    number, self._group(params, number, params.groups[number].positions, values[number])
-                )
+            for number, values in edited.items():
+                self.engine.put_group(number, self._group(arrays, number, arrays.groups[number].positions, values))
 
-    def watch_state(self, new_copies: bool = False) -> None:
+    def watch_state(self) -> None:
         """Record where the state's tensors lie, to notice when they move."""
-        entries = [each.entry for each in self.infos]
-        if (
-            new_copies
-        ):  # The caller has the memory of the counts' copies too, and could move it, as `share_memory_` does.
-            self._count_copies = self._tables.place(entries, self._records.count_copies)
-        names = {"step", *operands_of(self._common.rule).kept}
-        self._state = StateTracker(entries, names, self._local, self._count_copies, self._scans)
+        entries, names = [each.entry for each in self._params], {"step", *operands_of(self.engine.rule).kept}
+        # The caller has the memory of the counts' copies too, and could move it, as `share_memory_` does.
+        count_copies = self._tables.place(entries, self._records.count_copies)
+        self._state = StateTracker(entries, names, self._is_distributed, count_copies, self._scans)
 
     def follow(self) -> bool:
-        """Follow weights that have only moved. False if anything else has changed about where the engine writes."""
-        weights, layouts, addresses, _ = self._weights.describe(self._local(self._params), _describe_weights)
+        """Follow weights that have only moved. Return False after any other change to where the engine writes."""
+        weights, layouts, addresses, _ = self._weights.describe(self._local(self._tensors), _describe_weights)
         if (layouts is not self._layouts and layouts != self._layouts) or not self._state.finds_unchanged():
             return False
         if addresses != self._addresses and (moved := list(compress(count(), map(ne, addresses, self._addresses)))):
@@ -182,62 +182,111 @@ class DeviceEngine:
         self._layouts, self._addresses = layouts, addresses
         return True
 
-    def check(self, grads: list[Any], given: StepInputs, stream: Any) -> Step:
-        """Take a step's first stage, within `engine.active()`, which gives torch's `stream`."""
-        groups, scale, found_inf, masks = given
+    def check(self, given: StepInputs, stream: Any) -> None:
+        """Take a step's first stage, within `engine.active()`, which gives torch's `stream`. It sets `step`."""
+        grads = [tensor.grad for tensor in self._tensors]
+        if all(map(is_, grads, repeat(None))):
+            return
         if stream and stream.cuda_stream not in self._streams:
             # torch would reuse these, once they are freed, without waiting for a stream that did not make them.
-            for tensor in self._tensors:
+            for tensor in self._buffers:
                 tensor.record_stream(stream)
             self._streams.add(stream.cuda_stream)
         if capturing := self.engine.backend.capturing():
-            _check_capturable(groups)
+            _check_capturable(given.groups)
         for number in self._rates:
-            self._take_rate(number, groups[number]["lr"])
-        if self._common.switches.scaled:
-            _put(self._found_inf, 0 if found_inf is None else found_inf)
+            self._take_rate(number, given.groups[number]["lr"])
+        if self._common.scaled:
+            _put(self._found_inf, 0 if given.found_inf is None else given.found_inf)
             # The host checks a scale, and GradScaler's may have fallen to 0 in steps that it skips.
-            _put(self._scale, 1 if self.device == HOST and self._found_inf else scale)
-        arrays, written, self._unreached, self._temporaries = self._gradients.take(grads, masks)
-        torch.autograd.graph.increment_version(written)
+            _put(self._scale, 1 if self.device == HOST and self._found_inf else given.scale)
+        arrays = self._take_gradients(grads, given.masks)
         try:
-            return self.engine.check_for_recording(arrays) if capturing else self.engine.check(arrays)
+            self.step = self.engine.check_for_recording(arrays) if capturing else self.engine.check(arrays)
         finally:
             if self.engine.state.made:
                 self._note_new_state()
-
-    def _note_new_state(self) -> None:
-        records, store = self._records, self.engine.state
-        for at, names in store.made.items():
-            *_, param, entry = self.infos[at]
-            if store.rule.copies & entry.keys() <= {*names}:  # It had no copy of its weights before.
-                records.copies.note(entry, whole=True, counts=(self._tables.counts, at))
-            records.resizing.note(store.rule, param, entry)
-        store.made = {}
-        self.watch_state(new_copies=True)
-
-    def finish(self, step: Step) -> None:
-        """Do what is left after a step was written."""
-        for grad in self._unreached:
-            grad.zero_()
-        self._unreached = self._temporaries = ()
-        if type(step) is RecordedStep:
-            self.engine.state.fresh_rows.clear()  # Replays move them unseen.
-            for each in self.infos:
-                self._records.copies.note(each.entry, fresh_rows=None)
-            counts = [each.entry["step"] for each in self.infos if "step" in each.entry]
-            self._records.graphs.keep(step.program, self._tables, self._tensors, counts)
+        if self._common.measured:
+            self._records.outcome = self._outcome
 
     def _take_rate(self, number: int, lr: Tensor) -> None:
-        """A kernel reads the caller's own tensor where it can, which saves a launch for each group."""
+        """Have the kernel read a group's rate: from the caller's own tensor where it can, which saves a launch."""
         if (lr.data_ptr(), lr.dtype, lr.is_neg()) == self._rate_places.get(number):
             return
         if not (lr.dtype in (torch.float32, torch.float64) and device_number(lr) == self.device and is_plain(lr)):
             _put(self._rates[number], lr)
             lr = self._rates[number]
         if (place := (lr.data_ptr(), lr.dtype, False)) != self._rate_places.get(number):
-            params, self._rate_places[number] = self.engine.params, place
-            params.put_group(number, params.groups[number].with_values({"lr": view(lr)}, params))
+            arrays, self._rate_places[number] = self.engine.params, place
+            arrays.put_group(number, arrays.groups[number].with_values({"lr": view(lr)}, arrays))
+
+    def _take_gradients(self, given: list[Any], masks: Mapping[Tensor, Tensor] | None) -> Descriptors:
+        """Describe the gradients, and raise the version counters of the tensors that the step will write."""
+        self._temporaries: list[Tensor] = []  #: what must stay alive until the step is written
+        self._unreached: list[Tensor] = []  #: gradients to zero, which the engine sees only as copies or as values
+        grads = given
+        if self._is_distributed:
+            pairs = zip(given, self._params, strict=True)
+            grads = [g if g is None else shards.local(shards.placed_like(g, p.tensor, p.label)) for g, p in pairs]
+        owners, layouts, addresses, rows = self._grads.describe(grads, self._describe_gradients)
+        if masks:
+            by_id = {id(tensor): mask for tensor, mask in masks.items()}
+            places = compress(enumerate(map(id, self._tensors)), layouts)
+            rows = {**rows, **{at: _selection(by_id[key]) for at, key in places if key in by_id}}
+        written = self._tensors if all(layouts) else list(compress(self._tensors, layouts))
+        if self._is_distributed:
+            written = written + shards.locals_of(written)
+        if zeroes := self.engine.cache.zeroed_if_any:
+            zeroed = [at for at in compress(count(), zeroes) if layouts[at]]
+            written = written + [given[at] for at in zeroed]
+            copied = [at for at in zeroed if owners[at] is not given[at]]
+            self._unreached = [given[at] for at in copied if owners[at] is not shards.local(given[at])]
+        torch.autograd.graph.increment_version(written)
+        return Descriptors(Views(owners), layouts, addresses, rows)
+
+    def _describe_gradients(self, grads: list[Tensor], positions: list[int]) -> Descriptors:
+        """Check and describe the gradients whose layouts are new. A dense one's owner is its tensor."""
+        described, selections = [], {}
+        for number, (grad, at) in enumerate(zip(grads, positions, strict=True)):
+            grad, label = shards.waited_for(grad), f"gradient of {self._params[at].label}"
+            # In torch, momentum goes on moving the other rows. Some rules need whole arrays.
+            momentum = getattr(self.engine.params.group_at(at).options, "momentum", 0)
+            if grad.is_sparse and grad.sparse_dim() == 1 and self.engine.rule.steps_rows_apart and not momentum:
+                self._temporaries.append(grad := _with_a_row(grad))
+                check_steppable(values := grad._values(), label)
+                rows = Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
+                (owner,), (layout,), (address,), found = describe([rows], [label].__getitem__, bool, grads=1)
+                described.append((owner, layout, address))
+                selections[number] = found[0]
+            else:
+                check_readable(grad, label)
+                grad = (grad if grad.layout == torch.strided else grad.to_dense()).resolve_conj().resolve_neg()
+                check_steppable(grad, label)
+                described.append((grad, layout_of(grad), grad.data_ptr()))
+        owners, layouts, addresses = map(list, zip(*described, strict=True))
+        return Descriptors(owners, layouts, addresses, selections)
+
+    def _note_new_state(self) -> None:
+        records, store = self._records, self.engine.state
+        for at, names in store.made.items():
+            param = self._params[at]
+            if store.rule.copies & param.entry.keys() <= {*names}:  # It had no copy of its weights before.
+                records.copies.note(param.entry, whole=True, counts=(self._tables.counts, at))
+            records.resizing.note(param.tensor, param.entry)
+        store.made = {}
+        self.watch_state()
+
+    def finish(self) -> None:
+        """Do what is left after the step was written, and let go of its gradients."""
+        for grad in self._unreached:
+            grad.zero_()
+        if type(self.step) is RecordedStep:
+            self.engine.state.fresh_rows.clear()  # Replays move them unseen.
+            for each in self._params:
+                self._records.copies.note(each.entry, fresh_rows=None)
+            counts = [each.entry["step"] for each in self._params if "step" in each.entry]
+            self._records.graphs.keep(self.step.program, self._tables, self._buffers, counts)
+        self.step, self._unreached, self._temporaries = None, [], []
 
 
 @contextmanager
@@ -264,10 +313,6 @@ def _describe_weights(tensors: list[Tensor], positions: list[int]) -> Descriptor
     return Descriptors(owners, layouts, [ABSENT if each is None else each.data_ptr() for each in owners])
 
 
-def _as_they_are(tensors: list[Any]) -> list[Any]:
-    return tensors
-
-
 def _put(target: Tensor, number: Any) -> None:
     """Write a number into a 0-d tensor, without a wait where that is on a GPU."""
     if isinstance(number, Tensor) and not number.is_cpu:
@@ -276,66 +321,19 @@ def _put(target: Tensor, number: Any) -> None:
         target.fill_(float(number))
 
 
-#: One step's gradients: their descriptors; the parameters that have one, with the gradients that the step zeroes; those
-#: to be zeroed that it sees only as copies, or whose indices would stay; and the temporaries that must stay alive.
-StepGradients: TypeAlias = tuple[Descriptors, Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]
-
-
-class Gradients:
-    def __init__(self, rule: Rule, infos: Sequence[ParamInfo], tracker: Tracker) -> None:
-        self._rule, self._infos, self._params, self._tracker = rule, infos, [each.param for each in infos], tracker
-        self._distributed = any(map(shards.is_distributed, self._params))
-
-    @cached_property
-    def _positions(self) -> dict[int, int]:
-        return {id(param): at for at, param in enumerate(self._params)}
-
-    def follow(self, groups: Sequence[Options]) -> None:
-        """Take note of the options that bear on gradients."""
-        self._zeroed = [at for at, each in enumerate(self._infos) if groups[each.group].zero_grad]
-        # In torch, momentum goes on moving the other rows. Some rules need whole arrays.
-        self._by_rows = [self._rule.steps_rows_apart and not getattr(options, "momentum", 0) for options in groups]
-
-    def take(self, given: list[Any], masks: Mapping[Tensor, Tensor] | None) -> StepGradients:
-        temporaries: list[Tensor] = []
-        grads = given
-        if self._distributed:
-            pairs = zip(given, self._infos, strict=True)
-            grads = [g if g is None else shards.local(shards.placed_like(g, h.param, h.label)) for g, h in pairs]
-        owners, layouts, addresses, rows = self._tracker.describe(grads, partial(self._describe, temporaries))
-        if masks:
-            places = ((self._positions.get(id(param)), mask) for param, mask in masks.items())
-            rows = {**rows, **{at: _selection(mask) for at, mask in places if at is not None and layouts[at]}}
-        written = self._params if all(layouts) else list(compress(self._params, layouts))
-        if self._distributed:
-            written = written + shards.locals_of(written)
-        unreached = []
-        if self._zeroed:
-            zeroed = [at for at in self._zeroed if layouts[at]]
-            written = written + [given[at] for at in zeroed]
-            copied = [at for at in zeroed if owners[at] is not given[at]]
-            unreached = [given[at] for at in copied if owners[at] is not shards.local(given[at])]
-        return Descriptors(Views(owners), layouts, addresses, rows), written, unreached, temporaries
-
-    def _describe(self, temporaries: list[Tensor], grads: list[Tensor], positions: list[int]) -> Descriptors:
-        """A dense gradient's owner is its tensor."""
-        described, selections = [], {}
-        for number, (grad, at) in enumerate(zip(grads, positions, strict=True)):
-            grad, label = shards.waited_for(grad), f"gradient of {self._infos[at].label}"
-            if grad.is_sparse and grad.sparse_dim() == 1 and self._by_rows[self._infos[at].group]:
-                temporaries.append(grad := _with_a_row(grad))
-                check_steppable(values := grad._values(), label)
-                rows = Rows(view(grad._indices()[0]), view(values), grad.is_coalesced())
-                (owner,), (layout,), (address,), found = describe([rows], [label].__getitem__, bool, grads=1)
-                described.append((owner, layout, address))
-                selections[number] = found[0]
-            else:
-                check_readable(grad, label)
-                grad = (grad if grad.layout == torch.strided else grad.to_dense()).resolve_conj().resolve_neg()
-                check_steppable(grad, label)
-                described.append((grad, layout_of(grad), grad.data_ptr()))
-        owners, layouts, addresses = map(list, zip(*described, strict=True))
-        return Descriptors(owners, layouts, addresses, selections)
+def check_masks(masks: object, params: Sequence[Tensor]) -> None:
+    if not isinstance(masks, Mapping):
+        raise TypeError(f"masks: expected a dict by parameter, found {type(masks).__name__}")
+    known = {*map(id, params)} if masks else ()
+    for param, mask in masks.items():
+        if id(param) not in known:
+            raise ValueError(f"masks: expected this optimizer's tensors as keys, found another {type(param).__name__}")
+        if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and is_plain(mask)):
+            found = getattr(mask, "dtype", type(mask).__name__)
+            raise TypeError(f"masks: expected strided tensors of bool, found {found}")
+        as_rows = getattr(param.grad, "is_sparse", False) and param.grad.sparse_dim() == 1
+        if shards.is_distributed(param) or shards.is_flattened(param) or as_rows:
+            raise ValueError("masks: expected them for whole parameters with dense gradients, found one for another")
 
 
 def _selection(mask: Tensor) -> Selection:
@@ -343,7 +341,7 @@ def _selection(mask: Tensor) -> Selection:
 
 
 def _with_a_row(grad: Tensor) -> Tensor:
-    """torch counts a step with an empty sparse gradient, and the engine does for a row that it passes over."""
+    """Give an empty sparse gradient one row that the engine passes over, so that its step counts, as in torch."""
     if grad._nnz():
         return grad
     nowhere, zeros = grad._indices().new_full((1, 1), -1), grad._values().new_zeros(1, *grad.shape[1:])

@@ -1,102 +1,214 @@
-"""Fits torch's tensors to the engine's edits of state: `replace`, `reset`, `averaged` and Schedule-Free's modes."""
+"""Edits between steps: `replace`, `reset` and the average in place of the weights. The engine's module does them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..engine.editing import check_replacement, checked_rows, replaced, restart_rows
-from ..engine.entry import Entry
+from ..engine import editing
 from ..engine.per_parameter import PerParameter
 from ..plan.checks import check_state_dtype
 from ..plan.settings import Settings
-from ..rule import Rule
 from ..rule.parts import AVERAGE, REMAINDER, SCALES
-from . import shards
+from . import shards, wrappers
 from .counts import HostCounts
-from .entries import ParamInfo, conformed, entry_of, follow_resizing
+from .entries import Param, entry_of
+from .global_state import first_numbers
+from .holder import Holder
 from .options import dicts_in, rekeyed
-from .records import Records
 from .tensors import check_readable, check_steppable, device_number, layout_of, on_stream, tensor_over, view
 
-#: Parameters, each with its group's settings.
-Infos: TypeAlias = Sequence[tuple[ParamInfo, Settings]]
+
+class Editing(Holder):
+    """The methods of `FusedOptimizer` that read or change weights and state between steps."""
+
+    def replace(self, param: Tensor, new: Tensor, rows: Any = None) -> None:
+        """Put another tensor in a parameter's place, with state for its rows as in `optim_gpu.Optimizer.replace`."""
+        with self._editing("replace", param) as (old,):
+            if new is not param and any(new is each for each in self._tensors()):
+                raise ValueError("new: expected each tensor once, found one of this optimizer's other parameters")
+            _check_new(old, new)
+            group = self.param_groups[old.group]
+            _carry_over(old, new, rows, group)
+            group["params"][[each is param for each in group["params"]].index(True)] = new
+            if self.state.pop(param, None):
+                self.state[new] = old.entry
+            for options in (self.defaults, *self.param_groups):
+                if any(param in by_key for by_key in dicts_in(options)):
+                    options.update(rekeyed(options, lambda key: new if key is param else key))
+
+    def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
+        """Return state to its starting values, as in `optim_gpu.Optimizer.reset`."""
+        if param is None and rows is not None:
+            raise ValueError("param: expected the parameter that the rows belong to, found None")
+        with self._editing("reset", param) as chosen:
+            for each in chosen:
+                _restart(each, rows)
+            if rows is None:
+                self._records.graphs.restart({id(each.tensor) for each in chosen})
+            if param is None and chosen:
+                shared = self._records.global_state
+                shared.first = first_numbers(chosen[0].settings)
+                shared.write(self.param_groups, shared.first)
+
+    @contextmanager
+    def _editing(self, call: str, param: Tensor | None) -> Iterator[list[Param]]:
+        """A block that changes the state of one parameter, or with None of all. The next step makes new engines."""
+        self._check_not_averaged(call)
+        groups, shared = self.param_groups, self._records.global_state
+        with self._lock, torch.no_grad():
+            if param is not None:
+                self._check_is_ours(param)
+            chosen = [each for each in self._current_params() if param is None or each.tensor is param]
+            self._drop_engines()
+            self._records.count_copies.end_loan()
+            if param is not None:
+                shared.follow_sizes(groups, self.state)
+            with editing.keeping_proportions(self._rule, self._total_magnitude, partial(shared.scale, groups)):
+                yield chosen
+                shared.note_sizes(self.state)
+
+    def _total_magnitude(self, name: str) -> float:
+        """Σ|x| of some state, over all parameters and their shards."""
+        total = 0.0
+        for param, entry in self.state.items():
+            if isinstance(entry.get(name), Tensor):
+                values = shards.local(self._decoded(param, name))
+                own = (torch.view_as_real(values) if values.is_complex() else values).abs().sum(dtype=torch.float64)
+                total += float(shards.add_up(own.reshape(1), shards.sharded_over(param)))
+        return total
+
+    def _check_is_ours(self, param: Tensor) -> None:
+        if not any(param is each for each in self._tensors()):
+            raise ValueError(f"param: expected one of this optimizer's tensors, found another {type(param).__name__}")
+
+    def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
+        """Return a copy of a parameter's master weights: float32 for 16-bit weights, with their remainder added.
+
+        With `name`, return that state instead, decoded if it is int8.
+        """
+        self._check_is_ours(param)
+        return self._decoded(param, name)
+
+    def _decoded(self, param: Tensor, name: str | None) -> Any:
+        entry = self.state.get(param, {})
+        weights, remainder = shards.local(param.detach()), shards.local(entry.get(REMAINDER))
+        # A remainder counts only while it fits the weights.
+        fits = remainder is not None and remainder.shape[: weights.ndim] == weights.shape
+        with_remainder = fits and weights.element_size() == 2 and not self._averaging
+        if name is None:
+            check_readable(weights, "param")
+            if with_remainder:
+                check_readable(remainder, "the parameter's remainder")
+        elif isinstance(entry.get(name), Tensor):
+            check_readable(shards.local(entry[name]), name)
+        with on_stream(device_number(weights)), torch.no_grad():
+            return entry_of(self._rule, param, entry).full_precision(name, with_remainder)
+
+    @contextmanager
+    def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
+        """A context in which the weights hold their average, as in `optim_gpu.Optimizer.averaged`.
+
+        Sharded weights need their `model`, so that FSDP gathers them anew. Under ZeRO, all ranks must enter it.
+        """
+        editing.check_has_average([self._rule], self.param_groups)
+        with self._averaged(model):
+            yield
+
+    @contextmanager
+    def _averaged(self, model: torch.nn.Module | None) -> Iterator[None]:
+        """As `averaged`, but weights without an average stay as they are."""
+        self._check_not_averaged("averaged")
+        wrappers.check_model("averaged", model, self._tensors())
+        having = self._with_an_average(self._current_params(), use_ema=True)
+        chosen = [(each.for_engine(), each.settings.options) for each in having]
+        with editing.averaged(chosen, partial(self._swapping_weights, model)):
+            try:
+                self._averaging = True
+                yield
+            finally:
+                del self._averaging
+
+    def _swapping_weights(self, model: torch.nn.Module | None) -> AbstractContextManager[None]:
+        return wrappers.swapping_weights(model, self._zero_ref and self._zero_ref())
+
+    def _with_an_average(self, params: Sequence[Param], use_ema: bool) -> list[Param]:
+        """Find the parameters whose average a step has begun. That of any other is its weights."""
+        for each in params:
+            each.follow_resizing()
+        entries, copies = [each.entry for each in params], self._records.copies
+        counts, found = HostCounts.of(entries), []
+        for each, unmoved in zip(params, copies.unmoved(entries, counts), strict=True):
+            if each.entry and counts[each.entry.get("step", 1)] and not unmoved:
+                copies.settle(each.tensor, each.entry)
+                if _has_average(each, by_ema=use_ema and each.settings.options.ema_decay is not None):
+                    found.append(each)
+        return found
 
 
-def replace_tensor(
-    optimizer: torch.optim.Optimizer, info: ParamInfo, new: Tensor, rows: Any, settings: Settings, records: Records
-) -> None:
-    """Put `new` in a parameter's place: in its group, in `state`, and wherever it is the key of an option."""
-    _check_new(info, new, settings)
-    group, shape, options = optimizer.param_groups[info.group], tuple(info.param.shape), dict[str, Any]()
+def _carry_over(old: Param, new: Tensor, rows: Any, group: dict[str, Any]) -> None:
+    """Fit a parameter's entry, and the tensors among its group's options, to some rows of it in `new`."""
+    shape, records, options = tuple(old.tensor.shape), old.records, dict[str, Any]()
     with on_stream(device_number(new)):
         if rows is not None:
-            rows = checked_rows(_as_array(rows), shape, view(new), sources=True)
+            rows = editing.checked_rows(_as_array(rows), shape, view(new), sources=True)
             for each in PerParameter.among(group):
-                options |= each.after_rows([info.param, info.key], group["params"], shape, tensor_over(rows), _detached)
-        old, note = _conformed(info, settings, records), records.copies.note_of(info.entry)
-        entry, mask = replaced(old, settings, new, rows, _as_array(note.fresh_rows))
+                options |= each.after_rows([old.tensor, old.key], group["params"], shape, tensor_over(rows), _detached)
+        old.conform(HostCounts([]))
+        note = records.copies.note_of(old.entry)
+        entry, mask = editing.replaced(old.for_engine(), old.settings, new, rows, _as_array(note.fresh_rows))
         fresh_rows = None if mask is None else tensor_over(mask)
     if rows is None and new.shape != shape:
         # A step would take optional state for begun, since the count stays. So it is left to make that anew.
-        for name in (state.name for state in settings.rule.all_states if state.needed_by):
+        for name in (state.name for state in old.settings.rule.all_states if state.needed_by):
             entry.state.pop(name, None)
             entry.state.pop(name + SCALES, None)
         fresh_rows = torch.ones(len(new), dtype=torch.bool, device=new.device) if new.ndim else None
 
     # Nothing has changed so far, and nothing takes memory from here on.
     group.update(options)
-    info.entry.clear()
-    info.entry.update(entry.state)
-    records.resizing.note(settings.rule, new, info.entry)
-    records.copies.note(info.entry, note, fresh_rows=fresh_rows)
-    group["params"][[each is info.param for each in group["params"]].index(True)] = new
-    if optimizer.state.pop(info.param, None):
-        optimizer.state[new] = info.entry
-    for options in (optimizer.defaults, *optimizer.param_groups):
-        if any(info.param in by_key for by_key in dicts_in(options)):
-            options.update(rekeyed(options, lambda key: new if key is info.param else key))
+    old.entry.clear()
+    old.entry.update(entry.state)
+    records.resizing.note(new, old.entry)
+    records.copies.note(old.entry, note, fresh_rows=fresh_rows)
 
 
-def _check_new(info: ParamInfo, new: Tensor, settings: Settings) -> None:
-    label = f"the new {info.label}"
+def _check_new(old: Param, new: Tensor) -> None:
+    label = f"the new {old.label}"
     if not isinstance(new, Tensor):
         raise TypeError(f"{label}: expected a tensor, found {type(new).__name__}")
-    _check_whole(info.param, "replace", info.label)
+    _check_whole(old.tensor, "replace", old.label)
     _check_whole(new, "replace", label)
     if not (new.is_leaf or new.retains_grad):
         raise ValueError(f"{label}: expected a leaf tensor, found the result of an operation; wrap it in nn.Parameter")
-    if new.device != info.param.device:
-        raise ValueError(f"{label}: expected a tensor on {info.param.device}, found one on {new.device}")
-    check_replacement(settings.rule, layout_of(info.param), layout_of(new), label)
-    if settings.switches.state_dtype:
-        check_state_dtype(settings.switches.state_dtype, [layout_of(new)], [label].__getitem__)
+    if new.device != old.tensor.device:
+        raise ValueError(f"{label}: expected a tensor on {old.tensor.device}, found one on {new.device}")
+    editing.check_replacement(old.settings.rule, layout_of(old.tensor), layout_of(new), label)
+    if state_dtype := old.settings.switches.state_dtype:
+        check_state_dtype(state_dtype, [layout_of(new)], [label].__getitem__)
 
 
-def reset_entry(info: ParamInfo, rows: Any, settings: Settings, records: Records) -> None:
+def _restart(param: Param, rows: Any) -> None:
     """Restart a parameter's state or some rows of it, in place, so that a CUDA graph or a `state_dict` follows."""
+    records = param.records
     if rows is not None:
-        _check_whole(info.param, "reset with rows", info.label)
-        with on_stream(device_number(info.param)):
-            entry, earlier = _conformed(info, settings, records), records.copies.note_of(info.entry).fresh_rows
-            mask = tensor_over(restart_rows(entry, settings, _as_array(rows), _as_array(earlier)))
-        records.copies.note(info.entry, fresh_rows=None if records.graphs else mask)
-    elif info.entry:
-        _conformed(info, settings, records).restart(settings)
-        if "step" in info.entry:
-            records.count_copies.write(info.entry["step"], 0)
-        records.copies.note(info.entry, whole=True, counts=None, fresh_rows=None)
-
-
-def _conformed(info: ParamInfo, settings: Settings, records: Records) -> Entry:
-    follow_resizing(settings.rule, info, records)
-    state = conformed(settings, info, info.entry, records, HostCounts([]))
-    info.entry.clear()
-    info.entry.update(state)
-    return entry_of(settings.rule, info.param, info.entry)
+        _check_whole(param.tensor, "reset with rows", param.label)
+        with on_stream(device_number(param.tensor)):
+            param.conform(HostCounts([]))
+            earlier = _as_array(records.copies.note_of(param.entry).fresh_rows)
+            mask = tensor_over(editing.restart_rows(param.for_engine(), param.settings, _as_array(rows), earlier))
+        records.copies.note(param.entry, fresh_rows=None if records.graphs else mask)
+    elif param.entry:
+        param.conform(HostCounts([]))
+        param.for_engine().restart(param.settings)
+        if "step" in param.entry:
+            records.count_copies.write(param.entry["step"], 0)
+        records.copies.note(param.entry, whole=True, counts=None, fresh_rows=None)
 
 
 def _check_whole(tensor: Tensor, call: str, label: str) -> None:
@@ -113,80 +225,38 @@ def _detached(array: Any) -> Tensor | None:
     return array.detach() if isinstance(array, Tensor) else None
 
 
-def in_full_precision(rule: Rule, param: Tensor, state: dict[str, Any], name: str | None, with_remainder: bool) -> Any:
-    """A copy of the master weights or of some state. A remainder counts only while it fits the weights."""
-    weights, remainder = shards.local(param.detach()), shards.local(state.get(REMAINDER))
-    fits = remainder is not None and weights.element_size() == 2 and remainder.shape[: weights.ndim] == weights.shape
-    if name is None:
-        check_readable(weights, "param")
-        if fits and with_remainder:
-            check_readable(remainder, "the parameter's remainder")
-    elif isinstance(state.get(name), Tensor):
-        check_readable(shards.local(state[name]), name)
-    with on_stream(device_number(weights)), torch.no_grad():
-        return entry_of(rule, param, state).full_precision(name, fits and with_remainder)
-
-
-def total_magnitude(rule: Rule, state: Mapping[Tensor, Any], name: str) -> float:
-    """Σ|x| of some state, over all parameters and their shards."""
-    total = 0.0
-    for param, entry in state.items():
-        if isinstance(entry.get(name), Tensor):
-            values = shards.local(in_full_precision(rule, param, entry, name, False))
-            own = (torch.view_as_real(values) if values.is_complex() else values).abs().sum(dtype=torch.float64)
-            total += float(shards.add_up(own.reshape(1), shards.sharded_over(param)))
-    return total
-
-
-def with_an_average(infos: Infos, records: Records, use_ema: bool = True) -> Infos:
-    """Find the parameters whose average a step has begun. That of any other is its weights."""
-    entries = [info.entry for info, _ in infos]
-    counts, found = HostCounts.of(entries), []
-    for (info, settings), unmoved in zip(infos, records.copies.unmoved(entries, counts), strict=True):
-        if info.entry and counts[info.entry.get("step", 1)] and not unmoved:
-            records.copies.settle(info.param, info.entry)
-            if _has_average(info, settings.rule, use_ema and settings.options.ema_decay is not None):
-                found.append((info, settings))
-    return found
-
-
-def _has_average(info: ParamInfo, rule: Rule, by_ema: bool) -> bool:
-    """Raises if the tensors that it is made from cannot be read."""
+def _has_average(param: Param, by_ema: bool) -> bool:
+    """Whether a parameter has an EMA, or else the state for its rule's own average. Raise if that cannot be read."""
+    rule = param.settings.rule
     names = {AVERAGE.name} if by_ema else rule.copies - {AVERAGE.name}
-    if not (by_ema or rule.average) or not info.entry.keys() >= names:
+    if not (by_ema or rule.average) or not param.entry.keys() >= names:
         return False
-    check_readable(shards.local(info.param.detach()), "a parameter")
-    for average in map(info.entry.__getitem__, names):
+    check_readable(shards.local(param.tensor.detach()), "a parameter")
+    for average in map(param.entry.__getitem__, names):
         check_readable(shards.local(average), "the average")
-        if average.shape != info.param.shape:
-            raise ValueError(f"the average: expected shape {tuple(info.param.shape)}, found {tuple(average.shape)}")
+        if average.shape != param.tensor.shape:
+            raise ValueError(f"the average: expected shape {tuple(param.tensor.shape)}, found {tuple(average.shape)}")
     return True
 
 
-def change_mode(to_training: bool, infos: Infos, groups: list[dict[str, Any]], records: Records) -> None:
-    """Put Schedule-Free's average into the weights, or take it out again, in the groups that are in the other mode."""
-    changing = [each for each in infos if bool(groups[each[0].group].get("train_mode", True)) != to_training]
-    chosen = with_an_average(changing, records, use_ema=False)
-    if to_training:
-        for info, settings in chosen:
-            info.param.detach().copy_(_training_weights(info, settings, records.training_weights.get(info.param)))
-        records.training_weights.clear()
-        return
-    for _, settings in chosen:  # A group that the rule refuses leaves all as they are.
-        _own_average(settings, 0, {"z": 0})
-    for info, settings in chosen:
-        records.training_weights[info.param] = weights = info.param.detach().clone()
-        info.param.detach().copy_(_own_average(settings, weights, info.entry))
+def enter_eval_mode(params: Sequence[Param]) -> None:
+    """Put Schedule-Free's average into the weights, and keep a copy of those."""
+    for each in params:  # A group that the rule refuses leaves all as they are.
+        _own_average(each.settings, 0, {"z": 0})
+    for each in params:
+        each.records.training_weights[each.tensor] = weights = each.tensor.detach().clone()
+        each.tensor.detach().copy_(_own_average(each.settings, weights, each.entry))
 
 
-def _training_weights(info: ParamInfo, settings: Settings, copy: Tensor | None) -> Tensor:
-    """Where a weight is still the average that was written, its `copy` returns. Elsewhere the formula is inverted."""
-    average, z = info.param.detach(), info.entry["z"]
-    weights = z + (average - z) * settings.options.betas[0]
-    if copy is None or copy.shape != average.shape:
-        return weights
-    copy = copy.to(average)
-    return torch.where(_own_average(settings, copy, info.entry).to(average) == average, copy, weights)
+def leave_eval_mode(params: Sequence[Param]) -> None:
+    """Restore each weight from its copy if it still holds the average, and otherwise by inverting the formula."""
+    for each in params:
+        average, z, copy = each.tensor.detach(), each.entry["z"], each.records.training_weights.get(each.tensor)
+        weights = z + (average - z) * each.settings.options.betas[0]
+        if copy is not None and copy.shape == average.shape:
+            copy = copy.to(average)
+            weights = torch.where(_own_average(each.settings, copy, each.entry).to(average) == average, copy, weights)
+        average.copy_(weights)
 
 
 def _own_average(settings: Settings, weights: Any, state: Mapping[str, Any]) -> Any:

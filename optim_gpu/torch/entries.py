@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,19 +45,6 @@ CODES = "int8_codes"
 _COUNT_TYPES = tuple(each.name for each in NUMBER_TYPES)
 
 
-class ParamInfo(NamedTuple):
-    """A parameter of the optimizer."""
-
-    key: Key
-    group: int
-    param: Tensor
-    entry: dict[str, Any]  #: in `optimizer.state`
-
-    @property
-    def label(self) -> str:
-        return f"parameter {self.key!r}"
-
-
 class UnsteppedEntry(dict[str, Any]):
     """What `optimizer.state` gives for a parameter without state."""
 
@@ -66,69 +55,98 @@ class UnsteppedEntry(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def follow_resizing(rule: Rule, info: ParamInfo, records: Records) -> None:
-    records.resizing.follow(rule, info.param, info.entry, info.label)
+@dataclass(eq=False)
+class Param:
+    """One of an optimizer's tensors, with its entry and its options. It converts state into the formats of those."""
 
+    key: Key
+    group: int
+    tensor: Tensor
+    entry: dict[str, Any]  #: in `optimizer.state`
+    settings: Settings  #: its group's
+    records: Records  #: its optimizer's
 
-def check_loaded(settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
-    """Refuse an entry that still has the parameter's `own` moments, if a checkpoint was loaded into its count alone."""
-    name = first_moment(settings.rule, own)
-    if name and name in needed_names(settings.rule, settings.switches.states):
-        given = _without_wrapper(info.entry.get(name))
-        if isinstance(given, Tensor):
-            records.in_place.check_loaded(own[name], given, f"{name} of {info.label}")
+    @property
+    def label(self) -> str:
+        return f"parameter {self.key!r}"
 
+    @cached_property
+    def _layouts(self) -> dict[str, Layout]:
+        """By name, the layouts of all the state that the options allow."""
+        layouts = kept_layouts(self.settings, layout_of(shards.local(self.tensor)))
+        return {name: _paired(layout) for name, layout in layouts.items()}
 
-def _without_wrapper(value: Any) -> Any:
-    return value[CODES] if isinstance(value, Mapping) and CODES in value else value
+    def for_engine(self) -> Entry:
+        return entry_of(self.settings.rule, self.tensor, self.entry)
 
+    def is_offloaded(self) -> bool:
+        """Whether the memory of the tensor or of its state was taken away for a while."""
+        tensors = [shards.local(each) for each in (self.tensor, *self.entry.values()) if isinstance(each, Tensor)]
+        return not (self.tensor.numel() and all(map(is_plain, tensors)))
 
-def conformed(
-    settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records, counts: HostCounts
-) -> dict[str, Any]:
-    """The entry in the formats that the options call for. It shares no memory but with the parameter's `own` entry.
+    def step_on_meta(self) -> None:
+        """Make the state and count a step, which is all that torch does for a tensor without values."""
+        rule = self.settings.rule
+        for name, layout in self._layouts.items():
+            if name in needed_names(rule, self.settings.switches.states) and name not in self.entry:
+                tensor = torch.empty(layout.shape, dtype=torch_dtype(layout.dtype), device="meta")
+                self.entry[name] = _sharded_like(name, tensor, self.tensor, rule)
+        self.entry["step"] = self.entry.get("step", torch.tensor(0, device="cpu")) + 1
 
-    Other keys stay.
-    """
-    rule, entry = settings.rule, {name: value for name, value in info.entry.items() if value is not None}
-    always = always_kept(rule, info.param.shape)
-    lacking = [name for name in [*always, *["step"] * settings.needs_step] if always and name not in entry]
-    if lacking and type(info.entry) is UnsteppedEntry and entry and "step" not in entry:
-        entry["step"] = 0  # It was assigned before the first step, which makes the rest.
-    elif entry and lacking:
-        raise ValueError(f"state of {info.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
-    given = {name: entry.pop(name) for name in operands_of(rule).kept if name in entry}
-    converter = _Converter(settings, info, own, records)
-    for state in rule.states:
-        if state.name in given:
-            entry |= converter.rule_state(state, given[state.name], given.get(state.name + SCALES))
-    if AVERAGE.name in given:
-        entry |= converter.average(given[AVERAGE.name])
-    if REMAINDER in given:
-        entry |= converter.remainder(given[REMAINDER])
-    if given or "step" in entry:
-        # torch's SGD keeps no count, and makes its buffer in a step.
-        entry["step"] = converter.count(entry.get("step", 1), counts)
-    records.resizing.note(rule, info.param, entry)
-    return entry
+    def follow_resizing(self) -> None:
+        self.records.resizing.follow(self.tensor, self.entry, self.label)
 
+    def check_loaded(self, given: Mapping[str, Any]) -> None:
+        """Refuse an entry that still has this one's moments, if a checkpoint was loaded into its count alone."""
+        name = first_moment(self.settings.rule, self.entry)
+        if name and name in needed_names(self.settings.rule, self.settings.switches.states):
+            moment = _without_wrapper(given.get(name))
+            if isinstance(moment, Tensor):
+                self.records.in_place.check_loaded(self.entry[name], moment, self._label(name))
 
-class _Converter:
-    """Converts one parameter's state, a tensor at a time. Changes of format pass through the host."""
+    def conform(self, counts: HostCounts) -> None:
+        """Bring the entry into the formats that a step takes, in place."""
+        self.follow_resizing()
+        converted = self.converted(self.entry, counts)
+        self.entry.update(converted)
+        for name in self.entry.keys() - converted.keys():
+            del self.entry[name]
 
-    def __init__(self, settings: Settings, info: ParamInfo, own: Mapping[str, Any], records: Records) -> None:
-        self._rule, self._info, self._own, self._records = settings.rule, info, own, records
-        self._switches, self._layouts = settings.switches, entered_layouts(settings, info.param)
+    def converted(self, given: Mapping[str, Any], counts: HostCounts) -> dict[str, Any]:
+        """Return an entry in the formats that a step takes. It shares memory only with this one's. Other keys stay."""
+        rule, entry = self.settings.rule, {name: value for name, value in given.items() if value is not None}
+        required = always_kept(rule, self.tensor.shape)
+        if required and self.settings.needs_step:
+            required.append("step")
+        lacking = [name for name in required if name not in entry]
+        if lacking and type(given) is UnsteppedEntry and entry and "step" not in entry:
+            entry["step"] = 0  # It was assigned before the first step, which makes the rest.
+        elif entry and lacking:
+            raise ValueError(f"state of {self.label}: expected that of {rule.name}, found {[*entry]} without {lacking}")
+        ours = {name: entry.pop(name) for name in operands_of(rule).kept if name in entry}
+        for state in rule.states:
+            if state.name in ours:
+                entry |= self._rule_state(state, ours[state.name], ours.get(state.name + SCALES))
+        if AVERAGE.name in ours:
+            entry |= self._entered(AVERAGE.name, self._elementwise(AVERAGE.name, ours[AVERAGE.name]))
+        if REMAINDER in ours:
+            entry |= self._remainder(ours[REMAINDER])
+        if ours or "step" in entry:
+            # torch's SGD keeps no count, and makes its buffer in a step.
+            entry["step"] = self._count(entry.get("step", 1), counts)
+        self.records.resizing.note(self.tensor, entry)
+        return entry
 
-    def rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
+    def _rule_state(self, state: State, value: Any, scales: Any) -> dict[str, Tensor]:
+        """Convert some of the rule's state, with its scales. A change of format passes through the host."""
         if state.is_factored:
             return self._factored(state, value)
-        name, scales_name, dtype = state.name, state.name + SCALES, self._layouts[state.name][2]
+        name, scales_name, dtype = state.name, state.name + SCALES, self._layouts[state.name].dtype
         if state.scalar:
             if (tensor := self._tensor(name, value)).numel() != 1:
                 raise ValueError(f"{self._label(name)}: expected one element, found shape {tuple(tensor.shape)}")
             return self._entered(name, tensor)
-        values, format = self._elementwise(name, _without_wrapper(value)), format_of(name, self._switches)
+        values, format = self._elementwise(name, _without_wrapper(value)), format_of(name, self.settings.switches)
         if values.is_floating_point():
             values, scales = self._wide_or_codes(value, values, scales)
         found = stored_as(name_of(values.dtype))
@@ -137,16 +155,14 @@ class _Converter:
         if found != format and not are_floats:
             beside = None if scales is None else on_host(scales_name, scales)
             stored, beside = reformatted(on_host(name, values), beside, named("float32") if is_float(dtype) else dtype)
-            values, scales = (
-                torch.from_numpy(stored),
-                None if beside is None else torch.from_numpy(beside.view(np.uint8)),
-            )
+            values = torch.from_numpy(stored)
+            scales = None if beside is None else torch.from_numpy(beside.view(np.uint8))
         return self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
 
     def _wide_or_codes(self, given: Any, floats: Tensor, scales: Any) -> tuple[Tensor, Any]:
-        """Floats that a `state_dict` gave as codes are such, if a checkpoint was loaded into their scales too."""
+        """Tell floats from int8 codes that a checkpoint has loaded into them, and which come with scales."""
         if isinstance(given, Tensor) and scales is None:  # It may have been loaded in place.
-            scales = self._records.unused_scales.get(given)
+            scales = self.records.unused_scales.get(given)
             if scales is None or not scales._version:
                 return floats, None
         elif given is _without_wrapper(given) or getattr(scales, "dtype", None) != torch.uint8:
@@ -154,8 +170,8 @@ class _Converter:
         return (floats.to(torch.int8), scales) if scales.any() else (floats, None)
 
     def _factored(self, state: State, value: Any) -> dict[str, Tensor]:
-        label, param = self._label(state.name), self._info.param
-        tensor, shape = self._tensor(state.name, value), factored_shape(self._rule, state.per, param.shape)
+        label, param = self._label(state.name), self.tensor
+        tensor, shape = self._tensor(state.name, value), factored_shape(self.settings.rule, state.per, param.shape)
         if not state.is_kept(param.shape) or getattr(value, "shape", ()) != shape or not tensor.is_floating_point():
             expected = f"floats of shape {shape}" if state.is_kept(param.shape) else "none"
             found = f"{tensor.dtype} of shape {tuple(getattr(value, 'shape', ()))}"
@@ -165,7 +181,7 @@ class _Converter:
         return self._entered(state.name, self._tensor(state.name, shards.placed_like(value, param, label)))
 
     def _checked_scales(self, name: str, found: Format, values: Tensor, scales: Any) -> Tensor | None:
-        """Floats beside scales may be codes that were cast, unless they are zeros, which reset the state."""
+        """Check the scales of codes. Floats beside scales may be cast codes, unless they are the zeros of a reset."""
         if not found.scaled and (scales is None or not values.any()):
             return None
         length = 2 * companion_length(found, values.numel())
@@ -174,47 +190,39 @@ class _Converter:
             raise ValueError(f"{self._label(name)}: expected {expected}")
         return self._tensor(name + SCALES, scales).reshape(-1, 2)
 
-    def average(self, value: Any) -> dict[str, Tensor]:
-        return self._entered(AVERAGE.name, self._elementwise(AVERAGE.name, value))
-
-    def remainder(self, value: Any) -> dict[str, Tensor]:
-        """Pairs of bytes, int8, or the float32 that `state_dict` gives for FSDP1."""
-        dtype, param = getattr(value, "dtype", None), self._info.param
+    def _remainder(self, value: Any) -> dict[str, Tensor]:
+        """Convert a remainder: pairs of bytes, int8, or the float32 that `state_dict` gives for FSDP1."""
+        dtype, param = getattr(value, "dtype", None), self.tensor
         as_floats = dtype == torch.float32 and value.shape == param.shape
         if REMAINDER not in self._layouts or not (as_floats or dtype in (torch.int8, torch.uint8)):
             return {}  # It means nothing beside other weights, nor after a torch optimizer has cast it.
         tensor = self._elementwise(REMAINDER, value, (2,) if dtype == torch.uint8 else ())
-        if name_of(tensor.dtype) != self._layouts[REMAINDER][2].name:
+        if name_of(tensor.dtype) != self._layouts[REMAINDER].dtype.name:
             lost = on_host(REMAINDER, tensor.short() if as_floats else tensor).reshape(-1)
-            if (lost.dtype == np.int8) != (self._layouts[REMAINDER][2] == np.int8):
+            if (lost.dtype == np.int8) != (self._layouts[REMAINDER].dtype == np.int8):
                 lost = in_other_width(lost, numpy_dtype(param.dtype))
-            tensor = torch.from_numpy(lost.view(self._layouts[REMAINDER][2]))
+            tensor = torch.from_numpy(lost.view(self._layouts[REMAINDER].dtype))
         return self._entered(REMAINDER, tensor)
 
-    def count(self, value: Any, counts: HostCounts) -> Tensor:
-        """The caller's own tensor if a step can advance it in place, as it must in shared memory. Else an int64."""
-        label, device = self._label("step"), device_number(shards.local(self._info.param))
+    def _count(self, value: Any, counts: HostCounts) -> Tensor:
+        """Convert a count to int64. The entry's own tensor stays if steps can advance it, as in shared memory."""
+        label, device = self._label("step"), device_number(shards.local(self.tensor))
         if isinstance(value, Tensor):
             check_readable(shards.local(value), label)
         number = counts[value]
         count = check_count(label, int(number) if isinstance(number, float) and number.is_integer() else number, 0)
-        own: Any = self._own.get("step")
-        is_copy = self._records.count_copies.is_copy(value, own)  # in our own state_dict
-        if (value is own or is_copy) and isinstance(own, Tensor) and is_plain(own) and device_number(own) == device:
-            alone = own.untyped_storage().nbytes() == own.element_size() and (count < 2**24 or own.element_size() == 8)
-            if (
-                name_of(own.dtype) in _COUNT_TYPES
-                and (value is own or counts[own] == count)
-                and (alone or (own.is_cpu and own.is_shared()))
-            ):
-                return own
+        own: Any = self.entry.get("step")
+        is_copy = self.records.count_copies.is_copy(value, own)  # in our own state_dict
+        is_usable = (value is own or is_copy) and _can_advance(own, count, device)
+        if is_usable and (value is own or counts[own] == count):
+            return own
         made = empty(c_order((), named("int64"), device)).fill_(count)
         if is_copy:
-            self._records.count_copies.hand_over(own, made)
+            self.records.count_copies.hand_over(own, made)
         return made
 
     def _label(self, name: str) -> str:
-        return f"{name} of {self._info.label}"
+        return f"{name} of {self.label}"
 
     def _tensor(self, name: str, value: Any) -> Tensor:
         tensor = torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else value
@@ -227,9 +235,9 @@ class _Converter:
         return tensor.detach()
 
     def _elementwise(self, name: str, value: Any, pair: tuple[int, ...] = ()) -> Tensor:
-        label, param = self._label(name), self._info.param
+        label, param = self._label(name), self.tensor
         if isinstance(value, Tensor):
-            if value.shape != (*param.shape, *pair) or value.is_complex() != (self._layouts[name][2].kind == "c"):
+            if value.shape != (*param.shape, *pair) or value.is_complex() != (self._layouts[name].dtype.kind == "c"):
                 expected = f"{param.dtype} of shape {tuple(param.shape)}{' and its complex_mode' * param.is_complex()}"
                 found = f"{value.dtype} of shape {tuple(value.shape)}"
                 raise ValueError(f"{label}: expected it to go with {expected}, found {found}")
@@ -239,36 +247,46 @@ class _Converter:
         return self._tensor(name, value).to_dense()
 
     def _entered(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        layout, own = self._layouts[name], shards.local(self._own.get(name))
+        """Copy state into its layout, unless it is the entry's own tensor and already has that."""
+        layout, own = self._layouts[name], shards.local(self.entry.get(name))
         if _lies_as(tensor, layout) and _lies_as(own, layout) and own.data_ptr() == tensor.data_ptr():
-            return {name: self._own[name]}
+            return {name: self.entry[name]}
         # CUDA has read pageable memory when the call returns, so only a pinned source needs the wait.
-        unwaited = layout[3] != HOST and tensor.is_cpu and not tensor.is_pinned()
-        copy = empty(layout).copy_(tensor.reshape(layout[0]), non_blocking=unwaited)
-        return {name: as_entered(name, copy, self._info.param, self._rule)}
+        unwaited = layout.device != HOST and tensor.is_cpu and not tensor.is_pinned()
+        copy = empty(layout).copy_(tensor.reshape(layout.shape), non_blocking=unwaited)
+        return {name: _sharded_like(name, copy, self.tensor, self.settings.rule)}
+
+
+def _without_wrapper(value: Any) -> Any:
+    return value[CODES] if isinstance(value, Mapping) and CODES in value else value
+
+
+def _can_advance(count: Any, number: int, device: int) -> bool:
+    """Whether steps on a device can go on counting in this tensor."""
+    if not (isinstance(count, Tensor) and is_plain(count) and device_number(count) == device):
+        return False
+    is_alone = count.untyped_storage().nbytes() == count.element_size()
+    is_exact = number < 2**24 or count.element_size() == 8
+    return name_of(count.dtype) in _COUNT_TYPES and ((is_alone and is_exact) or (count.is_cpu and count.is_shared()))
 
 
 def _lies_as(tensor: object, layout: Layout) -> bool:
     if not (isinstance(tensor, Tensor) and is_plain(tensor)):
         return False
-    return name_of(tensor.dtype) == layout[2].name and layout_of(tensor) == layout
+    return name_of(tensor.dtype) == layout.dtype.name and layout_of(tensor) == layout
 
 
-def conform_all(infos: Sequence[ParamInfo], settings: Sequence[Settings], records: Records) -> None:
-    """Bring entries into the formats that a step takes, in place. `settings` go by group."""
-    numbers, steps = HostCounts.of(each.entry for each in infos), set[int]()
-    for each in infos:
-        follow_resizing(settings[each.group].rule, each, records)
-        check_loaded(settings[each.group], each, each.entry, records)
-        entry = conformed(settings[each.group], each, each.entry, records, numbers)
-        if "step" in entry:
-            if entry["step"].data_ptr() in steps:  # Each parameter advances its own.
-                entry["step"] = entry["step"].clone()
-            steps.add(entry["step"].data_ptr())
-        each.entry.update(entry)
-        for name in each.entry.keys() - entry.keys():
-            del each.entry[name]
-        records.copies.start_average(each.param, each.entry)
+def conform_all(params: Sequence[Param]) -> None:
+    """Make some parameters' entries ready for an engine, in place."""
+    counts, addresses = HostCounts.of(each.entry for each in params), set[int]()
+    for each in params:
+        each.check_loaded(each.entry)
+        each.conform(counts)
+        if "step" in each.entry:
+            if each.entry["step"].data_ptr() in addresses:  # Each parameter advances its own.
+                each.entry["step"] = each.entry["step"].clone()
+            addresses.add(each.entry["step"].data_ptr())
+        each.records.copies.start_average(each.tensor, each.entry)
 
 
 class TensorMemory(Memory):
@@ -279,13 +297,13 @@ class TensorMemory(Memory):
     def allocate(self, name: str, wanted: Sequence[tuple[Any, Layout]], value: float) -> list[Any]:
         made = []
         for param, layout in wanted:
-            tensor = empty(paired(layout))
+            tensor = empty(_paired(layout))
             state_view(name, tensor).fill(in_every_part(value, layout.dtype))
-            made.append(as_entered(name, tensor, param, self.rule))
+            made.append(_sharded_like(name, tensor, param, self.rule))
         return made
 
     def enter(self, state: dict[str, Any], made: Mapping[str, Any]) -> None:
-        """Each parameter has its own count, which joins in the same update, so that nothing leaves half a state."""
+        """Add new state, and a count if there is none. It is one update, so that nothing leaves half a state."""
         count = {} if "step" in state else {"step": empty(c_order((), named("int64"), self.backend.device)).zero_()}
         state.update({**count, **made})
 
@@ -313,7 +331,7 @@ class TensorMemory(Memory):
 
     @staticmethod
     def for_transform(array: Array) -> Tensor:
-        """It goes by the bits, since not every library hands over bfloat16."""
+        """View an array as a tensor. It goes by the bits, since not every library hands over bfloat16."""
         with torch.inference_mode(False):  # The stack outlives the mode of the step that made it.
             return tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
 
@@ -323,18 +341,14 @@ def entry_of(rule: Rule, param: Tensor, state: dict[str, Any]) -> Entry:
     return Entry(TensorMemory(rule, backends.for_copies(device_number(shards.local(param)))), param, state)
 
 
-def entered_layouts(settings: Settings, param: Tensor) -> dict[str, Layout]:
-    return {name: paired(each) for name, each in kept_layouts(settings, layout_of(shards.local(param))).items()}
-
-
-def paired(layout: Layout) -> Layout:
-    """16-bit integers are kept as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
+def _paired(layout: Layout) -> Layout:
+    """Lay 16-bit integers out as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
     shape, strides, dtype, device = layout
     return Layout((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
 
 
-def as_entered(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
-    """State with a number for each weight, row or column is sharded as its parameter is."""
+def _sharded_like(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
+    """Shard state as its parameter is, if it has a number for each weight, row or column."""
     if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
         return shards.shard_of(tensor, param, factored_shape(rule, extent, param.shape))
     return shards.shard_of(tensor, param) if extent == "element" else tensor

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from operator import is_
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,78 +14,95 @@ from ..arrays.descriptors import c_order, named
 from ..engine.state import global_number
 from ..plan.settings import Settings
 from ..rule import Rule
+from .counts import Graphs
 from .tensors import device_number, empty
+
+Groups: TypeAlias = Sequence[dict[str, Any]]
 
 
 class GlobalState:
     """One tensor that steps advance. The groups show 0-d views of a copy, and edits to the first group's reach it."""
 
-    def __init__(self, rule: Rule) -> None:
-        self.tensor: Tensor | None = None
+    def __init__(self, rule: Rule, graphs: Graphs) -> None:
+        self._rule, self._graphs = rule, graphs
+        self.tensor: Tensor | None = None  #: from the first step on, for a rule that has such state
+        self.first: dict[str, float] = {}  #: the first values under the options as they last were
         self._live: dict[str, Tensor] = {}  #: views of `tensor`
-        self._shown: dict[str, Tensor] = {}
+        self._shown: dict[str, Tensor] = {}  #: the views in the groups
         self._source: Tensor | None = None  #: what those are views of
         self._version = 0  #: its version when it was shown
-        self.first: dict[str, float] = {}  #: the first values under the options as they last were
         #: The numbers that keep their ratio to the Σ|x| of some state, with that state's name.
-        self.proportional = {each.name: each.proportional_to for each in rule.global_states if each.proportional_to}
+        self._proportional = {each.name: each.proportional_to for each in rule.global_states if each.proportional_to}
         self._sizes: dict[str, int] = {}  #: by such a number: how many elements its state last had
 
-    def is_entered(self, first: Mapping[str, Any]) -> bool:
-        return not self._was_written() and all(map(is_, map(first.get, self._shown), self._shown.values()))
+    def unedited(self, group: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The live views of the values that a group still has as they were shown."""
+        if self._source is None or self._source._version != self._version:
+            return {}
+        return {name: self._live[name] for name, view in self._shown.items() if group.get(name) is view}
 
-    def unedited(self, first: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The live views of the values that the first group still has as they were shown."""
-        shown = {} if self._was_written() else self._shown
-        return {name: self._live[name] for name, view in shown.items() if first.get(name) is view}
+    def is_current(self, group: Mapping[str, Any]) -> bool:
+        """Whether a group has no edit that the tensor lacks."""
+        return len(self.unedited(group)) == len(self._shown)
 
-    def _current(self, first: Mapping[str, Any], settings: Settings) -> dict[str, float]:
-        """The live numbers, with the first group's edits."""
-        return checked_numbers({**first, **self.unedited(first)}, settings)
+    def numbers(self, group: Mapping[str, Any]) -> dict[str, float]:
+        """Check and return the live numbers, with a group's edits. One that the group lacks has its first value."""
+        numbers, given = dict(self.first), {**group, **self.unedited(group)}
+        for state in (each for each in self._rule.global_states if each.name in given):
+            number = value.item() if isinstance(value := given[state.name], Tensor) else value
+            diverged = isinstance(number, float) and not math.isfinite(number)
+            numbers[state.name] = number if diverged else global_number(self._rule, state, number)
+        return numbers
 
-    def _was_written(self) -> bool:
-        return self._source is not None and self._source._version != self._version
+    def move_to(self, groups: Groups, device: int) -> None:
+        """Bring the tensor to a device, with the first group's edits. It stays in place if it can, for a CUDA graph."""
+        is_there = self.tensor is not None and device_number(self.tensor) == device
+        if not self._rule.global_states or (is_there and self.is_current(groups[0])):
+            return
+        numbers = self.numbers(groups[0])
+        if self.tensor is None or not is_there:
+            self.tensor = empty(c_order((len(numbers),), named("float64"), device))
+            with torch.inference_mode(False):
+                self._live = dict(zip(numbers, self.tensor.unbind(), strict=True))
+        self.tensor.copy_(torch.tensor([*numbers.values()], dtype=torch.float64, device="cpu"))
+        self._show(groups, self.tensor)
 
-    def enter(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, device: int) -> None:
-        """The tensor stays in its place if it can, for a CUDA graph that reads it."""
-        moves = self.tensor is None or device_number(self.tensor) != device
-        if moves or not self.is_entered(groups[0]):
-            numbers = self._current(groups[0], settings)
-            if moves or self.tensor is None:
-                self.tensor = empty(c_order((len(numbers),), named("float64"), device))
-                with torch.inference_mode(False):
-                    self._live = dict(zip(numbers, self.tensor.unbind(), strict=True))
-            self.tensor.copy_(torch.tensor([*numbers.values()], dtype=torch.float64, device="cpu"))
-            self.show(groups, live=False)
+    def refresh(self, groups: Groups) -> None:
+        """Put the current values into the groups, unless that would overwrite an edit."""
+        if self.tensor is not None and self.is_current(groups[0]):
+            self._show(groups, self.tensor)
 
-    def show(self, groups: Sequence[MutableMapping[str, Any]], live: bool) -> None:
-        """Put the current values into the groups: copies that the caller may keep, or for a graph the `live` views."""
+    def _show(self, groups: Groups, tensor: Tensor) -> None:
+        """Give the groups copies that the caller may keep, or the live views if a graph's replays advance those."""
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            source = tensor if self._graphs else tensor.clone()
+            shown = self._live if self._graphs else dict(zip(self._live, source.unbind(), strict=True))
+        for group in groups:
+            group.update(shown)
+        self._shown, self._source, self._version = shown, source, source._version
+
+    def write(self, groups: Groups, numbers: Mapping[str, float]) -> None:
+        for group in groups:
+            group.update(numbers)
         if self.tensor is not None:
-            with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-                source = self.tensor if live else self.tensor.clone()
-                shown = self._live if live else dict(zip(self._live, source.unbind(), strict=True))
-            for group in groups:
-                group.update(shown)
-            self._shown, self._source, self._version = shown, source, source._version
+            self.move_to(groups, device_number(self.tensor))
 
-    def follow_options(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
-        """Numbers that no step has advanced take the first values of the options as they are now."""
+    def scale(self, groups: Groups, name: str, factor: float) -> None:
+        numbers = self.numbers(groups[0])
+        self.write(groups, numbers | {name: numbers[name] * factor})
+
+    def follow_options(self, groups: Groups, settings: Settings) -> None:
+        """Give numbers that no step has advanced the first values of the options as they are now."""
         earlier, self.first = self.first, first_numbers(settings)
-        if earlier != self.first and earlier == self._current(groups[0], settings):
-            self.write(groups, settings, self.first)
-
-    def restart(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings) -> None:
-        self.first = first_numbers(settings)
-        self.write(groups, settings, self.first)
+        if earlier != self.first and earlier == self.numbers(groups[0]):
+            self.write(groups, self.first)
 
     def note_sizes(self, state: Mapping[Tensor, Any]) -> None:
-        self._sizes = {name: _size(summed, state) for name, summed in self.proportional.items()}
+        self._sizes = {name: _size(summed, state) for name, summed in self._proportional.items()}
 
-    def follow_sizes(
-        self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, state: Mapping[Tensor, Any]
-    ) -> None:
-        """For state that was dropped by hand. Its share of the sum is not known any more, unless it was all."""
-        for name, summed in self.proportional.items():
+    def follow_sizes(self, groups: Groups, state: Mapping[Tensor, Any]) -> None:
+        """Follow state that was dropped by hand. Its share of a sum is not known any more, unless it was all."""
+        for name, summed in self._proportional.items():
             size, earlier = _size(summed, state), self._sizes.get(name, 0)
             if 0 < size < earlier:
                 raise ValueError(
@@ -94,18 +110,8 @@ class GlobalState:
                     "Drop state with opt.replace(param, new, rows) or opt.reset(param), or start again with opt.reset()"
                 )
             if size < earlier:
-                self.scale(groups, settings, name, 0)
+                self.scale(groups, name, 0)
         self.note_sizes(state)
-
-    def scale(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, name: str, factor: float) -> None:
-        numbers = self._current(groups[0], settings)
-        self.write(groups, settings, numbers | {name: numbers[name] * factor})
-
-    def write(self, groups: Sequence[MutableMapping[str, Any]], settings: Settings, numbers: dict[str, float]) -> None:
-        for group in groups:
-            group.update(numbers)
-        if self.tensor is not None:
-            self.enter(groups, settings, device_number(self.tensor))
 
 
 def _size(name: str, state: Mapping[Tensor, Any]) -> int:
@@ -114,13 +120,3 @@ def _size(name: str, state: Mapping[Tensor, Any]) -> int:
 
 def first_numbers(settings: Settings) -> dict[str, float]:
     return {each.name: each.first_value(settings.options) for each in settings.rule.global_states}
-
-
-def checked_numbers(group: Mapping[str, Any], settings: Settings) -> dict[str, float]:
-    """A group's values, or else the first ones."""
-    numbers = first_numbers(settings)
-    for state in (each for each in settings.rule.global_states if each.name in group):
-        number = value.item() if isinstance(value := group[state.name], Tensor) else value
-        diverged = isinstance(number, float) and not math.isfinite(number)
-        numbers[state.name] = number if diverged else global_number(settings.rule, state, number)
-    return numbers

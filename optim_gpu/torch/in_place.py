@@ -29,7 +29,7 @@ class _Moment(NamedTuple):
 
 
 class InPlaceLoads:
-    """It also notices a load with `allow_partial_load` that has passed over moments of another format."""
+    """Applies such loads, and notices one with `allow_partial_load` that passed over moments of another format."""
 
     def __init__(self, rule: Rule, counts: CountCopies) -> None:
         self._rule, self._counts = rule, counts
@@ -41,15 +41,15 @@ class InPlaceLoads:
         self.primed = False  #: whether the state was made at a learning rate of 0, as `get_state_dict` makes it
         self.was_torchs = False  #: whether the last edits were moments without counts, as torch's SGD saves them
 
-    def watch(self, groups: Sequence[Mapping[str, Any]], entries: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
-        """Take a `state_dict`'s groups, and the live entries with their groups' numbers."""
+    def watch(self, groups: Sequence[Mapping[str, Any]], entries: Sequence[Sequence[Mapping[str, Any]]]) -> None:
+        """Watch a new `state_dict`'s groups, and for each of them the live entries."""
         self._groups = [(group, dict(group)) for group in groups]
         needed_by = {each.name: each.needed_by for each in self._rule.states}
-        for number, entry in entries:
-            name = first_moment(self._rule, entry)
-            if name and isinstance(entry.get("step"), Tensor) and shards.local(moment := entry[name]).numel():
-                noted = _Moment(weakref.ref(moment), version(moment), groups[number], needed_by[name])
-                self._moments[entry["step"]] = noted
+        for group, own in zip(groups, entries, strict=True):
+            for entry in own:
+                name = first_moment(self._rule, entry)
+                if name and isinstance(entry.get("step"), Tensor) and shards.local(moment := entry[name]).numel():
+                    self._moments[entry["step"]] = _Moment(weakref.ref(moment), version(moment), group, needed_by[name])
 
     def before_step(self) -> None:
         self._groups.clear()
@@ -64,7 +64,8 @@ class InPlaceLoads:
         edited = [each for each in found if each.copied != each.number]
         any_moment = any(each.was_written() for each in self._moments.values())
         renamed = any(group.get("params") is not given["params"] for group, given in self._groups)
-        for each in found if writes == len(found) else edited:  # A loaded count may equal the one before.
+        written = found if writes == len(found) else edited  # A loaded count may equal the one before.
+        for each in written:
             if each.copied and (loaded or (renamed and self.primed and each.number == 1)):
                 self._note_if_unwritten(self._moments.get(each.tensor), loaded)
         self.was_torchs = loaded and any_moment and not writes
@@ -84,7 +85,7 @@ class InPlaceLoads:
         return True
 
     def _groups_were_loaded(self) -> bool:
-        """A load replaces each number with a new object, also one that it does not change."""
+        """Whether a number in the groups is an equal but new object, as a load makes all of them."""
         pairs = ((group.get(key), value) for group, given in self._groups for key, value in given.items())
         return any(type(now) is type(old) is float and now == old and now is not old for now, old in pairs)
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from numbers import Real
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +14,10 @@ from torch import Tensor
 from ..arrays.descriptors import HOST, Array
 from ..engine.per_parameter import PerParameter, varying
 from ..errors import CaptureError, errors_naming
-from ..options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key, Switches
-from ..options.checks import check_rate, check_scale, items_of
+from ..options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key
+from ..options.checks import check_rate, check_scale, flag, items_of
 from ..plan.checks import check_rates_by_element
-from ..plan.settings import Settings, common_settings, settle
+from ..plan.settings import Settings, settle
 from ..rule import Rule
 from ..scaler import LossScaler
 from .tensors import check_steppable, device_number, is_capturing, is_plain, layout_of, name_of, view
@@ -31,6 +28,7 @@ IMPLEMENTATIONS = ("foreach", "fused", "capturable", "differentiable")
 ON_GPU: Any = object()
 #: torch takes 0 and 1 for these too.
 _FLAGS = {"maximize", "nesterov", "amsgrad", "centered", "decoupled_weight_decay"}
+#: The options that belong to the whole optimizer, and stand in every group. So does a global `clip_norm`.
 WHOLE = ("grad_scale", "skip_nonfinite", "convention", *SAME_IN_ALL_GROUPS)
 
 
@@ -42,7 +40,7 @@ class GroupValues(NamedTuple):
     per_parameter: Sequence[PerParameter] = ()
 
 
-class Spread:
+class _TensorOption:
     """A tensor in `lr_mult` or `bounds`, which is read where it lies. It equals itself while it has not moved."""
 
     def __init__(self, key: str, tensor: Tensor) -> None:
@@ -52,20 +50,15 @@ class Spread:
         self._tensor, self._place = tensor, (id(tensor), tensor.data_ptr(), layout_of(tensor))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spread) and self._place == other._place
+        return isinstance(other, _TensorOption) and self._place == other._place
 
     @cached_property
     def array(self) -> Array:
         return view(self._tensor.detach(), keep=True)
 
 
-def spellings(rule: Rule, renamed: Mapping[str, str]) -> dict[str, str]:
-    """Our names by their keys in a group."""
-    ours = ("lr", "grad_scale", "skip_nonfinite", "differentiable", *rule.all_options)
-    return {name: name for name in ours if name not in renamed.values()} | dict(renamed)
-
-
 def read(rule: Rule, group: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """A group's options as they are now, under our names."""
     return {names[key]: frozen(rule, key, value) for key, value in group.items() if key in names}
 
 
@@ -95,14 +88,15 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
 
 
 def _frozen_part(key: str, item: Any) -> Any:
-    return Spread(key, item) if isinstance(item, Tensor) and item.numel() != 1 else _frozen_item(key, item)
+    return _TensorOption(key, item) if isinstance(item, Tensor) and item.numel() != 1 else _frozen_item(key, item)
 
 
 def _frozen_item(key: str, value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         if (size := math.prod(value.shape)) != 1:
             raise ValueError(f"{key}: expected a number or a tensor of one element, found {size} elements")
-        if (on_gpu := getattr(value, "is_cuda", False)) and key in ("lr", "grad_scale"):
+        on_gpu = getattr(value, "is_cuda", False)
+        if on_gpu and key in ("lr", "grad_scale"):
             return ON_GPU
         if on_gpu and is_capturing(device_number(value)):
             raise CaptureError(f"{key}: expected a number in a CUDA graph, which reads only lr from a tensor")
@@ -111,13 +105,13 @@ def _frozen_item(key: str, value: Any) -> Any:
         raise TypeError(f"{key}: expected a number or a tensor, found a LossScaler; use torch.amp.GradScaler")
     if callable(value) and not isinstance(value, type):
         raise TypeError(f"{key}: expected a value, found a schedule; use torch.optim.lr_scheduler")
-    return name_of(value) if isinstance(value, torch.dtype) else dict(value) if isinstance(value, Mapping) else value
+    if isinstance(value, torch.dtype):
+        return name_of(value)
+    return dict(value) if isinstance(value, Mapping) else value
 
 
-def checked(
-    rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key], scaled: bool = False
-) -> tuple[Settings, list[GroupValues]]:
-    """Check groups' options. Return what they share, which in torch stands in every group, and each one's values."""
+def checked(rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key], only_names: bool) -> list[GroupValues]:
+    """Check groups' options, as `read` gave them. With `only_names`, no dict may have a position as a key."""
     groups, shared = [], dict[str, Any]()
     latest: dict[str, tuple[Any, list[PerParameter]]] = {}
 
@@ -125,7 +119,9 @@ def checked(
         """Check the dicts and arrays. Groups mostly share the constructor's, which are checked once."""
         for each in PerParameter.among(options):
             if each.name not in latest or each.value != latest[each.name][0]:
-                arrays = each.with_items(lambda item: item.array if isinstance(item, Spread) else item)
+                if only_names:
+                    _check_keys_are_names(each)
+                arrays = each.with_items(lambda item: item.array if isinstance(item, _TensorOption) else item)
                 found = varying({each.name: arrays.value})
                 latest[each.name] = each.value, [x.checked(keys, "this optimizer") for x in found]
             yield from latest[each.name][1]
@@ -133,19 +129,15 @@ def checked(
     for number, options in enumerate(given):
         with errors_naming(f"param_groups[{number}]"):
             groups.append(values := _values(rule, dict(options), [*per_parameter(options)]))
-            own = {name: options.get(name) for name in WHOLE}
-            own |= {"clip_norm": options.get("clip_norm")} if values.settings.options.clip_scope == "global" else {}
-            for name, value in own.items():
+            names = (*WHOLE, "clip_norm") if values.settings.options.clip_scope == "global" else WHOLE
+            for name in names:
+                value = options.get(name)
                 if shared.setdefault(name, value) != value and (shared[name] or value):
                     raise ValueError(
                         f"{name}: expected {shared[name]!r} as in the other groups, since it belongs to the whole "
                         f"optimizer; found {value!r}"
                     )
-    shared = {name: value for name, value in shared.items() if value is not None}
-    common = common_settings(rule, shared, shared.get("grad_scale", scaled), shared.get("skip_nonfinite", False))
-    # Every device and rank takes part in the sum of the norms, whichever groups it holds.
-    measured = Switches(measured=any(each.settings.switches.measured for each in groups))
-    return replace(common, switches=common.switches.joined(measured)), groups
+    return groups
 
 
 def _values(rule: Rule, options: dict[str, Any], per_parameter: list[PerParameter]) -> GroupValues:
@@ -156,6 +148,8 @@ def _values(rule: Rule, options: dict[str, Any], per_parameter: list[PerParamete
         lr = check_rate(lr, HOST, rule.check_lr)
     if scale not in (None, ON_GPU):
         check_scale(scale, HOST)
+    if options.get("skip_nonfinite") is not None:
+        flag("skip_nonfinite", options["skip_nonfinite"])
     if any(each.name == "lr_mult" and each.has_arrays for each in per_parameter):
         check_rates_by_element(rule)
     options |= {each.name: each.common for each in per_parameter}
@@ -164,6 +158,11 @@ def _values(rule: Rule, options: dict[str, Any], per_parameter: list[PerParamete
             del options[name]
     settings = settle(rule, options)
     return GroupValues(settings, settings.default_lr if lr is DEFAULT else lr, per_parameter)
+
+
+def _check_keys_are_names(option: PerParameter) -> None:
+    for key in (key for by_key in option.dicts for key in by_key if not isinstance(key, str)):
+        raise ValueError(f"{option.name}: expected names, since each rank counts its own parameters; found {key!r}")
 
 
 def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str, Any]:
@@ -183,30 +182,24 @@ def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
     return [by_key for each in PerParameter.among(group) for by_key in each.dicts]
 
 
-def frame(common: Settings, groups: Sequence[GroupValues]) -> object:
-    """The options whose change calls for new engines."""
-    fixed = attrgetter("clip_scope", *(name for name in common.rule.fixed if name != "backend"))
-    by_group = [(fixed(x.settings.options), x.settings.switches.narrowest, x.lr is ON_GPU) for x in groups]
-    return common.switches, common.numbers, by_group
+def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
+    """The parameters' names if each has its own, else their positions."""
+    count = sum(len(group["params"]) for group in groups)
+    names = [name for group in groups for name in group.get("param_names", ())]
+    return names if len(names) == len({*names}) == count else [*range(count)]
 
 
-def check_keys_are_names(given: Sequence[Mapping[str, Any]]) -> None:
-    """Refuse positions as keys, for ranks that hold different parameters."""
-    for each in (each for options in given for each in PerParameter.among(options)):
-        for key in (key for by_key in each.dicts for key in by_key if not isinstance(key, str)):
-            raise ValueError(f"{each.name}: expected names, since each rank counts its own parameters; found {key!r}")
+def by_keys(options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Copy some groups' options. In their dicts, a tensor of these `groups` gives way to its name or position."""
+    kinds = {kind for each in options for part in dicts_in(each) for kind in {*map(type, part)}}
+    if not any(issubclass(kind, Tensor) for kind in kinds):
+        return [dict(each) for each in options]
+    keys = dict(zip((id(param) for group in groups for param in group["params"]), keys_of(groups), strict=True))
 
+    def key_of(key: Any) -> Any:
+        if isinstance(key, Tensor) and id(key) not in keys:
+            found = f"another tensor of shape {tuple(key.shape)}"
+            raise ValueError(f"expected a parameter as the key of an option, found {found}")
+        return keys[id(key)] if isinstance(key, Tensor) else key
 
-def with_a_factor(groups: Sequence[Mapping[str, Any]]) -> list[int]:
-    """The groups whose `lr_mult` is a number other than 1."""
-    factors = [group.get("lr_mult") for group in groups]
-    return [number for number, factor in enumerate(factors) if isinstance(factor, Real) and factor != 1]
-
-
-def check_no_factor(groups: Sequence[Mapping[str, Any]]) -> None:
-    """Refuse a factor if nobody has said whose key `lr_mult` is. mmengine and Megatron multiply theirs into `lr`."""
-    for number in with_a_factor(groups):
-        raise ValueError(
-            f"param_groups[{number}]: lr_mult: found {groups[number]['lr_mult']!r}, which may be in the group's lr "
-            "already. Pass the constructor lr_mult=None to leave that key alone, or lr_mult=1 to multiply lr by it"
-        )
+    return [{**each, **rekeyed(each, key_of)} for each in options]

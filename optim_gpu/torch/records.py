@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..backends.base import MOVED, STEPS, USED
 from ..engine.entry import first_values
-from ..engine.parameters import held_by_state
 from ..formats import companion_length, state_format
 from ..plan.operands import operands_of
 from ..plan.settings import Settings
@@ -29,15 +28,14 @@ class Records:
 
     def __init__(self, rule: Rule) -> None:
         self.count_copies, self.graphs = CountCopies(), Graphs()
-        self.copies, self.in_place = Copies(rule, self.graphs), InPlaceLoads(rule, self.count_copies)
+        self.copies, self.in_place = WeightCopies(rule, self.graphs), InPlaceLoads(rule, self.count_copies)
         #: By state that stays wider than int8: the zeros that stand for its scales in a `state_dict`.
         self.unused_scales: Any = WeakIdKeyDictionary()
-        self.shaping = ShapingOptions(rule)
-        #: By device: where steps write the gradient norm, and whether they were skipped.
-        self.outcomes: dict[int, tuple[Tensor, Tensor]] = {}
-        self.outcome: tuple[Tensor, Tensor] | None = None  #: the last step's, if it measured the gradients
+        #: By device: where steps write "grad_norm" and "skipped".
+        self.outcomes: dict[int, dict[str, Tensor]] = {}
+        self.outcome: dict[str, Tensor] | None = None  #: the last step's, if it measured the gradients
         self.skipped_by_scaler = False  #: GradScaler has taken up the last step, and has not called it
-        self.global_state, self.resizing = GlobalState(rule), Resizing()
+        self.global_state, self.resizing = GlobalState(rule, self.graphs), Resizing(rule)
         #: By parameter, between a schedule-free optimizer's `eval` and `train`.
         self.training_weights: Any = WeakIdKeyDictionary()
 
@@ -49,8 +47,11 @@ class _Note(NamedTuple):
     fresh_rows: Tensor | None = None  #: a mask, as in `StateStore.fresh_rows`
 
 
-class Copies:
-    """A note goes with an entry's first copy, such as its EMA, and so ends when that is replaced."""
+class WeightCopies:
+    """Knows which state that starts as a copy of the weights, such as an EMA, no step has moved yet.
+
+    Such state must follow edits to the weights. A note goes with an entry's first copy, and ends when that is replaced.
+    """
 
     def __init__(self, rule: Rule, graphs: Graphs) -> None:
         self._graphs = graphs
@@ -68,13 +69,13 @@ class Copies:
         return note if note and note.versions == [*map(version, copies)][: len(note.versions)] else _Note([])
 
     def note(self, entry: Mapping[str, Any], earlier: _Note | None = None, **changes: Any) -> None:
-        """`earlier` is the note of the copies that these were made from."""
+        """Change an entry's note. `earlier` is that of the copies that these were made from."""
         if copies := self.of(entry):
             note = (earlier or self.note_of(entry))._replace(versions=[*map(version, copies)])
             self._notes[copies[0]] = note._replace(**changes)
 
     def unmoved(self, entries: Sequence[Mapping[str, Any]], counts: HostCounts) -> list[bool]:
-        """For each entry. It synchronizes once for each engine that has stepped some since the last call."""
+        """Whether no step has moved each entry's copies. It synchronizes once for each engine that may have."""
         tables: dict[int, list[list[int]]] = {}
         found = []
         for entry in entries:
@@ -103,12 +104,13 @@ class Copies:
         if not (note and note.whole) or self.note_of(entry).whole or self._graphs:
             return
         del self._notes[copies[0]]
-        moved = note.counts and note.counts[0][note.counts[1], USED] & MOVED
+        table, row = note.counts or (None, 0)
+        moved = table is not None and table[row, USED] & MOVED
         if not moved and note.versions[len(copies) - 1 :] == [version(copies[-1])]:
             shards.local(copies[-1]).data.copy_(shards.local(param.data))
 
     def pass_on(self, live: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
-        """A load may bring back a copy of what `state_dict` gave, as for a parameter that a checkpoint lacks."""
+        """Keep an entry's note if a load brings back the same values, as for a parameter that a checkpoint lacks."""
         note, old, new = self.note_of(live), self.of(live), self.of(loaded)
         if not note.whole or len(old) != len(new):
             return
@@ -116,11 +118,9 @@ class Copies:
         if all(_are_equal(*pair) for pair in [*zip(old, new, strict=True), *telling]):
             self.note(loaded, note)
 
-    def note_if_unmoved(
-        self, loaded: Sequence[tuple[Tensor, Mapping[str, Any], Settings]], counts: Sequence[Any]
-    ) -> None:
-        """Another optimizer's state has no notes. Its data tell if it has had only a step at a learning rate of 0."""
-        if all(count <= 1 for count in counts) and all(self._is_as_made(*each) for each in loaded if self.of(each[1])):
+    def note_if_unmoved(self, loaded: Sequence[tuple[Tensor, Mapping[str, Any], Settings]]) -> None:
+        """Give notes to another optimizer's entries, if their values show only a step at a learning rate of 0."""
+        if all(self._is_as_made(param, entry, settings) for param, entry, settings in loaded if self.of(entry)):
             for _, entry, _ in loaded:
                 self.note(entry, whole=True)
 
@@ -155,26 +155,29 @@ class _Origin(NamedTuple):
 
 
 class Resizing:
-    """Code that was written for torch's optimizers knows nothing of the EMA, int8 scales and remainders."""
+    """Follows state that is resized by hand, by code that knows nothing of the EMA, int8 scales and remainders."""
 
-    def __init__(self) -> None:
+    def __init__(self, rule: Rule) -> None:
+        operands = operands_of(rule)
+        self._copy_names = rule.copies
+        self._moment_names = [operands[k].name for k in operands.rows("state", "element")]
         #: By a parameter's id. A weak reference to it would stop `torch.utils.swap_tensors`.
         self._shapes: dict[int, torch.Size] = {}
         self._origins: Any = WeakIdKeyDictionary()  #: by an EMA or a tensor of scales
 
-    def note(self, rule: Rule, param: Tensor, entry: dict[str, Any]) -> None:
+    def note(self, param: Tensor, entry: dict[str, Any]) -> None:
         """Record that a parameter and its state belong together."""
         self._shapes[id(param)] = param.shape
         if beside := _beside_the_moments(entry):
-            moment = next(map(weakref.ref, _moments(rule, entry).values()), None)
+            moment = next(map(weakref.ref, self._moments(entry).values()), None)
             self._origins.update(dict.fromkeys(beside.values(), _Origin(param.shape, id(param), moment)))
 
     def forget_all_but(self, params: Iterable[Tensor]) -> None:
         self._shapes = {key: self._shapes[key] for key in map(id, params) if key in self._shapes}
 
-    def follow(self, rule: Rule, param: Tensor, entry: dict[str, Any], label: str) -> None:
+    def follow(self, param: Tensor, entry: dict[str, Any], label: str) -> None:
         """Mend what the caller has left out of an entry, or raise if that would lose state."""
-        moments = _moments(rule, entry)
+        moments = self._moments(entry)
         offloaded = not (moments or param.numel()) and param.grad is None
         if not entry or offloaded or any(each.shape != param.shape for each in moments.values()):
             return  # A step leaves it out, or refuses it.
@@ -189,8 +192,8 @@ class Resizing:
             if remainder.shape != (*param.shape, *pair):
                 del entry[REMAINDER]
         if self._shapes.get(id(param)) != param.shape:
-            _start_padded_copies(rule, param, entry)
-        self.note(rule, param, entry)
+            self._start_padded_copies(param, entry)
+        self.note(param, entry)
 
     def _was_left_behind(self, name: str, tensor: Tensor, param: Tensor, moments: list[Tensor]) -> bool:
         if name == AVERAGE.name:
@@ -205,62 +208,25 @@ class Resizing:
         is_new = origin.param != id(param) and origin.moment is not None and bool(moments)
         return is_new and origin.moment() is not moments[0] and bool(moments[0].any())
 
+    def _moments(self, entry: dict[str, Any]) -> dict[str, Tensor]:
+        """The rule's own state with a number for each weight."""
+        return {name: entry[name] for name in self._moment_names if isinstance(entry.get(name), Tensor)}
 
-def _moments(rule: Rule, entry: dict[str, Any]) -> dict[str, Tensor]:
-    """The rule's own state with a number for each weight."""
-    operands = operands_of(rule)
-    names = (operands[k].name for k in operands.rows("state", "element"))
-    return {name: entry[name] for name in names if isinstance(entry.get(name), Tensor)}
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _start_padded_copies(self, param: Tensor, entry: dict[str, Any]) -> None:
+        """Copy the weights into the state that starts as them, for the elements whose state is all zeros."""
+        copies = [entry[name] for name in self._copy_names if isinstance(entry.get(name), Tensor)]
+        tensors = {*self._moments(entry).values(), *copies}
+        if not copies or not all(is_plain(each) and each.device == param.device for each in (param, *tensors)):
+            return
+        is_new = torch.ones_like(param, dtype=torch.bool)
+        for tensor in tensors:
+            is_new &= tensor == 0
+        for tensor in copies:
+            tensor.copy_(torch.where(is_new, param.to(tensor.dtype), tensor))
 
 
 def _beside_the_moments(entry: dict[str, Any]) -> dict[str, Tensor]:
     tensors = {name: x for name, x in entry.items() if isinstance(name, str) and isinstance(x, Tensor)}
     scales = {name + SCALES for name, x in tensors.items() if x.dtype == torch.int8}
     return {name: x for name, x in tensors.items() if name == AVERAGE.name or name in scales}
-
-
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def _start_padded_copies(rule: Rule, param: Tensor, entry: dict[str, Any]) -> None:
-    """An element whose state is all zeros is new. State that starts as a copy of the weights must do so there."""
-    tensors = _moments(rule, entry) | {name: x for name, x in _beside_the_moments(entry).items() if name in rule.copies}
-    copies = [tensor for name, tensor in tensors.items() if name in rule.copies]
-    if not copies or not all(is_plain(each) and each.device == param.device for each in (param, *tensors.values())):
-        return
-    is_new = torch.ones_like(param, dtype=torch.bool)
-    for tensor in tensors.values():
-        is_new &= tensor == 0
-    for tensor in copies:
-        tensor.copy_(torch.where(is_new, param.to(tensor.dtype), tensor))
-
-
-_Group = Mapping[str, Any]
-Reader = Callable[[_Group, str], Any]
-
-
-class ShapingOptions:
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self._options = {name: each for name, each in rule.all_options.items() if each.shapes_state}
-        #: By the ids of a group and of its first parameter, since either may be replaced: that object, and the values.
-        self._noted: dict[int, tuple[object, dict[str, Any]]] = {}
-
-    def note(self, groups: Sequence[_Group], read: Reader) -> None:
-        self._noted = {}
-        for group in groups:
-            if values := {name: read(group, name) for name in self._options}:
-                self._noted[id(group)] = group, values
-                self._noted.update({id(param): (None, values) for param in group["params"][:1]})
-
-    def check(self, groups: Sequence[_Group], state: Mapping[Tensor, Any], read: Reader) -> None:
-        """Refuse a new value where a step has made the state, and note the others."""
-        for number, group in enumerate(groups):
-            keys = map(id, (group, *group["params"][:1]))
-            values = next((self._noted[key][1] for key in keys if key in self._noted), {})
-            for name, old in values.items():
-                option, new = self._options[name], read(group, name)
-                if old == new or (option.free_under and read(group, option.free_under)):
-                    continue
-                entries = (state.get(param, {}) for param in group["params"])
-                if any(option.shapes_state in entry and entry.get("step", 1) for entry in entries):
-                    raise held_by_state(self._rule, name, old, new, f"param_groups[{number}]")
-        self.note(groups, read)

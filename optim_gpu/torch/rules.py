@@ -5,17 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .. import rules
 from ..errors import AveragedError, ComplexError
-from ..options import DEFAULT, SHARED
+from ..options import SHARED, Key
 from ..rule.signatures import AS_FOR_EVERY_CLASS
 from . import wrappers
-from .editing import change_mode
+from .device import StepInputs
+from .editing import enter_eval_mode, leave_eval_mode
+from .engines import Engines
 from .optimizer import FusedOptimizer
 from .options import GroupValues
 
@@ -28,7 +30,7 @@ class SGD(FusedOptimizer, rule=rules.sgd.RULE):
     _arguments = "momentum dampening weight_decay nesterov * maximize foreach differentiable fused"
 
     def _check(self, groups: list[dict[str, Any]]) -> list[GroupValues]:
-        """As in torch, only the constructor refuses this. A scheduler may bring the momentum to 0."""
+        """Refuse nesterov without momentum, but as in torch only in the constructor: a scheduler may reach 0."""
         if not self._built and any(group["nesterov"] and not group["momentum"] for group in groups):
             raise ValueError("momentum: expected more than 0 with nesterov, found 0")
         return super()._check(groups)
@@ -39,9 +41,11 @@ class RMSprop(FusedOptimizer, rule=rules.rmsprop.RULE, renamed={"alpha": "rho"})
 
     _arguments = "alpha eps weight_decay momentum centered capturable foreach maximize differentiable"
 
-    def _as_torch_takes(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A momentum below 0 counts as none."""
-        return options | {"momentum": 0} if type(x := options.get("momentum")) is float and x < 0 else options
+    def _checked_options(self, given: list[dict[str, Any]], keys: list[Key]) -> list[GroupValues]:
+        """Count a momentum below 0 as none, as torch does once the constructor has passed."""
+        negative = [self._built and type(x.get("momentum")) is float and x["momentum"] < 0 for x in given]
+        given = [x | {"momentum": 0} if below else x for x, below in zip(given, negative, strict=True)]
+        return super()._checked_options(given, keys)
 
 
 class Adam(FusedOptimizer, rule=rules.adam.ADAM):
@@ -56,9 +60,7 @@ class AdamW(Adam, rule=rules.adam.ADAMW):
     """`optim_gpu.AdamW`, in place of `torch.optim.AdamW`."""
 
     _arguments = "betas eps weight_decay amsgrad * maximize foreach capturable differentiable fused"
-
-    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return super()._with_defaults({"decoupled_weight_decay": DEFAULT, **given})
+    _own_defaults: ClassVar = {"decoupled_weight_decay": True}
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         """As in torch, it stays AdamW when it loads Adam's groups."""
@@ -121,22 +123,15 @@ class Muon(FusedOptimizer, rule=rules.muon.RULE):
     """`optim_gpu.Muon`, in place of `torch.optim.Muon`."""
 
     _arguments = "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn"
-    _shown_defaults = (("ns_steps", 5),)
-
-    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """torch's class needs an int when it loads these groups."""
-        defaults = super()._with_defaults(given)
-        return defaults | {"ns_steps": int(defaults["ns_steps"])} if given["ns_steps"] is DEFAULT else defaults
+    _own_defaults: ClassVar = {"ns_steps": 5}  # torch's class needs an int when it loads these groups.
 
 
 class SparseAdam(FusedOptimizer, rule=rules.adam.ADAM):
     """`optim_gpu.Adam` with `eps_hat`, in place of `torch.optim.SparseAdam`. It takes dense gradients too."""
 
     _arguments = "betas eps maximize"
-    _shown_defaults = (("eps_hat", True),)
-
-    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return super()._with_defaults({"eps_hat": True, **given})
+    _own_defaults: ClassVar = {"eps_hat": True}
+    _counts_with_ints = True
 
     def _check_param(self, param: Tensor, label: str) -> None:
         if param.is_sparse:
@@ -144,17 +139,11 @@ class SparseAdam(FusedOptimizer, rule=rules.adam.ADAM):
         if param.is_complex():
             raise ComplexError(f"{label}: expected a real dtype, since SparseAdam does not support complex parameters")
 
-    def _masks(self, given: Mapping[Tensor, Tensor] | None) -> Mapping[Tensor, Tensor] | None:
-        """A gradient that is sparse in several axes is stepped as a dense one under a mask."""
-        params = self._listed_params()
-        found = {p: _mask_of(p.grad) for p in params if getattr(p.grad, "is_sparse", False) and p.grad.sparse_dim() > 1}
-        return {**found, **(given or {})} if found else given
-
-    def _export(self, saved: dict[str, Any]) -> None:
-        """torch's class counts with an int."""
-        super()._export(saved)
-        for entry in saved["state"].values():
-            entry.update({"step": int(entry["step"])} if "step" in entry else {})
+    def _begin_step(self, masks: Mapping[Tensor, Tensor] | None) -> tuple[Engines, StepInputs]:
+        """Step a gradient that is sparse in several axes as a dense one under a mask."""
+        sparse = (param for param in self._tensors() if getattr(param.grad, "is_sparse", False))
+        found = {param: _mask_of(param.grad) for param in sparse if param.grad.sparse_dim() > 1}
+        return super()._begin_step({**found, **(masks or {})} if found else masks)
 
 
 def _mask_of(grad: Tensor) -> Tensor:
@@ -225,6 +214,7 @@ class ScheduleFreeAdamW(FusedOptimizer, rule=rules.schedulefree.RULE):
     """`optim_gpu.ScheduleFreeAdamW`, in place of schedulefree's `AdamWScheduleFree`. It starts in training mode."""
 
     _arguments = "betas eps weight_decay warmup_steps r weight_lr_power foreach * maximize"
+    _own_defaults: ClassVar = {"train_mode": True}
 
     def eval(self, model: torch.nn.Module | None = None) -> None:
         """Put the average into the weights, to evaluate or export the model. A step is refused until `train`.
@@ -236,26 +226,32 @@ class ScheduleFreeAdamW(FusedOptimizer, rule=rules.schedulefree.RULE):
 
     def train(self, model: torch.nn.Module | None = None) -> None:
         """Put the weights back at which gradients are taken. Unless they were edited or loaded, that is to the bit."""
-        if not all(group.get("train_mode", True) for group in self.param_groups):
+        if not all(map(_is_training, self.param_groups)):
             self._change_mode("train", model)
 
     def _change_mode(self, call: str, model: torch.nn.Module | None) -> None:
-        wrappers.check_model(call, model, self._listed_params())
-        zero = self._zero_wrapper()
-        with wrappers.swapping_weights(model, zero):
-            change_mode(call == "train", self._with_fitting_state(), self.param_groups, self._records)
-        for group in (*self.param_groups, *(zero.param_groups if zero else ())):  # ZeRO copies its own over ours.
-            group["train_mode"] = call == "train"
-
-    def _with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return super()._with_defaults(given) | {"train_mode": True}
+        wrappers.check_model(call, model, self._tensors())
+        groups, to_training = self.param_groups, call == "train"
+        with self._swapping_weights(model):
+            changing = [each for each in self._current_params() if _is_training(groups[each.group]) != to_training]
+            having = self._with_an_average(changing, use_ema=False)
+            if to_training:
+                leave_eval_mode(having)
+                self._records.training_weights.clear()
+            else:
+                enter_eval_mode(having)
+        zero = self._zero_ref and self._zero_ref()
+        for group in (*groups, *(zero.param_groups if zero else ())):  # ZeRO copies its own over ours.
+            group["train_mode"] = to_training
 
     def _check_not_averaged(self, call: str) -> None:
         super()._check_not_averaged(call)
-        if call not in ("load", "state_dict", "pickle") and not all(
-            group.get("train_mode", True) for group in self.param_groups
-        ):
+        if call not in ("load", "state_dict", "pickle") and not all(map(_is_training, self.param_groups)):
             raise AveragedError(f"{call}: expected it in training mode; call the optimizer's train() first")
+
+
+def _is_training(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("train_mode", True))
 
 
 @cache

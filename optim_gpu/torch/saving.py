@@ -2,180 +2,224 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..engine.parameters import held_by_state
 from ..formats import companion_length, decoded, in_other_width, state_format, stored_as
-from ..options import Key, Switches
+from ..interface import refused
 from ..plan.operands import operands_of
-from ..plan.settings import Settings, settle
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
 from .counts import HostCounts, float_for
-from .entries import CODES, ParamInfo, check_loaded, conformed, follow_resizing
-from .options import WHOLE, dicts_in, rekeyed, with_tensors
-from .records import Records
+from .entries import CODES, Param
+from .holder import Holder, has_factor
+from .options import IMPLEMENTATIONS, WHOLE, by_keys, dicts_in, keys_of, rekeyed, with_tensors
 from .tensors import is_plain, numpy_dtype, on_host
 
 
-class Loaded:
-    """Carries a parameter's state past torch's casts, which would give it all the parameter's dtype."""
+class _Shielded:
+    """Carries a value unchanged through torch's `load_state_dict`.
 
-    def __init__(self, entry: dict[str, Any]) -> None:
-        self.entry = entry
-
-
-class _Staying:
-    """Carries a live option past torch's deep copy, which would copy the parameters that are its keys."""
+    That would cast state to the parameter's dtype, and deep-copy an option with the parameters that are its keys.
+    """
 
     def __init__(self, value: Any) -> None:
-        self._value = value
+        self.value = value
 
     def __deepcopy__(self, memo: object) -> Any:
-        return self._value
+        return self.value
 
 
-def with_live_objects(merged: Mapping[str, Any], saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-    """A group to load, in which what stays is the live object, which the caller may go on editing in place."""
-    staying = {key: value for key, value in live.items() if key not in saved and merged.get(key) is value}
-    return {**merged, **{key: _Staying(value) for key, value in (staying | with_tensors(live)).items()}}
+class Saving(Holder):
+    """The methods of `FusedOptimizer` that save, load and pickle it."""
+
+    #: State whose mere presence tells torch's class that a step was taken, which a skipped one was not.
+    #: With "step" among it, that is all of the state.
+    _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
+    _counts_with_ints: ClassVar[bool] = False  #: whether torch's class does, and not with float tensors
+    config = refused("config", "a torch optimizer's options stand in its param_groups and defaults")
+    save = refused("save", "a torch optimizer is saved with torch.save(opt.state_dict(), path)")
+    load = refused("load", "a torch optimizer is loaded with opt.load_state_dict(torch.load(path))")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""
+        self._check_not_averaged("state_dict")
+        with self._lock, self.register_state_dict_post_hook(Saving._export, prepend=True):
+            saved: dict[str, Any] = super().state_dict()
+        return saved
+
+    def _export(self, saved: dict[str, Any]) -> None:
+        """Bring what torch's own `state_dict` has made into a form that other optimizers and checkpointers take."""
+        self._take_in_place_edits()
+        groups, records, state = self.param_groups, self._records, saved["state"]
+        live = records.global_state.unedited(groups[0])
+        saved["param_groups"] = [each | live for each in by_keys(saved["param_groups"], groups)]
+        records.count_copies.end_loan()
+        counts = HostCounts.of(state.values())
+        for number, (key, tensor) in enumerate(zip(keys_of(groups), self._tensors(), strict=True)):
+            if isinstance(entry := state.get(number), dict):
+                records.resizing.follow(tensor, entry, f"parameter {key!r}")
+                records.copies.settle(tensor, entry)
+                state[number] = self._exported_entry(tensor, entry, counts)
+        records.in_place.watch(saved["param_groups"], [[self.state.get(x, {}) for x in g["params"]] for g in groups])
+        if self._rule.narrowest:
+            for number, param in enumerate(self._current_params()):
+                _add_keys_of_int8(state.get(number, {}), param)
+        # A graph's replays must advance the new copies too, and no step may come before them.
+        if records.count_copies.has_new:
+            records.graphs.place_counts(self.state, records.count_copies)
+            if self._engines and not self._engines.follow_count_copies(self):
+                self._drop_engines()
+            records.count_copies.has_new = False
+
+    def _exported_entry(self, param: Tensor, entry: dict[str, Any], counts: HostCounts) -> dict[str, Any]:
+        """An entry as `state_dict` gives it. Its tensors are all live, as torch's are, or else all copies."""
+        saved, step = dict(entry), entry.get("step")
+        if step is None or (isinstance(step, Tensor) and not is_plain(step)):  # It may be offloaded.
+            return saved
+        count = int(counts[step])
+        unbegun = () if count else saved.keys() & self._begun_by_a_step
+        if "step" in unbegun:
+            return {}
+        elementwise = [name for name in operands_of(self._rule).kept if getattr(saved.get(name), "ndim", 0)]
+        dtypes = {saved[name].dtype for name in elementwise}
+        for_fsdp1 = shards.is_flattened(param) and (len(dtypes) > 1 or not dtypes.isdisjoint((torch.uint8, torch.int8)))
+        if for_fsdp1:
+            saved = _in_float32(saved, elementwise, param)
+        elif unbegun:
+            saved = {name: x.clone() if isinstance(x, Tensor) else x for name, x in saved.items()}
+        saved = {name: value for name, value in saved.items() if name not in unbegun}
+
+        if self._counts_with_ints:
+            saved["step"] = count
+        elif for_fsdp1 or unbegun or not isinstance(step, Tensor):
+            saved["step"] = torch.tensor(count, dtype=float_for(count), device="cpu")
+        elif not step.is_floating_point():
+            saved = self._records.count_copies.with_copy(saved, count, on_host=not self._records.graphs)
+        for name in (each.name for each in self._rule.states):
+            values = saved.get(name)
+            if isinstance(values, Tensor) and not (values.is_floating_point() or values.is_complex()):
+                saved[name] = {CODES: values}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing."""
+        self._check_not_averaged("load")
+        with self.register_load_state_dict_pre_hook(Saving._imported), torch.no_grad():
+            super().load_state_dict(state_dict)
+
+    def _imported(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """Check and convert a `state_dict`, for torch's own `load_state_dict` to put in place."""
+        self._take_in_place_edits()
+        saved = _in_torchs_form(saved)
+        live, listed = self.param_groups, _with_shared_values(saved["param_groups"], self._rule)
+        if [len(group["params"]) for group in listed] != [len(group["params"]) for group in live]:
+            return saved  # which torch refuses
+        groups = _with_fitting_names(list(map(self._merged, listed, live)), listed, live)
+        as_live = [x | with_tensors(own) | {"params": own["params"]} for x, own in zip(groups, live, strict=True)]
+        params = self._params(as_live, self._check(as_live))
+        self._records.global_state.numbers(groups[0])
+        for number, (group, merged) in enumerate(zip(listed, groups, strict=True)):
+            self._check_same_meaning(group, merged, saved["state"], group["params"], number, loaded=True)
+        state = self._imported_state(saved["state"], [key for group in listed for key in group["params"]], params)
+        return {**saved, "state": state, "param_groups": list(map(_with_live_objects, groups, listed, live))}
+
+    def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """A saved group, with the live group's options where it lacks them."""
+        known = {*self._names, *IMPLEMENTATIONS, "param_names"}
+        return {key: value for key, value in live.items() if key in known} | dict(saved)
+
+    def _imported_state(self, saved: Mapping[Any, Any], keys: Sequence[Any], params: Sequence[Param]) -> dict[Any, Any]:
+        """Check and convert the saved entries, whose `keys` stand for these parameters."""
+        state, loaded, steps = dict(saved), [], []
+        counts = HostCounts.of([*saved.values(), *(param.entry for param in params)])
+        for key, param in zip(keys, params, strict=True):
+            if entry := saved.get(key):
+                _check_is_of_rule(param, entry)
+                param.check_loaded(entry)
+                if not (param.tensor.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
+                    entry = param.converted(entry, counts)
+                    self._records.copies.pass_on(param.entry, entry)
+                    loaded.append((param.tensor, entry, param.settings))
+                    steps.append(counts[saved[key].get("step")] or 0)
+                state[key] = _Shielded(entry)
+        if all(count <= 1 for count in steps):
+            self._records.copies.note_if_unmoved(loaded)
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_not_averaged("pickle")
+        self._take_in_place_edits()
+        for param, entry in self.state.items():
+            self._records.copies.settle(param, entry)
+        return super().__getstate__() | {  # type: ignore[no-any-return]
+            "state": defaultdict(dict, self.state),
+            "_backend": self._backend,
+            "_process_group": None if self._zero_ref else self._process_group,  # A copy is no part of ZeRO.
+            "_owns_lr_mult": self._owns_lr_mult,
+            "_notes": self._records.copies.for_a_pickle(self.state),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Take the groups and the state of a pickle. torch's `load_state_dict` ends here too."""
+        super().__setstate__(state)
+        if self._owns_lr_mult is False:
+            self._settle_lr_mult(ours=False)
+        elif any(map(has_factor, self.param_groups)):  # A saved factor keeps its effect.
+            self._settle_lr_mult(ours=True)
+        self._adopt_state({param: x.value if isinstance(x, _Shielded) else x for param, x in self.state.items()})
+        self._records.count_copies.end_loan()
+        for entry, (whole, rows) in zip(self.state.values(), self.__dict__.pop("_notes", ()), strict=False):
+            self._records.copies.note(entry, whole=whole, fresh_rows=rows)
 
 
-def imported(
-    saved: Mapping[str, Any], infos: Sequence[ParamInfo], settings: Sequence[Settings], records: Records
-) -> dict[Any, Any]:
-    """A `state_dict`'s state, checked and in the formats of each group's settings. `infos` have the live entries."""
-    state, numbers = dict(saved["state"]), (number for group in saved["param_groups"] for number in group["params"])
-    counts = HostCounts.of([*state.values(), *(live.entry for live in infos)])
-    loaded, steps = [], []
-    for number, live in zip(numbers, infos, strict=True):
-        if entry := state.get(number):
-            _check_is_ours(settings[live.group], info := live._replace(entry=entry))
-            _check_meaning(settings[live.group], saved["param_groups"][live.group], info, counts)
-            check_loaded(settings[live.group], info, live.entry, records)
-            if not (info.param.is_meta and any(getattr(each, "is_meta", False) for each in entry.values())):
-                entry = conformed(settings[live.group], info, live.entry, records, counts)
-                records.copies.pass_on(live.entry, entry)
-                loaded.append((info.param, entry, settings[live.group]))
-                steps.append(counts[info.entry.get("step")] or 0)
-            state[number] = Loaded(entry)
-    records.copies.note_if_unmoved(loaded, steps)
-    return state
-
-
-def exported(
-    rule: Rule, state: Mapping[Any, Any], infos: Sequence[ParamInfo], records: Records, begun_by_a_step: Collection[str]
-) -> dict[Any, Any]:
-    """The state of torch's own `state_dict`, in a form that other optimizers and checkpointers can take."""
-    saved, counts = dict(state), HostCounts.of(state.values())
-    for number, info in enumerate(infos):
-        if isinstance(entry := saved.get(number), dict):
-            follow_resizing(rule, info, records)
-            records.copies.settle(info.param, entry)
-            saved[number] = dict(entry)
-            step = entry.get("step")
-            is_offloaded = isinstance(step, Tensor) and not is_plain(step)
-            if step is not None and not is_offloaded:
-                saved[number] = _exported_entry(rule, info.param, entry, int(counts[step]), records, begun_by_a_step)
-    return saved
-
-
-def with_keys_of_int8(entry: dict[str, Any], param: Tensor, switches: Switches, records: Records) -> None:
-    """Give state that stays wider than int8 the keys of codes, with scales of 0.
+def _add_keys_of_int8(entry: dict[str, Any], param: Param) -> None:
+    """Give exported state that stays wider than int8 the keys of codes, with scales of 0.
 
     torch.distributed.checkpoint loads only into the keys that it finds, and a checkpoint may have codes for that state.
     """
-    format = state_format(switches.state_dtype)
-    for name, _ in switches.narrowest if format.scaled and not shards.is_flattened(param) else ():
+    format = state_format(param.settings.switches.state_dtype)
+    if not format.scaled or shards.is_flattened(param.tensor):
+        return
+    for name, _ in param.settings.switches.narrowest:
         if isinstance(values := entry.get(name), Tensor):
             local = shards.local(values)
             with torch.inference_mode(False):
                 zeros = torch.zeros(companion_length(format, local.numel()), 2, dtype=torch.uint8, device=local.device)
-            entry[name], entry[name + SCALES] = {CODES: values}, records.unused_scales.setdefault(values, zeros)
+            entry[name], entry[name + SCALES] = {CODES: values}, param.records.unused_scales.setdefault(values, zeros)
 
 
-def _exported_entry(
-    rule: Rule, param: Tensor, entry: Mapping[str, Any], count: int, records: Records, begun_by_a_step: Collection[str]
-) -> dict[str, Any]:
-    """An entry as `state_dict` gives it. Its tensors are all live, as torch's are, or else all copies."""
-    saved, step = dict(entry), entry["step"]
-    elementwise = [name for name in operands_of(rule).kept if getattr(saved.get(name), "ndim", 0)]
-    dtypes = {saved[name].dtype for name in elementwise}
-    if not count and "step" in begun_by_a_step:
-        return {}
-    unbegun = () if count else saved.keys() & begun_by_a_step
-    flattened = shards.is_flattened(param) and (len(dtypes) > 1 or not dtypes.isdisjoint((torch.uint8, torch.int8)))
-    if flattened:
-        saved = _in_float32(saved, elementwise, param)
-    elif unbegun:
-        saved = {name: x.clone() if isinstance(x, Tensor) else x for name, x in saved.items()}
-    saved = {name: value for name, value in saved.items() if name not in unbegun}
-
-    if flattened or unbegun or not isinstance(step, Tensor):
-        saved["step"] = torch.tensor(count, dtype=float_for(count), device="cpu")
-    elif not step.is_floating_point():  # torch's optimizers need a float.
-        saved = records.count_copies.with_copy(saved, count, on_host=not records.graphs)
-    for each in rule.states:
-        if isinstance(values := saved.get(each.name), Tensor) and not (
-            values.is_floating_point() or values.is_complex()
-        ):
-            saved[each.name] = {CODES: saved[each.name]}
-    return saved
-
-
-def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Tensor) -> dict[str, Any]:
-    """Decode an entry for FSDP1, which gathers only tensors that have their parameter's shape, and one dtype."""
+def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Tensor) -> dict[str, Tensor]:
+    """Decode some state for FSDP1, which gathers only tensors that have their parameter's shape, and one dtype."""
     saved = {name: x.clone() if isinstance(x, Tensor) and name not in elementwise else x for name, x in entry.items()}
     for name in [name for name in elementwise if not (name.endswith(SCALES) and entry[name].dtype == torch.uint8)]:
         values = on_host(name, entry[name])
-        if name == REMAINDER and entry[name].dtype == torch.int8:
-            values = in_other_width(values, numpy_dtype(param.dtype))
-        elif name != REMAINDER:
+        if name != REMAINDER:
             scales = on_host(name + SCALES, saved.pop(name + SCALES)) if name + SCALES in saved else None
             values = decoded(stored_as(values.dtype.name), values, scales)
+        elif entry[name].dtype == torch.int8:
+            values = in_other_width(values, numpy_dtype(param.dtype))
         saved[name] = torch.from_numpy(values.astype("float32")).to(param.device)
     return saved
 
 
-def _check_is_ours(settings: Settings, info: ParamInfo) -> None:
+def _check_is_of_rule(param: Param, entry: Mapping[str, Any]) -> None:
     """Refuse a saved entry of another rule, since ours would silently start again."""
-    rule, entry = settings.rule, info.entry
-    switched = zip(rule.states, settings.switches.states, strict=False)
-    needed = [state.name for state, on in switched if on and state.is_kept(info.param.shape)]
+    rule = param.settings.rule
+    switched = zip(rule.states, param.settings.switches.states, strict=False)
+    lacking = [x.name for x, on in switched if on and x.is_kept(param.tensor.shape) and x.name not in entry]
     unknown = [name for name, x in entry.items() if name not in ("step", *operands_of(rule).kept) and x is not None]
-    if unknown and (lacking := [name for name in needed if name not in entry]) and entry.get("step", 1) != 0:
+    if unknown and lacking and entry.get("step", 1) != 0:
         raise ValueError(
-            f"state of {info.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"
+            f"state of {param.label}: expected that of {rule.name}, found the unknown {unknown} without {lacking}"
         )
 
 
-def _check_meaning(settings: Settings, group: Mapping[str, Any], info: ParamInfo, counts: HostCounts) -> None:
-    """Refuse state that was made with an option's default, where the saved group lacks it and the live one differs."""
-    for name, option in settings.rule.all_options.items():
-        is_held = option.shapes_state in info.entry and not settings.rule.is_free(name, settings.options)
-        if is_held and name not in group and counts[info.entry.get("step", 1)]:
-            saved = getattr(settle(settings.rule, {"convention": group.get("convention")}).options, name)
-            if (live := getattr(settings.options, name)) != saved:
-                raise held_by_state(settings.rule, name, saved, live, info.label, loaded=True)
-
-
-def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
-    """The parameters' names if each has its own, else their positions."""
-    count = sum(len(group["params"]) for group in groups)
-    names = [name for group in groups for name in group.get("param_names", ())]
-    return names if len(names) == len({*names}) == count else [*range(count)]
-
-
-def infos_of(groups: Sequence[Mapping[str, Any]], state: Mapping[Tensor, Any]) -> list[ParamInfo]:
-    places = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
-    return [ParamInfo(key, *place, state.get(place[1], {})) for key, place in zip(keys_of(groups), places, strict=True)]
-
-
-def with_shared_values(saved: Sequence[Mapping[str, Any]], rule: Rule) -> list[dict[str, Any]]:
+def _with_shared_values(saved: Sequence[Mapping[str, Any]], rule: Rule) -> list[dict[str, Any]]:
     """Give an empty group back the values that all share, which torch.distributed.checkpoint drops."""
     full = next((group for group in saved if group["params"]), {})
     names = [*WHOLE, *(each.name for each in rule.global_states)]
@@ -185,10 +229,10 @@ def with_shared_values(saved: Sequence[Mapping[str, Any]], rule: Rule) -> list[d
     return [dict(group) if group["params"] else shared | dict(group) for group in saved]
 
 
-def with_fitting_names(
+def _with_fitting_names(
     merged: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """As in torch, saved names replace the live ones, unless an option goes by those. A saved one follows."""
+    """Keep the live parameter names if a live option goes by them, and rename the saved options' keys to fit."""
     if any(map(dicts_in, live)):
         for group, own in zip(merged, live, strict=True):
             group.pop("param_names", None)
@@ -199,25 +243,14 @@ def with_fitting_names(
     return merged
 
 
-def by_keys(options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Some groups' options, where a parameter of these `groups` that stood for its key has given way to that."""
-    kinds = {kind for each in options for part in dicts_in(each) for kind in {*map(type, part)}}
-    if not any(issubclass(kind, Tensor) for kind in kinds):
-        return [dict(each) for each in options]
-    keys = dict(zip((id(param) for group in groups for param in group["params"]), keys_of(groups), strict=True))
-
-    def key_of(key: Any) -> Any:
-        if isinstance(key, Tensor) and id(key) not in keys:
-            raise ValueError(
-                f"expected a parameter as the key of an option, found another tensor of shape {tuple(key.shape)}"
-            )
-        return keys[id(key)] if isinstance(key, Tensor) else key
-
-    return [{**each, **rekeyed(each, key_of)} for each in options]
+def _with_live_objects(merged: Mapping[str, Any], saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    """A group to load, in which what stays is the live object, which the caller may go on editing in place."""
+    staying = {key: value for key, value in live.items() if key not in saved and merged.get(key) is value}
+    return {**merged, **{key: _Shielded(value) for key, value in (staying | with_tensors(live)).items()}}
 
 
-def in_torchs_form(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The given dict stays as it is."""
+def _in_torchs_form(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate a copy of a `state_dict` of Apex, optimi, schedulefree or prodigyopt."""
     state, groups = dict(saved["state"]), [dict(group) for group in saved["param_groups"]]
     for group in groups:
         entries = {number: dict(state[number]) for number in group["params"] if state.get(number)}

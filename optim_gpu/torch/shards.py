@@ -1,17 +1,20 @@
-"""DTensors, and sums over ranks."""
+"""Parameters that are divided among ranks, as DTensors or by FSDP1, and the sums over those ranks."""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..arrays.descriptors import Array
 from ..formats import state_format
+from ..plan.passes import SumKind
 from ..plan.settings import Settings
+from .tensors import tensor_over
 
 
 def is_distributed(tensor: object) -> bool:
@@ -36,8 +39,8 @@ def waited_for(tensor: Tensor) -> Tensor:
 def placed_like(tensor: Any, param: Any, label: str) -> Any:
     """A gradient or state with its parameter's placements."""
     if is_distributed(tensor) != is_distributed(param):
-        kinds = ("a plain tensor", "a DTensor")[:: 1 if is_distributed(tensor) else -1]
-        raise TypeError(f"{label}: expected {kinds[0]} like its parameter, found {kinds[1]}")
+        expected, found = ("a DTensor" if is_distributed(each) else "a plain tensor" for each in (param, tensor))
+        raise TypeError(f"{label}: expected {expected} like its parameter, found {found}")
     if is_distributed(param) and (tensor.placements, tensor.device_mesh) != (param.placements, param.device_mesh):
         return tensor.redistribute(param.device_mesh, param.placements)
     return tensor
@@ -60,12 +63,13 @@ def shard_of(tensor: Tensor, param: Any, whole: Sequence[int] | None = None) -> 
 
 def sharded_over(param: Any) -> tuple[Any, ...]:
     """The process groups among which its elements are divided."""
-    if not is_distributed(param):
-        return ()
     return tuple(param.device_mesh.get_group(axis) for axis, _ in _sharded_axes(param))
 
 
 def _sharded_axes(param: Any) -> list[tuple[int, int]]:
+    """Each axis of its mesh that divides it, with the tensor's axis that is divided."""
+    if not is_distributed(param):
+        return []
     mesh, placements = param.device_mesh, enumerate(param.placements)
     return [(axis, each.dim) for axis, each in placements if not each.is_replicate() and mesh.size(axis) > 1]
 
@@ -73,7 +77,7 @@ def _sharded_axes(param: Any) -> list[tuple[int, int]]:
 def first_index(param: Any) -> int:
     """Where the shard's noise begins. Shards of the first axis get that of the whole, and others their own."""
     index, extents = 0, list(param.shape)
-    for axis, dim in _sharded_axes(param) if is_distributed(param) else ():
+    for axis, dim in _sharded_axes(param):
         extents[dim] = -(-extents[dim] // param.device_mesh.size(axis))
         index += param.device_mesh.get_local_rank(axis) * math.prod(extents)
     return index
@@ -112,14 +116,13 @@ def flat_shards(params: Sequence[Any]) -> list[Any]:
     return flattened
 
 
-def check_flattened(params: Sequence[Any], process_group: Any, whole_norm: bool, by_array: str | None) -> None:
-    """FSDP1's shards are plain 1-d tensors, which tell neither their ranks nor where one array ends.
-
-    `by_array` names what needs to know that.
-    """
+def check_flattened(params: Sequence[Any], process_group: Any, groups: Sequence[Settings], whole_norm: bool) -> None:
+    """Refuse what FSDP1's shards cannot do: they tell neither their ranks nor where one array ends."""
     if not flat_shards(params):
         return
-    if by_array:
+    rule, clips = groups[0].rule, any(x.options.clip_norm and x.options.clip_scope == "array" for x in groups)
+    if rule.sums or rule.takes_matrices or clips:
+        by_array = rule.name if rule.sums or rule.takes_matrices else "clip_scope='array'"
         raise ValueError(f"{by_array} needs whole arrays, which FSDP1's flat shards are not; use FSDP2 (fully_shard)")
     if whole_norm and process_group is None:
         raise ValueError(
@@ -143,3 +146,21 @@ def add_up(sums: Tensor, groups: Sequence[Any], gpu: torch.device | None = None)
         torch.distributed.all_reduce(there, group=group)
         sums = there.to(sums.device)
     return sums
+
+
+def joining_sums(params: Sequence[Tensor]) -> Callable[[SumKind, Array], None] | None:
+    """Make an engine's `join_shards`, which adds up each DTensor's sums over its ranks. None if none is sharded."""
+    by_groups: dict[tuple[Any, ...], Any] = {}
+    for row, param in enumerate(params):
+        if groups := sharded_over(param):
+            by_groups.setdefault(groups, []).append(row)
+
+    def join(kind: SumKind, sums: Array) -> None:
+        table = tensor_over(sums)
+        for groups, rows in by_groups.items():
+            by_groups[groups] = rows = torch.as_tensor(rows, device=table.device)  # It is uploaded once.
+            table[rows] = add_up(table[rows], groups)
+        if kind.total:
+            table[-1] = table[:-1].sum(0)
+
+    return join if by_groups else None

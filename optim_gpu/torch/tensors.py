@@ -86,7 +86,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """A storage may have been resized to less than its tensors span."""
+    """Whether its storage holds all of it, which a resized one may not."""
     if not (span := tensor.numel()):
         return True
     if not tensor.is_contiguous():
@@ -116,7 +116,8 @@ def view(tensor: Tensor, keep: bool = False, layout: Layout | None = None) -> Ar
     By default it does not keep the tensor alive, so that a model or its state can be moved away between steps.
     `Tensor.numpy` and DLPack would, and the first also forbids resizing the storage.
     """
-    shape, strides, dtype, device = layout = layout or layout_of(tensor)
+    layout = layout or layout_of(tensor)
+    shape, strides, dtype, device = layout
     if device != HOST:
         cupy = _cupy()
         memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), reach(layout)[1], tensor if keep else None, device)
@@ -179,7 +180,7 @@ def _allocate(device: int, size: int) -> Any:
 
 @lru_cache(maxsize=64)
 def _cupy_stream(device: int, address: int) -> Any:
-    """torch's own streams have this method only in recent versions."""
+    """Wrap one of torch's streams for CuPy. They have `__cuda_stream__` themselves only in recent versions."""
     return _cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, address)))
 
 

@@ -21,6 +21,7 @@ from ..backends.native import runtime
 from ..errors import BuildError
 from ..options.checks import is_immutable
 from ..rule import Rule
+from . import shards
 from .entries import UnsteppedEntry
 from .options import frozen, read
 from .tensors import view
@@ -45,7 +46,7 @@ class _WholeTest(NamedTuple):
 
 
 class TensorTracker(Tracker):
-    """While every tensor is there and as it was, one test of them all tells so. Else each is compared with its mark."""
+    """Tracks tensors' layouts: by one test of them all while none has changed, and otherwise one by one."""
 
     def __init__(self, length: int, scans: scan.Scans | None) -> None:
         super().__init__(length)
@@ -64,12 +65,13 @@ class TensorTracker(Tracker):
             if (addresses := list(map(Tensor.data_ptr, arrays))).count(0) == whole.empty:
                 return addresses, layouts, []
         found = self._scan(self._scans, arrays, marks, layouts) if self._scans else _test_each(arrays, marks, layouts)
-        if not whole and all(found[1]):
-            self._whole = _WholeTest(marks, _test_of(*arrays), list(found[0]).count(0))
+        found_addresses, found_layouts, _ = found
+        if not whole and all(found_layouts):
+            self._whole = _WholeTest(marks, _test_of(*arrays), list(found_addresses).count(0))
         return found
 
     def _scan(self, scans: scan.Scans, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Any]) -> Comparison:
-        """DLPack does not show that a tensor is lazily negated or conjugated."""
+        """Compare through DLPack, unless a tensor is lazily negated or conjugated, which that does not show."""
         addresses, present, others = scans.compare(arrays, marks, layouts)
         lazy = any(map(Tensor.is_neg, compress(arrays, present)))
         if lazy or (self._any_complex and any(map(Tensor.is_conj, compress(arrays, present)))):
@@ -89,7 +91,7 @@ def _test_each(tensors: tuple[Any, ...], tests: list[Any], layouts: list[Layout 
 
 
 def _test_of(*tensors: Tensor) -> Callable[..., bool]:
-    """torch.compile's own test is ten times as quick as `_look`, but it is private."""
+    """Make a test for tensors laid out as these are. torch.compile's is ten times as quick as ours, but private."""
     try:
         guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         check: Callable[..., bool] = guards.check
@@ -106,7 +108,7 @@ def _look(tensor: object) -> object:
 
 
 class Views(Sequence[Array]):
-    """Tensors among its items come out as arrays. Most steps need only their addresses."""
+    """A list that turns its tensors into arrays only when they are read, since most steps need only addresses."""
 
     def __init__(self, items: Any) -> None:
         self._items = items
@@ -135,17 +137,17 @@ class StateTracker:
         self,
         entries: Sequence[dict[str, Any]],
         names: Collection[str],
-        local: Callable[[list[Any]], list[Any]],
+        distributed: bool,
         others: list[Tensor],
         scans: scan.Scans | None,
     ) -> None:
         places = [(entry, name) for entry in entries for name in entry if name in names]
         places += [({"": tensor}, "") for tensor in others]
         self._entries, self._names = tuple(entry for entry, _ in places), tuple(name for _, name in places)
-        self._local, self._freed = local, list[object]()
+        self._local, self._freed = shards.locals_of if distributed else list, list[object]()
         self._scan = scans.entries if scans and scans.entries(self._entries, self._names) else None
         self._places, tensors = self._where(), [entry[name] for entry, name in places]
-        watched = [*tensors, *(each.untyped_storage() for each in local(tensors))]
+        watched = [*tensors, *(each.untyped_storage() for each in self._local(tensors))]
         self._alive = [weakref.ref(each, self._freed.append) for each in watched]
 
     def _where(self) -> object:
@@ -162,7 +164,7 @@ class StateTracker:
 
 
 class GroupTracker:
-    """Only a value that is another object than at the last step, or could have changed in place, is read again."""
+    """Finds edited options. It reads a value again only if it is another object, or could have changed in place."""
 
     def __init__(self, rule: Rule, names: Mapping[str, str], groups: Sequence[Mapping[str, Any]]) -> None:
         self._rule = rule
@@ -200,21 +202,14 @@ def _flattened(groups: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[Any
     return keys, values
 
 
-def _reporting(method: Callable[..., Any]) -> Any:
-    @wraps(method)
-    def edit(self: WatchedState, /, *args: Any, **kwargs: Any) -> Any:
-        self.report()
-        return method(self, *args, **kwargs)
-
-    return edit
-
-
 class WatchedState(defaultdict[Tensor, Any]):
+    """`optimizer.state`. It reports when an entry may go, so that the engines let go of its memory at once."""
+
     _listener: weakref.WeakMethod[Callable[[], None]] | None = None
 
     @classmethod
     def of(cls, entries: Mapping[Tensor, Any], listener: Callable[[], None]) -> Self:
-        """`listener` is a bound method, whose object this does not keep alive."""
+        """Make one that reports to a method, whose object it does not keep alive."""
         state = cls(UnsteppedEntry, entries)
         state._listener = weakref.WeakMethod(listener)
         return state
@@ -228,12 +223,18 @@ class WatchedState(defaultdict[Tensor, Any]):
             self.report()
         super().__setitem__(param, entry)
 
-    __delitem__ = _reporting(dict.__delitem__)
-    __ior__ = _reporting(dict.__ior__)
-    clear = _reporting(dict.clear)
-    pop = _reporting(dict.pop)
-    popitem = _reporting(dict.popitem)
-    update = _reporting(dict.update)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return defaultdict, (dict,), None, None, iter(self.items())
+
+
+def _reporting(method: Callable[..., Any]) -> Any:
+    @wraps(method)
+    def edit(self: WatchedState, /, *args: Any, **kwargs: Any) -> Any:
+        self.report()
+        return method(self, *args, **kwargs)
+
+    return edit
+
+
+for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "update"):
+    setattr(WatchedState, _name, _reporting(getattr(dict, _name)))

@@ -58,7 +58,7 @@ def zero_under_construction() -> Any:
 
 
 def check_model(call: str, model: Any, params: Sequence[Tensor]) -> None:
-    """Sharded weights can be swapped only with their model at hand."""
+    """Check the model of a call that swaps the weights. Sharded weights need it."""
     if model is not None and not isinstance(model, torch.nn.Module):
         raise TypeError(f"{call}: expected a torch.nn.Module as the model, found {type(model).__name__}")
     if not (sharded := [*filter(shards.is_distributed, params), *shards.flat_shards(params)]):
@@ -86,7 +86,7 @@ def swapping_weights(model: Any, zero: Any) -> Iterator[None]:
 
 
 def _reshard(model: torch.nn.Module) -> None:
-    """The root module keeps its gathered weights after a forward pass, and others may."""
+    """Free FSDP's gathered weights, which the root module keeps after a forward pass, and others may."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
     for module in model.modules():
