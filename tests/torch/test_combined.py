@@ -201,3 +201,68 @@ def test_groups_may_be_assigned_one_by_one_or_all_at_once():
         with pytest.raises(ValueError, match="param_groups"):
             edit(opt.param_groups)
     assert [group["lr"] for group in copy.deepcopy(opt.param_groups)] == [10, 20]
+
+
+class Doubling(ours.SGD):
+    """Doubles its gradients before the step, and adds 100 to its weights after it."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in weights(self):
+            param.grad *= 2
+        super().step(closure)
+        for param in weights(self):
+            param += 100
+
+
+@pytest.mark.parametrize("doubling", [[0], [1], [2], [0, 2], [0, 1, 2]])
+@pytest.mark.parametrize("clip_norm", [None, 1])
+def test_members_may_edit_gradients_before_their_step_and_weights_after_it(device, doubling, clip_norm):
+    params = [torch.zeros(1, device=device) for _ in range(3)]
+    members = [(Doubling if at in doubling else ours.SGD)([param], 1) for at, param in enumerate(params)]
+    opt = ours.Combined(*members, clip_norm=clip_norm)
+    grads = torch.tensor([(at + 1.0) * (2 if at in doubling else 1) for at in range(3)])
+    change = torch.tensor([100.0 * (at in doubling) for at in range(3)]) - grads / (grads.norm() if clip_norm else 1)
+    for steps in (1, 2):
+        for at, param in enumerate(params):
+            param.grad = torch.full_like(param, at + 1)
+        opt.step()
+        assert flat(params).tolist() == pytest.approx((steps * change).tolist(), abs=1e-4)
+        assert [int(opt.state[param]["step"]) for param in params] == [steps] * 3
+    if clip_norm:
+        assert opt.grad_norm.item() == pytest.approx(grads.norm().item())
+
+
+@pytest.mark.parametrize("overriding", [[], [0], [1], [0, 2]])
+@pytest.mark.parametrize("clip_norm", [None, 100])
+def test_members_post_step_hooks_see_all_weights_stepped(device, overriding, clip_norm):
+    class Overriding(ours.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    params, seen = [torch.zeros(1, device=device) for _ in range(3)], {}
+    members = [(Overriding if at in overriding else ours.SGD)([param], 1) for at, param in enumerate(params)]
+    for at, (each, param) in enumerate(zip(members, params, strict=True)):
+        param.grad = torch.ones_like(param)
+        each.register_step_post_hook(lambda *_, at=at: seen.setdefault(at, []).append(flat(params).tolist()))
+    ours.Combined(*members, clip_norm=clip_norm).step()
+    assert sorted(seen) == [0, 1, 2]
+    assert all(found == [-1, -1, -1] for calls in seen.values() for found in calls)
+
+
+def test_shared_options_are_assigned_to_all_or_to_none():
+    opt = ours.Combined(ours.SGD([torch.ones(1)]), ours.Adam([torch.ones(1)]))
+    opt.clip_norm, opt.skip_nonfinite = None, False
+    assert (opt.clip_norm, opt.skip_nonfinite) == (None, False)
+    assert not any(group.keys() & {"clip_norm", "skip_nonfinite"} for group in opt.param_groups)
+    opt.clip_norm, opt.skip_nonfinite = 2, True
+    assert [(each.defaults["clip_norm"], each.skip_nonfinite) for each in opt.optimizers] == [(2, True)] * 2
+    first = ours.SGD([torch.ones(1)])
+    with pytest.raises(TypeError, match="skip_nonfinite"):
+        ours.Combined(first, clip_norm=1, skip_nonfinite="yes")
+    assert first.clip_norm is None
+    by_array = ours.Combined(ours.SGD([torch.ones(1)], clip_norm=1, clip_scope="array"), first)
+    by_array.clip_norm = None
+    assert (by_array.clip_norm, by_array.optimizers[0].clip_norm) == (None, 1)
+    with pytest.raises(ValueError, match="clip_scope='array'"):
+        by_array.clip_norm = 1
