@@ -187,6 +187,8 @@ class DeviceEngine:
         grads = [tensor.grad for tensor in self._tensors]
         if all(map(is_, grads, repeat(None))):
             return
+        if self._common.measured:
+            self._records.outcome = self._outcome
         if stream and stream.cuda_stream not in self._streams:
             # torch would reuse these, once they are freed, without waiting for a stream that did not make them.
             for tensor in self._buffers:
@@ -206,8 +208,6 @@ class DeviceEngine:
         finally:
             if self.engine.state.made:
                 self._note_new_state()
-        if self._common.measured:
-            self._records.outcome = self._outcome
 
     def _take_rate(self, number: int, lr: Tensor) -> None:
         """Have the kernel read a group's rate: from the caller's own tensor where it can, which saves a launch."""
