@@ -11,7 +11,7 @@ from optim_gpu import backends, function
 from optim_gpu.arrays import scan
 from optim_gpu.arrays.descriptors import HOST
 from optim_gpu.backends.native.compiler import compiler
-from optim_gpu.engine import calls
+from optim_gpu.engine import arguments
 from optim_gpu.engine.checks import Targets
 from optim_gpu.errors import BuildError
 from optim_gpu.frontend.groups import ParamGroup
@@ -115,8 +115,8 @@ def xp(request, backend):
 
 
 def _forget_plans():
-    calls._check_arrays.cache_clear()
-    calls._checks_of_lists.cache_clear()
+    arguments._checked_arrays.cache_clear()
+    arguments._checked_lists.cache_clear()
     function._shortcuts.clear()
 
 

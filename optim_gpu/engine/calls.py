@@ -1,85 +1,152 @@
-"""Checks everything about a step function's call, and takes its step. What follows from layouts is cached."""
+"""Checks a step function's call, and takes its step.
+
+A call on one small array costs little but its checks. So one that has passed them leaves a *shortcut*, with which a
+later call on arrays of the same layouts has only its addresses and numbers checked.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
+from operator import is_
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from .. import backends
-from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, Layout, describe, is_array, real_type
-from ..arrays.tracking import differing
-from ..backends.base import Backend, Bookkeeping, Call, in_every_part
+from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, describe, is_array
+from ..backends.base import Backend, Bookkeeping, in_every_part
 from ..options import DEFAULT
-from ..options.checks import Rate, check_rate, check_scale, check_step
-from ..plan import lead_of, make_plan, sparse
-from ..plan.checks import (
-    Interval,
-    apartness,
-    check_array,
-    check_bounds,
-    check_disjoint,
-    check_match,
-    check_rates_by_element,
-    check_scalar,
-    reaches,
-)
+from ..options.checks import MAX_COUNT, Rate, check_rate, check_scale, check_step, is_immutable
+from ..plan import make_plan, sparse
+from ..plan.checks import apartness, check_bounds, check_disjoint, check_rates_by_element, reaches
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of, with_options
-from ..plan.settings import LATER_STEP, Settings, StepValues, Values, settle
+from ..plan.settings import LATER_STEP, Settings, StepValues, Values, settle, varied
 from ..rule import Rule
 from ..signals import Uninterrupted
-from .arguments import (
-    Arguments,
-    Arrays,
-    arguments_of,
-    check_factored,
-    check_factored_aligned,
-    check_formats,
-    check_weightless,
-    flatten,
-    without,
-)
-from .per_parameter import LABELS, ByKey, PerParameter, varying
+from .arguments import Arrays, CheckedLayouts, arguments_of, check_layouts
+from .per_parameter import ByKey, PerParameter, varying
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 StepNumber: TypeAlias = int | Array | None
+#: Takes a later call's arrays, addresses, options, step, lr and scale. Returns False if they need all checks.
+Shortcut: TypeAlias = Callable[[Sequence[Array], Addresses, dict[str, Any], Any, Any, Any], bool]
 
 
-class Repeatable(NamedTuple):
-    """A call on single arrays that has passed every check: all that a later one with their layouts needs."""
+def check_and_step(
+    rule: Rule,
+    operands: tuple[Arrays, ...],
+    options: dict[str, Any],
+    step: StepNumber,
+    lr: Rate,
+    scale: Any,
+    backend: str | None,
+) -> Shortcut | None:
+    """Check a call and take its step. `operands` has the gradient, the weights, `update_out`, each state and `ema`."""
+    settings, array_options = _check_options(rule, options)
+    arguments = arguments_of(rule, settings.switches, scale is not None, backend, *map(type, operands))
+    if operands[PARAM] is None:
+        _check_weightless(settings, array_options)
+    count = len(operands[GRAD]) if arguments.are_lists else 1
+    label, first_written = arguments.label(count), 0 if settings.switches.zero_grad else count
+    arrays = describe(arguments.flatten(operands), label, partial(operator.le, first_written), (), count)
+    if not any(arrays.layouts):
+        if not any(map(is_array, (lr, scale, step))):  # Nothing tells on which device those should be.
+            _step_values(settings, lr, scale, step, HOST, False)
+        return None
 
-    call: Call
-    are_apart: Callable[[Addresses], bool]
-    device: int
-    noisy: bool
+    grads, weights = arrays.layouts[:count], arrays.layouts[count : 2 * count]
+    for at in arrays.selections:
+        if operands[UPDATE] is not None:
+            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows or Masked")
+        grads[at] = weights[at]  # `check_rows` checks the gradient, and its state is checked as for a dense one.
+    sparse.check_rows(rule, arrays, weights, [settings.switches.zero_grad] * count, label)
+    checked = check_layouts(arguments, grads, arrays.layouts[count:])
+    noisy = any(grads[at] for at in checked.noisy)
+    values = _step_values(settings, lr, scale, step, checked.backend.device, noisy)
+    if settings.options.bounds:
+        check_bounds(settings.options.bounds, weights, label, count, settings.switches.modulus)
+    if array_options:
+        arrays = _with_option_arrays(arrays, count, array_options, settings)
+    _check_addresses(arrays, checked, label)
+
+    call = None if arrays.selections or array_options else checked.call
+    if _is_first(step):
+        _start_state(settings, arrays, count, checked.backend)
+    if call is None:
+        _plan_and_step(arrays, checked, values, label)
+        return None
+    call(arrays.owners, arrays.addresses, values)
+    if arguments.are_lists or rule.factored:  # A shortcut would not check factored state's alignment.
+        return None
+    return _shortcut(checked, settings, options, operands)
 
 
-class _Checked(NamedTuple):
-    """What follows from a call's layouts."""
+def _shortcut(
+    checked: CheckedLayouts, first: Settings, first_options: dict[str, Any], first_operands: Sequence[Array]
+) -> Shortcut:
+    """Make the shortcut for a call on single arrays that has passed all checks. It keeps no array alive."""
+    rule, call, device, noisy = first.rule, checked.call, checked.backend.device, bool(checked.noisy)
+    has_weights, overwrites_grad = first_operands[PARAM] is not None, first_operands[GRAD] is first_operands[UPDATE]
+    are_apart = apartness([span for span in checked.spans if span[2] != GRAD or not overwrites_grad], device)
+    # Values are compared by identity, so one that could change in place must never match.
+    known = {name: value if is_immutable(value) else object() for name, value in first_options.items()}
+    known_values, bounds = tuple(known.values()), first.options.bounds
+    may_start = first.options.ema_decay is not None or any(state.start for state in rule.states)
 
-    backend: Backend
-    call: Call | None  #: None for `Rows` and `Masked`, which are planned at each call
-    spans: list[Interval]
-    written: list[bool]
-    noisy: list[int]  #: the parameters that are rounded stochastically
+    def take(
+        operands: Sequence[Array], addresses: Addresses, options: dict[str, Any], step: Any, lr: Any, scale: Any
+    ) -> bool:
+        settings = first
+        if known_values and not all(map(is_, options.values(), known_values)):
+            if with_new_numbers := varied(first, known, options):
+                settings = with_new_numbers
+            else:
+                settings, array_options = _check_options(rule, options)
+                if array_options or settings.switches != first.switches or settings.options.bounds != bounds:
+                    return False
+            if not has_weights:
+                _check_weightless(settings, [])
+        if not are_apart(addresses) or (may_start and _is_first(step)):
+            return False
+        if type(lr) is float and type(step) is int and scale is None and 0 <= lr < inf and 0 < step <= MAX_COUNT:
+            call(operands, addresses, (settings, lr, 1.0, step))
+        else:
+            call(operands, addresses, _step_values(settings, lr, scale, step, device, noisy))
+        return True
+
+    return take
 
 
-def settled(rule: Rule, options: dict[str, Any]) -> tuple[Settings, list[PerParameter]]:
+def _check_options(rule: Rule, options: dict[str, Any]) -> tuple[Settings, list[PerParameter]]:
     """Check a call's options. Also return those that have arrays. A function has no keys, so a dict is refused."""
     if "skip_nonfinite" in options:
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
-    spread = [each for each in varying(options) if not each.dicts]
-    return settle(rule, {"rounding": "stochastic"} | options | {each.name: each.common for each in spread}), spread
+    array_options = [each for each in varying(options) if not each.dicts]
+    numbers = options | {each.name: each.common for each in array_options}
+    return settle(rule, {"rounding": "stochastic"} | numbers), array_options
 
 
-def step_values(settings: Settings, lr: Rate, scale: Any, step: StepNumber, device: int, noisy: bool) -> StepValues:
+def _check_weightless(settings: Settings, array_options: list[PerParameter]) -> None:
+    """Refuse the options that need the weights, in a call with ``param=None``."""
+    options = settings.options
+    needs = {"weight_decay": options.weight_decay and not options.decoupled_weight_decay, "bounds": options.bounds}
+    needs |= {"ema_decay": options.ema_decay is not None, "complex_mode": settings.switches.modulus}
+    for name in (*filter(needs.get, needs), *(each.name for each in array_options)):
+        raise ValueError(f"param: expected the weights, which {name} needs; found None")
+
+
+def _step_values(settings: Settings, lr: Rate, scale: Any, step: StepNumber, device: int, noisy: bool) -> StepValues:
+    """Check the learning rate, the gradients' scale and the step's number. `noisy` means stochastic rounding."""
     if step is None and (settings.needs_step or noisy):
-        raise _lacking_step(settings)
+        what, advice = settings.rule.name, ""
+        if not settings.needs_step:
+            what = "stochastic rounding"
+            advice = ". 16-bit weights can do without, with rounding='nearest', but then lose small updates"
+        raise TypeError(f"step: expected the step's number, from 1, since {what} depends on it; found None{advice}")
     return (
         settings,
         settings.default_lr if lr is DEFAULT else check_rate(lr, device),
@@ -88,196 +155,54 @@ def step_values(settings: Settings, lr: Rate, scale: Any, step: StepNumber, devi
     )
 
 
-def _lacking_step(settings: Settings) -> TypeError:
-    what, advice = settings.rule.name, ""
-    if not settings.needs_step:
-        what = "stochastic rounding"
-        advice = ". 16-bit weights can do without, with rounding='nearest', but then lose small updates"
-    return TypeError(f"step: expected the step's number, from 1, since {what} depends on it; found None{advice}")
-
-
-def check_and_step(
-    settings: Settings,
-    operands: tuple[Arrays, ...],
-    step: StepNumber,
-    lr: Rate,
-    scale: Any,
-    backend: str | None,
-    spread: Sequence[PerParameter],
-) -> Repeatable | None:
-    """`operands` is the gradient, the weights, `update_out`, each state and the average."""
-    if step is None and settings.needs_step:
-        raise _lacking_step(settings)
-    arguments = arguments_of(settings.rule, settings.switches, scale is not None, backend, *map(type, operands))
-    flat: Sequence[Array] = without(operands, arguments.unused)
-    if flat[PARAM] is None:
-        check_weightless(settings, [each.name for each in spread])
-    count = len(flat[GRAD]) if arguments.listed else 1
-    label, zero_grad = arguments.label(count), arguments.switches.zero_grad
-    flat = flatten(flat, arguments) if arguments.listed else flat
-    arrays = describe(flat, label, partial(operator.le, 0 if zero_grad else count), (), count)
-    if arrays.selections:
-        _check_rows(settings.rule, arrays, count, zero_grad, label)
-    if arguments.listed and not arrays.selections:
-        checked = _checks_of_lists(arguments, tuple(arrays.layouts[count:])).of(arrays.layouts[:count])
-    else:
-        checked = (_check if arguments.listed else _check_arrays)(arguments, tuple(arrays.layouts), *arrays.selections)
-    if checked is None:  # There is no array, which would tell on which device a number should be.
-        _check_numbers(lr, scale, step)
-        return None
-    chosen, call, spans, written, rounded = checked
-    noisy = any(arrays.layouts[at] for at in rounded)
-    values = step_values(settings, lr, scale, step, chosen.device, noisy)
-    if settings.options.bounds:
-        check_bounds(
-            settings.options.bounds, arrays.layouts[count : 2 * count], label, count, settings.switches.modulus
-        )
-    if not all(arrays.layouts[:count]):
-        spans = [span for span in spans if arrays.layouts[span[2]]]
-    unshared = spans if operands[UPDATE] is None or zero_grad else _without_overwritten_grads(spans, arrays, count)
-    check_disjoint(arrays, unshared, written, label)
-    check_factored_aligned(settings.rule, arrays, count, label)
-    by_element = _spread_arrays(spread, settings, arrays, count, written, label)
-    if is_first(step):
-        start_state(settings, arrays, count, chosen)
-    if call is None or spread:
-        _plan_and_step(arguments, chosen, arrays, values, written, by_element)
-        return None
-    call(arrays.owners, arrays.addresses, values)
-    if arguments.listed or settings.rule.factored:  # A shortcut would not check their alignment.
-        return None
-    are_apart = apartness(unshared if operands[GRAD] is operands[UPDATE] else spans, chosen.device)
-    return Repeatable(call, are_apart, chosen.device, noisy)
-
-
-def _spread_arrays(
-    options: Sequence[PerParameter],
-    settings: Settings,
-    arrays: Descriptors,
-    count: int,
-    written: list[bool],
-    label: Label,
-) -> dict[tuple[str, int], Array]:
-    """By operand and position. As for `lr`, the values of a GPU's arrays are not read, which would wait for it."""
-    if not options:
-        return {}
+def _with_option_arrays(
+    arrays: Descriptors, count: int, options: list[PerParameter], settings: Settings
+) -> Descriptors:
+    """Check the arrays in `lr_mult` and `bounds`, and append them as operands. A GPU's values are not read."""
     if any(each.name == "lr_mult" for each in options):
         check_rates_by_element(settings.rule)
-    params: Any = {at: arrays.layouts[count + at] for at in range(count) if arrays.layouts[at]}
-    on_host = all(layout[3] == HOST for layout in params.values())
-    found: Any = ByKey.of(options, params, settings.switches.modulus, read=on_host).arrays
-    distinct = {id(given): (LABELS[row], array) for (row, _), (given, array) in found.items()}.values()
-    names, read = [name for name, _ in distinct], describe([array for _, array in distinct], str, lambda _: False)
-    every, size = arrays.followed_by(read), len(arrays.layouts)
-    spans = [span for span in reaches(every.layouts) if span[2] >= count or written[span[2]]]
-    check_disjoint(
-        every, spans, written + [False] * len(names), lambda at: label(at) if at < size else names[at - size]
-    )
-    return {place: array for place, (_, array) in found.items()}
+    grads, targets = arrays.split(count)
+    weights: Any = {at: layout for at, layout in enumerate(targets.layouts[:count]) if layout}
+    on_host = all(layout.device == HOST for layout in weights.values())
+    found: Any = ByKey.of(options, weights, settings.switches.modulus, read=on_host).arrays
+    by_place = {place: array for place, (_, array) in found.items()}
+    return grads.followed_by(with_options(settings.rule, targets, count, by_place))
 
 
-def _plan_and_step(
-    arguments: Arguments,
-    backend: Backend,
-    arrays: Descriptors,
-    values: StepValues,
-    written: list[bool],
-    spread: Mapping[tuple[str, int], Array],
-) -> None:
-    """For a call whose plan depends on more than the layouts of its arguments."""
-    original, targets = arrays.split(count := len(arrays.layouts) // len(arguments.names))
-    targets = with_options(arguments.rule, targets, count, spread) if spread else targets
-    with backend.active(), Uninterrupted():
-        grads = sparse.distinct(original, targets.layouts, backend.coalesce, arguments.label(count))
-        plan = make_plan(arguments.rule, sparse.planned_layouts(grads), targets.layouts, [arguments.switches])
-        backend.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
-        sparse.zero_originals(original, written)
-
-
-def _check_numbers(lr: Any, scale: Any, step: Any) -> None:
-    checks: list[tuple[Callable[[Any, int], Any], Any, Any]]
-    checks = [(check_rate, lr, DEFAULT), (check_scale, scale, None), (check_step, step, None)]
-    for check, value, absent in checks:
-        if value is not absent and not is_array(value):
-            check(value, HOST)
-
-
-def _check_rows(rule: Rule, arrays: Descriptors, count: int, zero_grad: bool, label: Label) -> None:
-    for at in arrays.selections:
-        if arrays.layouts[UPDATE * count + at]:
-            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows or Masked")
-    sparse.check_rows(rule, arrays, arrays.layouts[count:], [zero_grad] * count, label)
-
-
-def _check(arguments: Arguments, layouts: tuple[Layout | None, ...], *rows: int) -> _Checked | None:
-    """`rows` holds the positions of sparse gradients, whose shapes were checked already."""
-    count = len(layouts) // len(arguments.names)
-    label, device = arguments.label(count), next((each[3] for each in (*layouts[count:], *layouts) if each), None)
-    if device is None:
-        return None
-    written = [arguments.switches.zero_grad] * count + [True] * (len(layouts) - count)
-    for at, layout in enumerate(layouts):
-        if layout:
-            check_array(layout, device, written[at], label, at)
-    table = operands_of(arguments.rule)
-    for at, layout in enumerate(layouts):
-        if layout and at // count in table.scalars:
-            check_scalar(layout, label, at)
-        elif layout and layouts[at % count] and at not in rows and at // count not in table.factored:
-            lead = lead_of(table.elementwise(layouts[at % count :: count]))
-            if arguments.switches.modulus and table[at // count].name in arguments.rule.squares:
-                lead = lead._replace(dtype=real_type(lead.dtype))
-            check_match(layout, lead, label, at)
-    for at in range(count):
-        if layouts[at]:
-            check_factored(arguments.rule, layouts[at::count], label, range(at, len(layouts), count))
-            check_formats(arguments, layouts[at::count], label, range(at, len(layouts), count))
-    backend, switches = backends.choose(arguments.backend, device, arguments.rule), [arguments.switches]
-    grads = [layouts[count + at] if at in rows else each for at, each in enumerate(layouts[:count])]
-    plan = make_plan(arguments.rule, grads, layouts[count:], switches)
-    noisy = [at for variant, slots in plan.batches.items() if variant.noisy for at in slots[:, 0].tolist()]
-    return _Checked(backend, None if rows else backend.stateless(plan), reaches(layouts), written, noisy)
-
-
-class _ChecksOfLists:
-    """For calls on lists whose other arrays have these layouts. An absent gradient keeps its place in the plan."""
-
-    def __init__(self, arguments: Arguments, targets: tuple[Layout | None, ...]) -> None:
-        self._arguments, self._targets = arguments, targets
-        self._recent: list[tuple[list[Layout | None], _Checked | None]] = []  #: two, for gradients that alternate
-
-    def of(self, grads: list[Layout | None]) -> _Checked | None:
-        recent = self._recent
-        for planned, checked in recent:
-            if not differing(grads, planned):
-                return checked
-        if recent:
-            grads = [new or old for new, old in zip(grads, recent[0][0], strict=True)]
-        checked = _check(self._arguments, (*grads, *self._targets))
-        self._recent = [(grads, checked), *recent[:1]]
-        return checked
-
-
-# A loop over a model's arrays needs many small entries, and a call on lists a few large ones.
-_check_arrays = lru_cache(maxsize=4096)(_check)
-_checks_of_lists = lru_cache(maxsize=16)(_ChecksOfLists)
-
-
-def _without_overwritten_grads(spans: list[Interval], arrays: Descriptors, count: int) -> list[Interval]:
-    """A gradient that is its own `update_out` is checked as that, and only once."""
-    layouts, addresses = arrays.layouts, arrays.addresses
+def _check_addresses(arrays: Descriptors, checked: CheckedLayouts, label: Label) -> None:
+    """Check that no written array overlaps another, and that factored state is aligned."""
+    layouts, addresses, count, spans = arrays.layouts, arrays.addresses, checked.plan.params, checked.spans
+    options = len(layouts) - len(checked.written)
+    if arrays.selections or options:
+        spans = reaches(layouts)
+    elif not all(layouts[:count]):
+        spans = [span for span in spans if layouts[span[2]]]
     out = UPDATE * count
-    return [
-        (low, high, at)
-        for low, high, at in spans
-        if at >= count or addresses[at] != addresses[out + at] or layouts[at] != layouts[out + at]
-    ]
+    if not checked.written[GRAD] and any(layouts[out : out + count]):  # A gradient may be its own `update_out`.
+        same = {at for at in range(count) if addresses[at] == addresses[out + at] and layouts[at] == layouts[out + at]}
+        spans = [span for span in spans if span[2] not in same]
+    check_disjoint(arrays, spans, checked.written + [False] * options, label)
+    for k in operands_of(checked.plan.rule).factored:
+        for at in range(k * count, (k + 1) * count):
+            if (layout := layouts[at]) and addresses[at] % layout.dtype.itemsize:
+                raise ValueError(f"{label(at)}: expected an array that is aligned to its dtype, found a misaligned one")
+
+
+def _plan_and_step(arrays: Descriptors, checked: CheckedLayouts, values: StepValues, label: Label) -> None:
+    """Take a step with sparse gradients or with arrays in its options, which the cached plan does not cover."""
+    dense, backend = checked.plan, checked.backend
+    given, targets = arrays.split(dense.params)
+    with backend.active(), Uninterrupted():
+        grads = sparse.distinct(given, targets.layouts, backend.coalesce, label)
+        plan = make_plan(dense.rule, sparse.planned_layouts(grads), targets.layouts, dense.switches)
+        backend.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
+        sparse.zero_originals(given, checked.written)
 
 
 _INTEGERS = (int, np.integer)
 
 
-def is_first(step: Any) -> bool:
+def _is_first(step: Any) -> bool:
     """Whether `step` is 1. An array on a GPU is not read, since that would synchronize."""
     if isinstance(step, np.ndarray):
         return step.size == 1 and step.item() == 1
@@ -293,19 +218,19 @@ def check_can_start(name: str, value: Any, step: Any) -> None:
         )
 
 
-def start_state(settings: Settings, arrays: Descriptors, count: int, backend: Backend) -> None:
-    """Fill in the zeros of `count` parameters' state, also of those whose first gradient comes later."""
+def _start_state(settings: Settings, arrays: Descriptors, count: int, backend: Backend) -> None:
+    """Give the zeros in each parameter's state their first values, also where its first gradient comes later."""
     for k, state in enumerate(settings.rule.all_states, KEPT):
-        value = state.first_value(settings.options)
-        if not value and state.start != "param":
+        value, is_copy = state.first_value(settings.options), state.start == "param"
+        if not (value or is_copy):
             continue
         for at in range(count):
-            weights, array = (arrays.owners[row * count + at] for row in (PARAM, k))
-            if array is None or (weights is None and state.start == "param"):
+            weights, array = arrays.owners[PARAM * count + at], arrays.owners[k * count + at]
+            if array is None or (is_copy and weights is None):
                 continue
             with backend.active():
-                given = backend.aligned(array)
-                start = backend.aligned(weights) if state.start == "param" else in_every_part(value, array.dtype)
-                np.copyto(given, start, casting="unsafe", where=given == 0)
-                if given is not array:
-                    backend.copy(array, given)
+                aligned = backend.aligned(array)
+                start = backend.aligned(weights) if is_copy else in_every_part(value, array.dtype)
+                np.copyto(aligned, start, casting="unsafe", where=aligned == 0)
+                if aligned is not array:
+                    backend.copy(array, aligned)

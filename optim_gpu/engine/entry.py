@@ -164,11 +164,11 @@ def reformatted(stored: Array, scales: Array | None, dtype: DType) -> tuple[Arra
 
 def kept_layouts(settings: Settings, param: Layout | None) -> Mapping[str, Layout]:
     """By name, the layouts of all the state that these options allow."""
-    return _layouts(settings.rule, settings.switches, param)
+    return state_layouts(settings.rule, settings.switches, param)
 
 
 @lru_cache(maxsize=4096)
-def _layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layout]:
+def state_layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str, Layout]:
     (shape, _, dtype, device), operands = param, operands_of(rule)
     formats, found = formats_of(operands, switches, dtype), {}
     for k, row in enumerate(operands):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, describe_one, device_name, is_array
+from ..arrays.descriptors import HOST, Array, DType, Layout, describe_one, device_name, is_array
 from ..errors import shown
 
 
@@ -326,13 +326,17 @@ def check_count(name: str, count: Any, least: int) -> int:
     return int(count)
 
 
-def _one_element(name: str, given: Array, device: int, dtypes: tuple[np.dtype[Any], ...]) -> Array:
+def _one_element(name: str, given: Array, device: int, dtypes: tuple[DType, ...]) -> Array:
     array, layout, _ = describe_one(given, name)
-    if array.size != 1:
-        raise ValueError(f"{name}: expected a number or an array of one element, found shape {array.shape}")
-    if array.dtype not in dtypes:
-        raise TypeError(f"{name}: expected an array of {' or '.join(map(str, dtypes))}, found {array.dtype}")
+    check_one_element(name, layout, dtypes)
     if (found := layout.device) != device:
         expected = f"a number or an array on {device_name(device)}"
         raise ValueError(f"{name}: expected {expected}, found one on {device_name(found)}")
     return array
+
+
+def check_one_element(name: str, layout: Layout, dtypes: tuple[DType, ...]) -> None:
+    if math.prod(layout.shape) != 1:
+        raise ValueError(f"{name}: expected an array of one element, found shape {layout.shape}")
+    if layout.dtype not in dtypes:
+        raise TypeError(f"{name}: expected {' or '.join(map(str, dtypes))}, found {layout.dtype}")

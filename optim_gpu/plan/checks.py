@@ -36,7 +36,7 @@ from ..arrays.descriptors import (
     real_type,
 )
 from ..errors import ComplexError
-from ..options.checks import RATE_TYPES, holds_finite
+from ..options.checks import holds_finite
 from ..rule import Rule
 
 
@@ -79,13 +79,6 @@ def check_match(layout: Layout, lead: Layout, label: Label, at: int) -> None:
     if (layout.dtype.kind == "c") != (lead.dtype.kind == "c"):
         kind = "complex" if lead.dtype.kind == "c" else "real"
         raise TypeError(f"{label(at)}: expected a {kind} dtype to go with {lead.dtype}, found {layout.dtype}")
-
-
-def check_scalar(layout: Layout, label: Label, at: int) -> None:
-    if math.prod(layout.shape) != 1:
-        raise ValueError(f"{label(at)}: expected an array of one element, found shape {layout.shape}")
-    if layout.dtype not in RATE_TYPES:
-        raise TypeError(f"{label(at)}: expected float32 or float64, found {layout.dtype}")
 
 
 def check_state_dtype(state_dtype: str, params: Sequence[Layout | None], label: Label, first: int = 0) -> None:
