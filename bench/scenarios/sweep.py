@@ -39,6 +39,5 @@ def _built_with(constants: Mapping[str, int]) -> Iterator[None]:
     """An optimizer keeps the kernels and tables of its first step."""
     from optim_gpu.backends.cuda import kernels
 
-    uncached = {name: getattr(kernels, name).__wrapped__ for name in ("prepare_kernel", "apply_kernel")}
-    with mock.patch.dict(vars(kernels), {**constants, **uncached}):
+    with mock.patch.dict(vars(kernels), {**constants, "kernel_for": kernels.kernel_for.__wrapped__}):
         yield

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, c_order,
 from ..errors import BuildError
 from ..plan import Plan, Slot, Variant
 from ..plan.operands import GRAD, UPDATE
-from ..plan.passes import TRANSFORM, SumKind
+from ..plan.passes import SumKind
 from ..plan.settings import StepValues, Values
 from ..rule import Options, Rule
 from ..signals import Uninterrupted
@@ -44,6 +44,8 @@ class Scaling(NamedTuple):
 
 #: A table of float64 sums on the program's device, to which other devices' or ranks' may be added in stream order.
 Pause: TypeAlias = tuple[SumKind, Array]
+#: The pause at which the steps wait for the rule's transform. `Transforming` does not pass it on.
+FOR_TRANSFORM: Pause = SumKind("none", False), None
 
 
 class Bookkeeping(NamedTuple):
@@ -61,7 +63,6 @@ class Bookkeeping(NamedTuple):
     global_state: Array | None = None  #: a float64 for each of the rule's states that the whole optimizer shares
     #: Gives an array as one of the library that a rule's transform is to work with.
     convert: Callable[[Array], Any] = lambda array: array
-    transform: Callable[[Values], None] | None = None  #: `Backend.load` sets it
 
 
 def used_bits(variant: Variant) -> int:
@@ -94,35 +95,24 @@ def in_every_part(value: float, dtype: np.dtype[Any]) -> complex:
     return complex(value, value) if dtype.kind == "c" else value
 
 
-class Program(Protocol):
+class Program(ABC):
     """A plan bound to its weights, state and bookkeeping."""
 
     def run(self, grads: Descriptors, values: Values) -> None:
         """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`."""
+        list(self.stages(grads, values))
 
+    @abstractmethod
     def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
-        """Build what the passes need, and return an iterator that runs them. It pauses at each "combine" pass."""
+        """Build what the passes need, and return an iterator that runs them. It pauses to combine and to transform."""
 
     def rebind(self, targets: Descriptors) -> None:
         """Switch to weights and state that have the same layouts, at other addresses."""
+        self._targets = targets
 
-
-class _Transforming:
-    """A program for a rule with a transform, and the stacks that it works on."""
-
-    def __init__(self, program: Program, stacks: Stacks) -> None:
-        self._program, self._stacks = program, stacks
-
-    def run(self, grads: Descriptors, values: Values) -> None:
-        self._stacks.try_out(values)
-        self._program.run(grads, values)
-
-    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
-        self._stacks.try_out(values)
-        return self._program.stages(grads, values)
-
-    def rebind(self, targets: Descriptors) -> None:
-        self._program.rebind(self._stacks.among(targets))
+    def record(self, grads: Descriptors, values: Values) -> None:
+        """Capture a step in a CUDA graph that carries these gradients' addresses and these values itself."""
+        raise NotImplementedError
 
 
 class Backend(ABC):
@@ -175,46 +165,28 @@ class Backend(ABC):
 
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         """Bind every operand but the gradients. Without counts, the values' `step` is used."""
-        if TRANSFORM not in plan.passes:
-            return self._program(plan, targets, bookkeeping)
-        stacks = Stacks(plan, self.allocate, bookkeeping.convert)
-        program = self._program(plan, stacks.among(targets), bookkeeping._replace(transform=stacks.transform))
-        return _Transforming(program, stacks)
+        if "transform" in plan.passes:
+            return Transforming(self, plan, targets, bookkeeping)
+        return self.program(plan, targets, bookkeeping)
 
     @abstractmethod
-    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
-        """The backend's own part of `load`."""
-
-    def record(self, program: Program, grads: Descriptors, values: Values) -> None:
-        """Capture a step in a graph that carries these gradients' addresses and these values itself."""
-        raise NotImplementedError
+    def program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+        """Make the backend's own program, which leaves any transform to its caller."""
 
     def get_ready_to_record(self) -> None:  # noqa: B027
-        """Load what `record` needs, which cannot be done during a capture."""
+        """Load what `Program.record` needs, which cannot be done during a capture."""
 
     def stateless(self, plan: Plan) -> Call:
         """Return a function that steps any arrays of the plan's layouts, and keeps none of them."""
-        quick = None if TRANSFORM in plan.passes else self._stateless(plan)  # A transform needs stacks for each call.
-        return quick or partial(self._call, plan, partial(self.load, plan))
+        return partial(self._load_and_run, plan)
 
-    def _stateless(self, plan: Plan) -> Call | None:
-        """Return a quicker function than one that loads the plan at each call, if the backend has one."""
-        return None
-
-    def _call(
-        self,
-        plan: Plan,
-        load: Callable[[Descriptors, Bookkeeping], Program],
-        arrays: Sequence[Array],
-        addresses: Addresses,
-        values: StepValues,
-    ) -> None:
+    def _load_and_run(self, plan: Plan, arrays: Sequence[Array], addresses: Addresses, values: StepValues) -> None:
         planned: list[Any] = [*plan.grads, *plan.targets]
         owners = [array if layout else None for array, layout in zip(arrays, planned, strict=True)]
         layouts = [None if array is None else layout for array, layout in zip(arrays, planned, strict=True)]
         grads, targets = Descriptors(owners, layouts, unpacked(packed(addresses))).split(plan.params)
         with self.active(), Uninterrupted():
-            load(targets, Bookkeeping()).run(grads, Values.of(values))
+            self.load(plan, targets, Bookkeeping()).run(grads, Values.of(values))
 
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
         """Allocate one small array in C order."""
@@ -225,61 +197,66 @@ class Backend(ABC):
 _MOST_AT_ONCE = 1 << 27  #: elements, which bounds the memory of the transform's temporaries
 
 
-class Stacks:
-    """Runs a rule's transform. The apply pass leaves each step in one of these stacks of equally shaped matrices."""
+class Transforming(Program):
+    """Runs a rule's transform between a program's passes. "apply" leaves each step in a stack of like matrices."""
 
-    def __init__(
-        self, plan: Plan, allocate: Callable[[Sequence[Layout], float], list[Array]], convert: Callable[[Array], Any]
-    ) -> None:
-        """`convert` gives an array as one of the library whose products the transform is to use."""
+    def __init__(self, backend: Backend, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
+        assert plan.rule.transform
         alike: defaultdict[Layout, list[tuple[int, int]]] = defaultdict(list)
         for variant, slots in plan.batches.items():
             for param, group in slots[:, :2].tolist():
                 shape, _, _, device = plan.weights(param)
                 alike[c_order(shape, named(variant.operands[UPDATE].dtype or ""), device)].append((param, group))
-        stacks = allocate([c_order((len(each), *x.shape), x.dtype, x.device) for x, each in alike.items()], 0)
+        stacks = backend.allocate([c_order((len(each), *x.shape), x.dtype, x.device) for x, each in alike.items()], 0)
         updates: list[Array] = [None] * plan.params
         for stack, members in zip(stacks, alike.values(), strict=True):
             for (param, _), matrix in zip(members, stack, strict=True):
                 updates[param] = matrix
-        self._rule, self._updates = plan.rule, describe(updates, str, lambda _: True)
-        self._stacks = [(convert(x), members) for x, members in zip(stacks, alike.values(), strict=True) if x.size]
-        self._tried = False
+        self._name, self._transform = plan.rule.name, plan.rule.transform
+        self._updates, self._tried = describe(updates, str, lambda _: True), False
+        #: Each stack, as an array of the library whose products the transform uses, and its matrices' groups.
+        self._stacks = [
+            (bookkeeping.convert(stack), [group for _, group in members])
+            for stack, members in zip(stacks, alike.values(), strict=True)
+            if stack.size
+        ]
+        self._program = backend.program(plan, self._with_updates(targets), bookkeeping)
 
-    def among(self, targets: Descriptors) -> Descriptors:
+    def _with_updates(self, targets: Descriptors) -> Descriptors:
         """Return a step's targets, with the stacks' matrices as their UPDATE operands."""
         count = len(self._updates.layouts)
         return targets.split(count)[0].followed_by(self._updates).followed_by(targets.after(2 * count))
 
-    def try_out(self, values: Values) -> None:
-        """Try the function on a small matrix, so that a missing library or a wrong shape shows before any write."""
-        if self._tried:
-            return
-        for stack, members in self._stacks:
-            corner = stack[:1, :2, :3]
-            corner[...] = 0
-            corner[0, 0, 0] = corner[0, -1, -1] = 1  # It has full rank, so that it can be inverted or factored.
-            self._transformed(corner, self._options(values, members[0][1]))
-        self._tried = True
+    def rebind(self, targets: Descriptors) -> None:
+        self._program.rebind(self._with_updates(targets))
 
-    def transform(self, values: Values) -> None:
-        """Transform all matrices. Neighbours in a stack share a call if their groups agree on its options."""
-        for stack, members in self._stacks:
-            first, most = 0, max(_MOST_AT_ONCE // (stack.shape[1] * stack.shape[2]), 1)
-            for options, run in groupby(self._options(values, group) for _, group in members):
-                end = first + len([*run])
-                for some in (stack[at : min(at + most, end)] for at in range(first, end, most)):
-                    some[...] = self._transformed(some, options)
-                first = end
+    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        options = [[getattr(group, name) for name in self._transform.options] for group in values.groups]
+        if not self._tried:  # on a small matrix, so that a missing library or a wrong shape shows before any write
+            for stack, groups in self._stacks:
+                corner = stack[:1, :2, :3]
+                corner[...] = 0
+                corner[0, 0, 0] = corner[0, -1, -1] = 1  # It has full rank, so that it can be inverted or factored.
+                self._transformed(corner, options[groups[0]])
+            self._tried = True
+        return self._with_transform(self._program.stages(grads, values), options)
 
-    def _options(self, values: Values, group: int) -> list[Any]:
-        assert self._rule.transform
-        return [getattr(values.groups[group], name) for name in self._rule.transform.options]
+    def _with_transform(self, pauses: Iterator[Pause], options: list[list[Any]]) -> Iterator[Pause]:
+        """Transform all matrices at their pause. Neighbours in a stack share a call if their groups' options agree."""
+        for pause in pauses:
+            if pause is not FOR_TRANSFORM:
+                yield pause
+                continue
+            for stack, groups in self._stacks:
+                first, most = 0, max(_MOST_AT_ONCE // (stack.shape[1] * stack.shape[2]), 1)
+                for shared, run in groupby(options[group] for group in groups):
+                    end = first + len([*run])
+                    for some in (stack[at : min(at + most, end)] for at in range(first, end, most)):
+                        some[...] = self._transformed(some, shared)
+                    first = end
 
     def _transformed(self, stack: Any, options: list[Any]) -> Any:
-        assert self._rule.transform
-        result = self._rule.transform.function(stack, *options)
+        result = self._transform.function(stack, *options)
         if (found := getattr(result, "shape", type(result).__name__)) != stack.shape:
-            expected = f"it to keep the shape {stack.shape}"
-            raise ValueError(f"transform of {self._rule.name}: expected {expected}, found {found}")
+            raise ValueError(f"transform of {self._name}: expected it to keep the shape {stack.shape}, found {found}")
         return result

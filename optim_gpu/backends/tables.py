@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,10 +90,6 @@ class Cut(NamedTuple):
     teams: int = 1  #: in a block
 
 
-#: Takes a variant, and the rows and columns of a matrix.
-Cutter: TypeAlias = Callable[[Variant, int, int], Cut]
-
-
 class Matrices(NamedTuple):
     """One parameter's row of the table. kernels/matrices.cuh describes the fields."""
 
@@ -124,7 +120,8 @@ class Matrices(NamedTuple):
 class Patches:
     """The table that cuts each parameter's matrices into patches, for rules with factored state or a transform."""
 
-    def __init__(self, plan: Plan, cutter: Cutter, block: int = 1) -> None:
+    def __init__(self, plan: Plan, unit: int, on_gpu: bool) -> None:
+        """`unit` is the threads in a GPU's block, or the elements in a CPU's part."""
         weighted = plan.rule.takes_matrices and any(variant.has(PARAM) for variant in plan.batches)
         self.table = np.zeros((plan.params if weighted else 0, len(Matrices._fields)), np.int64)
         #: For each parameter: a GPU's blocks that finish its rows and columns, and those that find its means.
@@ -136,7 +133,7 @@ class Patches:
             for param in slots[:, 0].tolist():
                 shape, grad = plan.weights(param).shape, plan.grads[param]
                 height = grad.values.shape[0] if isinstance(grad, RowsLayout) else None
-                row, self.finishing[param], size = _cut_matrices(variant, shape, height, cutter, block)
+                row, self.finishing[param], size = _cut_matrices(variant, shape, height, unit, on_gpu)
                 self.table[param] = row._replace(first_byte=self.work_bytes)
                 self.work_bytes += ceil_div(size, 64) * 64
 
@@ -144,7 +141,7 @@ class Patches:
         return self.table[params, Matrices._fields.index("parts")]
 
 
-def for_cpu(part: int, variant: Variant, rows: int, columns: int) -> Cut:
+def _cut_for_cpu(part: int, variant: Variant, rows: int, columns: int) -> Cut:
     """Cut for a CPU, which takes small matrices many at a time, and others in patches of about `part` elements."""
     if rows * columns <= min(_STRIP, part // 2):
         return Cut(rows, columns, part // (rows * columns))
@@ -152,7 +149,7 @@ def for_cpu(part: int, variant: Variant, rows: int, columns: int) -> Cut:
     return Cut(max(part // strip, _CPU_BAND if _has_columns(variant) else 1), strip, 1)
 
 
-def for_gpu(block: int, variant: Variant, rows: int, columns: int) -> Cut:
+def _cut_for_gpu(block: int, variant: Variant, rows: int, columns: int) -> Cut:
     """Cut for a GPU, as kernels/gpu/patches.cuh explains."""
     run = 16 // max(named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked)
     runs = ceil_div(columns, run)
@@ -168,7 +165,7 @@ def _has_columns(variant: Variant) -> bool:
 
 @lru_cache(maxsize=4096)
 def _cut_matrices(
-    variant: Variant, shape: tuple[int, ...], height: int | None, cutter: Cutter, block: int
+    variant: Variant, shape: tuple[int, ...], height: int | None, unit: int, on_gpu: bool
 ) -> tuple[Matrices, tuple[int, int], int]:
     """Return a parameter's row of the table, the blocks that finish its sums, and its bytes of scratch memory."""
     count, rows, columns = stack_of(variant.rule, shape)
@@ -177,7 +174,8 @@ def _cut_matrices(
         return Matrices(len(shape), count, rows, columns), (0, 0), 0
     kept = [each for each in variant.rule.factored if each.is_kept(shape)]
     has_rows, has_columns = (any(each.per == per for each in kept) for per in ("row", "column"))
-    band, strip, turns, lanes, teams = cutter(variant, height, columns)
+    cutter, block = (_cut_for_gpu, unit) if on_gpu else (_cut_for_cpu, 1)
+    band, strip, turns, lanes, teams = cutter(unit, variant, height, columns)
     bands, strips = ceil_div(height, band), ceil_div(columns, strip)
     parts = ceil_div(count * bands * strips, turns * teams)
     # How many sums are left to finish, and of how many terms each is.

@@ -113,7 +113,7 @@ class RecordedStep(Step):
 
     def write(self) -> None:
         assert self.program
-        self.engine.backend.record(self.program, self.grads, self.engine.params.values)
+        self.program.record(self.grads, self.engine.params.values)
 
     run = write
 

@@ -19,7 +19,7 @@ from ..formats import PLAIN, stored_as
 from ..options import Key, Switches
 from ..rule import Rule, Sums
 from .operands import GRAD, KEPT, PARAM, UPDATE, Operand, Operands, around_transform, formats_of, operands_of
-from .passes import FOLLOW, Pass, SumKind, passes_of
+from .passes import Pass, SumKind, passes_of
 from .walk import Walk, walk, walk_masked, walk_rows
 
 Addressing: TypeAlias = Literal["dense", "strided", "rows"]
@@ -172,7 +172,7 @@ class Plan:
     def passes(self) -> tuple[Pass, ...]:
         weighted = any(variant.has(PARAM) for variant in self.batches)
         passes = passes_of(self.rule if weighted else None, self.measured, self.combined)
-        return (*passes, FOLLOW) if self.following else passes
+        return (*passes, "follow") if self.following else passes
 
     @cached_property
     def sparse(self) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..rule import Rule
 
@@ -19,31 +19,27 @@ class SumKind(NamedTuple):
 GRADIENTS, OWN = SumKind("gradients", True), SumKind("own", False)
 
 
-class Pass(NamedTuple):
-    #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums, and "finish" acts on the result. "prepare"
-    #: advances the counts and computes each array's scalars, and "factored" advances row and column state. "apply"
-    #: writes the rest. If a "transform" follows, it leaves the weights to "subtract".
-    #: "follow" advances the averages of the arrays that were stepped only in some rows.
-    action: Literal["sum", "combine", "finish", "prepare", "factored", "apply", "transform", "subtract", "follow"]
-    sums: SumKind | None = None
-
-
-SUM_GRADIENTS, FINISH_GRADIENTS = Pass("sum", GRADIENTS), Pass("finish", GRADIENTS)
-SUM_OWN, FINISH_OWN = Pass("sum", OWN), Pass("finish", OWN)
-PREPARE, FACTORED, APPLY = Pass("prepare"), Pass("factored"), Pass("apply")
-TRANSFORM, SUBTRACT, FOLLOW = Pass("transform"), Pass("subtract"), Pass("follow")
+#: "sum" reads the arrays, "combine" adds other devices' or ranks' sums, and "finish" acts on the result. "prepare"
+#: advances the counts and computes each array's scalars. "apply" writes state and weights, but before a "transform"
+#: it leaves the weights to "subtract". "follow" advances the averages of arrays that were stepped only in some rows.
+Pass: TypeAlias = Literal[
+    "sum_gradients", "combine_gradients", "finish_gradients",
+    "prepare", "advance_factored",
+    "sum_own", "combine_own", "finish_own",
+    "apply", "transform", "subtract", "follow",
+]  # fmt: skip
+#: The sums that each "combine" pass adds to.
+COMBINED_SUMS: dict[Pass, SumKind] = {"combine_gradients": GRADIENTS, "combine_own": OWN}
 
 
 @cache
 def passes_of(rule: Rule | None, measured: bool, combined: bool) -> tuple[Pass, ...]:
     """List a step's passes in their order. The rule is None for a step that has no weights."""
-
-    def summing(kind: SumKind) -> list[Pass]:
-        return [Pass("sum", kind), *([Pass("combine", kind)] if combined else []), Pass("finish", kind)]
-
-    passes = [*summing(GRADIENTS), PREPARE] if measured else [PREPARE]
+    passes: list[Pass] = ["sum_gradients", "combine_gradients", "finish_gradients"] if measured else []
+    passes.append("prepare")
     if rule and rule.factored:
-        passes.append(FACTORED)
+        passes.append("advance_factored")
     if rule and rule.sums:
-        passes += summing(OWN)
-    return (*passes, APPLY, TRANSFORM, SUBTRACT) if rule and rule.transform else (*passes, APPLY)
+        passes += "sum_own", "combine_own", "finish_own"
+    passes += ("apply", "transform", "subtract") if rule and rule.transform else ("apply",)
+    return tuple(each for each in passes if combined or not each.startswith("combine"))

@@ -6,12 +6,15 @@ from ml_dtypes import bfloat16
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
-from optim_gpu.backends.numpy import coalesce
+from optim_gpu.arrays.descriptors import HOST
+from optim_gpu.backends.numpy import NumpyBackend
 
 from ..support import normal
 
 #: Indices that are multiplied by these are summed in a table, and after a sort.
 either_way = pytest.mark.parametrize("spread", [1, 10**6])
+
+coalesce = NumpyBackend(HOST).coalesce
 
 
 @either_way

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import cache, partial
 from itertools import zip_longest
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any
 
 import cupy
 import numpy as np
@@ -16,8 +15,8 @@ import numpy as np
 from ...arrays.descriptors import Addresses, Array, Descriptors, Layout, is_aligned, real_type
 from ...errors import CaptureError
 from ...plan import Plan, Slot
-from ...plan.passes import APPLY, PREPARE
-from ...plan.settings import StepValues, Values
+from ...plan.settings import StepValues
+from ...plan.settings import Values as Values
 from ..base import Backend, Bookkeeping, Call, Program, in_every_part
 from ..tables import ceil_div
 from . import kernels
@@ -32,6 +31,7 @@ _WORD = np.dtype(np.complex128)
 
 class CudaBackend(Backend):
     name = "cuda"
+    _launches: Launches | None = None  #: of the last plan, which a step function loads again at each call
 
     def active(self, capturable: bool = False) -> AbstractContextManager[object]:
         if not capturable and self.capturing():
@@ -105,19 +105,18 @@ class CudaBackend(Backend):
         least, greatest = distinct[rows:].get().tolist()
         return distinct[:rows], sums, (least, greatest)
 
-    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> CudaProgram:
-        return CudaProgram(Launches(plan), targets, bookkeeping)
-
-    def record(self, program: Program, grads: Descriptors, values: Values) -> None:
-        cast(CudaProgram, program).record(grads, values)
+    def program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+        launches = self._launches
+        if launches is None or launches.plan is not plan:
+            launches = self._launches = Launches(plan)
+        return CudaProgram(launches, targets, bookkeeping)
 
     def get_ready_to_record(self) -> None:
         kernels.write_kernel().compile()
 
-    def _stateless(self, plan: Plan) -> Call:
-        launches = cache(lambda: Launches(plan))
-        through_tables = partial(self._call, plan, lambda *bound: CudaProgram(launches(), *bound))
-        if plan.params == 1 and plan.batches and plan.passes == (PREPARE, APPLY):
+    def stateless(self, plan: Plan) -> Call:
+        through_tables = super().stateless(plan)
+        if plan.params == 1 and plan.batches and plan.passes == ("prepare", "apply"):
             (variant,) = plan.batches
             if variant.addressing == "dense" and variant.rule.prepares_on_host and not variant.operands.scalars:
                 return self._direct(plan, through_tables)

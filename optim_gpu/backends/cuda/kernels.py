@@ -51,79 +51,38 @@ def task_words(variant: Variant) -> int:
 
 
 @cache
-def measure_kernel(variant: Variant) -> Kernel:
-    """Sums the gradients' squares, with a block for each part. `owners` gives each part's slot."""
-    return _build(
-        variant,
-        "measure",
-        "gpu/measure.cuh",
-        f"{_SHARED_TABLES}, raw int64 owners, raw int64 axes, raw int64 parts, int32 concludes",
-        f"""og::measure<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[owners[blockIdx.x]], &addresses[0],
-            {_GROUPS}, {_AXES}, (og::Squares*)&parts[0], {_HEADER}, concludes); return""",
-    )
-
-
-@cache
-def conclude_kernel(variant: Variant) -> Kernel:
-    """Decides on clipping and skipping, with one thread, after the gradients' sums were combined."""
-    return _build(variant, "conclude", "gpu/measure.cuh", _SHARED_TABLES, f"og::conclude({_HEADER}, {_GROUPS})")
-
-
-@cache
-def prepare_kernel(variant: Variant) -> Kernel:
-    """Advances the counts and computes each array's scalars, with a thread for each slot."""
-    return _build(
-        variant,
-        "prepare",
-        "gpu/prepare.cuh",
-        f"{_SHARED_TABLES}, raw int64 axes, raw int64 tasks",
-        f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
-        og::prepare_and_route(((const og::Slot*)&slots[0])[i], &addresses[0], {_GROUPS}, {_HEADER}, {_AXES},
-                              ((og::Task<V>*)&tasks[0])[i])""",
-    )
-
-
-@cache
-def sums_kernel(variant: Variant) -> Kernel:
-    """Adds up the rule's own terms, with a block for each part, or for each chunk if it has factored state."""
-    return _build(
-        variant,
-        "sums",
-        "gpu/sums.cuh",
-        f"{_SHARED_TABLES}, raw int64 tasks, raw int64 blocks, raw int64 axes, raw int64 parts",
-        f"""og::sum_terms<V, {BLOCK}, {PART}>(((const og::Slot*)&slots[0])[{_OWNER}], {_TASK}, {_NUMBER}, {_GROUPS},
-            {_AXES}, (og::Squares*)&parts[0], {_HEADER}); return""",
-    )
-
-
-@cache
-def adapt_kernel(variant: Variant) -> Kernel:
-    """Gives the rule its sums, with a thread for each of `count` slots, in whole blocks."""
-    return _build(
-        variant,
-        "adapt",
-        "gpu/sums.cuh",
-        f"{_SHARED_TABLES}, raw int64 tasks, int32 count",
-        f"""og::finish_sums<V, {BLOCK}>((const og::Slot*)&slots[0], (og::Task<V>*)&tasks[0], count, {_GROUPS},
-            {_HEADER}); return""",
-    )
-
-
-@cache
-def factored_kernel(variant: Variant, function: str) -> Kernel:
-    """Runs one of the functions for factored state in kernels/gpu/margins.cuh."""
-    call = f"og::{function}<V, {BLOCK}>({_TASK}, {_AXES}, {_NUMBER}); return"
-    return _build(variant, function, "gpu/margins.cuh", "raw int64 tasks, raw int64 blocks, raw int64 axes", call)
-
-
-@cache
-def apply_kernel(variant: Variant) -> Kernel:
-    """Steps the elements, with a block for each chunk. `owners` gives each chunk's task."""
-    task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
-    more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
-    tables, call = f"raw int64 tasks, raw int64 owners{more}", f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes})"
-    role = "subtract" if variant.stage == "AfterTransform" else variant.addressing
-    return _build(variant, role, "gpu/apply.cuh", tables, f"{call}; return")
+def kernel_for(variant: Variant, role: str) -> Kernel:
+    """Build one of the kernels that read a program's tables. The role ends its name."""
+    tables, slots = _SHARED_TABLES, "(const og::Slot*)&slots[0]"
+    match role:
+        case "measure":  # Sums the gradients' squares, with a block for each part. `owners` gives each part's slot.
+            file, tables = "measure", f"{tables}, raw int64 owners, raw int64 axes, raw int64 parts, int32 concludes"
+            body = f"""og::measure<V, {BLOCK}, {PART}>(({slots})[owners[blockIdx.x]], &addresses[0],
+            {_GROUPS}, {_AXES}, (og::Squares*)&parts[0], {_HEADER}, concludes); return"""
+        case "conclude":  # Decides on clipping and skipping, with one thread, after the gradients' sums were combined.
+            file, body = "measure", f"og::conclude({_HEADER}, {_GROUPS})"
+        case "prepare":  # Advances the counts and computes each array's scalars, with a thread for each slot.
+            file, tables = "prepare", f"{tables}, raw int64 axes, raw int64 tasks"
+            body = f"""static_assert(sizeof(og::Task<V>) <= 8 * {task_words(variant)}, "task_words is too small");
+        og::prepare_and_route(({slots})[i], &addresses[0], {_GROUPS}, {_HEADER}, {_AXES},
+                              ((og::Task<V>*)&tasks[0])[i])"""
+        case "sums":  # Adds up the rule's own terms, with a block for each part, or with factored state each chunk.
+            file, tables = "sums", f"{tables}, raw int64 tasks, raw int64 blocks, raw int64 axes, raw int64 parts"
+            body = f"""og::sum_terms<V, {BLOCK}, {PART}>(({slots})[{_OWNER}], {_TASK}, {_NUMBER}, {_GROUPS},
+            {_AXES}, (og::Squares*)&parts[0], {_HEADER}); return"""
+        case "adapt":  # Gives the rule its sums, with a thread for each of `count` slots, in whole blocks.
+            file, tables = "sums", f"{tables}, raw int64 tasks, int32 count"
+            body = f"""og::finish_sums<V, {BLOCK}>({slots}, (og::Task<V>*)&tasks[0], count, {_GROUPS},
+            {_HEADER}); return"""
+        case "dense" | "strided" | "rows" | "subtract":  # Steps the elements. `owners` gives each block's task.
+            more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
+            file, tables = "apply", f"raw int64 tasks, raw int64 owners{more}"
+            task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
+            body = f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes}); return"
+        case _:  # The role names a function for factored state.
+            file, tables = "margins", "raw int64 tasks, raw int64 blocks, raw int64 axes"
+            body = f"og::{role}<V, {BLOCK}>({_TASK}, {_AXES}, {_NUMBER}); return"
+    return _build(variant, role, f"gpu/{file}.cuh", tables, body)
 
 
 class Direct(NamedTuple):

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from ...arrays.descriptors import Array, Descriptors, packed
 from ...errors import CaptureError
-from ...plan import Plan, Variant, passes
-from ...plan.passes import GRADIENTS, OWN, Pass
+from ...plan import Plan, Variant
+from ...plan.passes import COMBINED_SUMS, GRADIENTS, OWN, Pass
 from ...plan.settings import Values
-from ..base import Bookkeeping, Pause, check_users_rule
-from ..tables import HEADER, Cut, Patches, batch, ceil_div, for_gpu, header, selection_rows
+from ..base import FOR_TRANSFORM, Bookkeeping, Pause, Program, check_users_rule
+from ..tables import HEADER, Patches, batch, ceil_div, header, selection_rows
 from . import kernels
 from .kernels import WRITTEN_WORDS, write_kernel
 
@@ -27,35 +27,35 @@ class Launch(NamedTuple):
     kernel: kernels.Kernel
     tables: tuple[Hashable, ...]  #: the keys of its arguments
     threads: int
-    numbers: tuple[int, ...] = ()  #: the arguments after them
+    numbers: tuple[int, ...]  #: the arguments after them
 
 
 class Launches:
     """The tables and launches that follow from a plan alone, on the host."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self._patches = plan, Patches(plan, _cut_for_gpu, kernels.BLOCK)
+        self.plan, self._patches = plan, Patches(plan, kernels.BLOCK, on_gpu=True)
         self.constants: dict[Hashable, Array] = {}
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
         # A sum's last block also finishes it, unless it is combined in between, or the rule's is over all arrays.
         over_all = bool(plan.rule.sums and plan.rule.sums.over == "all")
         self._finishes_apart = plan.combined or over_all
-        for _, sums in plan.passes:
-            if sums:
+        for kind in (GRADIENTS, OWN):
+            if f"sum_{kind.name}" in plan.passes:
                 self.constants["arrived"] = np.zeros(plan.params, np.int64)
-            if sums == GRADIENTS or (sums == OWN and self._finishes_apart):
-                self.constants[sums] = np.zeros(plan.shape_of(sums), np.int64)
+                if kind == GRADIENTS or self._finishes_apart:
+                    self.constants[kind] = np.zeros(plan.shape_of(kind), np.int64)
         if len(self._patches.table):
             self.constants["matrices"], self.scratch["work"] = self._patches.table, self._patches.work_bytes // 8
         self.by_pass: dict[Pass, list[Launch]] = {each: [] for each in plan.passes}
         for number, variant in enumerate(plan.prepared, 1):
-            for each, launch in self._lay_out(variant, last=number == len(plan.prepared)):
-                self.by_pass[each].append(launch)
+            self._lay_out(variant, last=number == len(plan.prepared))
 
-    def _lay_out(self, variant: Variant, last: bool) -> Iterator[tuple[Pass, Launch]]:
+    def _lay_out(self, variant: Variant, last: bool) -> None:
+        """Add a variant's tables and launches."""
         plan = self.plan.prepared[variant]
         slots, axis_rows, chunks, parts = batch(plan, variant, kernels.CHUNK, kernels.PART, self._patches)
-        count, listed, following = len(slots), self.plan.passes, variant.stage == "Following"
+        count, following = len(slots), variant.stage == "Following"
 
         def constant(name: str, words: Array) -> Hashable:
             self.constants[variant, name] = words
@@ -65,48 +65,45 @@ class Launches:
             self.scratch[variant, name] = length
             return variant, name
 
+        def launch(during: Pass, role: str, tables: tuple[Hashable, ...], threads: int, *numbers: int) -> None:
+            kernel = kernels.kernel_for(variant.subtracting if during == "subtract" else variant, role)
+            self.by_pass[during].append(Launch(kernel, tables, threads, numbers))
+
         shared = (constant("slots", slots), "addresses", "groups", "header")
         axes, tasks = constant("axes", axis_rows), scratch("tasks", count * kernels.task_words(variant))
-        yield passes.PREPARE, Launch(kernels.prepare_kernel(variant), (*shared, axes, tasks), count)
+        launch("prepare", "prepare", (*shared, axes, tasks), count)
 
-        if passes.SUM_GRADIENTS in listed and not following:
+        if "sum_gradients" in self.by_pass and not following:
             summed = constant("part owners", _owners(parts)), axes, scratch("parts", 3 * int(parts.sum()))
-            kernel = kernels.measure_kernel(variant)
-            yield passes.SUM_GRADIENTS, Launch(kernel, (*shared, *summed), _threads(parts), (count * last,))
+            launch("sum_gradients", "measure", (*shared, *summed), _threads(parts), count * last)
             if self.plan.combined and last:
-                yield passes.FINISH_GRADIENTS, Launch(kernels.conclude_kernel(variant), shared, 1)
+                launch("finish_gradients", "conclude", shared, 1)
 
         if variant.sums:
             blocks = np.maximum(chunks, 1) if variant.factored else parts  # An empty array has to report too.
             room = scratch("own parts", 3 * variant.sums.number * int(blocks.sum()))
-            tables = *shared, tasks, constant("summing", _numbered(blocks)), axes, room
-            yield passes.SUM_OWN, Launch(kernels.sums_kernel(variant), tables, _threads(blocks))
+            summing = constant("summing", _numbered(blocks))
+            launch("sum_own", "sums", (*shared, tasks, summing, axes, room), _threads(blocks))
             if self._finishes_apart:
-                kernel, threads = kernels.adapt_kernel(variant), ceil_div(count, kernels.BLOCK) * kernels.BLOCK
-                yield passes.FINISH_OWN, Launch(kernel, (*shared, tasks), threads, (count,))
+                launch("finish_own", "adapt", (*shared, tasks), ceil_div(count, kernels.BLOCK) * kernels.BLOCK, count)
 
         if variant.factored:
             finishing, means = self._patches.finishing[slots[:, 0]].T
-            for each, function, table, blocks in (
-                (passes.FACTORED, "sum_margins", "patches", chunks),
-                (passes.FACTORED, "finish_margins", "finishing", finishing),
-                (passes.FACTORED, "find_row_means", "means", means),
-                (passes.APPLY, "apply_with_margins", "patches", chunks),
+            for role, table, blocks in (
+                ("sum_margins", "patches", chunks),
+                ("finish_margins", "finishing", finishing),
+                ("find_row_means", "means", means),
+                ("apply_with_margins", "patches", chunks),
             ):
                 if blocks.any():
-                    arguments = tasks, constant(table, _numbered(blocks)), axes
-                    yield each, Launch(kernels.factored_kernel(variant, function), arguments, _threads(blocks))
+                    during: Pass = "apply" if role == "apply_with_margins" else "advance_factored"
+                    launch(during, role, (tasks, constant(table, _numbered(blocks)), axes), _threads(blocks))
         else:
             owners = constant("chunk owners", _owners(chunks))
             applied = (tasks, owners) if variant.addressing == "dense" else (tasks, owners, axes)
-            each = passes.FOLLOW if following else passes.APPLY
-            yield each, Launch(kernels.apply_kernel(variant), applied, _threads(chunks))
-            if passes.SUBTRACT in listed:
-                yield passes.SUBTRACT, Launch(kernels.apply_kernel(variant.subtracting), applied, _threads(chunks))
-
-
-def _cut_for_gpu(variant: Variant, rows: int, columns: int) -> Cut:
-    return for_gpu(kernels.BLOCK, variant, rows, columns)
+            launch("follow" if following else "apply", variant.addressing, applied, _threads(chunks))
+            if "subtract" in self.by_pass:
+                launch("subtract", "subtract", applied, _threads(chunks))
 
 
 def _threads(blocks: Array) -> int:
@@ -124,7 +121,7 @@ def _numbered(blocks: Array) -> Array:
     return owners | (np.arange(len(owners)) - (blocks.cumsum() - blocks)[owners]) << 32
 
 
-class CudaProgram:
+class CudaProgram(Program):
     """A plan's tables on the device. A step uploads only the values or addresses that changed."""
 
     def __init__(self, launches: Launches, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
@@ -133,15 +130,7 @@ class CudaProgram:
         self._calls: list[Callable[[], object] | Pause] = []
         self._staged: dict[str, object] = {}  #: what each of the changing tables was last written from
         self._numbers: object = None  #: the one-element arrays that the groups point to
-        self._latest: list[Values] = []  #: the values of the step that is running, for a transform
         self._recorded = False  #: in a graph, whose replays write the changing tables too
-
-    def rebind(self, targets: Descriptors) -> None:
-        self._targets = targets
-
-    def run(self, grads: Descriptors, values: Values) -> None:
-        for _ in self.stages(grads, values):
-            pass
 
     def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         if not self._launches.plan.batches:
@@ -150,7 +139,6 @@ class CudaProgram:
         return self._launch(self._tables, grads, values)
 
     def _launch(self, tables: Tables, grads: Descriptors, values: Values) -> Iterator[Pause]:
-        self._latest[:] = [values]
         self._stage(tables, grads, values)
         tables.upload(stream := cupy.cuda.get_current_stream())
         try:
@@ -214,18 +202,13 @@ class CudaProgram:
         return tables
 
     def _list_calls(self, tables: Tables) -> Iterator[Callable[[], object] | Pause]:
-        transform, plan = self._bookkeeping.transform, self._launches.plan
-        for (action, sums), launches in self._launches.by_pass.items():
-            if sums and action == "combine":
-                yield sums, tables.view(sums).view(np.float64).reshape(plan.shape_of(sums))
-            if action == "transform" and transform:
-                yield partial(_with_latest, transform, self._latest)
+        for each, launches in self._launches.by_pass.items():
+            if kind := COMBINED_SUMS.get(each):
+                yield kind, tables.view(kind).view(np.float64).reshape(self._launches.plan.shape_of(kind))
+            elif each == "transform":
+                yield FOR_TRANSFORM
             for kernel, keys, threads, numbers in launches:
                 yield partial(kernel, *map(tables.view, keys), *numbers, size=threads, block_size=kernels.BLOCK)
-
-
-def _with_latest(transform: Callable[[Values], None], latest: list[Values]) -> None:
-    transform(*latest)
 
 
 _WORDS = np.dtype([("word", np.int64, WRITTEN_WORDS)])

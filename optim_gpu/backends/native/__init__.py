@@ -6,30 +6,29 @@ import ctypes
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from ...arrays import scan
 from ...arrays.descriptors import HOST, Addresses, Array, Descriptors, address_of, packed
 from ...errors import BuildError
-from ...plan import Plan, Variant, passes
+from ...plan import Plan, Variant
+from ...plan.passes import COMBINED_SUMS, GRADIENTS, OWN
 from ...plan.settings import StepValues, Values, numbers_of, row
 from ...rule import Options
 from ...threads import get_num_threads
 from .. import tables
 from ..assembly import assemble, has_contract, inlined
-from ..base import Bookkeeping, Call, Pause, Program, check_users_rule, unset_field_error
+from ..base import FOR_TRANSFORM, Bookkeeping, Call, Pause, Program, check_users_rule, unset_field_error
 from ..numpy import NumpyBackend
-from ..tables import Cutter, Patches, for_cpu
 from .compiler import library
 
 _warned = False
 #: Pass in kernels/host/passes.cuh.
-_COMPILED: tuple[passes.Pass, ...] = (passes.SUM_GRADIENTS, passes.FINISH_GRADIENTS, passes.PREPARE, passes.FACTORED)
-_COMPILED += (passes.SUM_OWN, passes.FINISH_OWN, passes.APPLY, passes.SUBTRACT, passes.FOLLOW)
-_CODES = {each: code for code, each in enumerate(_COMPILED, 1)}
+_COMPILED = "sum_gradients finish_gradients prepare advance_factored sum_own finish_own apply subtract follow"
+_CODES = {each: code for code, each in enumerate(_COMPILED.split(), 1)}
 
 
 class NativeBackend(NumpyBackend):
@@ -42,13 +41,15 @@ class NativeBackend(NumpyBackend):
         self._required = required
         self.by_address = bool(self._attempt(runtime))
 
-    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+    def program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         program = self._attempt(lambda: NativeProgram(plan, bookkeeping, targets), plan)
-        return program or super()._program(plan, targets, bookkeeping)
+        return program or super().program(plan, targets, bookkeeping)
 
-    def _stateless(self, plan: Plan) -> Call | None:
+    def stateless(self, plan: Plan) -> Call:
+        if "transform" in plan.passes:  # It needs stacks for each call.
+            return super().stateless(plan)
         program = self._attempt(lambda: NativeProgram(plan, Bookkeeping(), Descriptors([], [], [])), plan)
-        return program.call if program else None
+        return program.call if program else super().stateless(plan)
 
     def _attempt(self, build: Callable[[], Any], plan: Plan | None = None) -> Any:
         global _warned
@@ -67,20 +68,16 @@ class NativeBackend(NumpyBackend):
             return None
 
 
-class _Runtime(NamedTuple):
-    step: Callable[..., None]
-    scratch_bytes: Callable[[bytes], int]
-    part: int
-    cut: Cutter
-
-
 @cache
-def runtime() -> _Runtime:
-    """Load the library with the passes and threads, and install its scans. Raises BuildError."""
+def runtime() -> tuple[Callable[..., None], Callable[[bytes], int], int]:
+    """Load the library with the passes and threads, and install its scans. Raises BuildError.
+
+    Returns the functions that run passes and that size their scratch memory, and the elements in a thread's part.
+    """
     loaded = library(f"#define OG_OBJECT_SIZE {object.__basicsize__}\n{inlined('host/passes.cuh', 'host/scan.cuh')}")
     scan.install(scan.Scans(*(builtin(loaded, name) for name in scan.Scans._fields)))
     part = ctypes.c_int64.in_dll(loaded, "og_part").value
-    return _Runtime(builtin(loaded, "step"), builtin(loaded, "scratch_bytes"), part, partial(for_cpu, part))
+    return builtin(loaded, "step"), builtin(loaded, "scratch_bytes"), part
 
 
 def _library(variant: Variant) -> ctypes.CDLL:
@@ -105,20 +102,20 @@ def _check_fields(variant: Variant, options: Options) -> None:
         raise unset_field_error(variant.rule)
 
 
-class NativeProgram:
+class NativeProgram(Program):
     """A plan as the Program of kernels/host/passes.cuh. A step only reads it, so threads may share a function's."""
 
     def __init__(self, plan: Plan, bookkeeping: Bookkeeping, targets: Descriptors) -> None:
-        self._step, self._scratch_bytes, part, cut = runtime()
-        self._plan, self._bookkeeping = plan, bookkeeping
-        self._sparse, patches, sums = plan.sparse, Patches(plan, cut), plan.rule.sums
+        self._step, self._scratch_bytes, part = runtime()
+        self._plan, self._bookkeeping = plan, bookkeeping  # The header points into the second.
+        self._sparse, patches, sums = plan.sparse, tables.Patches(plan, part, on_gpu=False), plan.rule.sums
         batches = {variant: tables.batch(own, variant, part, part, patches) for variant, own in plan.prepared.items()}
-        words = [passes.SUM_GRADIENTS in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
+        words = ["sum_gradients" in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
         words += patches.work_bytes, len(batches)
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
         self._in_python = [each for each in plan.passes if each not in _CODES]
         for variant, batch in batches.items():
-            words += _loops(variant), _loops(variant.subtracting) if passes.SUBTRACT in plan.passes else 0
+            words += _loops(variant), _loops(variant.subtracting) if "subtract" in plan.passes else 0
             words += address_of(batch.slots), address_of(batch.axes), len(batch.slots)
         places = 0, 0, 0, 0, 0, address_of(patches.table), 0  # `og_step` sets the others.
         self._program = tables.header(plan.params, bookkeeping, places) + packed(words)
@@ -127,12 +124,11 @@ class NativeProgram:
         self.rebind(targets)
 
     def rebind(self, targets: Descriptors) -> None:
-        self._targets, self._owners = packed(targets.addresses), targets.owners
+        self._targets, self._addresses = targets, packed(targets.addresses)
 
     def run(self, grads: Descriptors, values: Values) -> None:
         if self._in_python:
-            list(self.stages(grads, values))
-            return
+            return super().run(grads, values)
         if self._unchecked:
             self._check_rule(values.groups)
         self._run(grads, values, self._passes, None)
@@ -144,7 +140,7 @@ class NativeProgram:
 
     def _run(self, grads: Descriptors, values: Values, codes: bytes, scratch: bytearray | None) -> None:
         selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
-        addresses, threads = packed(grads.addresses) + self._targets, 1 if self._small else get_num_threads()
+        addresses, threads = packed(grads.addresses) + self._addresses, 1 if self._small else get_num_threads()
         self._step(
             self._program, addresses, values.rows, values.by_key, selections, codes, scratch, threads, not values.exact
         )
@@ -163,13 +159,13 @@ class NativeProgram:
 
     def _stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         scratch, plan = bytearray(self._scratch_bytes(self._program)), self._plan
-        starts = {passes.GRADIENTS: 0, passes.OWN: 8 * math.prod(plan.shape_of(passes.GRADIENTS))}
+        starts = {GRADIENTS: 0, OWN: 8 * math.prod(plan.shape_of(GRADIENTS))}
         for codes, then in zip(self._passes.split(b"\0"), [*self._in_python, None], strict=True):
             self._run(grads, values, codes, scratch)
-            if then and then.sums:
-                yield then.sums, np.ndarray(plan.shape_of(then.sums), np.float64, scratch, starts[then.sums])
-            elif then and self._bookkeeping.transform:
-                self._bookkeeping.transform(values)
+            if then and (kind := COMBINED_SUMS.get(then)):
+                yield kind, np.ndarray(plan.shape_of(kind), np.float64, scratch, starts[kind])
+            elif then:
+                yield FOR_TRANSFORM
 
 
 _FASTCALL = 0x80

@@ -10,10 +10,13 @@ import numpy as np
 
 from ...arrays.descriptors import Array, Descriptors, Layout
 from ...plan import Plan
+from ...plan.passes import COMBINED_SUMS
 from ...plan.settings import Values
-from ..base import Backend, Bookkeeping, Pause, Program, in_every_part
+from ..base import FOR_TRANSFORM, Backend, Bookkeeping, Pause, Program, in_every_part
 from .chunks import CHUNK_BYTES
-from .passes import RUNNERS, Passes
+from .passes import Passes
+
+_SUMS_PER_INDEX = 16  #: A table with up to so many sums for each index costs less than a sort.
 
 
 class NumpyBackend(Backend):
@@ -37,42 +40,31 @@ class NumpyBackend(Backend):
         return made
 
     def coalesce(self, indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-        return coalesce(indices, values, dtype)
+        """Sum in float64 and in order. The result is sorted only if some index repeats."""
+        low, high = int(indices.min()), int(indices.max())
+        if low >= 0 and 0 < (high + 1) * values[0].size <= _SUMS_PER_INDEX * len(indices):
+            indices, values = _in_table(indices, values, high + 1)
+        else:
+            indices, values = _by_sorting(indices, values)
+        return indices, np.ascontiguousarray(values, dtype), (low, high)
 
-    def _program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
+    def program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         return NumpyProgram(plan, targets, bookkeeping)
 
 
-class NumpyProgram:
+class NumpyProgram(Program):
     def __init__(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._plan, self._targets, self._bookkeeping = plan, targets, bookkeeping
-
-    def run(self, grads: Descriptors, values: Values) -> None:
-        list(self.stages(grads, values))
 
     def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         passes = Passes(self._plan, self._targets, self._bookkeeping, grads, values)
         for each in self._plan.passes:
-            if each.action == "combine" and each.sums:
-                yield each.sums, passes.sums[each.sums]
-            else:
-                RUNNERS[each](passes)
-
-    def rebind(self, targets: Descriptors) -> None:
-        self._targets = targets
-
-
-_SUMS_PER_INDEX = 16  #: A table with up to so many sums for each index costs less than a sort.
-
-
-def coalesce(indices: Array, values: Array, dtype: np.dtype[Any]) -> tuple[Array, Array, tuple[int, int]]:
-    """Sum the rows that share an index, in float64 and in order. The result is sorted only if some index repeats."""
-    low, high = int(indices.min()), int(indices.max())
-    if low >= 0 and 0 < (high + 1) * values[0].size <= _SUMS_PER_INDEX * len(indices):
-        indices, values = _in_table(indices, values, high + 1)
-    else:
-        indices, values = _by_sorting(indices, values)
-    return indices, np.ascontiguousarray(values, dtype), (low, high)
+            if kind := COMBINED_SUMS.get(each):
+                yield kind, passes.sums[kind]
+            elif each != "transform":
+                getattr(passes, each)()
+            elif passes.steps:
+                yield FOR_TRANSFORM
 
 
 def _in_table(indices: Array, values: Array, height: int) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import numpy as np
 from ...arrays.descriptors import Array, Descriptors, host_view
 from ...formats import PLAIN, noise_key
 from ...options.checks import NUMBER_TYPES
-from ...plan import Plan, Slot, Variant, passes
+from ...plan import Plan, Slot, Variant
 from ...plan.operands import GRAD, PARAM, UPDATE
 from ...plan.passes import GRADIENTS, OWN
 from ...plan.settings import Values
@@ -28,7 +28,7 @@ Batches: TypeAlias = dict[Variant, list[tuple[list[Array], Slot]]]
 
 
 class Passes:
-    """One step in progress. `RUNNERS` says which method runs each pass."""
+    """One step in progress. Each pass is run by the method of its name."""
 
     def __init__(
         self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping, grads: Descriptors, values: Values
@@ -37,10 +37,12 @@ class Passes:
         self._grads, self._values, self._scale = grads, values, _read(values.grad_scale)
         self._batches = self._stepped(plan)
         self._following = self._stepped(plan.following) if plan.following else {}
-        self.sums = {each.sums: np.zeros(plan.shape_of(each.sums)) for each in plan.passes if each.sums}
+        self.sums = {
+            kind: np.zeros(plan.shape_of(kind)) for kind in (GRADIENTS, OWN) if f"sum_{kind.name}" in plan.passes
+        }
         self._skipped = bool(bookkeeping.found_inf)
         self._globals = [] if bookkeeping.global_state is None else bookkeeping.global_state.tolist()  #: as they were
-        self._steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
+        self.steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
         self._following_steps: dict[int, Step] = {}
 
     def _stepped(self, plan: Plan) -> Batches:
@@ -107,7 +109,7 @@ class Passes:
             shareable = not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices)
             known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
             following = variant.stage == "Following"  # It leaves the count to the array's other variant.
-            steps = self._following_steps if following else self._steps
+            steps = self._following_steps if following else self.steps
             for operands, slot in arrays:
                 options = self._values.groups[slot.group]
                 lr_mult, low, high = by_key[slot.param] if by_key else (1.0, -math.inf, math.inf)
@@ -166,14 +168,14 @@ class Passes:
     def advance_factored(self) -> None:
         for variant, arrays in self._batches.items():
             for operands, slot in arrays:
-                if slot.param in self._steps and slot.size:
-                    advance_factored(variant, self._steps[slot.param], operands, self._grads.selections.get(slot.param))
+                if slot.param in self.steps and slot.size:
+                    advance_factored(variant, self.steps[slot.param], operands, self._grads.selections.get(slot.param))
                 operands[:] = broadcast_factored(variant, operands)
 
     def sum_own(self) -> None:
         """Add up the rule's terms. Unless a trial advances the state, it works on copies."""
-        for variant, split, given, param in _to_step(self._batches, self._steps):
-            step, advances = self._steps[param], _trial_advances(variant)
+        for variant, split, given, param in _to_step(self._batches, self.steps):
+            step, advances = self.steps[param], _trial_advances(variant)
             norms, unread = variant.sums and variant.sums.norms, (UPDATE, variant.operands.average)
             for chunks in split(None, [None if k in unread else each for k, each in enumerate(given)]):
                 if not advances:
@@ -193,12 +195,12 @@ class Passes:
         declared, table, shared = self._plan.rule.sums, self.sums[OWN], self._bookkeeping.global_state
         assert declared
         total = table.sum(0)
-        for param, step in self._steps.items():
+        for param, step in self.steps.items():
             sums = total if declared.over == "all" else table[param]
             numbers = [float(math.prod(Norm.of(each)) if declared.norms else each[1]) for each in sums]
             advanced = list(map(np.array, self._globals))
             options = self._values.groups[:1] if declared.over == "all" else ()
-            self._steps[param] = step._replace(rule=step.rule.adapt(*options, *numbers, *advanced))
+            self.steps[param] = step._replace(rule=step.rule.adapt(*options, *numbers, *advanced))
             if shared is not None:
                 shared[...] = advanced
 
@@ -212,20 +214,16 @@ class Passes:
         """Step each parameter. One that is skipped may only have its gradient zeroed."""
         for variant, arrays in batches.items():
             for operands, slot in arrays:
-                if slot.param not in self._steps and variant.zero_grad:
+                if slot.param not in self.steps and variant.zero_grad:
                     operands[GRAD].fill(0)
-        for variant, split, operands, param in _to_step(batches, self._steps):
-            step, advanced = self._steps[param], _trial_advances(variant)
+        for variant, split, operands, param in _to_step(batches, self.steps):
+            step, advanced = self.steps[param], _trial_advances(variant)
             if rows := self._grads.selections.get(param):
                 parts = selected(variant, rows, operands, split.length, partial(split, step.key))
             else:
                 parts = split(step.key, operands)
             for chunks in parts:
                 step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
-
-    def transform(self) -> None:
-        if self._bookkeeping.transform and self._steps:
-            self._bookkeeping.transform(self._values)
 
     def follow(self) -> None:
         """Advance the averages of arrays that were stepped only in some rows."""
@@ -234,20 +232,6 @@ class Passes:
             with_shape = [operands[PARAM], *operands[PARAM:]]  # Chunks take their shape from the gradient's place.
             for chunks in split(step.key, with_shape):
                 step.follow(variant, chunks, split.scratch[-1, : len(chunks[PARAM])])
-
-
-RUNNERS = {
-    passes.SUM_GRADIENTS: Passes.sum_gradients,
-    passes.FINISH_GRADIENTS: Passes.finish_gradients,
-    passes.PREPARE: Passes.prepare,
-    passes.FACTORED: Passes.advance_factored,
-    passes.SUM_OWN: Passes.sum_own,
-    passes.FINISH_OWN: Passes.finish_own,
-    passes.APPLY: Passes.apply,
-    passes.TRANSFORM: Passes.transform,
-    passes.SUBTRACT: Passes.subtract,
-    passes.FOLLOW: Passes.follow,
-}
 
 
 def _to_step(batches: Batches, steps: Mapping[int, Step]) -> Iterator[tuple[Variant, Splitter, list[Array], int]]:
