@@ -15,7 +15,7 @@ from .frontend.keys import Grads, Keys, Params, as_given, check_keyed, keyed_arr
 from .interface import COMBINED_OPTIONS
 from .optimizer import CLASSES, Optimizer
 from .options import OUTSIDE_GROUPS, Key
-from .options.checks import items_of, key_hint, squeezed
+from .options.checks import flag, items_of, key_hint, squeezed
 from .plan.settings import settle
 from .rule import Rule
 from .rules import OptimizerType
@@ -32,8 +32,6 @@ from .saving.spelling import (
     read_option,
     take_type,
 )
-
-_STRUCTURE = ("param_groups", "params")
 
 
 def create(name: str | OptimizerType, params: Params, *properties: str, **options: Any) -> Optimizer:
@@ -85,7 +83,7 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
 
 
 def _classes() -> dict[str, type[Optimizer]]:
-    """A rule of the user's own also goes by its bare name, unless a built-in one has that."""
+    """Return the classes by type. A user's rule also goes by its bare name, unless a built-in one has that."""
     built_in = set(map(squeezed, OptimizerType))
     listed = {each.value: getattr(rules, each.value) for each in OptimizerType}
     bare = {each._rule.name: each for each in CLASSES.values() if squeezed(each._rule.name) not in built_in}
@@ -103,70 +101,110 @@ def _split(text: object) -> Pairs:
 
 
 def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
-    make = _classes()[name]
-    rule = make._rule
-    refusals = Refusals()
-    options = _read(rule, translated(rule, pairs, refusals), (*OUTSIDE_GROUPS, "param_groups"), {}, refusals)
-    groups: Any = params
-    reordered = False
-    if (listed := options.pop("param_groups", None)) is not None:
-        groups, reordered = _regrouped(rule, params, listed, options)
+    cls, refusals = _classes()[name], Refusals()
+    options = _read(cls._rule, translated(cls._rule, pairs, refusals), "param_groups", {}, refusals)
+    if (listed := options.pop("param_groups", None)) is None:
+        return cls(params, grads=grads, **options)
+    arrays = _by_key(params, options)
+    groups = _read_groups(cls._rule, listed, arrays, options)
+    reordered = [key for group in groups for key in group["params"]] != list(arrays)
     if reordered:
         check_keyed(grads)
-    made = make(groups, grads=grads, **options)
+    made = cls([group | {"params": _picked(arrays, group["params"])} for group in groups], grads=grads, **options)
     made._controller.groups.keys.reordered = reordered
     return made
 
 
-def _read(
-    rule: Rule, pairs: Pairs, others: tuple[str, ...], inherited: Mapping[str, Any], refusals: Refusals
-) -> dict[str, Any]:
-    """Options under our names, from those of any framework."""
-    declared = rule.all_options
-    parts = ["decay_rate", "decay_steps", *(f"beta{n}" for n in range(1, 1 + _betas(rule)))]
-    parts += ["torch_ref"] * ("eps_hat" in declared)
-    parts = [part for part in parts if part not in declared]
-    known_names, options = ["lr", *declared, *others, *parts], {}
-    given = by_name(pairs, known_names, rule.name, refusals, rule.aliases)
-    split = {name: given.pop(name) for name in parts if name in given}
-    for name, value in given.items():
-        with refusals.gathered():
-            options[name] = value = value if name in _STRUCTURE else read_option(rule, name, value)
-            plain = type(value) in (int, float, tuple) and not (is_scheduled(value) or varying({name: value}))
-            if plain and (name == "lr" or name in declared):
+def _read(rule: Rule, pairs: Pairs, nested: str, inherited: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
+    """Read options in any spelling, and return them under our names. What stands under `nested` is left unread."""
+    declared, betas = rule.all_options, getattr(rule.all_options.get("betas"), "default", None)
+    # These keys are no options, but give one or a part of one.
+    indirect = ["decay_rate", "decay_steps"]
+    if isinstance(betas, tuple):
+        indirect += [f"beta{n + 1}" for n in range(len(betas))]
+    if "eps_hat" in declared:
+        indirect.append("torch_ref")
+    indirect = [name for name in indirect if name not in declared]
+    given = by_name(pairs, ["lr", *declared, *OUTSIDE_GROUPS, nested, *indirect], rule.name, refusals, rule.aliases)
+    parts = {name: given.pop(name) for name in indirect if name in given}
+    options = {nested: given.pop(nested, None)}
+    for name, text in given.items():
+        with refusals.gathered():  # The constructor checks numbers too, but stops at the first bad one.
+            options[name] = value = read_option(rule, name, text)
+            is_plain = type(value) in (int, float, tuple) and not (is_scheduled(value) or varying({name: value}))
+            if is_plain and name not in OUTSIDE_GROUPS:
                 (rule.check_lr if name == "lr" else declared[name].check)(name, value)
     refusals.raise_any()
-    halves = [part for part in split if part.startswith("beta")]
-    for part, whole in (*((part, "betas") for part in halves), ("torch_ref", "eps_hat")):
-        if part in split and whole in options:
-            raise ValueError(f"{whole}: expected it once, found it also as {shown(part)}")
     if options.get("weight_decay", 0) is None:  # as Keras writes it
         options["weight_decay"] = 0
-    known = {**inherited, **options}
-    if "torch_ref" in split:
-        torch_ref = read_flag("torch_ref", split["torch_ref"])
-        options["eps_hat"] = not declared["eps_hat"].check("torch_ref", torch_ref)
-    if halves:
-        betas = settle(rule, {name: known[name] for name in ("convention", "betas") if name in known}).options.betas
-        options["betas"] = [read_number(f"beta{i}", split.get(f"beta{i}", beta)) for i, beta in enumerate(betas, 1)]
-    if "decay_rate" in split or "decay_steps" in split:
-        if not split.keys() >= {"decay_rate", "decay_steps"}:
-            raise ValueError("decay_rate and decay_steps: expected both or neither, found one")
-        start = known.get("lr", settle(rule, {"convention": known.get("convention")}).default_lr)
-        rate, steps = read_number("decay_rate", split["decay_rate"]), read_count("decay_steps", split["decay_steps"])
+    for part in parts:
+        whole = "betas" if part.startswith("beta") else "eps_hat" if part == "torch_ref" else None
+        if whole in options:
+            raise ValueError(f"{whole}: expected it once, found it also as {shown(part)}")
+    return options | _from_parts(rule, parts, {**inherited, **options})
+
+
+def _from_parts(rule: Rule, parts: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that follow from keys such as `beta1`. The rest is as `stated`, or the default."""
+    options: dict[str, Any] = {}
+    if "torch_ref" in parts:
+        options["eps_hat"] = not flag("torch_ref", read_flag("torch_ref", parts["torch_ref"]))
+    if any(part.startswith("beta") for part in parts):
+        betas = settle(rule, {name: stated[name] for name in ("convention", "betas") if name in stated}).options.betas
+        options["betas"] = [read_number(f"beta{n}", parts.get(f"beta{n}", beta)) for n, beta in enumerate(betas, 1)]
+    if ("decay_rate" in parts) != ("decay_steps" in parts):
+        raise ValueError("decay_rate and decay_steps: expected both or neither, found one")
+    if "decay_rate" in parts:
+        start = stated.get("lr", settle(rule, {"convention": stated.get("convention")}).default_lr)
+        rate, steps = read_number("decay_rate", parts["decay_rate"]), read_count("decay_steps", parts["decay_steps"])
         with errors_naming("lr, decay_rate and decay_steps make no schedule"):
             options["lr"] = schedules.exponential(start, rate, steps)
     return options
 
 
-def _betas(rule: Rule) -> int:
-    """How many a configuration may give one by one."""
-    default = getattr(rule.all_options.get("betas"), "default", None)
-    return len(default) if isinstance(default, tuple) else 0
+def _read_groups(rule: Rule, listed: Any, keys: Collection[Key], shared: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Read a configuration's groups, with keys under "params". The keys that they leave out form a first group."""
+    groups, left = [], dict.fromkeys(keys)
+    for number, each in enumerate(_dicts("param_groups", listed)):
+        with errors_naming(f"param_groups[{number}]"):
+            group = _read(rule, each.items(), "params", shared, Refusals())
+            group["params"] = _take_keys(group["params"], left, "under 'params' the keys that no other group has")
+            groups.append(group)
+    if left:
+        groups.insert(0, {"params": list(left)})
+    order = [(key, group["params"][0]) for group in groups for key in group["params"]]
+    for at, (key, first) in enumerate(order):
+        if isinstance(key, str) != isinstance(first, str) or (isinstance(key, int) and key != at):
+            found = f"{shown(key)} at {at}"
+            raise ValueError(f"param_groups: expected names, or else positions in their order; found {found}")
+    return groups
+
+
+def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combined:
+    given = by_name(pairs, (*COMBINED_OPTIONS, "optimizers"), COMBINED, refusals := Refusals())
+    refusals.raise_any()
+    arrays, keys = _by_key(params, ()), Keys()
+    keys.add_keys(arrays)
+    bound = None if grads is None else dict(zip(arrays, keys.in_order(grads), strict=True))
+    members, left, order = [], dict.fromkeys(arrays), list[Key]()
+    for number, each in enumerate(_dicts("optimizers", given.pop("optimizers", None))):
+        with errors_naming(f"optimizers[{number}]"):
+            config = dict(each)
+            own = _take_keys(config.pop("keys", None), left, "under 'keys' those that no other optimizer has")
+            own_grads = None if bound is None else _picked(bound, own)
+            members.append(from_config(config, _picked(arrays, own), grads=own_grads))
+            order += own
+    for key in left:
+        raise ValueError(f"optimizers: expected parameter {shown(key)} under the 'keys' of one, found it in none")
+    if order != list(arrays):
+        if not all(isinstance(key, str) for key in order):
+            raise ValueError(f"optimizers: expected names, or else positions in their order; found {shown(order)}")
+        members[0]._controller.groups.keys.reordered = True
+    return Combined(*members, **{name: read_option(rules.SGD._rule, name, value) for name, value in given.items()})
 
 
 def _by_key(params: Params, stated: Collection[str]) -> dict[Key, Array]:
-    """The caller's arrays, for a configuration that divides them itself and has `stated` these options."""
+    """Return the arrays by key, for a configuration that regroups them. Their groups may have only `stated` options."""
     arrays: dict[Key, Array] = {}
     for group in split_groups(params):
         found = keyed_arrays(group, len(arrays))
@@ -178,56 +216,21 @@ def _by_key(params: Params, stated: Collection[str]) -> dict[Key, Array]:
     return arrays
 
 
-def _taken(listed: Any, left: dict[Key, Array], expected: str) -> list[Key]:
-    """Read a key or a list of them, and take each out of those that are `left`."""
+def _dicts(name: str, listed: Any) -> list[Mapping[str, Any]]:
+    if (items := items_of(listed)) is None or not all(isinstance(each, Mapping) for each in items):
+        raise TypeError(f"{name}: expected a list of dicts, found {shown(listed)}")
+    return items
+
+
+def _take_keys(listed: Any, left: dict[Key, None], expected: str) -> list[Key]:
+    """Read a key or a list of them, and remove each from those that are `left`."""
     keys = [listed] if (items := items_of(listed)) is None else items
     for key in keys:
-        if not (isinstance(key, str) or type(key) is int) or left.pop(key, None) is None:
+        if not (isinstance(key, str) or type(key) is int) or key not in left:
             raise ValueError(f"expected {expected}, found {shown(key)}{key_hint(key, left)}")
+        del left[key]
     return keys
 
 
-def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combined:
-    given = by_name(pairs, (*COMBINED_OPTIONS, "optimizers"), COMBINED, refusals := Refusals())
-    refusals.raise_any()
-    listed, arrays, keys = given.pop("optimizers", None), _by_key(params, ()), Keys()
-    if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
-        raise TypeError(f"optimizers: expected a list of dicts, found {shown(listed)}")
-    keys.add_keys(arrays)
-    bound = None if grads is None else dict(zip(arrays, keys.in_order(grads), strict=True))
-    members, left, order = [], dict(arrays), list[Key]()
-    for number, each in enumerate(listed):
-        with errors_naming(f"optimizers[{number}]"):
-            own = _taken(each.get("keys"), left, "under 'keys' those that no other optimizer has")
-            config, order = {name: value for name, value in each.items() if name != "keys"}, order + own
-            own_grads = None if bound is None else as_given(own, map(bound.get, own))
-            members.append(from_config(config, as_given(own, map(arrays.get, own)), grads=own_grads))
-    for key in left:
-        raise ValueError(f"optimizers: expected parameter {shown(key)} under the 'keys' of one, found it in none")
-    if order != list(arrays):
-        if not all(isinstance(key, str) for key in order):
-            raise ValueError(f"optimizers: expected names, or else positions in their order; found {shown(order)}")
-        members[0]._controller.groups.keys.reordered = True
-    rule = _classes()["SGD"]._rule
-    return Combined(*members, **{name: read_option(rule, name, value) for name, value in given.items()})
-
-
-def _regrouped(rule: Rule, params: Params, listed: Any, shared: Mapping[str, Any]) -> tuple[list[dict[str, Any]], bool]:
-    """The configuration's groups, after one for the parameters that it leaves out, and whether the order changed."""
-    if items_of(listed) is None or not all(isinstance(each, Mapping) for each in listed):
-        raise TypeError(f"param_groups: expected a list of dicts, found {shown(listed)}")
-    arrays = _by_key(params, shared)
-    groups, left = [], dict(arrays)
-    for number, each in enumerate(listed):
-        with errors_naming(f"param_groups[{number}]"):
-            groups.append(group := _read(rule, each.items(), (*OUTSIDE_GROUPS, "params"), shared, Refusals()))
-            group["params"] = _taken(group.get("params"), left, "under 'params' the keys that no other group has")
-    groups = [{"params": list(left)}] * bool(left) + groups
-    order = [(key, group["params"][0]) for group in groups for key in group["params"]]
-    for at, (key, lead) in enumerate(order):
-        if isinstance(key, str) != isinstance(lead, str) or (isinstance(key, int) and key != at):
-            raise ValueError(
-                f"param_groups: expected names, or else positions in their order; found {shown(key)} at {at}"
-            )
-    groups = [group | {"params": as_given(group["params"], map(arrays.get, group["params"]))} for group in groups]
-    return groups, [key for key, _ in order] != list(arrays)
+def _picked(arrays: Mapping[Key, Array], keys: list[Key]) -> Any:
+    return as_given(keys, map(arrays.get, keys))

@@ -15,6 +15,7 @@ from ..engine.state import used_bit
 from ..errors import AveragedError, shown
 from ..frontend import Controller
 from ..frontend.groups import is_scheduled
+from ..options import Key
 from ..options.checks import non_negative
 from ..scaler import LossScaler
 
@@ -22,7 +23,7 @@ SCHEDULES = {name: getattr(schedules, name) for name in schedules.__all__}
 
 
 def configuration(controller: Controller) -> dict[str, Any]:
-    """A lone group's options stand at the top. Several groups list where they depart from the constructor's."""
+    """Return the options as JSON. With several groups, each lists only those that differ from the constructor's."""
     controller.take_edits()
     groups, backend = controller.groups, controller.engine.backend
     with backend.active():
@@ -44,7 +45,7 @@ def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plain(name: str, value: Any) -> Any:
-    """A checked value as JSON, which has no infinity, no tuple, and no key but text."""
+    """Convert a checked value to JSON, which has no infinity, no tuple, and no key but text."""
     if value is None or isinstance(value, bool | int | str):
         return value
     if is_array(value) and name in ("lr_mult", "bounds"):
@@ -83,21 +84,40 @@ class Unread(NamedTuple):
     verify: Callable[[], None] | None = None  #: raises ValueError if its bytes are not those that were saved
 
 
+def values_of(array: Array | Unread) -> Array:
+    """Read an array, unless it is in memory. Holding all of a file's arrays would cost much time in page faults."""
+    return array.read() if isinstance(array, Unread) else array
+
+
+def groups_by_key(saved: Mapping[str, Any]) -> dict[Key, Mapping[str, Any]]:
+    """Return the saved options of each of a checkpoint's parameters."""
+    return {key: group for group in field(saved, "param_groups", list) for key in field(group, "params", list)}
+
+
 def snapshot(controller: Controller, copy: bool) -> dict[str, Any]:
     """Take a checkpoint. Without `copy`, its arrays may be the live ones, and the caller holds the lock meanwhile."""
-    store, backend = controller.engine.state, controller.engine.backend
-    with controller.lock, backend.active():
+    with controller.lock, controller.engine.backend.active():
+        groups, store, backend = controller.groups, controller.engine.state, controller.engine.backend
         if controller.averaging:  # The weights that are saved beside it would be their average.
             raise AveragedError.of("save, state_dict or pickle")
         controller.take_edits()
         backend.wait()
         store.update_fresh_copies()
         counts = [] if store.counts is None else backend.download(store.counts).tolist()
-        saved = {"format_version": VERSION, "type": store.rule.type, "calls": controller.calls, **_options(controller)}
+        saved: dict[str, Any] = {
+            "format_version": VERSION,
+            "type": store.rule.type,
+            "calls": controller.calls,
+            "skip_nonfinite": controller.skip_nonfinite,
+            **as_saved({"grad_scale": controller.grad_scale}),
+            "streak": int(store.scaling.streak) if store.scaling else 0,
+            "defaults": as_saved(groups.defaults),
+            "param_groups": [{"params": list(each.checked.keys), **as_saved(each.own_options())} for each in groups],
+        }
         if views := store.global_views():
             saved["global_state"] = {name: plain(name, float(view)) for name, view in views.items()}
         saved |= {"params": {}, "state": {}}
-        for at, (key, entry) in enumerate(zip(controller.groups.params.keys, store.entries, strict=True)):
+        for at, (key, entry) in enumerate(zip(groups.params.keys, store.entries, strict=True)):
             count, weights = counts[at] if at < len(counts) else (0, 0), entry.weights
             names = [name for name in entry.names if (name, at) not in store.unloaded]
             unused = [name for name in names if used_bit(name) & ~count[USED]]
@@ -111,24 +131,13 @@ def snapshot(controller: Controller, copy: bool) -> dict[str, Any]:
     return saved
 
 
-def _options(controller: Controller) -> dict[str, Any]:
-    groups, scaling = controller.groups, controller.engine.state.scaling
-    return {
-        "skip_nonfinite": controller.skip_nonfinite,
-        "grad_scale": carried({"grad_scale": controller.grad_scale})["grad_scale"],
-        "streak": int(scaling.streak) if scaling else 0,
-        "defaults": carried(groups.defaults),
-        "param_groups": [{"params": list(group.checked.keys), **carried(group.own_options())} for group in groups],
-    }
-
-
-def carried(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options as a checkpoint has them."""
+def as_saved(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert options to a checkpoint's JSON, with markers for schedules and arrays."""
     return plain_options({name: marker(name, value) or value for name, value in options.items()})
 
 
 def marker(name: str, value: Any) -> str | None:
-    """What stands for an option that a checkpoint does not carry."""
+    """Return the word that a checkpoint has in place of this value, or None if it has the value itself."""
     if is_scheduled(value):
         return SCHEDULE
     return ARRAYS if any(each.has_arrays for each in varying({name: value})) else None
@@ -149,7 +158,7 @@ def check_version(version: object) -> None:
         )
 
 
-def field(record: object, name: str, kind: type[T]) -> T:
+def field(record: object, name: Key, kind: type[T]) -> T:
     """Read a field of a checkpoint, which anyone may have written."""
     value = record.get(name) if isinstance(record, Mapping) else None
     if not isinstance(value, kind):

@@ -1,4 +1,4 @@
-"""A checkpoint as a safetensors file. Tensors are named by position, so a parameter may have any name."""
+"""Writes and reads checkpoints as safetensors. Tensors are named by position, so a parameter may have any name."""
 
 from __future__ import annotations
 
@@ -27,17 +27,15 @@ _COMPLEX = {"F32": "complex64", "F64": "complex128"}
 
 
 def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
+    """Write a checkpoint atomically. `saved` is used up."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     metadata = {name: str(saved.pop(name)) for name in ("format_version", "type")}
     tensors: dict[str, Array] = {}
-    if metadata["type"] == COMBINED:
-        members = [_without_arrays(each, f"{n}/", tensors) for n, each in enumerate(saved["optimizers"])]
-        described = {"joint": _without_arrays(saved["joint"], "joint/", tensors), "optimizers": members}
-    else:
-        described = _without_arrays(saved, "", tensors)
-    metadata["optimizer"] = json.dumps(described, allow_nan=False, separators=(",", ":"))
+    for prefix, part in _parts(saved, metadata["type"]).items():
+        tensors |= _take_arrays(part, prefix)
+    metadata["optimizer"] = json.dumps(saved, allow_nan=False, separators=(",", ":"))
     checksums = dict(zip(tensors, in_threads(_checksum, tensors.values()), strict=True))
     metadata["crc32"] = json.dumps(checksums | {"optimizer": zlib.crc32(metadata["optimizer"].encode())})
     with _replacing(path) as draft:
@@ -48,15 +46,23 @@ def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
             raise (OSError(int(code[1]), os.strerror(int(code[1]))) if code else OSError(str(error))) from error
 
 
-def _without_arrays(saved: dict[str, Any], prefix: str, tensors: dict[str, Array]) -> dict[str, Any]:
-    """One optimizer's checkpoint as JSON. Its arrays join `tensors`."""
-    params = []
+def _parts(saved: dict[str, Any], kind: str | None) -> dict[str, dict[str, Any]]:
+    """Return each optimizer's checkpoint, by the prefix of its tensors' names."""
+    if kind != COMBINED:
+        return {"": saved}
+    members = {f"{number}/": each for number, each in enumerate(field(saved, "optimizers", list))}
+    return members | {"joint/": field(saved, "joint", dict)}
+
+
+def _take_arrays(saved: dict[str, Any], prefix: str) -> dict[str, Array]:
+    """Remove and return the arrays of one optimizer's checkpoint, which leaves the JSON that a file has."""
+    records, saved["params"], tensors = saved["params"], [], {}
     for at, (key, arrays) in enumerate(saved.pop("state").items()):
         step = arrays.pop("step")
-        params.append({"key": key, **saved["params"][key], "step": step, "state": list(arrays)})
+        saved["params"].append({"key": key, **records[key], "step": step, "state": list(arrays)})
         for name, x in arrays.items():
             tensors[f"{prefix}{at}.{name}"] = x[..., None].view(x.real.dtype) if x.dtype.kind == "c" else x
-    return saved | {"params": params}
+    return tensors
 
 
 def _checksum(array: Array) -> int:
@@ -65,7 +71,7 @@ def _checksum(array: Array) -> int:
 
 @contextmanager
 def _replacing(path: str | os.PathLike[str]) -> Iterator[str]:
-    """A draft beside a file, which takes that file's place and permissions once it is whole on the disk."""
+    """Yield the path of a draft, which takes the file's place and permissions once it is whole on the disk."""
     target = os.path.realpath(os.fsdecode(path))
     if os.path.exists(target) and not os.path.isfile(target):
         code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
@@ -97,7 +103,7 @@ def _sync(path: str, flags: int) -> None:
 
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The file as a `state_dict` whose arrays are still unread."""
+    """Open a file, and yield it as a `state_dict` whose arrays are still unread."""
     from safetensors import SafetensorError, safe_open
 
     open(os.fspath(path), "rb").close()  # for the usual errors, which safetensors garbles
@@ -109,7 +115,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
         raise ValueError(f"{os.fspath(path)}: expected a whole safetensors file, found {found}") from None
     with file:
         try:
-            saved = _describe(file)
+            saved = _read_header(file)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
         try:
@@ -118,34 +124,33 @@ def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
             raise OSError(f"{os.fspath(path)}: reading failed halfway; state may be partly replaced") from error
 
 
-def _describe(file: Any) -> dict[str, Any]:
+def _read_header(file: Any) -> dict[str, Any]:
+    """Check a file's metadata against its list of tensors, and return its checkpoint."""
     metadata = file.metadata() or {}
     if "format_version" not in metadata:
         raise ValueError("expected a checkpoint of optim_gpu, found a safetensors file without 'format_version'")
-    version = metadata["format_version"]
-    check_version(version := int(version) if version.isdecimal() else version)
+    text = metadata["format_version"]
+    version = int(text) if text.isdecimal() else text
+    check_version(version)
     saved = _parsed(metadata, "optimizer")
     checksums = _parsed(metadata, "crc32") if "crc32" in metadata else None  # The first release wrote none.
-    parts = {"": saved}
-    if is_combined := metadata.get("type") == COMBINED:
-        parts = {f"{n}/": each for n, each in enumerate(field(saved, "optimizers", list))}
-        parts["joint/"] = field(saved, "joint", dict)
-    listed = [(f"{x}{at}", param) for x, each in parts.items() for at, param in enumerate(field(each, "params", list))]
-    names = [f"{place}.{name}" for place, param in listed for name in field(param, "state", list)]
-    for name in set(names) ^ set(file.keys()):
+    parts = _parts(saved, metadata.get("type"))
+    names = {
+        f"{prefix}{at}.{name}"
+        for prefix, part in parts.items()
+        for at, param in enumerate(field(part, "params", list))
+        for name in field(param, "state", list)
+    }
+    for name in names ^ set(file.keys()):
         raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {shown(name)}")
     _verify("optimizer", checksums, lambda: zlib.crc32(metadata["optimizer"].encode()))
-    *members, last = (_with_arrays(file, each, prefix, checksums) for prefix, each in parts.items())
-    found = {"joint": last, "optimizers": members} if is_combined else last
-    return {**found, "format_version": version, "type": metadata.get("type")}
-
-
-def _with_arrays(file: Any, saved: Mapping[str, Any], prefix: str, checksums: object) -> dict[str, Any]:
-    params, state = {}, {}
-    for at, param in enumerate(saved["params"]):
-        arrays = {name: _unread(file, f"{prefix}{at}.{name}", param, checksums) for name in param["state"]}
-        params[param.get("key")], state[param.get("key")] = param, {"step": param.get("step"), **arrays}
-    return {**saved, "params": params, "state": state}
+    for prefix, part in parts.items():
+        listed, part["params"], part["state"] = part["params"], {}, {}
+        for at, param in enumerate(listed):
+            key = param.get("key")
+            arrays = {name: _unread(file, f"{prefix}{at}.{name}", param, checksums) for name in param["state"]}
+            part["params"][key], part["state"][key] = param, {"step": param.get("step"), **arrays}
+    return {**saved, "format_version": version, "type": metadata.get("type")}
 
 
 def _parsed(metadata: Mapping[str, str], key: str) -> Any:

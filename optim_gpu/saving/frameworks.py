@@ -30,7 +30,7 @@ _DEEPSPEED: dict[str, dict[str, Any]] = {
 
 
 class _Items:
-    """A configuration's items, from which a translation takes what it understands. A rule's own names are safe."""
+    """A configuration's items, from which a translation removes another framework's keys, but never the rule's own."""
 
     def __init__(self, rule: Rule, pairs: Pairs) -> None:
         self.items, self._ours = list(pairs), spellings(["lr", *rule.all_options], rule.aliases)
@@ -42,7 +42,7 @@ class _Items:
         return squeezed(name) not in self._ours and self.has(name)
 
     def take(self, name: str, default: Any = None) -> Any:
-        """Keras's `clipnorm` differs from our `clip_norm` only by the underscore, so it is matched exactly."""
+        """Remove a foreign key and return its value. Only its exact spelling tells `clipnorm` from our `clip_norm`."""
         for at, (key, value) in enumerate(self.items):
             if key == name == "clipnorm" or (squeezed(key) == squeezed(name) and self.has_foreign(name)):
                 del self.items[at]
@@ -50,7 +50,7 @@ class _Items:
         return default
 
     def suggest(self, **options: Any) -> None:
-        """A framework's defaults, for the options that the configuration leaves out."""
+        """Add a framework's defaults, for the options that the configuration leaves out."""
         stated = {self._ours.get(squeezed(key)) for key, _ in self.items}
         self.items += [(name, value) for name, value in options.items() if name not in stated]
 
@@ -66,7 +66,7 @@ def with_type(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 
 def translated(rule: Rule, pairs: Pairs, refusals: Refusals) -> Pairs:
-    """The same optimizer, in keys that `from_config` knows. What has no counterpart joins `refusals`."""
+    """Translate a configuration into keys that `from_config` knows. What has no counterpart joins `refusals`."""
     given = _Items(rule, pairs)
     if any(squeezed(key) == "params" and isinstance(value, Mapping) for key, value in given.items):
         with refusals.gathered():
@@ -105,7 +105,7 @@ def _from_keras(rule: Rule, given: _Items) -> None:
 
 
 def _from_keras_2(rule: Rule, given: _Items) -> None:
-    """The classes that have `decay`, later called legacy, add ε outside the root, except in RMSprop with momentum."""
+    """Translate Keras 2's classes that have `decay`. They add ε outside the root, except in RMSprop with momentum."""
     if decay := read_number("decay", given.take("decay")):
         raise ValueError(
             f"decay: expected 0, found {shown(decay)}. For Keras 2's falling rate, pass the schedule "
@@ -117,7 +117,7 @@ def _from_keras_2(rule: Rule, given: _Items) -> None:
 
 
 def _from_deepspeed(rule: Rule, given: _Items) -> None:
-    """DeepSpeed's Adam decouples the decay unless told otherwise, and its own kernels have no decay by default."""
+    """Translate DeepSpeed's block. By default its Adam decouples the decay, and its own kernels have none."""
     given.items += given.take("params").items()
     if rule.type in ("Adam", "AdamW"):
         mode, torchs = given.take("adam_w_mode", True), given.take("torch_adam", False)

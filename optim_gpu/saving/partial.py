@@ -14,106 +14,89 @@ from ..formats import decoded, stored_as
 from ..frontend.groups import ParamGroups
 from ..options import Key
 from ..rule import REMAINDER, SCALES, Rule
-from . import Unread, carried, dtype_name, field
+from . import Unread, as_saved, dtype_name, field, groups_by_key, values_of
 from .spelling import read_option
 
 
-def fitted(
-    groups: ParamGroups, weights: Sequence[Array], saved: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[Any], list[Key]]:
-    """Return a checkpoint of these groups and weights, groups that tell its state's formats, and the keys it lacked.
+def fitted(groups: ParamGroups, weights: Sequence[Array], saved: Mapping[str, Any]) -> tuple[dict[str, Any], list[Key]]:
+    """Return a checkpoint of these groups and weights, and the keys for which the saved one had nothing.
 
     A group takes the saved options of its first parameter that was found, and keeps its own if there is none.
     """
-    rule, keys, described, state = (
-        groups.common.rule,
-        groups.params.keys,
-        field(saved, "params", dict),
-        field(saved, "state", dict),
-    )
-    listed = field(saved, "param_groups", list)
-    group_of = {key: group for group in listed for key in field(group, "params", list)}
-    found: dict[str, Any] = {**saved, "params": {}, "state": {}, "param_groups": []}
-    lacking, scalars = [], [each.name for each in rule.states if each.scalar]
+    rule, keys, group_of = groups.common.rule, groups.params.keys, groups_by_key(saved)
+    records, state = field(saved, "params", dict), field(saved, "state", dict)
+    result: dict[str, Any] = {**saved, "params": {}, "state": {}, "param_groups": []}
+    found = []
     for key, array in zip(keys, weights, strict=True):
         record: dict[str, Any] = {"shape": list(array.shape), "dtype": dtype_name(array.dtype), "unused": []}
-        if key in group_of and key in described and _matches(described[key], record):
-            record |= {"unused": field(described[key], "unused", list), "unmoved": described[key].get("unmoved")}
-            found["state"][key] = _converted(
-                field({"state": state.get(key)}, "state", dict), described[key]["dtype"], record["dtype"], scalars
-            )
-        else:
-            found["state"][key] = {"step": 0}
-            lacking.append(key)
-        found["params"][key] = record
-    formats, absent = [], set(lacking)
+        result["params"][key], result["state"][key] = record, {"step": 0}
+        if key in group_of and key in records and _matches(records[key], record):
+            record |= {"unused": field(records[key], "unused", list), "unmoved": records[key].get("unmoved")}
+            result["state"][key] = _converted(rule, field(state, key, dict), records[key]["dtype"], record["dtype"])
+            found.append(key)
+    absent = {*keys} - {*found}
     for group in groups:
-        own, loaded = carried(group.own_options()), [key for key in group.checked.keys if key not in absent]
+        own, loaded = as_saved(group.own_options()), [key for key in group.checked.keys if key not in absent]
         options = _for_keys(rule, group_of[loaded[0]], own, loaded, absent) if loaded else own
-        found["param_groups"].append({**options, "params": list(group.checked.keys)})
-        formats += [{**(own if key in absent else group_of[key]), "params": [key]} for key in group.checked.keys]
-    present = [key for key in keys if key not in absent]
-    if not present:  # State that all parameters share says nothing about other ones.
-        found.pop("global_state", None)
-    elif "global_state" in saved and state.keys() - {*present}:
-        found["global_state"] = _in_proportion(rule, field(saved, "global_state", dict), state, present)
-    found["defaults"] = _for_keys(rule, field(saved, "defaults", dict), carried(groups.defaults), present, absent)
-    return found, formats, lacking
+        result["param_groups"].append({**options, "params": list(group.checked.keys)})
+    result["defaults"] = _for_keys(rule, field(saved, "defaults", dict), as_saved(groups.defaults), found, absent)
+    if not found:  # State that all parameters share says nothing about other ones.
+        result.pop("global_state", None)
+    elif "global_state" in saved and state.keys() - {*found}:
+        result["global_state"] = _in_proportion(rule, field(saved, "global_state", dict), state, found)
+    return result, [key for key in keys if key in absent]
 
 
 def _in_proportion(rule: Rule, numbers: Mapping[str, Any], state: Mapping[Key, Any], kept: list[Key]) -> dict[str, Any]:
-    """The numbers that all parameters share, once only these keep their state."""
-    found = dict(numbers)
+    """Shrink the shared numbers that are `proportional_to` a state, since only the `kept` parameters keep theirs."""
+    shrunk = dict(numbers)
     for each in rule.global_states:
-        if (name := each.proportional_to) and isinstance(found.get(each.name), float):
-            sizes = {key: _magnitude(field({"state": own}, "state", dict), name) for key, own in state.items()}
+        if each.proportional_to and isinstance(shrunk.get(each.name), float):
+            sizes = {key: _magnitude(field(state, key, dict), each.proportional_to) for key in state}
             if total := sum(sizes.values()):
-                found[each.name] *= sum(sizes[key] for key in kept) / total
-    return found
+                shrunk[each.name] *= sum(sizes[key] for key in kept) / total
+    return shrunk
 
 
 def _magnitude(state: Mapping[str, Any], name: str) -> float:
     if not isinstance(state.get(name), np.ndarray | Unread):
         return 0
-    values, scales = (x.read() if isinstance(x, Unread) else x for x in (state[name], state.get(name + SCALES)))
+    values, scales = values_of(state[name]), values_of(state.get(name + SCALES))
     return magnitude(values if scales is None else decoded(stored_as("int8"), values, scales))
 
 
 def _matches(saved: Any, live: Mapping[str, Any]) -> bool:
-    dtypes = field(saved, "dtype", str), live["dtype"]
-    alike = dtypes[0] in FLOATS and len({name.startswith("complex") for name in dtypes}) == 1
+    """Whether two parameters have the same shape, and are both real or both complex."""
+    dtype = field(saved, "dtype", str)
+    alike = dtype in FLOATS and dtype.startswith("complex") == live["dtype"].startswith("complex")
     return alike and field(saved, "shape", list) == live["shape"]
 
 
-def _converted(state: Mapping[str, Any], old: str, new: str, scalars: list[str]) -> dict[str, Any]:
+def _converted(rule: Rule, state: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     """Convert a parameter's saved state for weights that have another precision now."""
     if old == new:
         return dict(state)
     before, after = computed(named(old)), computed(named(new))
     dtypes = {before.name: after, real_type(before).name: real_type(after)}
+    scalars = [each.name for each in rule.states if each.scalar]
 
     def convert(array: Any) -> Any:
-        dtype = dtypes.get(dtype_name(array.dtype))
-        if dtype is None:
+        if not isinstance(array, np.ndarray | Unread) or (dtype := dtypes.get(dtype_name(array.dtype))) is None:
             return array
-        if isinstance(array, Unread):
-            return array._replace(dtype=dtype.name, read=lambda: array.read().astype(dtype))
-        return array.astype(dtype)
+        return Unread(array.shape, dtype.name, lambda: values_of(array).astype(dtype), getattr(array, "verify", None))
 
-    arrays = {name for name, x in state.items() if isinstance(x, np.ndarray | Unread) and name not in scalars}
-    return {name: convert(x) if name in arrays else x for name, x in state.items() if name != REMAINDER}
+    return {name: x if name in scalars else convert(x) for name, x in state.items() if name != REMAINDER}
 
 
 def _for_keys(
     rule: Rule, saved: Mapping[str, Any], live: Mapping[str, Any], keys: list[Key], absent: set[Key]
 ) -> dict[str, Any]:
-    """Saved options whose dicts have the saved entries of these keys, and the live ones of those that are absent."""
+    """Return saved options whose dicts have the saved entries of `keys`, and the live entries of `absent` ones."""
 
     def read(options: Mapping[str, Any]) -> dict[str, PerParameter]:
-        given = {
-            name: x for name, x in options.items() if name in ("lr_mult", "bounds") and isinstance(x, Mapping | list)
-        }
-        return {each.name: each for each in PerParameter.among({x: read_option(rule, x, given[x]) for x in given})}
+        names = [name for name in ("lr_mult", "bounds") if isinstance(options.get(name), Mapping | list)]
+        values = {name: read_option(rule, name, options[name]) for name in names}
+        return {each.name: each for each in PerParameter.among(values)}
 
     options, own = dict(saved), read(live)
     for name, option in read(saved).items():

@@ -1,4 +1,4 @@
-"""Restores a checkpoint's options, and tells the caller where they part from those that were chosen."""
+"""Restores a checkpoint's options, and warns where they differ from those that the caller chose."""
 
 from __future__ import annotations
 
@@ -11,42 +11,24 @@ from ..arrays.descriptors import Array, is_array
 from ..errors import shown
 from ..frontend import Controller
 from ..frontend.groups import ParamGroups, is_callers
-from ..options.checks import check_count, check_rate, check_scale, flag
+from ..options.checks import check_rate, check_scale, flag
 from ..plan.settings import common_settings, numbers_of
-from ..rule import Rule
 from ..scaler import LossScaler
 from . import ARRAYS, MARKERS, SCHEDULE, field, marker
 from .spelling import read_option
 
 
-class LiveOptions:
-    """Keeps the optimizer's options, for ``options=False``. A scaler's scale and streak are state, and are restored."""
-
-    def __init__(self, controller: Controller, saved: Mapping[str, Any]) -> None:
-        self.groups, self._streak = controller.groups, check_count("streak", saved.get("streak"), 0)
-        self._scaler = _read_scale(controller.rule, saved)
-
-    def warnings(self, controller: Controller) -> Iterator[str]:
-        return iter(())
-
-    def write(self, controller: Controller) -> None:
-        if (scaling := controller.engine.state.scaling) and isinstance(self._scaler, LossScaler):
-            scaling.scale.fill(self._scaler.scale.item())
-            scaling.streak.fill(self._streak)
-        controller.restart(self.groups)
-
-
 class SavedOptions:
-    """A checkpoint's options, beside the schedules, arrays and scaler that the caller's loop may hold."""
+    """A checkpoint's options, merged with the schedules, arrays and scaler that the caller's loop may hold."""
 
-    def __init__(self, controller: Controller, saved: Mapping[str, Any]) -> None:
+    def __init__(self, controller: Controller, saved: Mapping[str, Any], scale: Any) -> None:
+        """`scale` is the saved `grad_scale`, in the form that a constructor takes."""
         live, listed = controller.groups, field(saved, "param_groups", list)
-        self._rule, self._device = controller.rule, live.params.device
-        self._streak = check_count("streak", saved.get("streak"), 0)
-        self._numbers: dict[int, tuple[Array, float]] = {}  #: the caller's one-element arrays, and what they get
-        self._unlike: set[str] = set()  #: the options in which this run will part from the saved one
-        self._arrays: set[str] = set()  #: those of them that are arrays in either run
-        self.scale = self._check_scale(_read_scale(self._rule, saved), controller.grad_scale)
+        self._controller, self._device = controller, live.params.device
+        self._fills: dict[int, tuple[Array, float]] = {}  #: by id, the caller's one-element arrays and their numbers
+        #: By marker, the options that have a schedule or arrays in only one of the two runs.
+        self._in_one_run: dict[str, set[str]] = {SCHEDULE: set(), ARRAYS: set()}
+        self._scale = self._merged_scale(scale, controller.grad_scale)
 
         if len(listed) != len(live):
             raise ValueError(f"param_groups: expected {len(live)}, as in this optimizer; found {len(listed)}")
@@ -56,37 +38,36 @@ class SavedOptions:
                 for key in set(field(own, "params", list)) ^ set(group.checked.keys):
                     raise ValueError(f"expected the same parameters, found {shown(key)} on one side only")
                 if is_array(lr := group.view["lr"]) and own.get("lr") != SCHEDULE:
-                    self._write_later("lr", lr, check_rate(own.get("lr"), self._device))
+                    self._fill_later("lr", lr, check_rate(own.get("lr"), self._device))
                 groups.append(self._merged(own, group.own_options()) | {"params": group.arrays()})
-            self._note_unlike(own, group.own_options())
+            self._compare_markers(own, group.own_options())
         defaults = self._merged(field(saved, "defaults", dict), live.defaults)
-        self._note_unlike(
-            {"clip_norm": saved["defaults"].get("clip_norm")}, {"clip_norm": live.defaults.get("clip_norm")}
-        )
+        self._compare_markers(saved["defaults"], {"clip_norm": live.defaults.get("clip_norm")})
         lr, saved_lr = defaults.get("lr"), saved["defaults"].get("lr", SCHEDULE)
-        if is_array(lr) and id(lr) not in self._numbers and saved_lr != SCHEDULE:  # It waits for a later group.
-            self._write_later("lr", lr, check_rate(saved_lr, self._device))
-        skips = flag("skip_nonfinite", saved.get("skip_nonfinite")) or isinstance(self.scale, LossScaler)
-        self.groups = ParamGroups(
-            common_settings(self._rule, defaults, self.scale, skips), groups, defaults, live.edits, live.params.device
-        )
+        if is_array(lr) and id(lr) not in self._fills and saved_lr != SCHEDULE:  # Only a later group would use it.
+            self._fill_later("lr", lr, check_rate(saved_lr, self._device))
+        skips = flag("skip_nonfinite", saved.get("skip_nonfinite")) or isinstance(self._scale, LossScaler)
+        common = common_settings(controller.rule, defaults, self._scale, skips)
+        self.groups = ParamGroups(common, groups, defaults, live.edits, self._device)
 
-    def warnings(self, controller: Controller) -> Iterator[str]:
-        """What to warn of. Raises if a captured graph would ignore these options."""
-        if _replayed(self.groups, self.scale) != _replayed(controller.groups, controller.grad_scale):
-            controller.groups.edits.check()
-        for what, names in (("a schedule or scaler", self._unlike - self._arrays), ("arrays", self._arrays)):
+    def warnings(self) -> Iterator[str]:
+        """Yield the warnings about this load. Raises if a captured graph would ignore the saved options."""
+        live, with_arrays = self._controller, self._in_one_run[ARRAYS]
+        if _replayed(self.groups, self._scale) != _replayed(live.groups, live.grad_scale):
+            live.groups.edits.check()
+        for what, names in (
+            ("a schedule or scaler", self._in_one_run[SCHEDULE] - with_arrays),
+            ("arrays", with_arrays),
+        ):
             if names:
                 yield f"only one of the two runs has {what} for {', '.join(sorted(names))}, which stays as it is"
-        if replaced := {
-            name: f"{name}={shown(old)} by {shown(new)}" for name, old, new in self._replaced(controller) if old != new
-        }:
-            listed = ", ".join(replaced.values())
+        changes = {name: f"{name}={shown(old)} by {shown(new)}" for name, old, new in self._chosen() if old != new}
+        if listed := ", ".join(changes.values()):
             yield f"the saved options replace {listed}. If you meant to change them, use load(..., options=False)"
 
-    def _replaced(self, controller: Controller) -> Iterator[tuple[str, Any, Any]]:
-        """Each option that the caller chose, with its value now and after the load."""
-        live, saved = controller.groups, self.groups
+    def _chosen(self) -> Iterator[tuple[str, Any, Any]]:
+        """Yield each option that the caller chose, with its value now and after the load."""
+        controller, live, saved = self._controller, self._controller.groups, self.groups
         for old, new in zip(live, saved, strict=True):
             for name, value in old.chosen().items():
                 # Where both runs were made alike, the saved one has edited the option since. That is a plain resume.
@@ -94,69 +75,64 @@ class SavedOptions:
                 if any(is_callers(name, each) or each != value for each in made):
                     yield name, value, new.view[name]
         if isinstance(controller.grad_scale, float):
-            yield "grad_scale", controller.grad_scale, self.scale
+            yield "grad_scale", controller.grad_scale, self._scale
         if controller.skip_nonfinite:
             yield "skip_nonfinite", True, saved.common.switches.skip_nonfinite
 
-    def _check_scale(self, saved: Any, live: Any) -> Any:
+    def _merged_scale(self, saved: Any, live: Any) -> Any:
+        """Return the `grad_scale` to go on with. The caller's schedule, array or scaler stays."""
         if isinstance(saved, LossScaler):
             if not isinstance(live, LossScaler):
                 raise ValueError("grad_scale: expected a LossScaler, as the saved optimizer had; found none")
             return saved
         if isinstance(live, LossScaler) or callable(live) != (saved == SCHEDULE):
-            self._unlike.add("grad_scale")
+            self._in_one_run[SCHEDULE].add("grad_scale")
         if callable(live) or saved == SCHEDULE:
             return live
         if saved is not None:
             saved = check_scale(saved, self._device)
             if is_array(live):
-                self._write_later("grad_scale", live, saved)
+                self._fill_later("grad_scale", live, saved)
         return live if isinstance(live, LossScaler) or is_array(live) else saved
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the saved options, but the live ones where either run has a schedule or an array."""
+        rule = self._controller.rule
         stay = {name: x for name, x in live.items() if is_callers(name, x) or saved.get(name) in MARKERS}
-        flags = (each.free_under for each in self._rule.all_options.values() if each.free_under)
-        stay |= {name: live[name] for name in flags if name in live and name not in saved}  # as in earlier releases
+        flags = (each.free_under for each in rule.all_options.values() if each.free_under)
+        stay |= {name: live[name] for name in flags if name in live and name not in saved}  # Old checkpoints lack them.
         taken = [name for name, value in saved.items() if name not in (*stay, "params") and value not in MARKERS]
-        return stay | {name: read_option(self._rule, name, saved[name]) for name in taken}
+        return stay | {name: read_option(rule, name, saved[name]) for name in taken}
 
-    def _note_unlike(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
-        marked = {name: value for name, value in saved.items() if value in MARKERS}
+    def _compare_markers(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> None:
         for name, value in live.items():
-            if len(kinds := {marker(name, value), marked.get(name)}) > 1:
-                self._unlike.add(name)
-                if ARRAYS in kinds:
-                    self._arrays.add(name)
+            markers = {marker(name, value), saved[name] if saved.get(name) in MARKERS else None}
+            if len(markers) > 1:
+                self._in_one_run[ARRAYS if ARRAYS in markers else SCHEDULE].add(name)
 
-    def _write_later(self, name: str, array: Array, number: float) -> None:
+    def _fill_later(self, name: str, array: Array, number: float) -> None:
+        """Check that one of the caller's arrays can take a saved number, and note it for `write`."""
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             if array.item() != number:
                 raise ValueError(f"{name}: expected a writable array to take {number}, found a read-only one")
-        elif self._numbers.setdefault(id(array), (array, number))[1] != number:
+        elif self._fills.setdefault(id(array), (array, number))[1] != number:
             raise ValueError(f"{name}: expected one value for groups that share an array, found {number} and another")
 
-    def write(self, controller: Controller) -> None:
-        store = controller.engine.state
-        for array, number in self._numbers.values():
+    def write(self) -> None:
+        """Put the saved numbers into the caller's arrays and scaler, and the saved options into its groups' dicts."""
+        controller, store = self._controller, self._controller.engine.state
+        for array, number in self._fills.values():
             array.fill(number)
-        if controller.scaler and (scaling := store.scaling) and self.scale is not controller.scaler:
-            scaling.scale.fill(self.scale.scale.item())
-            scaling.streak.fill(self._streak)
-            store.scaling = self.scale._scaling._replace(scale=scaling.scale, streak=scaling.streak)
+        if controller.scaler and store.scaling:
+            store.scaling = self._scale._scaling._replace(scale=store.scaling.scale, streak=store.scaling.streak)
             controller.scaler._attach(store.backend, store.scaling)
         elif isinstance(controller.groups.params.grad_scale, float) and not controller.scale_schedule:
-            controller.groups.params.put_scale(self.scale or 1.0)
+            controller.groups.params.put_scale(self._scale or 1.0)
         self.groups.succeed(controller.groups)
-        controller.restart(self.groups)
-
-
-def _read_scale(rule: Rule, saved: Mapping[str, Any]) -> Any:
-    scale = saved.get("grad_scale")
-    return scale if scale == SCHEDULE else read_option(rule, "grad_scale", scale)
 
 
 def _replayed(groups: ParamGroups, scale: object) -> object:
-    """The values that a captured graph goes on using."""
+    """Return the values that a captured graph goes on using, in a form that can be compared."""
 
     def fixed(number: object) -> object:
         return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number

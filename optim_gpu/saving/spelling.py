@@ -20,7 +20,7 @@ Pairs: TypeAlias = Iterable[tuple[Any, Any]]
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOTHING = ("none", "null", "~")
-_MADE: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
+_CLASSES: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
 #: Names that a configuration may not use for ours, however alike they look.
 _TRAPS = ("clipnorm", "decay")
 _MOST = 20  #: problems or unknown keys in one message, and schedules within one another
@@ -44,6 +44,7 @@ class Refusals(list[Exception]):
 
 
 def choice(what: str, word: object, known: Iterable[str]) -> str:
+    """Return the known name of which `word` is a spelling."""
     names = list(known)
     by_spelling = spellings(sorted(names, key=lambda name: name == word))  # Exact ones win.
     if not isinstance(word, str) or squeezed(word) not in by_spelling:
@@ -55,7 +56,7 @@ def choice(what: str, word: object, known: Iterable[str]) -> str:
 def by_name(
     pairs: Pairs, known: Collection[str], owner: str, refusals: Refusals, aliases: Mapping[str, str] = {}
 ) -> dict[str, Any]:
-    """Values under the known names that their keys stand for."""
+    """Return the values under the known names that their keys spell. Other keys go to `refusals`."""
     names, found, keys = spellings(known, aliases), dict[str, Any](), dict[str, Any]()
     unexplained = []
     for key, value in pairs:
@@ -79,7 +80,7 @@ def by_name(
 
 
 def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> tuple[str, Pairs]:
-    """The name under "type", and the other items."""
+    """Return the known name under "type", and the other items."""
     types = [value for key, value in mapping.items() if squeezed(key) == "type"]
     if len(types) != 1:
         raise ValueError(f"{owner}: expected one key 'type' ({', '.join(known)}), found the keys {shown([*mapping])}")
@@ -87,19 +88,16 @@ def take_type(mapping: Mapping[Any, Any], known: Iterable[str], owner: str) -> t
 
 
 def read_option(rule: Rule, name: str, value: Any) -> Any:
-    """A value in the form that a constructor takes. The constructor checks it."""
+    """Convert a value to the form that a constructor takes. The constructor checks it."""
     option = SHARED[name] if name in OUTSIDE_GROUPS else rule.all_options.get(name)
     default = option and option.default
     if isinstance(default, bool):
         return read_flag(name, value)
     if isinstance(value, str) and folded(value) in _NOTHING:
         return None
-    if name == "seed":  # A float could not hold every one.
-        return (
-            int(value)
-            if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
-            else read_count(name, value)
-        )
+    if name == "seed":
+        is_digits = isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
+        return int(value) if is_digits else read_count(name, value)  # A float could not hold every seed.
     if option and option.words:
         return choice(name, value, option.words) if isinstance(value, str) else value
     if name == "bounds" or isinstance(default, tuple):
@@ -109,11 +107,11 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
 
 
 def _read_scheduled(name: str, value: Any) -> Any:
-    return _read_made(name, value) if isinstance(value, Mapping) else read_number(name, value)
+    return _read_object(name, value) if isinstance(value, Mapping) else read_number(name, value)
 
 
 def _is_schedule(value: Any) -> bool:
-    """A parameter may be called "type" too, but its factor is no schedule's name."""
+    """Whether a value is a schedule's dict. A dict by key may have a "type" too, but with a number under it."""
     kinds = [kind for key, kind in value.items() if squeezed(key) == "type"] if isinstance(value, Mapping) else []
     return any(isinstance(kind, str) and squeezed(kind) in map(squeezed, SCHEDULES) for kind in kinds)
 
@@ -170,7 +168,7 @@ def _read_list(name: str, value: Any, read: Callable[[str, Any], Any], pair: boo
 
 
 def _read_by_key(name: str, value: Any) -> Any:
-    """JSON has no integer keys, so numbers by position come as pairs."""
+    """Read an `lr_mult` or a bound. JSON has no integer keys, so numbers by position come as pairs."""
     if is_array(value) or _is_schedule(value) or not (isinstance(value, Mapping) or items_of(value) is not None):
         return _read_scheduled(name, value)
     pairs: list[Any] = list(value.items()) if isinstance(value, Mapping) else [items_of(pair) or () for pair in value]
@@ -181,22 +179,22 @@ def _read_by_key(name: str, value: Any) -> Any:
     return {key: read_number(f"{name}[{shown(key)}]", item) for key, item in pairs}
 
 
-def _read_made(name: str, mapping: Mapping[Any, Any], depth: int = 1) -> Any:
-    """A schedule or a loss scaler."""
+def _read_object(name: str, mapping: Mapping[Any, Any], depth: int = 1) -> Any:
+    """Make a schedule or a loss scaler from its dict."""
     if depth > _MOST:
         raise ValueError(f"expected at most {_MOST} schedules within one another, found more, or one within itself")
-    kind, pairs = take_type(mapping, _MADE if name == "grad_scale" else SCHEDULES, name)
-    signature = inspect.signature(_MADE[kind])
+    kind, pairs = take_type(mapping, _CLASSES if name == "grad_scale" else SCHEDULES, name)
+    signature = inspect.signature(_CLASSES[kind])
     with errors_naming(name):
         given = by_name(pairs, signature.parameters, kind, refusals := Refusals())
         refusals.raise_any()
         signature.bind(**given)
-        return _MADE[kind](**{field: _read_field(field, value, depth) for field, value in given.items()})
+        return _CLASSES[kind](**{field: _read_field(field, value, depth) for field, value in given.items()})
 
 
 def _read_field(field: str, value: Any, depth: int) -> Any:
     if isinstance(value, Mapping):
-        return _read_made(field, value, depth + 1)
+        return _read_object(field, value, depth + 1)
     read = read_count if field in ("steps", "interval", "boundaries") else read_number
     if field in ("boundaries", "values"):
         return _read_list(field, value, read)
