@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,9 @@ from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .backends.numpy import NumpyBackend
 from .errors import FixedOptionError
 from .interface import HasOptions
-from .options.checks import check_count, within
+from .options.checks import at_least_one, check_count, within
 
 _in_range = within(f"a number from {LEAST_SCALE:.2g} to {MOST_SCALE:.2g}", lambda x: LEAST_SCALE <= x <= MOST_SCALE)
-_check_growth = within("a finite number >= 1", lambda x: 1 <= x < math.inf)
 _check_backoff = within("a number in (0, 1]", lambda x: 0 < x <= 1)
 
 
@@ -58,7 +56,7 @@ class LossScaler(HasOptions):
         self._scaling = Scaling(
             np.array(_check_scale("scale", scale), np.float32),
             np.array(0, np.int64),
-            _check_growth("growth", growth),
+            at_least_one("growth", growth),
             _check_backoff("backoff", backoff),
             check_count("interval", interval, 1),
         )

@@ -16,22 +16,16 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from .errors import shown
 from .options import Schedule
-from .options.checks import check_count, flag, non_negative
+from .options.checks import check_whole, flag, non_negative
 
 __all__ = ["constant", "cosine", "exponential", "linear", "piecewise", "warmup"]
-
-
-def _steps(name: str, value: Any, least: int = 1) -> int:
-    return check_count(name, int(value) if isinstance(value, float) and value.is_integer() else value, least)
-
-
-def _steps_or_zero(name: str, value: Any) -> int:
-    return _steps(name, value, 0)
+_steps, _steps_or_zero = partial(check_whole, least=1), partial(check_whole, least=0)
 
 
 def _each(check: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:

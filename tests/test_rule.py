@@ -309,7 +309,7 @@ def test_options_are_checked_by_their_defaults():
         ({"cuda": "mine.cuh"}, "or a pathlib.Path"),
         ({"options": {"LR": 1}}, "more than case"),
         ({"conventions": {"torch": {"esp": 1}}}, "name of an option, found 'esp'"),
-        ({"conventions": {"timm": {}}}, "conventions: expected one of"),
+        ({"conventions": {"timm": {}}}, "conventions: expected 'torch', .*found 'timm'"),
         ({"aliases": {"a": "b"}}, "aliases: expected"),
         ({"formula": 3}, "formula: expected a function"),
     ],

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from ..arrays.descriptors import REALS
-from ..errors import shown
+from ..errors import shown as shown
 from ..formats import STATE_FORMATS, WEIGHT_FORMATS
 from . import checks
 
@@ -87,28 +87,15 @@ class Switches(NamedTuple):
         return self._replace(**on) if on else self
 
 
-def _word(default: str | None, *words: str, **more: Any) -> Option:
-    """Make an option that takes one of some words, or None if that is its default."""
-    check = checks.one_of(*words, None) if default is None else checks.one_of(*words)
-    return Option(default, check, lambda _: (), words=words)._replace(**more)
-
-
-def _word_or_dtype(*words: str | None) -> Callable[[str, Any], Any]:
-    """Make a check for one of some words, which also takes a NumPy dtype for its name."""
+def _word(default: str | None, *words: str | None, **more: Any) -> Option:
+    """Make an option that takes one of some words, or None if that is its default. A dtype stands for its name."""
+    check_word = checks.one_of(*dict.fromkeys([*words, default]))
 
     def check(name: str, value: Any) -> Any:
         is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
-        return checks.one_of(*words)(name, np.dtype(value).name if is_dtype else value)
+        return check_word(name, np.dtype(value).name if is_dtype else value)
 
-    return check
-
-
-def _convention(name: str, value: Any) -> str | None:
-    if value is not None and (not isinstance(value, str) or value not in CONVENTIONS):
-        raise (ValueError if isinstance(value, str) else TypeError)(
-            f"{name}: expected one of {', '.join(CONVENTIONS)}, found {shown(value)}{checks.hint(value, CONVENTIONS)}"
-        )
-    return value
+    return Option(default, check, lambda _: (), words=tuple(filter(None, words)))._replace(**more)
 
 
 #: The options of every rule.
@@ -116,7 +103,6 @@ SHARED = {
     "convention": _word(
         None,
         *CONVENTIONS,
-        check=_convention,
         fixed=True,
         doc='A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.',
     ),
@@ -161,7 +147,6 @@ SHARED = {
     "state_dtype": _word(
         None,
         *STATE_FORMATS,
-        check=_word_or_dtype(*STATE_FORMATS, None),
         fixed=True,
         doc="Compact state, which is rounded stochastically.",
     ),
@@ -174,7 +159,7 @@ SHARED = {
     ),
     "seed": Option(
         0,
-        checks.check_seed,
+        partial(checks.check_count, least=0, most=2**64 - 1),
         lambda seed: divmod(seed, 2**32),
         "optimizer",
         True,
@@ -225,23 +210,20 @@ def declared_option(name: str, default: Any, shared: Option | None) -> Option:
     if isinstance(default, tuple) and any(isinstance(each, str) for each in default):
         if len(default) < 2 or not all(each is None or (isinstance(each, str) and each) for each in default):
             raise TypeError(f"options: expected two or more words as the values of {name}, found {default!r}")
-        words = tuple(filter(None, default))
-        return Option(default[0], _word_or_dtype(*default), lambda word: (default.index(word),), words=words)
+        return _word(default[0], *default, encode=lambda word: (default.index(word),))
     if isinstance(default, tuple) and default:
-        check = partial(
-            checks.several,
-            [checks.below_one if name == "betas" else checks.number_like(name, each) for each in default],
-        )
+        each_check = [checks.below_one if name == "betas" else checks.number_like(name, each) for each in default]
+        check = partial(checks.several, each_check)
     elif default is None or isinstance(default, numbers.Real):
         check = checks.flag if isinstance(default, bool) else checks.number_like(name, default)
     else:
         expected = "a flag, a number, None, or a tuple of numbers or of words"
         raise TypeError(f"options: expected {expected} as the default of {name}, found {default!r}")
-    items = default if isinstance(default, tuple) else (default,)
     option = Option(check(name, default), check)
-    return option._replace(encode=_with_nan) if None in items else option
+    has_none = None in default if isinstance(default, tuple) else default is None
+    return option._replace(encode=none_as_nan) if has_none else option
 
 
-def _with_nan(value: Any) -> tuple[float, ...]:
+def none_as_nan(value: Any) -> tuple[float, ...]:
     """Encode a value for the kernels, which read None as NaN."""
     return tuple(math.nan if each is None else each for each in (value if isinstance(value, tuple) else (value,)))

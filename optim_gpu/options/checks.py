@@ -10,7 +10,7 @@ import numbers
 import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat, takewhile
 from typing import Any, NamedTuple, TypeAlias
 
@@ -164,6 +164,9 @@ def within(expected: str, accepts: Callable[[float], bool]) -> Callable[[str, An
 
 
 non_negative = within("a finite number >= 0", lambda x: 0 <= x < math.inf)
+positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
+non_positive = within("a finite number <= 0", lambda x: -math.inf < x <= 0)
+at_least_one = within("a finite number >= 1", lambda x: 1 <= x < math.inf)
 fraction = within("a number in [0, 1]", lambda x: 0 <= x <= 1)
 finite = within("a finite number", math.isfinite)
 below_one = within("a number in [0, 1)", lambda x: 0 <= x < 1)
@@ -204,14 +207,6 @@ def one_of(*words: str | None) -> Callable[[str, Any], Any]:
         return value and str(value)
 
     return check
-
-
-def check_seed(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name}: expected an integer, found {type(value).__name__} {shown(value)}")
-    if not 0 <= int(value) < 2**64:
-        raise ValueError(f"{name}: expected an integer from 0 to 2**64 - 1, found {shown(int(value))}")
-    return int(value)
 
 
 def check_pair_of_bounds(name: str, value: Any) -> tuple[float | None, float | None] | None:
@@ -282,7 +277,6 @@ RATE_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 #: The dtypes of one-element arrays, in the order of Number::Kind in kernels/tables.cuh.
 NUMBER_TYPES = (*RATE_TYPES, np.dtype(np.int32), np.dtype(np.int64))
 MAX_COUNT = 2**62  #: which leaves room to count on
-positive = within("a finite number > 0", lambda x: 0 < x < math.inf)
 
 
 def check_rate(lr: Any, device: int, check: Callable[[str, Any], float] = non_negative) -> Rate:
@@ -296,43 +290,40 @@ def check_scale(scale: Any, device: int) -> float | Array:
     return _number_or_array("grad_scale", scale, device, positive)
 
 
-def _number_or_array(name: str, given: Any, device: int, check: Callable[[str, Any], float]) -> float | Array:
+def check_step(step: Any, device: int) -> int | Array:
+    """Return a function's step: an int, or a one-element array that is read when the step runs."""
+    if type(step) is int or not is_array(step):
+        return check_count("step", step, 1)
+    return _number_or_array("step", step, device, partial(check_whole, least=1), NUMBER_TYPES)
+
+
+def _number_or_array(
+    name: str, given: Any, device: int, check: Callable[[str, Any], float], dtypes: tuple[DType, ...] = RATE_TYPES
+) -> float | Array:
     if not is_array(given):
         return check(name, given)
-    array = _one_element(name, given, device, RATE_TYPES)
+    array, layout, _ = describe_one(given, name)
+    check_one_element(name, layout, dtypes)
+    if layout.device != device:
+        expected = f"a number or an array on {device_name(device)}"
+        raise ValueError(f"{name}: expected {expected}, found one on {device_name(layout.device)}")
     if device == HOST:
         check(name, array.item())
     return array
 
 
-def check_step(step: Any, device: int) -> int | Array:
-    """Return a function's step: an int, or a one-element array that is read when the step runs."""
-    if type(step) is int and 1 <= step <= MAX_COUNT:
-        return step
-    if not is_array(step):
-        return check_count("step", step, 1)
-    array = _one_element("step", step, device, NUMBER_TYPES)
-    if device == HOST:
-        value = array.item()
-        check_count("step", int(value) if float(value).is_integer() else value, 1)
-    return array
+def check_whole(name: str, value: Any, least: int) -> int:
+    """As `check_count`, but it also takes a float that is a whole number."""
+    return check_count(name, int(value) if isinstance(value, float) and value.is_integer() else value, least)
 
 
-def check_count(name: str, count: Any, least: int) -> int:
+def check_count(name: str, count: Any, least: int, most: int = MAX_COUNT) -> int:
     if type(count) is not int and (isinstance(count, bool) or not isinstance(count, numbers.Integral)):
         raise TypeError(f"{name}: expected an integer >= {least}, found {type(count).__name__} {shown(count)}")
-    if not least <= int(count) <= MAX_COUNT:
-        raise ValueError(f"{name}: expected an integer from {least} to 2**62, found {shown(int(count))}")
+    if not least <= int(count) <= most:
+        greatest = "2**62" if most == MAX_COUNT else most
+        raise ValueError(f"{name}: expected an integer from {least} to {greatest}, found {shown(int(count))}")
     return int(count)
-
-
-def _one_element(name: str, given: Array, device: int, dtypes: tuple[DType, ...]) -> Array:
-    array, layout, _ = describe_one(given, name)
-    check_one_element(name, layout, dtypes)
-    if (found := layout.device) != device:
-        expected = f"a number or an array on {device_name(device)}"
-        raise ValueError(f"{name}: expected {expected}, found one on {device_name(found)}")
-    return array
 
 
 def check_one_element(name: str, layout: Layout, dtypes: tuple[DType, ...]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
+from ..arrays.descriptors import Chunk
 from ..options import SHARED, Switches, declared_option
 from ..options.checks import finite, flag, non_negative, squeezed
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier
@@ -18,6 +19,7 @@ __all__ = [
     "KERNELS",
     "REMAINDER",
     "SCALES",
+    "Chunk",
     "Options",
     "Rule",
     "State",
@@ -194,9 +196,8 @@ class Rule:
         self.compactable = [x.name for x in self.states if x.per == "element" and x.name not in self.copies]
         #: The states that add up squares, and are real under complex_mode="modulus". Without any, it is refused.
         self.squares: tuple[str, ...] = ()
-        self.calling_for_state = {
-            state.needed_by for state in self.states
-        }  #: options that need state unless they are 0
+        #: The options that need state unless they are 0.
+        self.calling_for_state = {state.needed_by for state in self.states}
         self.takes_matrices = bool(self.factored or self.transform)
 
     def _take_sums(self, sums: Sums | None, states: tuple[State, ...]) -> None:

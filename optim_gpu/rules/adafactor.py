@@ -6,11 +6,12 @@ import math
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
-from ..rule import Options, Rule, State, Sums, Tick
-from ..rule.parts import KERNELS
+from ..options import Option
+from ..options.checks import at_least_one, non_positive
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State, Sums
 from .arithmetic import average, power
 
 
@@ -48,17 +49,11 @@ class Formula:
         return self.rate * self.direction(grad, *state)
 
 
-def _check(options: Options) -> None:
-    if options.beta2_decay > 0:
-        raise ValueError(f"beta2_decay: expected a number <= 0, found {options.beta2_decay}")
-    if options.d < 1:
-        raise ValueError(f"d: expected a number >= 1, found {options.d}")
-
-
 RULE = Rule(
     "Adafactor",
     lr=1e-2,
-    options={"beta2_decay": -0.8, "eps": (None, 1e-3), "d": 1.0, "relative_step": True, "decoupled_weight_decay": True},
+    options={"beta2_decay": Option(-0.8, non_positive), "eps": (None, 1e-3), "d": Option(1.0, at_least_one)}
+    | {"relative_step": True, "decoupled_weight_decay": True},
     states=[
         State("row_var", per="row", kept_for=lambda shape: len(shape) > 1, with_mean=True),
         State("col_var", per="column", kept_for=lambda shape: len(shape) > 1),
@@ -66,7 +61,6 @@ RULE = Rule(
     ],
     cuda=KERNELS / "rules/adafactor.cuh",
     formula=Formula,
-    check=_check,
     conventions={"torch": {}},
     aliases={"clip_threshold": "d"},
     sums=Sums(2, reads=["param", "row_var", "col_var", "variance"], norms=True),

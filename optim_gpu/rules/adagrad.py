@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
-from ..rule import Options, Rule, State, Tick
-from ..rule.parts import KERNELS
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State
 from .arithmetic import root, square
 
 
@@ -30,16 +29,12 @@ class Formula(NamedTuple):
         out *= self.lr
 
 
+OPTIONS = {"eps": 1e-10, "lr_decay": 0.0, "eps_in_sqrt": False, "initial_accumulator_value": 0.0}
 _OPTAX = {"eps": 1e-7, "eps_in_sqrt": True, "initial_accumulator_value": 0.1}
 RULE = Rule(
     "Adagrad",
     lr=1e-2,
-    options={
-        "eps": 1e-10,
-        "lr_decay": 0.0,
-        "eps_in_sqrt": False,
-        "initial_accumulator_value": 0.0,
-    },
+    options=OPTIONS,
     states=(State("sum", start="initial_accumulator_value"),),
     cuda=KERNELS / "rules/adagrad.cuh",
     formula=Formula,

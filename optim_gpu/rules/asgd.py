@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
-from ..rule import Options, Rule, State, Tick
-from ..rule.parts import KERNELS
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State
 from .arithmetic import power
 
 

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
 from ..options import Option
-from ..options.checks import finite, non_negative
-from ..rule import Options, Rule, State, Tick
-from ..rule.parts import KERNELS
+from ..options.checks import non_negative, non_positive
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State
 
 
 class Formula(NamedTuple):
@@ -52,11 +51,6 @@ class _Retroactive(Formula):
         return new
 
 
-def _check(options: Options) -> None:
-    if options.lr_power > 0:
-        raise ValueError(f"lr_power: expected a number <= 0, found {options.lr_power}")
-
-
 _PENALTY = Option(0.0, non_negative, shapes_state="linear", free_under="retroactive_lr")
 
 
@@ -64,13 +58,12 @@ def _rule(retroactive_lr: bool) -> Rule:
     return Rule(
         "FTRL",
         lr=1e-3,
-        options={"lr_power": Option(-0.5, finite, shapes_state="linear"), "initial_accumulator_value": 0.1}
+        options={"lr_power": Option(-0.5, non_positive, shapes_state="linear"), "initial_accumulator_value": 0.1}
         | {"l1": _PENALTY, "l2": _PENALTY, "l2_shrinkage": 0.0}
         | {"beta": 0.0, "retroactive_lr": retroactive_lr, "decoupled_weight_decay": True},
         states=[State("accumulator", start="initial_accumulator_value"), "linear"],
         cuda=KERNELS / "rules/ftrl.cuh",
         formula=Formula,
-        check=_check,
         needs_step=False,
         conventions={"keras": {"retroactive_lr": True}},
         aliases={"learning_rate_power": "lr_power"}

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
-from ..rule import Options, Rule, Sums, Tick
-from ..rule.parts import KERNELS
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import Sums
 
 
 class Formula:

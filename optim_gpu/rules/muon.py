@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
 from ..options import Option
-from ..options.checks import finite, several
-from ..rule import Options, Rule, Sums, Tick, Transform
-from ..rule.parts import KERNELS
+from ..options.checks import finite, several, within
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import Sums, Transform
 from .arithmetic import average
 
 
@@ -71,11 +70,6 @@ def _product(left: Any, right: Any, factor: float = 1, added: Any = None, share:
     return product.astype(dtype, copy=False)
 
 
-def _check(options: Options) -> None:
-    if options.ns_steps not in range(100):
-        raise ValueError(f"ns_steps: expected a whole number below 100, found {options.ns_steps}")
-
-
 RULE = Rule(
     "Muon",
     lr=1e-3,
@@ -83,7 +77,7 @@ RULE = Rule(
         "momentum": 0.95,
         "nesterov": True,
         "ns_coefficients": Option((3.4445, -4.775, 2.0315), partial(several, [finite] * 3)),  # of any sign
-        "ns_steps": 5,
+        "ns_steps": Option(5.0, within("a whole number below 100", lambda x: x in range(100))),
         "eps": 1e-7,
         "adjust_lr_fn": (None, "original", "match_rms_adamw", "spectral_unclamped"),
         "ns_dtype": (None, "float16", "bfloat16", "float32", "float64"),
@@ -93,7 +87,6 @@ RULE = Rule(
     states=["momentum_buffer"],
     cuda=KERNELS / "rules/muon.cuh",
     formula=Formula,
-    check=_check,
     needs_step=False,
     conventions={"torch": {}},
     sums=Sums(1, reads=["momentum_buffer"], norms=True),

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
-from ..rule import Options, Rule, State, Tick
-from ..rule.parts import KERNELS
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State
 from .arithmetic import average, average_square, one_minus_power, root
 
 

@@ -6,12 +6,11 @@ import math
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..optimizer import Optimizer
-from ..options import Option
-from ..options.checks import non_negative
-from ..rule import Options, Rule, State, Sums, Tick
-from ..rule.parts import KERNELS
+from ..options import Option, none_as_nan
+from ..options.checks import fraction, or_none, positive, within
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State, Sums
 from .arithmetic import average, average_square, one_minus_power, root
 
 
@@ -58,21 +57,13 @@ class Formula:
         return step
 
 
-def _check(options: Options) -> None:
-    if options.d0 <= 0:
-        raise ValueError(f"d0: expected a number > 0, found {options.d0}")
-    if options.beta3 is not None and options.beta3 > 1:
-        raise ValueError(f"beta3: expected a number in [0, 1], or None; found {options.beta3}")
-    if options.growth_rate < 1:
-        raise ValueError(f"growth_rate: expected a number >= 1, or inf; found {options.growth_rate}")
-
-
 RULE = Rule(
     "Prodigy",
     lr=1.0,
-    options={"betas": (0.9, 0.999), "beta3": None, "eps": 1e-8, "bias_correction": False, "safeguard_warmup": False}
-    | {"d0": Option(1e-6, non_negative, shapes_state="s")}
-    | {"d_coef": 1.0, "growth_rate": math.inf, "decoupled_weight_decay": True},
+    options={"betas": (0.9, 0.999), "beta3": Option(None, or_none(fraction), none_as_nan), "eps": 1e-8}
+    | {"bias_correction": False, "safeguard_warmup": False, "d0": Option(1e-6, positive, shapes_state="s")}
+    | {"d_coef": 1.0, "growth_rate": Option(math.inf, within("a number >= 1, or inf", lambda x: x >= 1))}
+    | {"decoupled_weight_decay": True},
     states=[
         *("exp_avg", "exp_avg_sq", "s", State("p0", start="param", only_summed=True)),
         *(State(name, start="d0", per="optimizer") for name in ("d", "d_max")),
@@ -81,7 +72,6 @@ RULE = Rule(
     ],
     cuda=KERNELS / "rules/prodigy.cuh",
     formula=Formula,
-    check=_check,
     needs_step=False,
     aliases={"use_bias_correction": "bias_correction", "decouple": "decoupled_weight_decay"},
     reads_weights=True,

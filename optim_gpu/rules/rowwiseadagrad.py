@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
 from ..function import step_function
 from ..optimizer import Optimizer
-from ..rule import Options, Rule, State, Tick
-from ..rule.parts import KERNELS
+from ..rule import KERNELS, Chunk, Options, Rule, Tick
+from ..rule.parts import State
+from . import adagrad
 from .arithmetic import root
 
 
 class Formula:
     def __init__(self, options: Options, tick: Tick) -> None:
-        self.lr = tick.lr / (1 + (tick.step - 1) * options.lr_decay)
-        self.eps_inside: float = options.eps if options.eps_in_sqrt else 0
-        self.eps_outside: float = 0 if options.eps_in_sqrt else options.eps
+        self.lr, self.eps_inside, self.eps_outside = adagrad.Formula.prepare(options, tick)
 
     def margin_term(self, grad: Chunk) -> Chunk:
         return np.square(grad)
@@ -32,11 +30,11 @@ class Formula:
 RULE = Rule(
     "RowwiseAdagrad",
     lr=1e-2,
-    options={"eps": 1e-10, "lr_decay": 0.0, "eps_in_sqrt": False, "initial_accumulator_value": 0.0},
+    options=adagrad.OPTIONS,
     states=[State("sum", start="initial_accumulator_value", per="row")],
     cuda=KERNELS / "rules/rowwiseadagrad.cuh",
     formula=Formula,
-    needs_step=lambda options: bool(options.lr_decay),
+    needs_step=adagrad.RULE.needs_step,
 )
 
 
