@@ -203,10 +203,6 @@ def state_format(state_dtype: str | None, narrowest: str | None = None) -> Forma
     return STATE_FORMATS[state_dtype] if state_dtype else PLAIN
 
 
-def weight_format(rounding: str, state: Format, dtype: DType) -> Format:
-    return WEIGHT_FORMATS[rounding](state) if dtype.itemsize == 2 else PLAIN
-
-
 def stored_as(dtype: str) -> Format:
     """Return the format of state that has this dtype, for arrays that come without their options."""
     return next((each for each in STATE_FORMATS.values() if each.dtype == dtype), PLAIN)

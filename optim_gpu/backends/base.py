@@ -130,9 +130,8 @@ class Backend(ABC):
         """Whether work is being recorded into a graph."""
         return False
 
-    @abstractmethod
-    def wait(self) -> None:
-        """Return when the device has done all of its work."""
+    def wait(self) -> None:  # noqa: B027
+        """Return when the device has done all of its work. A host's is done when the call returns."""
 
     @abstractmethod
     def allocate(self, layouts: Sequence[Layout], value: float, beside: Iterable[int] = ()) -> list[Array]:
@@ -190,8 +189,7 @@ class Backend(ABC):
 
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
         """Allocate one small array in C order."""
-        like = np.empty(shape, dtype)
-        return self.allocate([Layout(shape, like.strides, like.dtype, self.device)], value)[0]
+        return self.allocate([c_order(shape, named(dtype), self.device)], value)[0]
 
 
 _MOST_AT_ONCE = 1 << 27  #: elements, which bounds the memory of the transform's temporaries

@@ -138,27 +138,19 @@ _MAX_WORK = 10**7  # The exact test is NP-complete. Only contrived strides get t
 
 def reaches(layouts: Sequence[Layout | None]) -> list[Interval]:
     """Return each array's interval, counted from its own address. Empty and absent arrays have none."""
-    intervals = []
-    for position, layout in enumerate(layouts):
-        low, high = reach(layout) if layout else (0, 0)
-        if high:
-            intervals.append((low, high, position))
-    return intervals
+    every = (reach(layout) if layout else (0, 0) for layout in layouts)
+    return [(low, high, position) for position, (low, high) in enumerate(every) if high]
 
 
 def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequence[bool], label: Label) -> None:
     """Raise if a written array shares a byte with another. `spans` is `reaches(arrays.layouts)`."""
     if arrays.selections:
         arrays, spans, written, label = _with_indices(arrays, spans, written, label)
-    addresses, intervals = arrays.addresses, []
-    for low, high, at in spans:
-        intervals.append((addresses[at] + low, addresses[at] + high, at))
-    intervals.sort()
-    reached = 0
-    for start, end, _ in intervals:
-        if start < reached:
-            return _check_exactly(intervals, arrays, written, label)
-        reached = end
+    addresses = arrays.addresses
+    for cluster in _clusters([(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans]):
+        if any(written[at] for _, _, at in cluster):
+            for part in _clusters(_folded(cluster, arrays)):
+                _check_pairs([at for _, _, at in part], arrays, written, label)
 
 
 def apartness(spans: Sequence[Interval], device: int) -> Callable[[Any], bool]:
@@ -174,13 +166,6 @@ def apartness(spans: Sequence[Interval], device: int) -> Callable[[Any], bool]:
         return True
 
     return are_apart
-
-
-def _check_exactly(intervals: list[Interval], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:
-    for cluster in _clusters(intervals):
-        if any(written[at] for _, _, at in cluster):
-            for part in _clusters(_folded(cluster, arrays)):
-                _check_pairs([at for _, _, at in part], arrays, written, label)
 
 
 def _with_indices(
@@ -285,18 +270,17 @@ def _intervals(arrays: Descriptors) -> list[tuple[int, int]]:
 
 
 def _clusters(intervals: list[Interval]) -> Iterator[list[Interval]]:
-    """Yield the runs of two or more sorted intervals that are chained by overlaps."""
-    cluster: list[Interval] = []
-    end = 0
-    for interval in intervals:
-        if interval[0] >= end:
-            if len(cluster) > 1:
-                yield cluster
-            cluster = []
-        cluster.append(interval)
-        end = max(end, interval[1])
-    if len(cluster) > 1:
-        yield cluster
+    """Sort intervals, and yield the runs of two or more that are chained by overlaps."""
+    ordered, first, reached = sorted(intervals), 0, 0
+    for at, (start, end, _) in enumerate(ordered):
+        if start >= reached:
+            if at - first > 1:
+                yield ordered[first:at]
+            first = at
+        if end > reached:
+            reached = end
+    if len(ordered) - first > 1:
+        yield ordered[first:]
 
 
 def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
@@ -313,7 +297,7 @@ def _folded(cluster: list[Interval], arrays: Descriptors) -> list[Interval]:
         if start + high - low > period:
             return cluster
         folded.append((start, start + high - low, at))
-    return sorted(folded)
+    return folded
 
 
 def _check_pairs(positions: list[int], arrays: Descriptors, written: Sequence[bool], label: Label) -> None:

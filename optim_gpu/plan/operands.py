@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from ..arrays.descriptors import Array, Descriptors, DType, describe
-from ..formats import PLAIN, Format, state_format, weight_format
+from ..formats import PLAIN, WEIGHT_FORMATS, Format, state_format
 from ..options import Switches
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 
@@ -120,7 +120,8 @@ def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
 def formats_of(operands: Operands, switches: Switches, weights: DType) -> dict[int, Format]:
     """Return the formats of the weights and of compactable state, by row. All other operands are plain."""
     states = {k: format_of(operands[k].name, switches) for k in operands.compactable}
-    return {PARAM: weight_format(switches.rounding, state_format(switches.state_dtype), weights)} | states
+    rounding = switches.rounding if weights.itemsize == 2 else "nearest"
+    return {PARAM: WEIGHT_FORMATS[rounding](state_format(switches.state_dtype))} | states
 
 
 def format_of(name: str, switches: Switches) -> Format:

@@ -67,21 +67,16 @@ def _merged_axes(
     return real_size(lead), axes
 
 
-class Stack(NamedTuple):
-    matrices: int
-    rows: int
-    columns: int
-
-
 def _axes(rule: Rule, ndim: int) -> tuple[range, range]:
     """Return the axes that count rows, and those that count columns. Any before them count matrices."""
     first = min(1, ndim) if rule.row_axis == 0 else max(ndim - 1, 0)
     return range(max(first - 1, 0), first), range(first, ndim)
 
 
-def stack_of(rule: Rule, shape: tuple[int, ...]) -> Stack:
+def stack_of(rule: Rule, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return how many matrices a parameter has, and their numbers of rows and of columns."""
     rows, columns = _axes(rule, len(shape))
-    return Stack(*map(math.prod, (shape[: rows.start], shape[rows.start : rows.stop], shape[columns.start :])))
+    return tuple(map(math.prod, (shape[: rows.start], shape[rows.start : rows.stop], shape[columns.start :])))
 
 
 def averaged_axes(rule: Rule, per: str, ndim: int) -> range:

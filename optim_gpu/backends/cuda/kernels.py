@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from functools import cache, lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import cupy
 import numpy as np
@@ -85,20 +85,13 @@ def kernel_for(variant: Variant, role: str) -> Kernel:
     return _build(variant, role, f"gpu/{file}.cuh", tables, body)
 
 
-class Direct(NamedTuple):
-    """A dense kernel whose one task comes as arguments: the bytes of `place`, then those of `scalars`.
-
-    CuPy takes no struct by value and spends half a microsecond on each argument, so the bytes travel
-    in its widest scalar, complex128.
-    """
-
-    kernel: Kernel
-    place: struct.Struct  #: the size, and the address of each operand that exists
-    scalars: Callable[[StepValues], bytes]  #: the prepare pass, done on the host
-
-
 @cache
-def direct_kernel(variant: Variant) -> Direct:
+def direct_kernel(variant: Variant) -> tuple[Kernel, struct.Struct, Callable[[StepValues], bytes]]:
+    """Build a dense kernel whose one task comes as arguments, and the two things that pack them.
+
+    The first packs the size and the operands' addresses, and the second does the prepare pass on the host. CuPy takes
+    no struct by value and spends half a microsecond on each argument, so the bytes travel as complex128 scalars.
+    """
     shared, present = Step.read_by(variant), variant.present
     fields = [*shared, *(f"rule.{name}" for name in variant.rule.formula._fields)]
     real = C_TYPES[variant.real][0]  # struct's code is the C type's initial
@@ -130,7 +123,7 @@ def direct_kernel(variant: Variant) -> Direct:
         return packing.pack(*key, *read_shared(step), *step.rule)
 
     arguments = ", ".join(f"complex128 {word}" for word in words)
-    return Direct(_build(variant, "direct", "gpu/apply.cuh", arguments, body), place, scalars)
+    return _build(variant, "direct", "gpu/apply.cuh", arguments, body), place, scalars
 
 
 @cache

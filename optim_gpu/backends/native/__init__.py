@@ -127,10 +127,8 @@ class NativeProgram(Program):
         self._targets, self._addresses = targets, packed(targets.addresses)
 
     def run(self, grads: Descriptors, values: Values) -> None:
-        if self._in_python:
+        if self._in_python or self._unchecked:
             return super().run(grads, values)
-        if self._unchecked:
-            self._check_rule(values.groups)
         self._run(grads, values, self._passes, None)
 
     def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:

@@ -26,9 +26,6 @@ class NumpyBackend(Backend):
         # inf and NaN propagate silently, as on a GPU. A raised warning would leave half a step.
         return np.errstate(all="ignore")
 
-    def wait(self) -> None:
-        """NumPy's work is done when it returns."""
-
     def allocate(self, layouts: Sequence[Layout], value: float, beside: Iterable[int] = ()) -> list[Array]:
         made = []
         for shape, strides, dtype, _ in layouts:

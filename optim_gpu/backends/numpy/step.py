@@ -14,7 +14,7 @@ from ...formats import decoded
 from ...options.checks import inward
 from ...plan import Variant
 from ...plan.operands import GRAD, PARAM, UPDATE
-from ...plan.walk import averaged_axes, stack_of
+from ...plan.walk import averaged_axes
 from ...rule import Options, Tick
 from ..base import LEAST_SCALE, MOST_SCALE, Bookkeeping, Scaling
 from .chunks import valid_rows
@@ -242,10 +242,10 @@ def broadcast_factored(variant: Variant, operands: list[Array]) -> list[Array]:
     shape, found = operands[PARAM].shape, list(operands)
     for k, state in zip(variant.factored, variant.rule.factored, strict=True):
         found[k] = None if operands[k] is None else np.broadcast_to(operands[k], shape)
-        if state.with_mean and (operands[k] is None or not stack_of(variant.rule, shape).rows):
+        axes = tuple(averaged_axes(variant.rule, "column", len(shape)))
+        if state.with_mean and (operands[k] is None or not all(shape[axis] for axis in axes)):
             found.append(None)
         elif state.with_mean:
-            axes = tuple(averaged_axes(variant.rule, "column", len(shape)))
             found.append(np.broadcast_to(operands[k].mean(axes, np.float64, keepdims=True).astype(variant.real), shape))
     return found
 
