@@ -245,6 +245,12 @@ def test_only_zeros_are_started_and_only_at_the_first_step(xp):
     assert host(total).tolist() == [1, 1]
 
 
+def test_a_skipped_position_with_state_of_another_shape_stays_skipped_at_the_first_step(xp):
+    params, emas = [ones(xp), ones(xp)], [xp.zeros(3, "float32"), xp.zeros(2, "float32")]
+    og.sgd_step(params, [ones(xp), None], step=1, lr=1, ema=emas, ema_decay=0.5)
+    assert [host(each).tolist() for each in emas] == [[0.5] * 3, [0] * 2]
+
+
 def test_a_start_that_could_not_apply_is_refused_and_a_refused_call_starts_nothing(xp):
     param, total = xp.ones(2), xp.zeros(2)
     for step in [None] if xp is np else [None, xp.array(1)]:

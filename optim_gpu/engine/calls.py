@@ -57,19 +57,21 @@ def check_and_step(
         return None
 
     grads, weights = arrays.layouts[:count], arrays.layouts[count : 2 * count]
-    for at in arrays.selections:
+    if arrays.selections:
         if operands[UPDATE] is not None:
-            raise ValueError(f"{label(at)}: expected a dense gradient with update_out, found Rows or Masked")
-        grads[at] = weights[at]  # `check_rows` checks the gradient, and its state is checked as for a dense one.
-    sparse.check_rows(rule, arrays, weights, [settings.switches.zero_grad] * count, label)
+            name = label(min(arrays.selections))
+            raise ValueError(f"{name}: expected a dense gradient with update_out, found Rows or Masked")
+        sparse.check_rows(rule, arrays, weights, [settings.switches.zero_grad] * count, label)
+        # Their state is checked as for dense gradients.
+        grads = [weights[at] if at in arrays.selections else layout for at, layout in enumerate(grads)]
     checked = check_layouts(arguments, grads, arrays.layouts[count:])
-    noisy = any(grads[at] for at in checked.noisy)
+    noisy = any(map(grads.__getitem__, checked.noisy))
     values = _step_values(settings, lr, scale, step, checked.backend.device, noisy)
     if settings.options.bounds:
         check_bounds(settings.options.bounds, weights, label, count, settings.switches.modulus)
     if array_options:
         arrays = _with_option_arrays(arrays, count, array_options, settings)
-    _check_addresses(arrays, checked, label)
+    _check_addresses(arrays, count, checked, label)
 
     call = None if arrays.selections or array_options else checked.call
     if _is_first(step):
@@ -169,9 +171,9 @@ def _with_option_arrays(
     return grads.followed_by(with_options(settings.rule, targets, count, by_place))
 
 
-def _check_addresses(arrays: Descriptors, checked: CheckedLayouts, label: Label) -> None:
+def _check_addresses(arrays: Descriptors, count: int, checked: CheckedLayouts, label: Label) -> None:
     """Check that no written array overlaps another, and that factored state is aligned."""
-    layouts, addresses, count, spans = arrays.layouts, arrays.addresses, checked.plan.params, checked.spans
+    layouts, addresses, spans = arrays.layouts, arrays.addresses, checked.spans
     options = len(layouts) - len(checked.written)
     if arrays.selections or options:
         spans = reaches(layouts)
@@ -226,7 +228,8 @@ def _start_state(settings: Settings, arrays: Descriptors, count: int, backend: B
             continue
         for at in range(count):
             weights, array = arrays.owners[PARAM * count + at], arrays.owners[k * count + at]
-            if array is None or (is_copy and weights is None):
+            # State without a gradient has not been checked against its weights.
+            if array is None or (is_copy and (weights is None or weights.shape != array.shape)):
                 continue
             with backend.active():
                 aligned = backend.aligned(array)
