@@ -18,13 +18,12 @@ Comparison: TypeAlias = tuple[Sequence[int], list[Layout | None], list[int]]
 class Tracker:
     """Remembers the layout that each array of a list last had, without keeping it alive.
 
-    Beside the layout it keeps a *mark*, which tells quickly that another array has the same. This class takes NumPy
-    arrays' marks from the compiled `scans`, and without those describes every array anew.
+    Beside the layout it keeps a *mark*, by which a subclass can tell quickly that another array has the same. This
+    class knows no marks.
     """
 
-    def __init__(self, length: int, scans: scan.Scans | None = None) -> None:
+    def __init__(self, length: int) -> None:
         self._known: tuple[list[Any], list[Layout | None]] = [None] * length, [None] * length
-        self._scans = scans
 
     def describe(self, arrays: Sequence[Any], closely: Callable[[list[Any], list[int]], Descriptors]) -> Descriptors:
         """Describe the arrays. Those whose layouts are not known go to `closely`, with their positions."""
@@ -43,11 +42,21 @@ class Tracker:
         return Descriptors(owners, layouts, addresses, {others[n]: rows for n, rows in found.selections.items()})
 
     def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
-        return self._scans.marks(arrays) if self._scans else [None] * len(arrays)
+        return [None] * len(arrays)
 
     def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
-        if not self._scans:
-            return [ABSENT] * len(arrays), [None] * len(arrays), [at for at, x in enumerate(arrays) if x is not None]
+        return [ABSENT] * len(arrays), [None] * len(arrays), [at for at, x in enumerate(arrays) if x is not None]
+
+
+class _NumpyTracker(Tracker):
+    def __init__(self, length: int, scans: scan.Scans) -> None:
+        super().__init__(length)
+        self._scans = scans
+
+    def _marks_of(self, arrays: tuple[Any, ...]) -> list[Any]:
+        return self._scans.marks(arrays)
+
+    def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
         addresses, present, others = self._scans.compare(arrays, marks, layouts)
         return unpacked(addresses), present, others
 
@@ -79,7 +88,9 @@ class _CupyTracker(Tracker):
 
 
 def tracker_for(length: int, device: int) -> Tracker:
-    return Tracker(length, scan.compiled) if device == HOST else _CupyTracker(length)
+    if device != HOST:
+        return _CupyTracker(length)
+    return _NumpyTracker(length, scan.compiled) if scan.compiled else Tracker(length)
 
 
 def glance(arrays: tuple[Any, ...]) -> tuple[Any, Hashable]:
