@@ -50,13 +50,15 @@ class Arguments:
             raise ValueError(f"update_out: expected None, since {rule.name} transforms its steps; found an array")
         if passed[-1] and not switches.states[-1]:
             raise TypeError("ema_decay: expected a number, since ema= was passed; found None")
-        self._used = [True] * KEPT  #: for each operand. State that no option calls for is left alone
-        for each, is_needed, is_passed in zip(rule.all_states, switches.states, passed[KEPT:], strict=True):
-            if is_needed and not is_passed and not each.kept_for:
+        self._unused = []  #: the states that were passed although no option calls for them
+        for k, (each, is_needed) in enumerate(zip(rule.all_states, switches.states, strict=True), KEPT):
+            if is_needed and not passed[k] and not each.kept_for:
                 raise TypeError(
                     f"{each.name}: expected an array, which {each.needed_by or rule.name} needs; found None"
                 )
-            self._used.append(is_needed or each.kept_if_passed)
+            if passed[k] and not is_needed and not each.kept_if_passed:
+                self._unused.append(k)
+        self._kept_by_shape = [each.name for each in rule.factored if each.kept_for]
 
     def label(self, count: int) -> Label:
         """Return the function that names each array of a call on `count` parameters in errors."""
@@ -64,10 +66,12 @@ class Arguments:
 
     def flatten(self, operands: Sequence[Arrays]) -> list[Array]:
         """Return all arrays in one list, operand after operand, with None for those that the step does not use."""
-        used = [arrays if is_used else None for arrays, is_used in zip(operands, self._used, strict=True)]
+        used = list(operands)
+        for k in self._unused:
+            used[k] = None
         if not self.are_lists:
             return used
-        grads, optional = operands[GRAD], [each.name for each in self.rule.factored if each.kept_for]
+        grads = operands[GRAD]
         flat: list[Array] = []
         for name, arrays in zip(self.names, used, strict=False):
             if arrays is None:
@@ -78,7 +82,7 @@ class Arguments:
             if len(arrays) != len(grads):
                 raise ValueError(f"{name}: expected {len(grads)} arrays, as in grad; found {len(arrays)}")
             for missing in [at for at, array in enumerate(arrays) if array is None]:
-                if grads[missing] is not None and name not in optional:
+                if grads[missing] is not None and name not in self._kept_by_shape:
                     raise TypeError(f"{name}[{missing}]: expected an array, found None")
             flat += arrays
         return flat

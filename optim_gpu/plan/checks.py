@@ -146,8 +146,15 @@ def check_disjoint(arrays: Descriptors, spans: Sequence[Interval], written: Sequ
     """Raise if a written array shares a byte with another. `spans` is `reaches(arrays.layouts)`."""
     if arrays.selections:
         arrays, spans, written, label = _with_indices(arrays, spans, written, label)
-    addresses = arrays.addresses
-    for cluster in _clusters([(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans]):
+    addresses, reached = arrays.addresses, 0
+    intervals = sorted([(addresses[at] + low, addresses[at] + high, at) for low, high, at in spans])
+    for start, end, _ in intervals:
+        if start < reached:
+            break
+        reached = end
+    else:  # No two meet. This loop tells that more quickly than `_clusters`.
+        return
+    for cluster in _clusters(intervals):
         if any(written[at] for _, _, at in cluster):
             for part in _clusters(_folded(cluster, arrays)):
                 _check_pairs([at for _, _, at in part], arrays, written, label)
