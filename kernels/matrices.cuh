@@ -1,4 +1,4 @@
-// A parameter as a stack of matrices, and how it is cut into patches. optim_gpu/backends/matrices.py fills the table.
+// A parameter as a stack of matrices, and how it is cut into patches. optim_gpu/backends/tables.py fills the table.
 //
 // The walk takes the rows one after another, through all matrices. A *line* is a row's number in that order.
 #pragma once

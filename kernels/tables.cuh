@@ -1,4 +1,4 @@
-// The rows of the tables that optim_gpu/backends/tables.py and plan/values.py fill.
+// The rows of the tables that optim_gpu/backends/tables.py and plan/settings.py fill.
 // Every host-written field is 8 bytes.
 #pragma once
 #include "matrices.cuh"

@@ -114,7 +114,7 @@ def xp(request, backend):
     return request.getfixturevalue("cupy") if backend == "cuda" else np
 
 
-def _forget_plans():
+def _clear_caches():
     arguments._checked_arrays.cache_clear()
     arguments._checked_lists.cache_clear()
     function._shortcuts.clear()
@@ -135,9 +135,9 @@ def _numpy_where_called_for(request):
             lambda name, at, rule: choose("numpy" if name is None and at == HOST else name, at, rule),
         )
         patch.setattr(scan, "compiled", None)
-        _forget_plans()
+        _clear_caches()
         yield
-    _forget_plans()
+    _clear_caches()
 
 
 @pytest.fixture

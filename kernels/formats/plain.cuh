@@ -1,4 +1,4 @@
-// What every format provides, and the plain one. Each has a NumPy counterpart in optim_gpu/formats/.
+// What every format provides, and the plain one. Each has a NumPy counterpart in optim_gpu/formats.py.
 //
 // A format is a struct that turns N adjacent values in memory into the type that a rule computes in, and back.
 #pragma once

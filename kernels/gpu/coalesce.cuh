@@ -10,7 +10,7 @@ namespace og {
 
 template <class Index, class Grad>
 struct Repeats {
-  static constexpr int kColumns = 4;  // that one thread sums. optim_gpu/backends/cuda/backend.py counts on it
+  static constexpr int kColumns = 4;  // that one thread sums. optim_gpu/backends/cuda/__init__.py counts on it
   int64 rows, width, radix;
   const int64* order;   // a stable sort of the indices
   const Index* sorted;  // their values in that order

@@ -20,7 +20,7 @@ struct Job {
 
 struct Loops;
 
-// The arrays of one variant, as optim_gpu/backends/native/backend.py lists them.
+// The arrays of one variant, as optim_gpu/backends/native/__init__.py lists them.
 struct Batch {
   const Loops* loops;
   const Loops* after_transform;  // null unless the rule has one

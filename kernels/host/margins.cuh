@@ -6,7 +6,7 @@
 
 namespace og {
 
-constexpr int kStrip = 8192;  // the most columns of a patch, as in optim_gpu/backends/matrices.py
+constexpr int kStrip = 8192;  // the most columns of a patch, as in optim_gpu/backends/tables.py
 constexpr int kLongRow = 32;  // Shorter rows are taken many at a time, with their state spread out.
 
 template <class V>

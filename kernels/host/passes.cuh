@@ -96,7 +96,7 @@ inline int64 bytes_before_work(const Program& program) {
   return ((sums + maximum(program.terms, 1ll) * maximum(parts, 1ll)) * sizeof(Squares) + 15) / 16 * 16;
 }
 
-// As in optim_gpu/backends/native/backend.py. The caller runs those that combine sums, and a rule's transform.
+// As in optim_gpu/backends/native/__init__.py. The caller runs those that combine sums, and a rule's transform.
 enum Pass : char {
   kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kSubtract, kFollow
 };

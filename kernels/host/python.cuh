@@ -1,7 +1,7 @@
 // What the runtime needs of Python's stable ABI, whose headers may not be installed.
 //
 // Its entry points are built-in functions (METH_FASTCALL), which Python calls ten times as fast as ctypes can.
-// optim_gpu/backends/native/builtins.py makes them. They trust their arguments, since only the package calls them.
+// optim_gpu/backends/native/__init__.py makes them. They trust their arguments, since only the package calls them.
 #pragma once
 
 namespace og {

@@ -188,8 +188,8 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         first, last = self.param_groups[0], self.param_groups[-1]
         if has_factor(last):
             self._check_no_factor()
-        goes_by_key = "lr_mult" in first | last or dicts_in(first) or dicts_in(last)
-        if not goes_by_key and first.get("clip_scope", "global") == "global":
+        has_factors = "lr_mult" in first | last or dicts_in(first) or dicts_in(last)
+        if not has_factors and first.get("clip_scope", "global") == "global":
             with suppress(TypeError, ValueError):  # The whole check gives a refusal the right numbers.
                 self._check([first, last])
                 return
