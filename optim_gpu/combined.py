@@ -1,4 +1,12 @@
-"""Several optimizers that step as one."""
+"""Several optimizers that step as one.
+
+A `Combined` has its *members*, and a *lead*: a hidden SGD over one empty array. The lead keeps what they share, which
+is `clip_norm`, the loss scale, the norm and the decision to skip, so kernels advance those as for any optimizer.
+
+1. `_share_options` gives each member the lead's limit and scale for this step.
+2. `Controller.check` checks each member's gradients, and returns its `Step`.
+3. `step_together` measures all those, has `_add_up` give each the total norm, and writes all. The lead comes last.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +22,7 @@ from .engine.stages import Step, Totals, step_together
 from .errors import CaptureError, errors_naming, shown
 from .frontend import Controller
 from .frontend.keys import Grads
-from .frontend.members import Members
+from .frontend.members import MemberIndex
 from .frontend.state import ParamState, averaged_weights
 from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, refused
 from .optimizer import ArrayOptimizer, Optimizer
@@ -69,19 +77,19 @@ class Combined(ArrayOptimizer):
             raise ValueError("optimizers: expected each once, found one again")
         self._start(optimizers)
         shared = {"clip_norm": clip_norm, "skip_nonfinite": skip_nonfinite or isinstance(grad_scale, LossScaler)}
-        for number, member in enumerate(self._controllers):
+        for number, member in enumerate(self._members):
             member.groups.edits.check()
             if not member.engine.combined:  # Otherwise it has these from an earlier Combined.
                 for name, own in _shared_options(member).items():
                     check_member_agrees(name, own, shared.get(name, grad_scale if type(own) is float else None), number)
         self._check_scopes(clip_norm)
-        self._lead = _lead(self._controllers, clip_norm=clip_norm, skip_nonfinite=skip_nonfinite, grad_scale=grad_scale)
+        self._lead = _lead(self._members, clip_norm=clip_norm, skip_nonfinite=skip_nonfinite, grad_scale=grad_scale)
         self._share_options()
 
     def _start(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._lock = tuple(optimizers), RLock()
         self._given: dict[int, dict[str, Any]] = {}  #: by optimizer: the shared options that it last got
-        self._members = Members(self._controllers)
+        self._index = MemberIndex(self._members)
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
@@ -93,40 +101,44 @@ class Combined(ArrayOptimizer):
         return self._lead._controller
 
     @property
-    def _controllers(self) -> list[Controller]:
+    def _members(self) -> list[Controller]:
         return [each._controller for each in self._optimizers]
 
-    def _current_members(self) -> Members:
-        if not self._members.is_current():
-            self._members = Members(self._controllers)
-        return self._members
+    def _current_index(self) -> MemberIndex:
+        if not self._index.is_current():
+            self._index = MemberIndex(self._members)
+        return self._index
 
     def step(self, grads: Grads | None = None) -> None:
         """Take one step, with gradients as for `Optimizer.step`: by name, in all the parameters' order, or bound."""
-        members, lead = self._controllers, self._controller
+        members, lead = self._members, self._lead._controller
         capturing = lead.engine.backend.capturing()
-        if capturing and (lead.schedules or lead.scale_schedule or len(self._current_members().weights) > 1):
+        if capturing and (lead.schedules or lead.scale_schedule or len(self._current_index().weights) > 1):
             raise CaptureError("a Combined can be captured in a CUDA graph only on one GPU, and without a schedule")
-        with Uninterrupted(), self._between_steps():
+        with Uninterrupted(), self._exclusively():  # which also shares the options
             divided = self._divided(grads)
+            for member, own in zip(members, divided, strict=True):
+                if capturing and own is None:  # A capture locks a member, so all must allow it first.
+                    member.check_capturable()
             steps = [_checked(member, divided[number], number) for number, member in enumerate(members)]
-            self._members.check_gradients(steps)
+            self._index.check_gradients(steps)
             # The lead comes last, since it changes the loss scale. It has a gradient if the others have a norm.
             shares_norm = lead.groups.common.global_clip_norm is not None or lead.skip_nonfinite
             has_norm = shares_norm and any(step.program for step in steps)
             if has_norm or not capturing:
-                steps.append(_checked(lead, None if has_norm else [None], len(members)))
+                bound_gradient, no_gradient = None, [None]
+                steps.append(_checked(lead, bound_gradient if has_norm else no_gradient, len(members)))
             step_together(steps, _add_up if has_norm else None)
             for each in (*members, lead):
                 each.calls += 1
 
     def _divided(self, grads: Grads | None) -> list[Sequence[Array] | None]:
         """Each optimizer's gradients."""
-        keys = self._current_members().keys
+        keys = self._current_index().keys
         if grads is None:
-            return [each.in_order(None) if each.groups.params.keys else [] for each in self._controllers]
+            return [each.in_order(None) if each.groups.params.keys else [] for each in self._members]
         listed = iter(keys.in_order(grads))
-        return [[next(listed) for _ in each.groups.params.keys] for each in self._controllers]
+        return [[next(listed) for _ in each.groups.params.keys] for each in self._members]
 
     def _check_scopes(self, clip_norm: object) -> None:
         for number, each in enumerate(self._optimizers):
@@ -140,7 +152,7 @@ class Combined(ArrayOptimizer):
         if isinstance(scale, LossScaler):
             scale = scale.scale
         _make_combined(lead)
-        for number, member in enumerate(self._controllers):
+        for number, member in enumerate(self._members):
             given = self._given.get(number) if member.engine.combined and member.combined_by is self._lock else None
             _make_combined(member)
             member.combined_by = self._lock
@@ -158,23 +170,23 @@ class Combined(ArrayOptimizer):
             self._given[number] = _shared_options(member)
 
     @contextmanager
-    def _between_steps(self) -> Iterator[None]:
+    def _exclusively(self) -> Iterator[None]:
         """Keep other threads from stepping any of the optimizers, and bring their shared options up to date."""
         with self._lock, ExitStack() as stack:
-            for member in self._controllers:
+            for member in self._members:
                 stack.enter_context(member.lock)
             self._share_options()
             yield
 
     def zero_grad(self, grads: Grads | None = None) -> None:
         """Zero the given gradients, or else the bound ones."""
-        for member, own in zip(self._controllers, self._divided(grads), strict=True):
+        for member, own in zip(self._members, self._divided(grads), strict=True):
             member.zero(own)
 
-    add_param_group = refused("add_param_group", "it cannot tell the group's rule; call it on one of its optimizers")
+    add_param_group = refused("it cannot tell the group's rule; call it on one of its optimizers")
 
     def _owner(self, key: Key) -> tuple[Optimizer, Key]:
-        places = self._current_members().places
+        places = self._current_index().places
         if key not in places:
             raise ValueError(f"key: expected a parameter's, found {shown(key)}{key_hint(key, places)}")
         number, own = places[key]
@@ -184,8 +196,9 @@ class Combined(ArrayOptimizer):
         """Put another array in a parameter's place, as `Optimizer.replace` does."""
         owner, own = self._owner(key)
         if is_array(new):
-            Members(self._controllers, (self._members.places[key][0], own, new))
+            MemberIndex(self._members, (self._index.places[key][0], own, new))
         owner.replace(own, new, rows, grad=grad)
+        self._current_index()  # The old one holds the old weights.
 
     def reset(self, key: Key | None = None, rows: Any = None) -> None:
         """Return state to its starting values, as `Optimizer.reset` does."""
@@ -200,9 +213,9 @@ class Combined(ArrayOptimizer):
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Put the weights' average in their place, as `Optimizer.averaged` does. Those without one stay."""
-        check_has_average([member.rule for member in self._controllers], self.param_groups)
+        check_has_average([member.rule for member in self._members], self.param_groups)
         with ExitStack() as stack:
-            for member in self._controllers:
+            for member in self._members:
                 stack.enter_context(averaged_weights(member))
             yield
 
@@ -211,8 +224,8 @@ class Combined(ArrayOptimizer):
 
         Each of those lists its parameters' keys under ``"keys"``.
         """
-        with self._between_steps():
-            shared, places, members = self._lead.config(), self._current_members().places, []
+        with self._exclusively():
+            shared, places, members = self._lead.config(), self._current_index().places, []
             for number, each in enumerate(self._optimizers):
                 own = {name: x for name, x in each.config().items() if name not in ("skip_nonfinite", "grad_scale")}
                 if shared["clip_norm"] is not None:
@@ -233,14 +246,14 @@ class Combined(ArrayOptimizer):
                 raise ValueError(f"expected {len(self._optimizers)} optimizers, as in this one; found {len(listed)}")
             joint = field(saved, "joint", dict)
         lead, parts = Restoring(self._controller, joint, source, options, strict), []
-        for number, (member, own) in enumerate(zip(self._controllers, listed, strict=True)):
+        for number, (member, own) in enumerate(zip(self._members, listed, strict=True)):
             parts.append(Restoring(member, own, f"{source}: optimizers[{number}]", options, strict))
         with Uninterrupted():
             reset = [{*(part.write() or ())} for part in parts]
             lead.write()  # last, so that its loss scale stands
             self._given.clear()
             self._share_options()
-        places = self._current_members().places
+        places = self._current_index().places
         return None if strict else [key for key, (owner, own) in places.items() if own in reset[owner]]
 
     @property
@@ -251,24 +264,20 @@ class Combined(ArrayOptimizer):
     @property
     def state(self) -> Mapping[Key, ParamState]:
         """Every parameter's state by its key, as in `Optimizer.state`."""
-        return {key: self._optimizers[n].state[own] for key, (n, own) in self._current_members().places.items()}
-
-    @property
-    def backend(self) -> str:
-        """The first optimizer's backend."""
-        return self._optimizers[0].backend
+        return {key: self._optimizers[n].state[own] for key, (n, own) in self._current_index().places.items()}
 
     def _option_names(self) -> Sequence[str]:
-        return (
-            [name for each in self._controllers for name in each.rule.attribute_names] if "_lead" in vars(self) else ()
-        )
+        members = self._members if "_lead" in vars(self) else []
+        return [name for each in members for name in (*each.rule.attribute_names, "backend")]
 
     def _having(self, name: str) -> list[Controller]:
         if name in COMBINED_OPTIONS:
             return [self._controller]
-        return [member for member in self._controllers if name in member.rule.attribute_names]
+        return [member for member in self._members if name in (*member.rule.attribute_names, "backend")]
 
     def _option(self, name: str) -> Any:
+        if name == "backend":
+            return next((each for each in self._optimizers if each.state), self._optimizers[0]).backend
         return self._having(name)[0].option(name)
 
     def _set_option(self, name: str, value: Any) -> None:
@@ -292,7 +301,7 @@ class Combined(ArrayOptimizer):
         return f"<Combined: {', '.join(map(repr, self._optimizers))}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_given", "_members")}
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_given", "_index")}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
         vars(self).update(pickled)
@@ -315,7 +324,7 @@ def _make_combined(member: Controller) -> None:
     if not member.engine.combined:
         member.groups.edits.check()
         member.engine.combined = True
-        member.engine.restart()
+        member.engine.drop_cache()
 
 
 def _shared_options(member: Controller) -> dict[str, Any]:
@@ -340,7 +349,7 @@ def _add_up(totals: Totals) -> None:
     """Give each engine the sum of all totals. On one device that waits for nothing, and else it goes by the host."""
     (first, total), *others = totals
     if all(engine.backend.device == first.backend.device for engine, _ in others):
-        with first.active():
+        with first.stage_context():
             for _, own in others:
                 total += own
             for _, own in others:
@@ -348,8 +357,8 @@ def _add_up(totals: Totals) -> None:
         return
     total = 0
     for engine, own in totals:
-        with engine.active():
+        with engine.stage_context():
             total = total + engine.backend.download(own)
     for engine, own in totals:
-        with engine.active():
+        with engine.stage_context():
             engine.backend.upload(own, total)

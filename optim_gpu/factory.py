@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from itertools import groupby
 from typing import Any
 
 from . import rules, schedules
@@ -191,8 +192,10 @@ def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combine
         with errors_naming(f"optimizers[{number}]"):
             config = dict(each)
             own = _take_keys(config.pop("keys", None), left, "under 'keys' those that no other optimizer has")
-            own_grads = None if bound is None else _picked(bound, own)
-            members.append(from_config(config, _picked(arrays, own), grads=own_grads))
+            # A member counts positions from its own first parameter, and has names and positions in separate groups.
+            runs = [{"params": _picked(arrays, [*run])} for _, run in groupby(own, type)]
+            own_grads = bound and {key if isinstance(key, str) else at: bound[key] for at, key in enumerate(own)}
+            members.append(from_config(config, runs, grads=own_grads))
             order += own
     for key in left:
         raise ValueError(f"optimizers: expected parameter {shown(key)} under the 'keys' of one, found it in none")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, wraps
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from .arrays.descriptors import is_array
 from .engine.per_parameter import PerParameter
@@ -32,10 +32,13 @@ class HasOptions:
         raise NotImplementedError
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        """Nothing tells a base class when a subclass's constructor ends, so that one is wrapped at its first use."""
-        if "_marked_constructor" not in vars(cls) or vars(cls)["_marked_constructor"] is not cls.__init__:
-            cls.__init__ = cls._marked_constructor = _marking_its_end(cls)  # type: ignore[method-assign]
-        return super().__new__(cls)
+        """Nothing tells a base class when a subclass's constructor ends, so that one is marked at its first use."""
+        owner = next(each for each in cls.__mro__ if "__init__" in vars(each))
+        if type(vars(owner)["__init__"]) is not _Constructor:
+            owner.__init__ = _Constructor(vars(owner)["__init__"])  # type: ignore[misc]
+        inherited: Any = super().__new__
+        made: Self = inherited(cls) if inherited is object.__new__ else inherited(cls, *args, **kwargs)
+        return made
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._option_names():
@@ -47,7 +50,7 @@ class HasOptions:
         self._assign(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
-        is_ordinary = name in self.__dict__ or name.startswith("_") or "_constructing" in self.__dict__
+        is_ordinary = name in self.__dict__ or name.startswith("_") or id(self) in _Constructor.running
         options = () if is_ordinary else self._option_names()
         if options and hasattr(type(self), name):
             if name in options and isinstance(value, bool) and callable(getattr(type(self), name)):
@@ -65,21 +68,29 @@ class HasOptions:
         return sorted({*super().__dir__(), *self._option_names()})
 
 
-def _marking_its_end(cls: Any) -> Callable[..., None]:
-    """The class's constructor, during which an instance has the attribute `_constructing`."""
-    own = vars(cls).get("__init__")
+class _Constructor:
+    """Stands for a class's `__init__`, and records which instances it is constructing. The class shows the original."""
 
-    @wraps(cls.__init__)
-    def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        is_outermost = "_constructing" not in vars(self)
-        vars(self)["_constructing"] = True
-        try:
-            own(self, *args, **kwargs) if own else super(cls, self).__init__(*args, **kwargs)
-        finally:
-            if is_outermost:
-                vars(self).pop("_constructing", None)
+    running: ClassVar[set[int]] = set()  #: by their ids
 
-    return construct
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        bind = getattr(type(self._original), "__get__", None)
+        method = bind(self._original, instance, owner) if bind else self._original
+        if not isinstance(instance, HasOptions) or id(instance) in self.running:
+            return method
+
+        @wraps(method, updated=())
+        def construct(*args: Any, **kwargs: Any) -> None:
+            self.running.add(id(instance))
+            try:
+                method(*args, **kwargs)
+            finally:
+                self.running.discard(id(instance))
+
+        return construct
 
 
 @lru_cache(maxsize=256)
@@ -88,14 +99,24 @@ def _option_meant(name: str, options: tuple[str, ...]) -> str:
     return advice if (advice := hint(name, options)).startswith("; did you mean") else ""
 
 
-def refused(name: str, reason: str = "it is not available for this kind of optimizer") -> Callable[..., Any]:
-    """A method that a kind of optimizer cannot have."""
+class _Refusal:
+    def __init__(self, reason: str) -> None:
+        self._reason, self.__doc__ = reason, f"Raises TypeError, since {reason}."
 
-    def method(self: object, /, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{name}: {type(self).__name__} refuses it, since {reason}")
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
-    method.__name__, method.__doc__ = name, f"Raises TypeError, since {reason}."
-    return method
+    def __get__(self, instance: OptimizerBase | None, owner: type) -> Any:
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise TypeError(f"{self._name}: {owner.__name__} refuses it, since {self._reason}")
+
+        # A subclass may have the name from another of its bases.
+        return self if instance is None else getattr(super(OptimizerBase, instance), self._name, refuse)
+
+
+def refused(reason: str = "it is not available for this kind of optimizer") -> Any:
+    """Declare a method that a kind of optimizer cannot have. Calling it raises a TypeError with this reason."""
+    return _Refusal(reason)
 
 
 class OptimizerBase(HasOptions):
@@ -105,18 +126,18 @@ class OptimizerBase(HasOptions):
     `param_groups`, `state`, `lr`, `grad_norm`, `skipped` and `backend`.
     """
 
-    step = refused("step")
-    zero_grad = refused("zero_grad")
-    add_param_group = refused("add_param_group")
-    replace = refused("replace")
-    reset = refused("reset")
-    averaged = refused("averaged")
-    full_precision = refused("full_precision")
-    config = refused("config")
-    state_dict = refused("state_dict")
-    load_state_dict = refused("load_state_dict")
-    save = refused("save")
-    load = refused("load")
+    step = refused()
+    zero_grad = refused()
+    add_param_group = refused()
+    replace = refused()
+    reset = refused()
+    averaged = refused()
+    full_precision = refused()
+    config = refused()
+    state_dict = refused()
+    load_state_dict = refused()
+    save = refused()
+    load = refused()
 
 
 def check_assignable(name: str, value: Any, by_group: Sequence[Any]) -> None:

@@ -68,7 +68,7 @@ class ArrayOptimizer(OptimizerBase):
 
     def state_dict(self) -> dict[str, Any]:
         """The state as NumPy copies, with the counts, the loss scale and the options. It holds no weights."""
-        with self._between_steps():
+        with self._exclusively():
             return self._snapshot(for_a_file=False) or {}
 
     def load_state_dict(
@@ -86,18 +86,18 @@ class ArrayOptimizer(OptimizerBase):
         With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
         optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
         """
-        with self._between_steps():
+        with self._exclusively():
             return self._restore(state_dict, "state_dict", options, strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
-        with self._between_steps():
+        with self._exclusively():
             if saved := self._snapshot(for_a_file=True):
                 file.write(path, saved)
 
     def load(self, path: str | os.PathLike[str], *, options: bool = True, strict: bool = True) -> list[Key] | None:
         """Restore a file that `save` wrote, as `load_state_dict` would."""
-        with self._between_steps(), file.opened(path) as saved:
+        with self._exclusively(), file.opened(path) as saved:
             return self._restore(saved, os.fspath(path), options, strict)
 
     @property
@@ -128,14 +128,8 @@ class ArrayOptimizer(OptimizerBase):
         engine = self._controller.engine
         return copy_of(self._controller, engine.state.outcome[at]) if engine.cache.measured else None
 
-    @property
-    def backend(self) -> str:
-        """`"cuda"`, `"native"` or `"numpy"`."""
-        controller = self._controller
-        return (not controller.groups.params.keys and controller.backend_asked) or controller.engine.backend.name
-
-    def _between_steps(self) -> AbstractContextManager[object]:
-        """A context in which no step runs."""
+    def _exclusively(self) -> AbstractContextManager[object]:
+        """A context in which no other thread steps, saves or loads."""
         return self._controller.lock
 
     def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
@@ -152,7 +146,7 @@ class ArrayOptimizer(OptimizerBase):
         return self._controller.option(name)
 
     def _set_option(self, name: str, value: Any) -> None:
-        with self._between_steps():
+        with self._exclusively():
             if name not in self._controller.rule.fixed:
                 check_assignable(name, value, [group.get(name) for group in self.param_groups])
             self._controller.assign(name, value)
@@ -279,6 +273,12 @@ class Optimizer(ArrayOptimizer):
     def lr(self, lr: Rate | Schedule) -> None:
         self._set_option("lr", lr)
 
+    @property
+    def backend(self) -> str:
+        """`"cuda"`, `"native"` or `"numpy"`."""
+        controller = self._controller
+        return (not controller.groups.params.keys and controller.backend_asked) or controller.engine.backend.name
+
     def __repr__(self) -> str:
         counts = f"{len(self.state)} parameters in {len(self.param_groups)} groups"
         return f"<{type(self).__name__}: {counts}, backend {self.backend!r}>"
@@ -287,7 +287,7 @@ class Optimizer(ArrayOptimizer):
         """The constructor's arguments and a checkpoint, since the engine's tables hold these arrays' addresses."""
         controller, groups = self._controller, self._controller.groups
         saved = snapshot(controller, copy=True)  # Another thread may step before pickle has read it.
-        attributes = {name: value for name, value in vars(self).items() if name not in ("_controller", "_constructing")}
+        attributes = {name: value for name, value in vars(self).items() if name != "_controller"}
         return {
             "params": [group.own_options() | {"params": group.arrays()} for group in groups],
             "grads": controller.engine.bound,

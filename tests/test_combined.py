@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -344,3 +345,34 @@ def test_a_config_that_reorders_the_parameters_takes_gradients_only_by_name():
         opt.step([np.ones(1), np.ones(1)])
     opt.step({"a": np.full(1, 30.0), "b": np.full(1, 40.0)})
     assert [each.item() for each in params.values()] == pytest.approx([-3, -4])
+
+
+def test_a_config_may_have_names_and_positions_in_one_optimizer():
+    a, b, c = (np.zeros(1) for _ in range(3))
+    groups = [{"params": {"b": b}}, {"params": [c], "lr": 2}]
+    config = og.Combined(og.SGD([a], 1), og.SGD(groups, 1)).config()
+    grads = [np.ones(1) for _ in range(3)]
+    og.from_config(config, [{"params": [a]}, {"params": {"b": b}}, {"params": [c]}], grads=grads).step()
+    assert (a, b, c) == (-1, -1, -2)
+
+
+def test_its_backend_is_that_of_the_first_optimizer_with_parameters(xp, backend):
+    assert og.Combined(og.SGD([]), og.SGD(xp.ones(1))).backend == backend
+
+
+def test_replace_lets_go_of_the_old_weights():
+    opt = og.Combined(og.SGD(old := np.ones(2)))
+    gone = weakref.ref(old)
+    del old
+    opt.replace(0, np.ones(3))
+    assert gone() is None
+
+
+def test_a_capture_that_one_optimizer_refuses_locks_none(cupy, capture):
+    rates = 1, og.schedules.constant(1)
+    opt = og.Combined(*(og.SGD(cupy.ones(1), lr, grads=cupy.ones(1)) for lr in rates))
+    opt.step()
+    with pytest.raises(RuntimeError, match="schedule"):
+        capture(opt.step)
+    opt.optimizers[0].lr = 0.5
+    assert opt.param_groups[0]["lr"] == 0.5

@@ -79,7 +79,7 @@ def class_definition(cls: type) -> Iterator[str]:
     own = {name: x for name, x in vars(cls).items() if inspect.isfunction(x) and x.__module__ == cls.__module__}
     for name in ["__init__", *(name for name in own if not name.startswith("_"))]:
         yield ""
-        yield from definition(own[name], "    ")
+        yield from definition(getattr(cls, name), "    ")
 
 
 def stub(imports: Iterable[str], names: Iterable[str], things: Iterable[Any]) -> str:

@@ -100,10 +100,10 @@ class Program(ABC):
 
     def run(self, grads: Descriptors, values: Values) -> None:
         """Run the plan's passes on every array that has a gradient. Call it inside `Backend.active`."""
-        list(self.stages(grads, values))
+        list(self.start(grads, values))
 
     @abstractmethod
-    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+    def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         """Build what the passes need, and return an iterator that runs them. It pauses to combine and to transform."""
 
     def rebind(self, targets: Descriptors) -> None:
@@ -228,7 +228,7 @@ class Transforming(Program):
     def rebind(self, targets: Descriptors) -> None:
         self._program.rebind(self._with_updates(targets))
 
-    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+    def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         options = [[getattr(group, name) for name in self._transform.options] for group in values.groups]
         if not self._tried:  # on a small matrix, so that a missing library or a wrong shape shows before any write
             for stack, groups in self._stacks:
@@ -237,7 +237,7 @@ class Transforming(Program):
                 corner[0, 0, 0] = corner[0, -1, -1] = 1  # It has full rank, so that it can be inverted or factored.
                 self._transformed(corner, options[groups[0]])
             self._tried = True
-        return self._with_transform(self._program.stages(grads, values), options)
+        return self._with_transform(self._program.start(grads, values), options)
 
     def _with_transform(self, pauses: Iterator[Pause], options: list[list[Any]]) -> Iterator[Pause]:
         """Transform all matrices at their pause. Neighbours in a stack share a call if their groups' options agree."""

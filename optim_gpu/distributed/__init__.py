@@ -71,9 +71,8 @@ class Sharded(ArrayOptimizer):
             if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
                 raise TypeError(f"optimizer: expected a class such as og.AdamW, found {optimizer!r}")
             groups = split_groups(params)
-            self._class = optimizer
             #: It takes no step, and so no memory. It checks the whole arrays, and zeroes their gradients.
-            self._whole = optimizer(groups, grads=grads, **options | {"grad_scale": None})._controller
+            self._unsharded = optimizer(groups, grads=grads, **options | {"grad_scale": None})
             if not self._whole.groups.params.keys:
                 raise ValueError("params: expected at least one array in Sharded, found none")
             if (rule := self._whole.rule).takes_matrices:
@@ -84,8 +83,15 @@ class Sharded(ArrayOptimizer):
             on_gpu = self._backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)
             self._agree_on_arrays()
-            self._controller = optimizer(self._divide(groups), **options)._controller  # It steps this rank's pieces.
+            self._local = optimizer(self._divide(groups), **options)  #: It steps this rank's pieces.
+            self._controller = self._local._controller
             self._connect()
+
+    lr, backend = Optimizer.lr, Optimizer.backend
+
+    @property
+    def _whole(self) -> Controller:
+        return self._unsharded._controller
 
     @property
     def _weights(self) -> Sequence[Array]:
@@ -178,28 +184,28 @@ class Sharded(ArrayOptimizer):
 
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters, as `Optimizer.add_param_group` does."""
-        before = self._whole
+        before = self._unsharded
         try:
             with self._ranks.together():
-                self._whole = self._whole_with_own_options()
-                self._whole.add_group(group, grads)
+                self._unsharded = self._unsharded_with_own_options()
+                self._unsharded.add_param_group(group, grads=grads)
                 self._agree_on_arrays()
         except Exception:
-            self._whole = before
+            self._unsharded = before
             raise
         with self._ranks.together():
-            self._controller.add_group(self._divide([group])[0], None)
+            self._local.add_param_group(*self._divide([group]))
             self._connect()
 
-    def _whole_with_own_options(self) -> Controller:
+    def _unsharded_with_own_options(self) -> Optimizer:
         """Make the whole optimizer again, since edits and checkpoints reach only the one that steps."""
         self._controller.take_edits()
         pairs = zip(self._controller.groups, self._whole.groups, strict=True)
         groups = [own.own_options() | {"params": whole.arrays()} for own, whole in pairs]
-        options = self._controller.groups.defaults | {"backend": self.backend}
-        return self._class(groups, grads=self._whole.engine.bound, **options)._controller
+        options = self._controller.groups.defaults | {"backend": self._local.backend}
+        return type(self._unsharded)(groups, grads=self._whole.engine.bound, **options)
 
-    replace = refused("replace", "its state is cut without regard to rows; make a new one, and load with strict=False")
+    replace = refused("its state is cut without regard to rows; make a new one, and load with strict=False")
 
     def reset(self, key: Key | None = None, rows: Any = None) -> None:
         """Return all state, or one parameter's, to its starting values. It takes no `rows`."""
@@ -218,7 +224,7 @@ class Sharded(ArrayOptimizer):
         with ExitStack() as stack:
             stack.callback(self._publish_pieces)  # once the pieces are restored
             with self._ranks.together():
-                stack.enter_context(super().averaged())
+                stack.enter_context(self._local.averaged())
             self._publish_pieces()
             yield
 
@@ -226,14 +232,18 @@ class Sharded(ArrayOptimizer):
         """Return a copy of a parameter's master weights or state, whole on every rank."""
         with self._ranks.together(), self._backend.active():
             self._take_pieces()
-            own = super().full_precision(key, name)
+            own = self._local.full_precision(key, name)
             self._ranks.agree([("the array", (key, name))])
             divided = self._divided[key] if name is None else self._divided[key].of_state(self._controller.rule, name)
             if not divided:
                 return own
             return copy_beside(own, checkpoint.joined(self._ranks, self._backend.download(own), divided, None))
 
-    def _between_steps(self) -> AbstractContextManager[object]:
+    def config(self) -> dict[str, Any]:
+        """The options as plain JSON, as `Optimizer.config` gives them."""
+        return self._local.config()
+
+    def _exclusively(self) -> AbstractContextManager[object]:
         return self._ranks.together()
 
     def _snapshot(self, for_a_file: bool) -> dict[str, Any] | None:
@@ -254,7 +264,7 @@ class Sharded(ArrayOptimizer):
         return checked.write()
 
     def __repr__(self) -> str:
-        return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._class.__name__}>"
+        return f"<Sharded: rank {self._ranks.own} of {self._ranks.count}, {self._local!r}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Sharded cannot be copied or pickled by one rank; use state_dict or save")

@@ -44,13 +44,13 @@ class Engine:
         #: Adds the sums of a parameter's other shards to those of this one, in place and in stream order.
         self.join_shards: Callable[[SumKind, Array], None] | None = None
         #: The context in which each stage of a `Step` runs, when it takes turns with other engines.
-        self.active: Callable[[], AbstractContextManager[object]] = partial(self.backend.active, True)
-        self.restart(params)
+        self.stage_context: Callable[[], AbstractContextManager[object]] = partial(self.backend.active, capturable=True)
+        self.drop_cache(params)
         self._check_all(self._described(bound), self.cache.zeroed)
         self._note_sound()
 
-    def restart(self, params: Parameters | None = None) -> None:
-        """Drop all that was derived from the parameters and the state, after those have changed."""
+    def drop_cache(self, params: Parameters | None = None) -> None:
+        """Drop all that was derived from the parameters and the state, after those have changed or been replaced."""
         self.params: Parameters = params or self.params
         entries, memory = self.state.entries, self.state.memory
         entries += [Entry(memory, weights, {}) for weights in self.params.arrays.owners[len(entries) :]]
@@ -61,7 +61,7 @@ class Engine:
         earlier = self.params.groups[number]
         self.params.put_group(number, group)
         if group.switches != earlier.switches or group.by_key.identities() != earlier.by_key.identities():
-            self.restart()
+            self.drop_cache()
         self.state.follow_first_values(number, group, earlier.options)
 
     def uninterrupted(self) -> AbstractContextManager[None]:
@@ -84,7 +84,7 @@ class Engine:
             return Step(self, *ready)
         arrays, cache.ready = given or self.bound or [], None
         original = arrays if isinstance(arrays, Descriptors) else self._grads.track(cache.tracker, arrays, cache.zeroed)
-        program, grads = self._fit(original)
+        program, grads = self._program_for(original)
         step = Step(self, program if any(grads.layouts) else None, grads, original)
         if self.bound and not on_host and not self.captured and all(map(operator.is_, arrays, self.bound)):
             step.repeatable = all(rows.unique for rows in original.selections.values())
@@ -92,19 +92,16 @@ class Engine:
 
     def capture(self) -> None:
         """Set the last step's program aside for a CUDA graph that captures a step with the bound gradients."""
-        self._check_capturable()
-        if self.cache.ready is None:
-            raise CaptureError.needing_a_bound_step()
         self.captured = self.cache.ready
-        self.restart()
+        self.drop_cache()
         self.state.fresh_rows.clear()  # Replays move them unseen.
 
     def check_for_recording(self, given: Descriptors) -> Step:
         """Return a step for a CUDA graph that carries these gradients' addresses and the current values itself."""
-        self._check_capturable()
+        self.check_capturable()
         if not all(rows.unique for rows in given.selections.values()):
             raise CaptureError("a step with an uncoalesced sparse gradient cannot be captured in a CUDA graph")
-        return RecordedStep(self, *self._fit(given))
+        return RecordedStep(self, *self._program_for(given))
 
     def zero(self, given: Sequence[Array] | None) -> None:
         """Zero gradients, or else the bound ones, as a step that has no other operand."""
@@ -114,7 +111,7 @@ class Engine:
         grads = self._grads.track(tracker, given or self.bound or [], written)
         had_rows.update(grads.selections)
         self._grads.check(grads, had_rows, written)
-        self._repair(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
+        self._adapt_programs(programs, grads, grads.layouts, programs.misfits(grads.layouts), written, None)
         programs.current.program.run(grads._replace(selections={}), self.params.values)
 
     def checked_gradients(self, given: Sequence[Array] | None, written: list[bool]) -> Descriptors:
@@ -145,7 +142,7 @@ class Engine:
             whole.targets.check_exactly(every, whole.zeroed, self._grads.label)
         if self.bound is not None:
             self.bound += given
-        self.restart()
+        self.drop_cache()
         self.cache.occupied = occupied
 
     def check_replaced(self, at: int, bound: Sequence[Array] | None) -> None:
@@ -172,7 +169,7 @@ class Engine:
             return
         if self.state.memory.exposed and self.cache.targets.have_moved(self.backend.by_address):
             self.params.describe_anew()
-            self.restart()
+            self.drop_cache()
         values = self.params.values
         if values.arrays or type(values.grad_scale) is not float:
             for lr in values.arrays.values():
@@ -180,7 +177,7 @@ class Engine:
             check_scale(values.grad_scale, HOST)
             values.read_host_arrays()
 
-    def _fit(self, original: Descriptors) -> tuple[Program, Descriptors]:
+    def _program_for(self, original: Descriptors) -> tuple[Program, Descriptors]:
         """Check as much of the gradients as has changed. Return a program for them, and what it is to step."""
         grads, programs, zeroed = original, self.cache.programs, self.cache.zeroed
         layouts: Sequence[Layout | RowsLayout | None] = grads.layouts
@@ -191,7 +188,7 @@ class Engine:
             layouts = sparse.planned_layouts(grads, planned)
         misfits = programs.misfits(layouts) if programs else []
         if programs and all(map(planned.__getitem__, misfits)):
-            self._repair(programs, original, layouts, misfits, zeroed, self.cache.zeroed_if_any)
+            self._adapt_programs(programs, original, layouts, misfits, zeroed, self.cache.zeroed_if_any)
         else:  # There are other switches, or a parameter's first gradient calls for its state.
             self._refuse_in_capture()
             self._check_all(original, zeroed)
@@ -199,7 +196,7 @@ class Engine:
             programs.cleared = None if original.selections else packed(original.addresses)
         return programs.current.program, grads
 
-    def _repair(
+    def _adapt_programs(
         self,
         programs: Programs,
         grads: Descriptors,
@@ -211,7 +208,7 @@ class Engine:
         """Move the parameters whose gradients have other layouts, and check new addresses for overlap."""
         if misfits:
             self._grads.check(grads, misfits, written)
-            if not programs.turn_back(layouts):
+            if not programs.use_earlier_plan(layouts):
                 self._refuse_in_capture()
                 programs.move({at: layouts[at] for at in misfits})
         addresses = None if grads.selections else packed(grads.addresses)
@@ -225,7 +222,7 @@ class Engine:
         option_arrays = params.option_arrays()
         for (operand, at), array in option_arrays.items():  # Either may have been replaced or resized since.
             check_spread(array, params.arrays.layouts[at], f"{LABELS[operand]} of {params.label(at)}")
-        self.restart()
+        self.drop_cache()
         self.cache.tracker = tracker  # It has just seen these gradients.
         used = state.provide(params, (at for at, grad in enumerate(layouts) if grad))
         targets = params.arrays.followed_by(absent(len(layouts))).followed_by(used)
@@ -252,7 +249,7 @@ class Engine:
         if self.backend.device == HOST and self.state.memory.exposed:
             self.cache.targets.note_sound()
 
-    def _check_capturable(self) -> None:
+    def check_capturable(self) -> None:
         if self.rule.transform:
             raise CaptureError(f"a step of {self.rule.name} cannot be captured in a CUDA graph, since it calls cuBLAS")
 

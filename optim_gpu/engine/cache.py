@@ -83,7 +83,7 @@ class Programs:
         """The positions of the gradients that the current plan has with another layout, or not at all."""
         return differing(layouts, self.current.plan.grads)
 
-    def turn_back(self, layouts: Sequence[Layout | RowsLayout | None]) -> bool:
+    def use_earlier_plan(self, layouts: Sequence[Layout | RowsLayout | None]) -> bool:
         """Make the earlier plan the current one, if these layouts fit it."""
         if self._earlier is None or differing(layouts, self._earlier.plan.grads):
             return False

@@ -175,6 +175,10 @@ class Parameters:
             self._values = Values(self.rule, [group.options for group in self.groups], self.grad_scale, by_key=by_key)
         return self._values
 
+    @values.setter
+    def values(self, values: Values) -> None:
+        self._values = values
+
     def put_group(self, number: int, group: Group) -> None:
         """Replace a group's options. An engine's groups are replaced through `Engine.put_group`."""
         earlier, self.groups[number] = self.groups[number].by_key, group
@@ -184,8 +188,8 @@ class Parameters:
                 self._values.put_by_key(group.positions.start, group.by_key.numbers(group.keys))
 
     def put_scale(self, grad_scale: float | Array) -> None:
-        self.grad_scale = grad_scale
-        if self._values:
+        earlier, self.grad_scale = self.grad_scale, grad_scale
+        if self._values and not (type(grad_scale) is type(earlier) is float and grad_scale == earlier):
             self._values.put_scale(grad_scale)
 
     def put_factor(self, at: int, factor: float) -> None:

@@ -10,9 +10,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..arrays.descriptors import Array, Descriptors
-from ..backends.base import Program
+from ..backends.base import Pause, Program
 from ..plan import sparse
-from ..plan.passes import SumKind
 
 if TYPE_CHECKING:
     from . import Engine
@@ -47,24 +46,26 @@ class Step:
         """
         if self.program is None:
             return None
-        self._rest = self._passes(self.program.stages(self.grads, self.engine.params.values))
-        return next(self._rest, None) if self.engine.combined and self.engine.cache.measured else None
+        self._rest = self._passes(self.program.start(self.grads, self.engine.params.values))
+        if not (self.engine.combined and self.engine.cache.measured):
+            return None  # No other engine waits for a sum, so `write` launches every kernel.
+        return next(self._rest, None)  # This launches the kernels up to the pause.
 
     def write(self) -> None:
         """Update the weights, the state and the counts."""
         cache = self.engine.cache
         if self.program is None:  # No pass runs, and the loss scale learns nothing.
             return self.engine.state.clear_outcome() if cache.measured else None
-        for _ in self._rest:
+        for _ in self._rest:  # This launches the remaining kernels.
             pass
         sparse.zero_originals(self.original, cache.zeroed)
         if self.repeatable:
             cache.ready = self.program, self.grads
 
-    def _passes(self, stages: Iterator[tuple[SumKind, Array]]) -> Iterator[Array]:
+    def _passes(self, pauses: Iterator[Pause]) -> Iterator[Array]:
         """Run the program, and pause once at the sum of all gradients' squares."""
         with self._copying_unmoved_weights():
-            for kind, sums in stages:
+            for kind, sums in pauses:
                 if self.engine.join_shards:
                     self.engine.join_shards(kind, sums)
                 if kind.total:
@@ -126,11 +127,11 @@ def step_together(steps: Sequence[Step], add_up: Callable[[Totals], None] | None
     """Measure all of some checked steps, let `add_up` give each the sum of all their totals, and then write all."""
     totals: Totals = []
     for step in steps:
-        with step.engine.active():
+        with step.engine.stage_context():
             if (total := step.measure()) is not None:
                 totals.append((step.engine, total))
     if add_up and totals:
         add_up(totals)
     for step in steps:
-        with step.engine.active():
+        with step.engine.stage_context():
             step.write()

@@ -43,7 +43,7 @@ class Controller:
         self.scale_schedule: Schedule | None = grad_scale if callable(grad_scale) else None
         self.calls = 0  #: of `step`
         self.averaging = False  #: whether the weights hold their average
-        self.combined_by: object = None  #: stands for the `Combined` that last gave it its options
+        self.combined_by: object = None  #: identifies the `Combined` that last gave it its shared options
         self.steps_with_others = False  #: whether it shares a norm or a scale there
         self._start_engine(grads, None if self.scale_schedule else grad_scale, again=False)
 
@@ -67,10 +67,10 @@ class Controller:
             self.scaler._attach(backend, state.scaling)
         self._list_schedules()
 
-    def restart(self, groups: ParamGroups) -> None:
+    def use_groups(self, groups: ParamGroups) -> None:
         """Go on with these groups of the same arrays, and with whatever state there is now."""
         self.groups = groups
-        self.engine.restart(groups.params)
+        self.engine.drop_cache(groups.params)
         self._list_schedules()
 
     def add_group(self, group: Mapping[str, Any], grads: Grads | None) -> None:
@@ -109,7 +109,7 @@ class Controller:
                     self.check(grads).run()
             except KeyboardInterrupt:
                 self.calls += 1  # It most likely came as a native step returned.
-                self.restart(self.groups)  # Otherwise it may have come between an edit and its repair.
+                self.use_groups(self.groups)  # Otherwise it may have come between an edit and its repair.
                 raise
             self.calls += 1
 
@@ -118,7 +118,9 @@ class Controller:
         if self.averaging:
             raise AveragedError.of("step")
         if grads is None and self.engine.backend.capturing() and not self.engine.captured:
-            self._capture()
+            self.check_capturable()
+            self.engine.capture()
+            self.groups.edits.locked = True
         if self.groups.edits:
             self.take_edits()
         if self.schedules or self.scale_schedule:
@@ -129,13 +131,13 @@ class Controller:
         with self.lock, self.engine.backend.active():
             self.engine.zero(grads)
 
-    def _capture(self) -> None:
+    def check_capturable(self) -> None:
+        """Raise unless a CUDA graph can capture a step with the bound gradients."""
         if self.schedules or self.scale_schedule:
             raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
-        if self.groups.edits:
+        self.engine.check_capturable()
+        if self.groups.edits or not (self.engine.captured or self.engine.cache.ready):
             raise CaptureError.needing_a_bound_step()
-        self.engine.capture()
-        self.groups.edits.locked = True
 
     def take_edits(self) -> None:
         """Apply the edits to `param_groups`. A refused edit stays until it is mended."""

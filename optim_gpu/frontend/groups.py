@@ -225,6 +225,8 @@ class ParamGroups(list[ParamGroup]):
             group.succeed(before)
         self.views, self.keys = earlier.views, earlier.keys
         self.params.put_scale(earlier.params.grad_scale)
+        if self.edits.locked:  # The numbers are the same, and a graph's program has uploaded this table.
+            self.params.values = earlier.params.values
 
     @contextmanager
     def adding(self, group: Mapping[str, Any]) -> Iterator[None]:

@@ -15,8 +15,11 @@ from . import Controller
 from .keys import Keys
 
 
-class Members:
-    """It holds until one of the optimizers has other parameters. Each engine checks only its own arrays for overlap."""
+class MemberIndex:
+    """Finds each key's optimizer, and checks for overlap between optimizers, since an engine checks only its own.
+
+    It is valid until one of them has other parameters.
+    """
 
     def __init__(self, controllers: Sequence[Controller], replaced: tuple[int, Key, Array] | None = None) -> None:
         """Raises if names repeat or weights overlap. `replaced` is an optimizer's number, a key, and its next array."""

@@ -89,7 +89,7 @@ class ParamState(Mapping[str, Any]):
         with backend.active():
             if name not in self:
                 _prepare_to_edit(self._controller, "state")
-                self._controller.engine.restart()
+                self._controller.engine.drop_cache()
                 store.make(self._controller.groups.params, [at])
             if is_copy := name in store.rule.copies:
                 store.fresh_rows.pop(at, None)
@@ -211,7 +211,7 @@ def replace_parameter(controller: Controller, key: Key, new: Array, rows: Any, g
 
         # Nothing has changed so far, and nothing takes memory from here on.
         engine.bound, store.entries[at] = bound, entry
-        engine.restart()
+        engine.drop_cache()
         group.view.update(options)
         if rows is None and layout.shape != old.shape and store.counts is not None and at < len(store.counts):
             store.counts[at, USED] = 0

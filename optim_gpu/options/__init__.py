@@ -139,8 +139,10 @@ SHARED = {
     "lr_mult": Option(
         1.0, checks.non_negative, doc="Multiplies the learning rate: a number, an array, or a dict of those by key."
     ),
-    "weight_decay": Option(0.0, checks.non_negative, doc="Add λ·p to the gradient. λ may be a schedule."),
-    "decoupled_weight_decay": Option(False, checks.flag, doc="Subtract lr·λ·p from the weight instead."),
+    "weight_decay": Option(0.0, checks.non_negative, doc="The factor λ of the weights' decay."),
+    "decoupled_weight_decay": Option(
+        False, checks.flag, doc="Subtract lr·λ·p from the weight. If False, add λ·p to the gradient."
+    ),
     "maximize": Option(False, checks.flag, doc="Negate the gradients."),
     "zero_grad": Option(False, checks.flag, doc="Zero the gradients in the same pass."),
     "rounding": _word("compensated", *WEIGHT_FORMATS, fixed=True, doc="How 16-bit weights are stored."),

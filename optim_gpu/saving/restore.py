@@ -86,7 +86,7 @@ class Restoring:
                     engine.state.scaling.streak.fill(self._streak)
                 if self._options:
                     self._options.write()
-                controller.restart(self._groups)
+                controller.use_groups(self._groups)
             engine.backend.wait()
         return self._reset_keys
 

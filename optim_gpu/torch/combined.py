@@ -16,13 +16,17 @@ from ..engine.editing import check_has_average
 from ..errors import errors_naming
 from ..interface import COMBINED_OPTIONS, OptimizerBase, check_assignable, check_member_agrees, refused
 from ..signals import Uninterrupted
-from .engines import Engines, step_as_one
+from .engines import Engines, measure_and_write
 from .optimizer import FusedOptimizer, evaluate
 from .tensors import check_apart
 from .wrappers import FusedUnscaling
 
 #: The code of the wrapper that torch puts around each class's `step`, to run the hooks.
 _HOOKED = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def _setter(name: str) -> Callable[[Combined, Any], None]:
+    return lambda combined, value: combined._set_option(name, value)
 
 
 class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
@@ -47,7 +51,7 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     _step_supports_amp_scaling = FusedUnscaling()
     _takes_other_attributes = True
     config, save, load = FusedOptimizer.config, FusedOptimizer.save, FusedOptimizer.load
-    add_param_group = refused("add_param_group", "it cannot tell the group's rule; call it on one of its optimizers")
+    add_param_group = refused("it cannot tell the group's rule; call it on one of its optimizers")
 
     def __init__(
         self,
@@ -83,11 +87,17 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         self._checked_params = params
 
     def _option_names(self) -> Sequence[str]:
-        return [name for each in vars(self).get("optimizers", ()) for name in each._option_names()]
+        is_built = hasattr(self, "_checked_params")
+        return [name for each in self.optimizers for name in each._option_names()] if is_built else ()
 
     def _option(self, name: str) -> Any:
-        first = self._having(name)[0]
-        return first._shared_options()[name] if name == "clip_norm" else getattr(first, name)
+        return getattr(self._having(name)[0], name)
+
+    # As properties, these two also reach the optimizers from a subclass's constructor.
+    clip_norm = property(lambda self: self.optimizers[0]._shared_options()["clip_norm"], _setter("clip_norm"))
+    skip_nonfinite = property(
+        lambda self: bool(self.optimizers[0]._shared_options()["skip_nonfinite"]), _setter("skip_nonfinite")
+    )
 
     def _having(self, name: str) -> list[FusedOptimizer]:
         return [each for each in self.optimizers if name in each._option_names()]
@@ -295,38 +305,44 @@ def _step_members(
         _step_members(waiting, checked, post_hooks)
 
     for optimizer, masks in waiting:
-        args, kwargs = (optimizer,), {"masks": masks} if masks else {}
+        args: tuple[Any, ...] = (optimizer,)
+        kwargs: dict[str, Any] = {"masks": masks} if masks else {}
         if _has_its_own_step(optimizer):
-            optimizer._step_with_others = partial(check_and_go_on, optimizer)
+            optimizer._rest_of_combined_step = partial(check_and_go_on, optimizer)
             try:
                 optimizer.step(**kwargs)
             finally:
-                del optimizer._step_with_others
+                del optimizer._rest_of_combined_step
             continue
         optimizer._opt_called = True  # A scheduler warns without it.
         for hook in optimizer._optimizer_step_pre_hooks.values():
             args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+        evaluate(args[1] if len(args) > 1 else kwargs.get("closure"))  # which a hook may have added
         check(optimizer, kwargs.get("masks"))
         post_hooks += [partial(hook, optimizer, args, kwargs) for hook in optimizer._optimizer_step_post_hooks.values()]
-    written, checked[:] = list(checked), []
+    written = checked.copy()
+    checked.clear()  # A caller further out has nothing left to write.
     with torch.no_grad():
-        step_as_one([engines for _, engines in written])
+        measure_and_write([engines for _, engines in written])
         for optimizer, engines in written:
             optimizer._end_step(engines)
 
 
 def _has_its_own_step(optimizer: FusedOptimizer) -> bool:
     """Whether anything but torch's wrappers for hooks and schedulers stands around `FusedOptimizer.step`."""
-
-    def bare(step: Any) -> Any:
-        return inspect.unwrap(step, stop=lambda each: getattr(each, "__code__", None) is not _HOOKED)
-
     patched = vars(optimizer).get("step")
     if patched is not None:
         by_scheduler = getattr(patched, "__code__", _HOOKED).co_filename == torch.optim.lr_scheduler.__file__
         if not by_scheduler or patched.__wrapped__ is not type(optimizer).step:
             return True
-    return bare(type(optimizer).step) is not bare(FusedOptimizer.step)
+    return _without_hooks(type(optimizer).step) is not _OUR_STEP
+
+
+def _without_hooks(step: Any) -> Any:
+    return inspect.unwrap(step, stop=lambda each: getattr(each, "__code__", None) is not _HOOKED)
+
+
+_OUR_STEP = _without_hooks(FusedOptimizer.step)
 
 
 def owner_of(optimizers: Sequence[FusedOptimizer], param: Tensor) -> FusedOptimizer:

@@ -71,7 +71,7 @@ class DeviceEngine:
         weights = self._local(self._tensors)
         self.device, self._scans = device_number(weights[0]), scans_for(weights, backend != "numpy")
         self._buffers: list[Tensor] = []  #: what the engine reads beside weights, gradients and state
-        self.step: Step | None = None  #: between `check` and `finish`, if there are gradients
+        self.checked_step: Step | None = None  #: between `check` and `finish`, if there are gradients
         with on_stream(self.device) as stream:
             self._streams = {stream and stream.cuda_stream}
             conform_all(params)
@@ -88,7 +88,7 @@ class DeviceEngine:
         self.engine.join_shards = shards.joining_sums(self._tensors)
         self.engine.combined = shares_norm or self.engine.join_shards is not None
         if self.device != HOST or rule.transform:
-            self.engine.active = partial(_active, memory.backend, bool(rule.transform))
+            self.engine.stage_context = partial(_active, memory.backend, bool(rule.transform))
         self._weights, self._grads = TensorTracker(len(params), self._scans), TensorTracker(len(params), self._scans)
         _, self._layouts, self._addresses, _ = self._weights.describe(weights, _describe_weights)
         self.watch_state()
@@ -170,7 +170,7 @@ class DeviceEngine:
         count_copies = self._tables.place(entries, self._records.count_copies)
         self._state = StateTracker(entries, names, self._is_distributed, count_copies, self._scans)
 
-    def follow(self) -> bool:
+    def still_fits(self) -> bool:
         """Follow weights that have only moved. Return False after any other change to where the engine writes."""
         weights, layouts, addresses, _ = self._weights.describe(self._local(self._tensors), _describe_weights)
         if (layouts is not self._layouts and layouts != self._layouts) or not self._state.finds_unchanged():
@@ -183,7 +183,7 @@ class DeviceEngine:
         return True
 
     def check(self, given: StepInputs, stream: Any) -> None:
-        """Take a step's first stage, within `engine.active()`, which gives torch's `stream`. It sets `step`."""
+        """Take a step's first stage, within `engine.stage_context()`, which gives torch's `stream`. It sets `step`."""
         grads = [tensor.grad for tensor in self._tensors]
         if all(map(is_, grads, repeat(None))):
             return
@@ -204,7 +204,7 @@ class DeviceEngine:
             _put(self._scale, 1 if self.device == HOST and self._found_inf else given.scale)
         arrays = self._take_gradients(grads, given.masks)
         try:
-            self.step = self.engine.check_for_recording(arrays) if capturing else self.engine.check(arrays)
+            self.checked_step = self.engine.check_for_recording(arrays) if capturing else self.engine.check(arrays)
         finally:
             if self.engine.state.made:
                 self._note_new_state()
@@ -280,13 +280,13 @@ class DeviceEngine:
         """Do what is left after the step was written, and let go of its gradients."""
         for grad in self._unreached:
             grad.zero_()
-        if type(self.step) is RecordedStep:
+        if type(self.checked_step) is RecordedStep:
             self.engine.state.fresh_rows.clear()  # Replays move them unseen.
             for each in self._params:
                 self._records.copies.note(each.entry, fresh_rows=None)
             counts = [each.entry["step"] for each in self._params if "step" in each.entry]
-            self._records.graphs.keep(self.step.program, self._tables, self._buffers, counts)
-        self.step, self._unreached, self._temporaries = None, [], []
+            self._records.graphs.keep(self.checked_step.program, self._tables, self._buffers, counts)
+        self.checked_step, self._unreached, self._temporaries = None, [], []
 
 
 @contextmanager

@@ -121,7 +121,7 @@ class Engines:
             return False
         if self._on_meta or (self._idle and any(tensor.grad is not None for tensor in self._idle)):
             return False
-        return sum(map(len, self._entries)) == self._name_count and all(map(DeviceEngine.follow, self._devices))
+        return sum(map(len, self._entries)) == self._name_count and all(map(DeviceEngine.still_fits, self._devices))
 
     def _follow_options(self, optimizer: Holder) -> bool:
         """Write new numbers into the engines' tables, or else check all options and replace the edited groups."""
@@ -156,21 +156,21 @@ class Engines:
         """Take a whole step, without another optimizer."""
         if self._in_stages:
             self.check(given)
-            return step_as_one([self])
+            return measure_and_write([self])
         self._begin(given)
         for device in self._devices:  # at most one
-            with device.engine.active() as stream:
+            with device.engine.stage_context() as stream:
                 self._check_on(device, stream)
-                if device.step:
+                if device.checked_step:
                     with device.engine.uninterrupted():
-                        device.step.run()
+                        device.checked_step.run()
         self._finish()
 
     def check(self, given: StepInputs) -> None:
-        """Take a step's first stage on every device. `step_as_one` takes the others."""
+        """Take a step's first stage on every device. `measure_and_write` takes the others."""
         self._begin(given)
         for device in self._devices:
-            with device.engine.active() as stream:
+            with device.engine.stage_context() as stream:
                 self._check_on(device, stream)
 
     def _begin(self, given: StepInputs) -> None:
@@ -191,7 +191,7 @@ class Engines:
     def _check_on(self, device: DeviceEngine, stream: Any) -> None:
         programs = device.engine.cache.programs
         device.check(self._given, stream)
-        if device.step:
+        if device.checked_step:
             self._stepping.append(device)
         if device.engine.cache.programs is not programs:  # A new plan may have made state.
             self._note_entries()
@@ -216,14 +216,14 @@ def _fixed_options(values: Sequence[GroupValues]) -> object:
     return [(fixed(x.settings.options), x.settings.switches.narrowest, x.lr is ON_GPU) for x in values]
 
 
-def step_as_one(checked: Sequence[Engines]) -> None:
+def measure_and_write(checked: Sequence[Engines]) -> None:
     """Measure and write the steps that some optimizers' engines have checked, with one gradient norm."""
     has_norm = any(x.engine.combined and x.engine.cache.measured for each in checked for x in each._stepping)
     for each in checked:
         if each._stand_in and not has_norm:
             each._check_on(each._stand_in, None)
             break
-    steps = [device.step for each in checked for device in each._stepping if device.step]
+    steps = [device.checked_step for each in checked for device in each._stepping if device.checked_step]
     with Uninterrupted():
         step_together(steps, partial(_add_up, checked))
         for each in checked:
@@ -236,7 +236,7 @@ def _add_up(checked: Sequence[Engines], totals: Totals) -> None:
         return
     tensors = []
     for engine, total in totals:
-        with engine.active():
+        with engine.stage_context():
             tensors.append(tensor_over(total))
     own = torch.stack([each.to(tensors[-1].device) for each in tensors]).sum(0)
     total = next((each for each in checked if each._gpu), checked[0])._over_ranks(own)

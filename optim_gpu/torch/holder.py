@@ -49,8 +49,10 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     _takes_other_attributes = True  # Trainers put their own on an optimizer.
 
     state: defaultdict[Tensor, Any]
-    _engines: Engines | None = None  #: what the last step has cached of the groups and the state
-    _built = False  #: whether the constructor has checked the groups
+    _engines: Engines | None  #: what the last step has cached of the groups and the state
+    #: Whether the constructor has checked the groups. Lightning's wrapper derives from the class and passes on what it
+    #: lacks, so this has no default.
+    _built: bool
     _averaging = False  #: whether the weights hold their average
     _in_combined = False
     _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
@@ -89,7 +91,7 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         SHARED["backend"].check("backend", backend)
         if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
             raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
-        self._backend, self._process_group = backend, process_group
+        self._backend, self._process_group, self._built = backend, process_group, False
         factor = options.get("lr_mult")
         is_one = type(factor) in (int, float) and factor == 1
         if "lr_mult" in options:
@@ -261,7 +263,7 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
                 raise held_by_state(self._rule, name, old, new, f"param_groups[{number}]", loaded)
 
     def _option_names(self) -> tuple[str, ...]:
-        return self._attribute_names if self._built else ()
+        return self._attribute_names if getattr(self, "_built", False) else ()
 
     def _option(self, name: str) -> Any:
         if name in ("backend", "process_group"):

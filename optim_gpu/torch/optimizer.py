@@ -4,7 +4,7 @@ Everything lives in `param_groups` and `state`, and engines only cache them. A s
 
 1. `FusedOptimizer.step` has `Engines.follow` compare them with the last step's, and makes new engines if it must.
 2. `Engines.step` hands each device's gradients to `DeviceEngine.check`, which has `Engine.check` find their kernels.
-3. `Step.run` launches those. Where devices, ranks or optimizers share a sum, `step_as_one` does so in stages.
+3. `Step.run` launches those. Where devices, ranks or optimizers share a sum, `measure_and_write` does so in stages.
 """
 
 from __future__ import annotations
@@ -39,8 +39,9 @@ class FusedOptimizer(Editing, Saving):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -48,7 +49,7 @@ class FusedOptimizer(Editing, Saving):
 
     _step_supports_amp_scaling = FusedUnscaling()
     #: Set while a `Combined` calls a subclass's own `step`: it takes this optimizer's step together with the others'.
-    _step_with_others: Callable[[Mapping[Tensor, Tensor] | None], None] | None = None
+    _rest_of_combined_step: Callable[[Mapping[Tensor, Tensor] | None], None] | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, *, masks: Mapping[Tensor, Tensor] | None = None) -> Any:
@@ -57,12 +58,12 @@ class FusedOptimizer(Editing, Saving):
         `masks` may have for some parameters a boolean tensor over their leading axes, as in `optim_gpu.Masked`.
         """
         self._check_not_averaged("step")
-        is_alone = self._step_with_others is None
+        is_alone = self._rest_of_combined_step is None
         if is_alone and self._in_combined and any(x is not None for x in self._shared_options().values()):
             raise stepped_alone(type(self).__name__)
         loss = evaluate(closure)
-        if self._step_with_others:
-            self._step_with_others(masks)
+        if self._rest_of_combined_step:
+            self._rest_of_combined_step(masks)
             return loss
         with self._lock, torch.set_grad_enabled(False):
             engines, given = self._begin_step(masks)

@@ -257,8 +257,8 @@ def _is_training(group: Mapping[str, Any]) -> bool:
 @cache
 def _shared_section() -> str:
     """The options of every class, as a section of a docstring. Schedules and loss scalers are for arrays only."""
-    docs = {name: option.doc for name, option in SHARED.items()}
-    docs |= {"weight_decay": "Add λ·p to the gradient.", "grad_scale": "Divides the gradients: a number or a tensor."}
+    docs = {name: option.doc for name, option in SHARED.items() if name != "lr_mult"}
+    docs["grad_scale"] = "Divides the gradients: a number or a tensor."
     _, heading, torchs = inspect.cleandoc(FusedOptimizer.__doc__ or "").partition("Other Parameters\n----------------")
     return "".join([heading, *(f"\n{name}\n    {doc}" for name, doc in docs.items()), torchs])
 
@@ -268,7 +268,7 @@ def _docstring(cls: type[FusedOptimizer]) -> str:
     array = (getattr(rules, cls._rule.name).__doc__ or "").partition("\n\nExamples\n")[0]
     for theirs, ours in cls._names.items():
         array = array.replace(f"\n{ours}\n", f"\n{theirs}\n")
-    array = array.replace(AS_FOR_EVERY_CLASS, f"\n\n{_shared_section()}")
+    array = array.replace(AS_FOR_EVERY_CLASS, f"\nparams, lr\n    As in `torch.optim`.\n\n{_shared_section()}")
     return "\n\n".join([inspect.cleandoc(cls.__doc__ or ""), array])
 
 

@@ -41,9 +41,9 @@ class Saving(Holder):
     #: With "step" among it, that is all of the state.
     _begun_by_a_step: ClassVar[tuple[str, ...]] = ()
     _counts_with_ints: ClassVar[bool] = False  #: whether torch's class does, and not with float tensors
-    config = refused("config", "a torch optimizer's options stand in its param_groups and defaults")
-    save = refused("save", "a torch optimizer is saved with torch.save(opt.state_dict(), path)")
-    load = refused("load", "a torch optimizer is loaded with opt.load_state_dict(torch.load(path))")
+    config = refused("a torch optimizer's options stand in its param_groups and defaults")
+    save = refused("a torch optimizer is saved with torch.save(opt.state_dict(), path)")
+    load = refused("a torch optimizer is loaded with opt.load_state_dict(torch.load(path))")
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""

@@ -32,6 +32,8 @@ class SGD(FusedOptimizer):
         Step by ``lr·(g + momentum·b)``.
     lr_in_momentum
         Use ``b ← momentum·b + lr·g`` and ``p ← p − b``.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -47,12 +49,10 @@ class SGD(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -78,8 +78,9 @@ class SGD(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -137,6 +138,8 @@ class RMSprop(FusedOptimizer):
         Use ``b ← momentum·b + lr·g / (√v + eps)`` and ``p ← p − b``.
     initial_accumulator_value
         The first value of v.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -152,12 +155,10 @@ class RMSprop(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -183,8 +184,9 @@ class RMSprop(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -239,6 +241,8 @@ class Adam(FusedOptimizer):
         Use ``eps / √c₂`` for eps.
     bias_correction
         If False, c₁ = c₂ = 1.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -254,12 +258,10 @@ class Adam(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -285,8 +287,9 @@ class Adam(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -342,6 +345,8 @@ class AdamW(Adam):
         Use ``eps / √c₂`` for eps.
     bias_correction
         If False, c₁ = c₂ = 1.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -357,12 +362,10 @@ class AdamW(Adam):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -388,8 +391,9 @@ class AdamW(Adam):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -437,6 +441,8 @@ class Adadelta(FusedOptimizer):
         The decay rate of the moving averages, in [0, 1].
     eps
         Keeps the denominator above 0.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -452,12 +458,10 @@ class Adadelta(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -483,8 +487,9 @@ class Adadelta(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -533,6 +538,8 @@ class Adagrad(FusedOptimizer):
         Divide by ``√(s + eps)``.
     initial_accumulator_value
         The first value of s.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -548,12 +555,10 @@ class Adagrad(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -579,8 +584,9 @@ class Adagrad(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -627,6 +633,8 @@ class Adamax(FusedOptimizer):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -642,12 +650,10 @@ class Adamax(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -673,8 +679,9 @@ class Adamax(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -723,6 +730,8 @@ class NAdam(FusedOptimizer):
         Keeps the denominator above 0.
     momentum_decay
         How quickly μ rises from β₁ / 2 to β₁.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -738,12 +747,10 @@ class NAdam(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -769,8 +776,9 @@ class NAdam(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -820,6 +828,8 @@ class RAdam(FusedOptimizer):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -835,12 +845,10 @@ class RAdam(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -866,8 +874,9 @@ class RAdam(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -913,6 +922,8 @@ class Rprop(FusedOptimizer):
         The factors by which a step size shrinks and grows.
     step_sizes
         The least and the greatest step size.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -928,12 +939,10 @@ class Rprop(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -959,8 +968,9 @@ class Rprop(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1009,6 +1019,8 @@ class ASGD(FusedOptimizer):
         The power by which the learning rate falls.
     t0
         The step at which averaging begins.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1024,12 +1036,10 @@ class ASGD(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1055,8 +1065,9 @@ class ASGD(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1109,6 +1120,8 @@ class Adafactor(FusedOptimizer):
         The limit for the step's root mean square: at least 1.
     relative_step
         With False, α is `lr`. With ``eps=(1e-15, 0)`` too, this is the Adafactor of Hugging Face's Trainer.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1124,12 +1137,10 @@ class Adafactor(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1155,8 +1166,9 @@ class Adafactor(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1214,6 +1226,8 @@ class Muon(FusedOptimizer):
         ``"spectral_unclamped"`` it is √(r / c).
     ns_dtype
         The dtype of the matrix products. None is float16 on a GPU, and the type that the step computes in on a CPU.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1229,12 +1243,10 @@ class Muon(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1260,8 +1272,9 @@ class Muon(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1318,6 +1331,8 @@ class SparseAdam(FusedOptimizer):
         Use ``eps / √c₂`` for eps.
     bias_correction
         If False, c₁ = c₂ = 1.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1333,12 +1348,10 @@ class SparseAdam(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1364,8 +1377,9 @@ class SparseAdam(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1410,6 +1424,8 @@ class Lion(FusedOptimizer):
     ----------
     betas
         The decay rates of the moving averages, each in [0, 1).
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1425,12 +1441,10 @@ class Lion(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1456,8 +1470,9 @@ class Lion(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1505,6 +1520,8 @@ class LAMB(FusedOptimizer):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1520,12 +1537,10 @@ class LAMB(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1551,8 +1566,9 @@ class LAMB(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1606,6 +1622,8 @@ class AdEMAMix(FusedOptimizer):
         The steps over which the half-life of β₃ rises linearly from that of β₁. With 0 or None there is no warmup.
     eps
         Keeps the denominator above 0.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1621,12 +1639,10 @@ class AdEMAMix(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1652,8 +1668,9 @@ class AdEMAMix(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1713,6 +1730,8 @@ class FTRL(FusedOptimizer):
     retroactive_lr
         Use Keras's ``z ← z + g + 2·l2_shrinkage·p − (n′ᵏ − nᵏ)·p / lr``, where n′ is the new n. The weights then
         follow from z alone: a new learning rate rescales them, and their starting values are forgotten.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1728,12 +1747,10 @@ class FTRL(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1759,8 +1776,9 @@ class FTRL(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1814,6 +1832,8 @@ class LARS(FusedOptimizer):
         The step's norm as a share of the weights', at a learning rate of 1.
     eps
         Is added to the gradient's norm.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1829,12 +1849,10 @@ class LARS(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1860,8 +1878,9 @@ class LARS(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -1911,6 +1930,8 @@ class RowwiseAdagrad(FusedOptimizer):
         Divide by ``√(s + eps)``.
     initial_accumulator_value
         The first value of s.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -1926,12 +1947,10 @@ class RowwiseAdagrad(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -1957,8 +1976,9 @@ class RowwiseAdagrad(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -2025,6 +2045,8 @@ class Prodigy(FusedOptimizer):
         Multiplies the estimates. Tune this, and not `lr`.
     growth_rate
         The most that d is multiplied by in one step.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -2040,12 +2062,10 @@ class Prodigy(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -2071,8 +2091,9 @@ class Prodigy(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
@@ -2137,6 +2158,8 @@ class ScheduleFreeAdamW(FusedOptimizer):
         The steps over which the learning rate rises linearly.
     r, weight_lr_power
         The powers of the step's number and of the learning rate, by which a step counts in the average.
+    params, lr
+        As in `torch.optim`.
 
     Other Parameters
     ----------------
@@ -2152,12 +2175,10 @@ class ScheduleFreeAdamW(FusedOptimizer):
         Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
     ema_decay
         Keep an EMA of the weights, as the state ``"ema"``.
-    lr_mult
-        Multiplies the learning rate: a number, an array, or a dict of those by key.
     weight_decay
-        Add λ·p to the gradient.
+        The factor λ of the weights' decay.
     decoupled_weight_decay
-        Subtract lr·λ·p from the weight instead.
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
     maximize
         Negate the gradients.
     zero_grad
@@ -2183,8 +2204,9 @@ class ScheduleFreeAdamW(FusedOptimizer):
     differentiable
         Must be False.
     lr_mult
-        Also says what a number under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other
-        value makes it this option. Without either, a number other than 1 there is refused.
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.

@@ -112,3 +112,13 @@ def test_any_other_call_is_refused_during_capture(cupy, capture):
             capture(call)
     assert not host(param).any()
     opts["cold"].lr = 1  # A refused capture fixes nothing.
+
+
+def test_a_step_can_be_captured_again_after_a_load(cupy, capture):
+    opt = og.SGD(param := cupy.zeros(1), 1, momentum=0.5, grads=cupy.ones(1))
+    opt.step()
+    saved = opt.state_dict()
+    capture(opt.step).launch()
+    opt.load_state_dict(saved)
+    capture(opt.step).launch()
+    assert param.item() == -4

@@ -376,3 +376,18 @@ def test_prodigys_numerator_shrinks_with_the_state_that_all_ranks_drop(xp, drop)
     assert expected != saved["global_state"]
     with pytest.raises(ValueError, match="rows: expected None"):
         sharded.reset("tail", [0])
+
+
+def test_subclasses_keep_their_effect(xp):
+    class Undecayed(og.SGD):
+        def add_param_group(self, group, **more):
+            super().add_param_group({**group, "weight_decay": 0}, **more)
+
+    class Halved(Sharded):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.lr = 0.5
+
+    opt = Halved(Undecayed, weights(xp), lr=1, weight_decay=0.1)
+    opt.add_param_group({"params": {"new": xp.ones(3)}})
+    assert [(group["lr"], group["weight_decay"]) for group in opt.param_groups] == [(0.5, 0.1), (1, 0)]

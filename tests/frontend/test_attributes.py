@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import pickle
 
 import numpy as np
@@ -261,3 +263,25 @@ def test_a_new_clip_norm_reaches_later_groups_edits_and_checkpoints():
     opt.param_groups[0]["momentum"] = 0.5
     assert [group["clip_norm"] for group in copy.deepcopy(opt).param_groups] == [2, 2]
     assert opt.config()["clip_norm"] == opt.state_dict()["defaults"]["clip_norm"] == 2
+
+
+def test_marking_a_constructors_end_leaves_the_class_as_it_was_written():
+    class Counted:
+        def __new__(cls, params, **options):
+            made = super().__new__(cls)
+            vars(made)["count"] = len(params)
+            return made
+
+    class Preset(og.Adam, Counted):
+        __init__ = functools.partialmethod(og.Adam.__init__, lr=0.25)
+
+    class Own(og.SGD):
+        def __init__(self, params, rate=0.5):
+            super().__init__(params, rate)
+            self.twin = copy.deepcopy(self)
+
+    opt, own = Preset([np.ones(1)]), Own(np.ones(1))
+    own.twin.momentum = 0.5
+    assert (opt.lr, opt.count, own.twin.param_groups[0]["momentum"]) == (0.25, 1, 0.5)
+    assert inspect.getfullargspec(Own.__init__)[:4] == (["self", "params", "rate"], None, None, (0.5,))
+    assert str(inspect.signature(Own)) == "(params, rate=0.5)"

@@ -195,3 +195,36 @@ def test_the_model_may_be_bound_to_eval_and_train():
     for call, training in ((opt.eval, False), (opt.train, True)):
         call()
         assert opt.param_groups[0]["train_mode"] is training
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_an_assignment_reaches_the_groups_through_a_wrapper_like_lightnings(combined):
+    opt = ours.SGD([torch.ones(1)], 1)
+    opt = ours.Combined(opt) if combined else opt
+    methods = {"__init__": lambda self: None, "__getattr__": lambda self, name: getattr(opt, name)}
+    wrapper = type("Wrapper", (type(opt),), methods)()
+    wrapper.lr, wrapper.clip_norm = 0.5, 2
+    assert (opt.param_groups[0]["lr"], opt.param_groups[0]["clip_norm"]) == (0.5, 2)
+
+
+def test_a_combined_subclasss_constructor_may_set_the_shared_limit():
+    class Clipped(ours.Combined):
+        def __init__(self, param):
+            super().__init__(ours.SGD([param], 1))
+            self.clip_norm = 1.0
+
+    opt = Clipped(w := torch.zeros(1))
+    w.grad = torch.full((1,), 100.0)
+    opt.step()
+    assert w.item() == pytest.approx(-1)
+
+
+def test_a_refused_method_gives_way_to_that_of_another_base():
+    class Storing:
+        config = "mine"
+
+        def save(self):
+            return "saved"
+
+    opt = type("Mine", (ours.AdamW, Storing), {})([torch.ones(1)])
+    assert (opt.config, opt.save()) == ("mine", "saved")

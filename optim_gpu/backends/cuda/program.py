@@ -132,14 +132,14 @@ class CudaProgram(Program):
         self._numbers: object = None  #: the one-element arrays that the groups point to
         self._recorded = False  #: in a graph, whose replays write the changing tables too
 
-    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+    def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         if not self._launches.plan.batches:
             return iter(())
         self._tables = self._tables or self._build(values)
         return self._launch(self._tables, grads, values)
 
     def _launch(self, tables: Tables, grads: Descriptors, values: Values) -> Iterator[Pause]:
-        self._stage(tables, grads, values)
+        self._write_tables(tables, grads, values)
         tables.upload(stream := cupy.cuda.get_current_stream())
         try:
             for call in self._calls:
@@ -154,12 +154,12 @@ class CudaProgram(Program):
         if self._tables is None:
             raise CaptureError.needing_a_warm_up()
         self._recorded = True
-        self._stage(self._tables, grads, values)
+        self._write_tables(self._tables, grads, values)
         self._tables.record()
         for call in filter(callable, self._calls):
             call()
 
-    def _stage(self, tables: Tables, grads: Descriptors, values: Values) -> None:
+    def _write_tables(self, tables: Tables, grads: Descriptors, values: Values) -> None:
         staged, params = {} if self._recorded else self._staged, self._launches.plan.params
         if staged.get("by key") is not values.by_key_stamp:
             tables.write("by key", values.by_key or b"")

@@ -131,10 +131,10 @@ class NativeProgram(Program):
             return super().run(grads, values)
         self._run(grads, values, self._passes, None)
 
-    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+    def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         if self._unchecked:
             self._check_rule(values.groups)
-        return self._stages(grads, values)
+        return self._run_with_pauses(grads, values)
 
     def _run(self, grads: Descriptors, values: Values, codes: bytes, scratch: bytearray | None) -> None:
         selections = tables.selection_rows(grads, self._sparse) if self._sparse else None
@@ -155,7 +155,7 @@ class NativeProgram(Program):
         check_users_rule(self._plan, groups, _check_fields)
         self._unchecked = False
 
-    def _stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+    def _run_with_pauses(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         scratch, plan = bytearray(self._scratch_bytes(self._program)), self._plan
         starts = {GRADIENTS: 0, OWN: 8 * math.prod(plan.shape_of(GRADIENTS))}
         for codes, then in zip(self._passes.split(b"\0"), [*self._in_python, None], strict=True):

@@ -53,7 +53,7 @@ class NumpyProgram(Program):
     def __init__(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
         self._plan, self._targets, self._bookkeeping = plan, targets, bookkeeping
 
-    def stages(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+    def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         passes = Passes(self._plan, self._targets, self._bookkeeping, grads, values)
         for each in self._plan.passes:
             if kind := COMBINED_SUMS.get(each):
