@@ -190,8 +190,11 @@ def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combine
     members, left, order = [], dict.fromkeys(arrays), list[Key]()
     for number, each in enumerate(_dicts("optimizers", given.pop("optimizers", None))):
         with errors_naming(f"optimizers[{number}]"):
-            config = dict(each)
-            own = _take_keys(config.pop("keys", None), left, "under 'keys' those that no other optimizer has")
+            config = {name: value for name, value in each.items() if squeezed(name) != "keys"}
+            listed = [value for name, value in each.items() if name not in config]
+            if len(listed) != 1:
+                raise ValueError(f"expected its parameters once under 'keys', found the names {shown([*each])}")
+            own = _take_keys(listed[0], left, "under 'keys' those that no other optimizer has")
             # A member counts positions from its own first parameter, and has names and positions in separate groups.
             runs = [{"params": _picked(arrays, [*run])} for _, run in groupby(own, type)]
             own_grads = bound and {key if isinstance(key, str) else at: bound[key] for at, key in enumerate(own)}

@@ -339,7 +339,7 @@ def test_a_config_must_give_each_parameter_to_one_optimizer(keys, cause):
 
 
 def test_a_config_that_reorders_the_parameters_takes_gradients_only_by_name():
-    config = {"Type": "Combined", "clip norm": "5", "optimizers": [{"type": "sgd", "keys": x, "lr": 1} for x in "ba"]}
+    config = {"Type": "Combined", "clip norm": "5", "optimizers": [{"type": "sgd", "Keys ": x, "lr": 1} for x in "ba"]}
     opt = og.from_config(config, params := {"a": np.zeros(1), "b": np.zeros(1)})
     with pytest.raises(TypeError, match="a dict by name"):
         opt.step([np.ones(1), np.ones(1)])

@@ -60,10 +60,11 @@ class Targets:
 
     def __init__(self, params: Parameters, state: StateStore) -> None:
         self._params, self._count = params, len(params.keys)
-        self._kept = [(name, at) for at, entry in enumerate(state.entries) for name in entry.names]
+        names, entries, view = state.memory.names, state.entries, state.memory.view
+        self._kept = [(name, at) for at, entry in enumerate(entries) for name in entry.state if name in names]
         #: These are only read.
         self._options = {id(array): (array, place) for place, array in params.option_arrays().items()}
-        others = [state.entries[at].array(name) for name, at in self._kept]
+        others = [view(name, entries[at].state[name]) for name, at in self._kept]
         others += [array for array, _ in self._options.values()]
         self._others = describe(others, str, lambda _: False)
         self._scanned: object = None  #: what a scan gave when they were last found sound

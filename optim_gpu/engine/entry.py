@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -40,13 +40,11 @@ class Memory:
 
     def __init__(self, rule: Rule, backend: Backend) -> None:
         self.rule, self.backend = rule, backend
+        self.names = operands_of(rule).kept.keys()  #: of all the state that a parameter may have
 
     def allocate(self, name: str, wanted: Sequence[tuple[Any, Layout]], value: float) -> list[Any]:
         """Make some state for each pair of weights and a layout, filled with a value."""
-        weights, layouts = describe([each for each, _ in wanted], str, lambda _: False), [x for _, x in wanted]
-        return self.backend.allocate(
-            layouts, value, map(_matching_address, layouts, weights.addresses, weights.layouts)
-        )
+        return self.backend.allocate([layout for _, layout in wanted], value, _matching_addresses(wanted))
 
     def enter(self, state: dict[str, Any], made: Mapping[str, Any]) -> None:
         """Add new arrays to a parameter's state, when it is about to take a step."""
@@ -84,10 +82,12 @@ class Memory:
         return array
 
 
-def _matching_address(layout: Layout, address: int, param: Layout | None) -> int:
-    """An address at which an array would reach a 16-byte boundary at the same element as its weights at `address`."""
-    coded = layout.dtype.type in (np.int8, np.uint16)  # A step with scales takes its words from the first element on.
-    return 0 if coded or param is None else address // param.dtype.itemsize * layout.dtype.itemsize
+def _matching_addresses(wanted: Sequence[tuple[Array, Layout]]) -> Iterator[int]:
+    """Yield addresses at which arrays would reach a 16-byte boundary at the same element as their weights."""
+    weights = describe([each for each, _ in wanted], str, lambda _: False)
+    for (_, layout), param, address in zip(wanted, weights.layouts, weights.addresses, strict=True):
+        coded = layout.dtype.type in (np.int8, np.uint16)  # A step with scales takes its words from the first element.
+        yield 0 if coded or param is None else address // param.dtype.itemsize * layout.dtype.itemsize
 
 
 class Entry(NamedTuple):
@@ -100,7 +100,7 @@ class Entry(NamedTuple):
     @property
     def names(self) -> list[str]:
         """The state that it has, in the order of the rule's operands."""
-        return [name for name in operands_of(self.memory.rule).kept if name in self.state]
+        return [name for name in self.memory.names if name in self.state]
 
     @property
     def layout(self) -> Layout:

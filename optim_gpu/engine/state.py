@@ -65,7 +65,10 @@ class StateStore:
         names = [*kept]
         while kept[names[-1]].role == "companion" and not users[names[-1]]:
             names.pop()
-        used = [x.array(name) if at in users[name] else None for name in names for at, x in enumerate(self.entries)]
+        used: list[Array] = [None] * (len(names) * len(self.entries))
+        for row, name in enumerate(names):
+            for at in users[name]:
+                used[row * len(self.entries) + at] = self.memory.view(name, self.entries[at].state[name])
         return describe(used, lambda _: "state", lambda _: True)
 
     def make(self, params: Parameters, positions: Iterable[int]) -> dict[str, set[int]]:
@@ -73,7 +76,7 @@ class StateStore:
         alike: defaultdict[tuple[Settings, Layout | None], list[int]] = defaultdict(list)
         for at in positions:
             alike[params.group_at(at).settings, params.arrays.layouts[at]].append(at)
-        users: dict[str, set[int]] = {name: set() for name in operands_of(self.rule).kept}
+        users: dict[str, set[int]] = {name: set() for name in self.memory.names}
         lacking: defaultdict[tuple[str, float], dict[int, Layout]] = defaultdict(dict)  # by name and first value
         for (settings, param), members in alike.items():
             needed, starts = needed_names(self.rule, settings.switches.states), first_values(settings)
@@ -83,7 +86,7 @@ class StateStore:
                     if new := [at for at in members if name not in self.entries[at].state]:
                         lacking[name, starts[name]].update(dict.fromkeys(new, layout))
         made: dict[int, dict[str, Any]] = {at: {} for members in alike.values() for at in members}
-        for (name, start), layouts in lacking.items():
+        for (name, start), layouts in sorted(lacking.items(), key=lambda item: [*users].index(item[0][0])):
             for at, array in self.allocate(name, layouts, start).items():
                 made[at][name] = array
                 if name in self.rule.copies:  # Steps take it again, but may be skipped.
@@ -91,7 +94,7 @@ class StateStore:
         # The arrays join only now, so that a lack of memory cannot part int8 state from its scales.
         self.made = {at: [*arrays] for at, arrays in made.items()}
         for at, arrays in made.items():
-            self.memory.enter(self.entries[at].state, {name: arrays[name] for name in users if name in arrays})
+            self.memory.enter(self.entries[at].state, arrays)
         for name, at in [(name, at) for name, at in self.unloaded if at in users[name]]:
             self.entries[at].start(name, params.group_at(at).settings)
             self.unloaded.remove((name, at))

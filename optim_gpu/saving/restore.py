@@ -103,7 +103,7 @@ class SavedState:
         self.counts = np.zeros((len(params.keys), 2), np.int64)
         self._arrays: list[dict[str, Array | Unread]] = []  #: each parameter's, by name
         for key, param, count in zip(params.keys, filter(None, params.arrays.layouts), self.counts, strict=True):
-            label, record = f"parameter {shown(key)}", records[key]
+            label, record = f"parameter {key!r}", records[key]
             _check_like(label, tuple(field(record, "shape", list)), field(record, "dtype", str), param)
             count[STEPS] = check_count(f"step of {label}", field(state[key], "step", object), 0)
             self._arrays.append({name: array for name, array in state[key].items() if name != "step"})
@@ -197,7 +197,7 @@ def _check_meaning(groups: ParamGroups, at: int, arrays: Mapping[str, Any], save
 
 def _check_formats(params: Parameters, at: int, arrays: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     """Check that a parameter's arrays are a whole state, in the formats that the `saved` options call for."""
-    rule, key, param = params.rule, shown(params.keys[at]), params.arrays.layouts[at]
+    rule, key, param = params.rule, repr(params.keys[at]), params.arrays.layouts[at]
     assert param
     fixed = saved.keys() & {"rounding", "state_dtype", "complex_mode"} & {*rule.fixed}
     switches = settle(rule, {name: saved[name] for name in fixed}).switches
