@@ -16,6 +16,7 @@ from optim_gpu.engine.checks import Targets
 from optim_gpu.errors import BuildError
 from optim_gpu.frontend.groups import ParamGroup
 from optim_gpu.plan import Plan
+from optim_gpu.threads import set_num_threads
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -112,6 +113,12 @@ def backend(request):
 @pytest.fixture
 def xp(request, backend):
     return request.getfixturevalue("cupy") if backend == "cuda" else np
+
+
+@pytest.fixture(autouse=True)
+def _default_threads_afterwards():
+    yield
+    set_num_threads(None)
 
 
 def _clear_caches():

@@ -30,12 +30,6 @@ pytestmark = pytest.mark.usefixtures("native")
 MANY = 2_000_003
 
 
-@pytest.fixture(autouse=True)
-def _default_threads():
-    yield
-    og.set_num_threads(None)
-
-
 def trained(dtype="float32"):
     """Dense, strided and sparse arrays, through every phase."""
     rng = np.random.default_rng(0)

@@ -16,12 +16,6 @@ every_format = pytest.mark.parametrize(("dtype", "grad_dtype", "options"), FORMA
 ROW_SHAPES = [(), (1,), (2,), (3,), (15,), (16,), (45,), (256,), (257,), (3, 2)]
 
 
-@pytest.fixture(autouse=True)
-def _default_threads():
-    yield
-    og.set_num_threads(None)
-
-
 def stepped(param, grad, options):
     (opt := og.Adam(param, 0.1, zero_grad=True, backend="native", **options)).step(grad)
     return opt

@@ -22,12 +22,6 @@ THREADS = [1, 2, 5]  #: for each step
 pytestmark = pytest.mark.parametrize("backend", ["native", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def _usual_threads_afterwards():
-    yield
-    og.set_num_threads(None)
-
-
 def near_a_power(rng, most):
     return int(np.clip(2 ** rng.integers(most.bit_length()) + rng.integers(-1, 2), 1, most))
 

@@ -60,16 +60,13 @@ def test_channels_last_weights(xp, name):
 
 @pytest.mark.parametrize("name", ["adafactor", "rowwiseadagrad", "prodigy"])
 def test_the_bits_do_not_depend_on_the_threads(native, name):
-    results, before = [], og.get_num_threads()
+    results = []
     for threads in (1, 3):
         rng = np.random.default_rng(0)
         opt = PAIRED_CASES[name].optimizer(params := [normal(rng, shape) for shape in ((900, 1000), (3, 20_000))])
         og.set_num_threads(threads)
-        try:
-            for _ in range(2):
-                opt.step([normal(rng, param.shape) for param in params])
-        finally:
-            og.set_num_threads(before)
+        for _ in range(2):
+            opt.step([normal(rng, param.shape) for param in params])
         results.append([param.tobytes() for param in params])
     assert results[0] == results[1]
 
