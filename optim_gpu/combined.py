@@ -24,7 +24,7 @@ from .frontend import Controller
 from .frontend.keys import Grads
 from .frontend.members import MemberIndex
 from .frontend.state import ParamState, averaged_weights
-from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, refused
+from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, is_same, refused
 from .optimizer import ArrayOptimizer, Optimizer
 from .options import Key, Schedule
 from .options.checks import key_hint
@@ -160,9 +160,9 @@ class Combined(ArrayOptimizer):
             is_elsewhere = is_array(scale) and member.engine.backend.device != lead.engine.backend.device
             wanted = limit, skips, scale.item() if is_elsewhere else scale
             for (name, own), new in zip(_shared_options(member).items(), wanted, strict=True):
-                if _is_same(own, new):
+                if is_same(own, new):
                     continue
-                if given and not _is_same(own, given[name]):
+                if given and not is_same(own, given[name]):
                     raise ValueError(f"{name}: expected it as an option of Combined, found it in optimizers[{number}]")
                 if name == "clip_norm" and own is None:
                     self._check_scopes(new)
@@ -330,10 +330,6 @@ def _make_combined(member: Controller) -> None:
 def _shared_options(member: Controller) -> dict[str, Any]:
     values = member.groups.common.global_clip_norm, member.skip_nonfinite, member.grad_scale
     return dict(zip(COMBINED_OPTIONS, values, strict=True))
-
-
-def _is_same(value: object, other: object) -> bool:
-    return value is other or (isinstance(value, float) and isinstance(other, int | float) and value == other)
 
 
 def _checked(member: Controller, grads: Sequence[Array] | None, number: int) -> Step:

@@ -147,21 +147,21 @@ def check_assignable(name: str, value: Any, by_group: Sequence[Any]) -> None:
     how they differ.
     """
     by_key = any(each.dicts for each in PerParameter.among({name: value}))
-    if not by_key and not all(_is_same(by_group[0], each) for each in by_group):
+    if not by_key and not all(is_same(by_group[0], each) for each in by_group):
         raise ValueError(
             f"{name}: expected the same value in all groups, since an assignment sets them all; found that they "
             f"differ. Set {name!r} in each of param_groups"
         )
 
 
-def _is_same(value: Any, other: Any) -> bool:
-    """An array is the same only as itself."""
+def is_same(value: Any, other: Any) -> bool:
+    """Whether two values of an option are equal. An array is the same only as itself."""
     if value is other:
         return True
     if isinstance(value, tuple | list) and isinstance(other, tuple | list):
-        return len(value) == len(other) and all(map(_is_same, value, other))
+        return len(value) == len(other) and all(map(is_same, value, other))
     if isinstance(value, Mapping) and isinstance(other, Mapping):
-        return value.keys() == other.keys() and all(_is_same(value[key], other[key]) for key in value)
+        return value.keys() == other.keys() and all(is_same(value[key], other[key]) for key in value)
     return not (is_array(value) or is_array(other)) and bool(value == other)
 
 

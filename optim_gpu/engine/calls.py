@@ -20,13 +20,13 @@ from ..backends.base import Backend, Bookkeeping, in_every_part
 from ..options import DEFAULT
 from ..options.checks import MAX_COUNT, Rate, check_rate, check_scale, check_step, is_immutable
 from ..plan import make_plan, sparse
-from ..plan.checks import apartness, check_bounds, check_disjoint, check_rates_by_element, reaches
+from ..plan.checks import apartness, check_bounds, check_disjoint, reaches
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of, with_options
 from ..plan.settings import LATER_STEP, Settings, StepValues, Values, settle, varied
 from ..rule import Rule
 from ..signals import Uninterrupted
 from .arguments import Arrays, CheckedLayouts, arguments_of, check_layouts
-from .per_parameter import ByKey, PerParameter, varying
+from .per_parameter import ByKey, PerParameter, check_rule_takes, varying
 
 #: A step's number, from 1: an integer, or a one-element array on the parameters' device.
 StepNumber: TypeAlias = int | Array | None
@@ -161,8 +161,7 @@ def _with_option_arrays(
     arrays: Descriptors, count: int, options: list[PerParameter], settings: Settings
 ) -> Descriptors:
     """Check the arrays in `lr_mult` and `bounds`, and append them as operands. A GPU's values are not read."""
-    if any(each.name == "lr_mult" for each in options):
-        check_rates_by_element(settings.rule)
+    check_rule_takes(settings.rule, options)
     grads, targets = arrays.split(count)
     weights: Any = {at: layout for at, layout in enumerate(targets.layouts[:count]) if layout}
     on_host = all(layout.device == HOST for layout in weights.values())

@@ -11,11 +11,11 @@ from ..arrays.descriptors import HOST, Array, Descriptors, describe
 from ..errors import shown
 from ..options import Key, Switches
 from ..options.checks import Rate, key_hint
-from ..plan.checks import check_array, check_bounds, check_param, check_rates_by_element, check_state_dtype
+from ..plan.checks import check_array, check_bounds, check_param, check_state_dtype
 from ..plan.settings import Settings, Values, derive, with_rate
 from ..rule import Rule
 from ..rule.parts import Options
-from .per_parameter import ByKey, PerParameter
+from .per_parameter import ByKey, PerParameter, check_rule_takes
 
 _joined = lru_cache(maxsize=256)(Switches.joined)
 
@@ -42,8 +42,7 @@ class Group:
             self._check_bounds(params)
         if settings.options.state_dtype:
             check_state_dtype(settings.options.state_dtype, layouts, params.label, positions.start)
-        if any(each.name == "lr_mult" and each.has_arrays for each in per_parameter):
-            check_rates_by_element(settings.rule)
+        check_rule_takes(settings.rule, per_parameter)
         by_key = dict(zip(self.keys, layouts, strict=True)) if per_parameter else {}
         self.by_key: ByKey = ByKey.of(
             per_parameter, by_key, settings.switches.modulus, earlier.by_key if earlier else None

@@ -12,7 +12,8 @@ from ..arrays.descriptors import Array, Layout, describe_one, is_array, real_typ
 from ..errors import shown
 from ..options import Key
 from ..options.checks import bound, check_pair_of_bounds, inward, key_hint, non_negative
-from ..plan.checks import check_bounds, check_spread, check_spread_values
+from ..plan.checks import check_bounds, check_rates_by_element, check_spread, check_spread_values
+from ..rule import Rule
 
 #: How errors name the operand of each part.
 LABELS = {"lr_mult": "lr_mult", "low": "bounds[0]", "high": "bounds[1]"}
@@ -153,6 +154,16 @@ class _Bounds(PerParameter):
             pair = check_pair_of_bounds(f"bounds of {label}", _Bounds(items).common)
             check_bounds(pair, [param], [label].__getitem__, modulus=modulus)
             table.limits[key] = inward(pair, real_type(param.dtype).name)
+
+
+#: The names of these options.
+PER_PARAMETER = (_Factor.name, _Bounds.name)
+
+
+def check_rule_takes(rule: Rule, options: Iterable[PerParameter]) -> None:
+    """Refuse an `lr_mult` with arrays for a rule that cannot take a rate for each element."""
+    if any(isinstance(each, _Factor) and each.has_arrays for each in options):
+        check_rates_by_element(rule)
 
 
 def varying(options: Mapping[str, Any]) -> list[PerParameter]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import reduce
 
-from ..arrays.descriptors import Array, Descriptors, describe
+from ..arrays.descriptors import Array, Descriptors, describe, packed, unpacked
 from ..engine.stages import Step
 from ..errors import shown
 from ..options import Key
@@ -62,7 +61,10 @@ class _Weights:
         self._index = OverlapIndex(spans_of(arrays.layouts), arrays.addresses)
 
     def check_apart(self, steps: Sequence[Step]) -> None:
-        grads = reduce(Descriptors.followed_by, [step.grads for step in steps])._replace(selections={})
+        parts = [step.grads for step in steps]
+        addresses = unpacked(b"".join(packed(part.addresses) for part in parts))
+        owners, layouts = [x for part in parts for x in part.owners], [x for part in parts for x in part.layouts]
+        grads = Descriptors(owners, layouts, addresses)
         zeroed = [flag for step in steps for flag in step.engine.cache.zeroed]
         if not self._index.clears(grads, spans_of(grads.layouts), any(zeroed)):
             names, arrays = ["a gradient"] * len(zeroed) + self._names, grads.followed_by(self._arrays)

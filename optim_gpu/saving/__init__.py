@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from .. import schedules
 from ..arrays.descriptors import Array, is_array
 from ..backends.base import MOVED, STEPS, USED
-from ..engine.per_parameter import varying
+from ..engine.per_parameter import PER_PARAMETER, varying
 from ..engine.state import used_bit
 from ..errors import AveragedError, shown
 from ..frontend import Controller
@@ -48,7 +48,7 @@ def plain(name: str, value: Any) -> Any:
     """Convert a checked value to JSON, which has no infinity, no tuple, and no key but text."""
     if value is None or isinstance(value, bool | int | str):
         return value
-    if is_array(value) and name in ("lr_mult", "bounds"):
+    if is_array(value) and name in PER_PARAMETER:
         raise TypeError(f"{name}: expected numbers, which can be written down; found an array")
     if is_array(value):
         return non_negative(name, value.item())

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import HOST, Array
-from ..engine.per_parameter import PerParameter, varying
+from ..engine.per_parameter import PER_PARAMETER, PerParameter, check_rule_takes, varying
 from ..errors import CaptureError, errors_naming
 from ..options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key
 from ..options.checks import check_rate, check_scale, flag, items_of
-from ..plan.checks import check_rates_by_element
 from ..plan.settings import Settings, settle
 from ..rule import Rule
 from ..scaler import LossScaler
@@ -76,7 +75,7 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
     """A value that no later edit can reach, and that compares cheaply."""
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
-    if key in ("lr_mult", "bounds"):
+    if key in PER_PARAMETER:
         for each in PerParameter.among({key: storable(rule, key, value)}):
             is_plain_data = {*map(type, each.items)} <= {float, int}
             return (each.with_dicts(dict) if is_plain_data else each.with_items(partial(_frozen_part, key))).value
@@ -150,8 +149,7 @@ def _values(rule: Rule, options: dict[str, Any], per_parameter: list[PerParamete
         check_scale(scale, HOST)
     if options.get("skip_nonfinite") is not None:
         flag("skip_nonfinite", options["skip_nonfinite"])
-    if any(each.name == "lr_mult" and each.has_arrays for each in per_parameter):
-        check_rates_by_element(rule)
+    check_rule_takes(rule, per_parameter)
     options |= {each.name: each.common for each in per_parameter}
     for name in options.keys() & WHOLE:
         if name in OUTSIDE_GROUPS or options[name] is None:
