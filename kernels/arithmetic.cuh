@@ -109,6 +109,12 @@ INLINE T either_by_bits(bool condition, T a, T b) {
 INLINE float either(bool condition, float a, float b) { return either_by_bits<int>(condition, a, b); }
 INLINE double either(bool condition, double a, double b) { return either_by_bits<int64>(condition, a, b); }
 
+// Whether a·b < 0, even if that product would underflow.
+template <class T>
+INLINE bool are_opposed(T a, T b) {
+  return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0));
+}
+
 // 1 - base^exponent, without the cancellation that costs hundreds of ulps when base is near 1.
 INLINE double one_minus_power(double base, double exponent) { return -expm1(exponent * log(base)); }
 

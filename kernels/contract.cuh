@@ -54,6 +54,10 @@ INLINE void try_methods(Task<V>& task, const typename V::Options& options, Value
                   "trial needs adapt(double weights_norm, double step_norm)");
     T &grad = x[kGrad][0], &result = x[V::kAverage][0];
     step.prepare(options, Tick{0.5, 2, false, false, 1, 2, 16, 4, 4}, scalars...);
+    double handed[V::kTerms + V::kEarlierTerms + V::kGlobals + 1];
+    for (double& number : handed) number = 0.5;
+    if constexpr (kHasTransform<V>) task.extras.handed = handed;
+    if constexpr (V::kEarlierTerms > 0) task.adapt_again(options);
     if constexpr (kHasMargins<V>) result += step.rule.margin_term(grad);
     if constexpr (V::kRowStates != 0) update_margin<V::kRowStates>(step, grad, x);
     if constexpr (V::kColumnStates != 0) update_margin<V::kColumnStates>(step, grad, x);
@@ -72,10 +76,11 @@ INLINE void try_methods(Task<V>& task, const typename V::Options& options, Value
       task.adapt(sums, options, globals);
       for (const double after : globals) result += after;
     }
-    if constexpr (takes_state<V, -1>()) result += step.call_rule(grad, x, 0);
+    if constexpr (V::kStage == kAfterTransform)
+      result += call_with<V::kRowStates>([&](auto&... rows) { return step.rule.finish(T(grad), rows...); }, x, 0);
+    else if constexpr (takes_state<V, -1>()) result += step.call_rule(grad, x, 0);
     if constexpr (V::kFollows)
       call_with<V::kArguments>([&](auto&... state) { step.rule.follow(T(grad), state...); }, x, 0);
-    if constexpr (V::kStage != kWholeStep) result += step.rule.finish(x[kUpdate][0]);
   }
 }
 

@@ -8,6 +8,9 @@ namespace og {
 
 struct Matrices {
   int64 ndim, count, rows, columns;
+  // Around a transform, an array is one matrix of the parameter `owner`, or this rank's shard of a matrix that has
+  // these extents. The owner is -1 for a whole parameter.
+  int64 owner, whole_rows, whole_columns;
   int64 height;                 // the rows of each matrix in the walk, which for a sparse gradient are others
   int64 has_rows, has_columns;  // whether the parameter keeps such state
   int64 band, strip;            // a patch's rows and columns

@@ -26,6 +26,8 @@
 //   kTerms, kNorms, kOverAll   how many sums the rule has; whether they are norms; and whether of all arrays together
 //   kGlobals           the number of the rule's states that the whole optimizer shares
 //   kStage             which part of a step the apply pass takes
+//   kEarlierTerms, kEarlierOverAll   after a transform: kTerms and kOverAll of the stage before it
+//   kCautious          whether decoupled decay spares the weights that the step moves away from 0
 //   kConditioned       whether the step may scale, clip, bound or skip
 //   kHasFloat16, kAllBFloat16   of the rows that has(k)
 //   kZeroGrad, kAddressing
@@ -36,9 +38,13 @@ namespace og {
 
 enum Operand { kGrad, kParam, kUpdate, kState };  // the first rows of every table
 enum Addressing { kDense, kStrided, kRows };
-// A rule's transform comes between two passes. The first leaves the rule's step in kUpdate, and the second subtracts it.
+// A rule's transform comes between two steps of its own. The first leaves the rule's result in kUpdate. The second takes
+// the transform's result as kGrad, and moves the weights.
 // A step on some rows leaves the averages to a pass that is kFollowing, since those advance for all rows.
 enum Part { kWholeStep, kBeforeTransform, kAfterTransform, kFollowing };
+
+template <class V>
+constexpr bool kHasTransform = V::kStage == kBeforeTransform || V::kStage == kAfterTransform;
 
 template <int k, class First, class... Rest>
 struct Nth : Nth<k - 1, Rest...> {};

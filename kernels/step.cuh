@@ -69,7 +69,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   }
 
   // Without a gradient to zero, prepare leaves a skipped array no elements at all.
-  INLINE bool sits_out() const { return V::kConditioned && (V::kZeroGrad || V::kStage == kAfterTransform) && skipped; }
+  INLINE bool sits_out() const { return V::kConditioned && V::kZeroGrad && skipped; }
 
   template <int N, class Access, class Margins = NoMargins>
   INLINE void apply(char* const (&at)[V::kOperands], int count = N, unsigned index_stride = 1,
@@ -84,6 +84,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   template <unsigned kWanted, int N, class Access>
   INLINE void take_in(Operands<V, N, Access> operands, Values<N>& x) const {
     operands.template load_all<kWanted | 1u << kGrad>(x);
+    if (V::kStage == kAfterTransform) return;  // That is the transform's result.
     if constexpr (V::has(kParam) && !(kWanted >> kParam & 1))
       if (!V::kOwnsDecay && l2 != 0) operands.template load_one<kParam>(x);
     T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam];
@@ -101,14 +102,15 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       for (int i = 0; i < N; ++i) grad[i] = fma(l2, param[i], grad[i]);
   }
 
-  // The decoupled decay. It also loads each element's factor for its step, if there are any.
+  // The decoupled decay, unless that waits for the step. It also loads each element's factor, if there are any.
   template <int N, class Access>
   INLINE void decay_weights(Operands<V, N, Access> operands, T (&param)[N], T (&rate)[N / kParts<V>]) const {
     if constexpr (V::kRate >= 0) load<PlainType<V, V::kRate>, Access>(operands.at[V::kRate], rate);
-    if (!V::kOwnsDecay && decay != 0)
-      for (int i = 0; i < N; ++i)
-        param[i] = fma(V::kRate < 0 ? -decay : -decay * rate[i / kParts<V>], param[i], param[i]);
+    if (!V::kOwnsDecay && !V::kCautious && decay != 0)
+      for (int i = 0; i < N; ++i) param[i] = decayed(param[i], rate[i / kParts<V>]);
   }
+
+  INLINE T decayed(T weight, const T& rate) const { return fma(V::kRate < 0 ? -decay : -decay * rate, weight, weight); }
 
   // What each element adds to the means of its row and its column.
   template <int N, class Access>
@@ -139,7 +141,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   template <int N, class Access, class Margins>
   INLINE void advance(Operands<V, N, Access> operands, const Margins& margins) const {
     Values<N> x;
-    if constexpr (V::kStage == kAfterTransform || V::kStage == kFollowing) operands.template load_all<V::kRead>(x);
+    if constexpr (V::kStage == kFollowing) operands.template load_all<V::kRead>(x);
     else take_in<V::kRead>(operands, x);
     take_copies<V::kRead>(x);
     if constexpr (kUnreadCopies<V> != 0)
@@ -172,7 +174,8 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
         const Complex<T> z = call_rule(Complex<T>{grad[first], grad[last]}, x, n);
         update[first] = z.re, update[last] = z.im;
       } else if constexpr (V::kStage == kAfterTransform) {
-        update[n] = rule.finish(update[n]);
+        const auto finish = [&](auto&... rows) OG_INLINED { return rule.finish(T(grad[n]), rows...); };
+        update[n] = call_with<V::kRowStates>(finish, x, n);
       } else {
         if constexpr (V::kConditioned && V::kStopsAtBounds) {
           const bool below = (grad[n] > 0) & (param[n] <= lows[n]), above = (grad[n] < 0) & (param[n] >= highs[n]);
@@ -180,7 +183,10 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
         }
         update[n] = call_rule(grad[n], x, n);
       }
+      const bool outwards = V::kModulus ? fma(update[first], param[first], update[last] * param[last]) < 0
+                                        : are_opposed(update[n], param[n]);
       for (int i = first; i <= last; ++i) {
+        if constexpr (V::kCautious) param[i] = either(outwards | (decay == 0), param[i], decayed(param[i], rate[n]));
         if constexpr (V::kRate >= 0) update[i] *= rate[n];
         const T given = update[i];
         if constexpr (V::kSetsWeights) update[i] = param[i] - given, param[i] = given;
@@ -233,7 +239,8 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   template <int N>
   INLINE auto call_terms(Values<N>& x, int i) const {
     return call_with<V::kSummed>([&](auto&... read) OG_INLINED {
-      if constexpr (V::kRowMean) return rule.terms(T(x[kGrad][i]), read..., x[kMean][i]);
+      if constexpr (V::kStage == kAfterTransform) return rule.result_terms(T(x[kGrad][i]), read...);
+      else if constexpr (V::kRowMean) return rule.terms(T(x[kGrad][i]), read..., x[kMean][i]);
       else return rule.terms(T(x[kGrad][i]), read...);
     }, x, i);
   }

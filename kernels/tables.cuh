@@ -86,6 +86,12 @@ struct ByKey {
   double lr_mult, low, high;
 };
 
+// What a step means for one parameter, whatever the rule. As Turn in optim_gpu/backends/base.py.
+struct Turn {
+  double lr, step, factor;
+  double first, first_average, unmoved, skipped;  // flags
+};
+
 // What all launches of a step share.
 struct Header {
   int64 params;
@@ -99,6 +105,8 @@ struct Header {
   const Matrices* matrices;  // for each parameter, if the rule takes them so
   char* work;                // the room that those point into
   double* globals;           // the rule's state that the whole optimizer shares
+  Turn* turns;               // with a transform: each parameter's, for its matrices
+  double* handed;            // with a transform: for each matrix, what the rule's adapt() was given before it
   int64 combined;  // other programs' sums join these before anything follows from them
   Guard guard;
   // These start at zero, and the measure pass writes them.
@@ -142,6 +150,7 @@ struct Extras {
   bool stepped;  // even if it has no elements
   const Matrices* matrices;
   typename V::T* work;
+  double* handed;
   double globals[V::kGlobals + !V::kGlobals];  // as they were before this step
 };
 
@@ -167,12 +176,30 @@ struct alignas(16) Task {
     constexpr int n = sizeof...(Numbers);
     if constexpr (n < V::kTerms) {
       double sum = V::kNorms ? sums[n].norm().value() : sums[n].usual;
-      if (extras.stepped) adapt(sums, first, globals, numbers..., sum);
+      if (!extras.stepped) return;
+      if (V::kStage == kBeforeTransform) extras.handed[n] = sum;
+      adapt(sums, first, globals, numbers..., sum);
+    } else if constexpr (V::kStage == kAfterTransform) {
+      step.rule.adapt_result(numbers...);
     } else if constexpr (n < V::kTerms + V::kGlobals) {
       double value = extras.globals[n - V::kTerms];
+      if (V::kStage == kBeforeTransform) extras.handed[n] = value;
       adapt(sums, first, globals, numbers..., value);
       globals[n - V::kTerms] = value;
     } else if constexpr (V::kOverAll) {
+      step.rule.adapt(first, numbers...);
+    } else {
+      step.rule.adapt(numbers...);
+    }
+  }
+
+  // After a transform, repeats the call from before it, since finish() may read what that has set.
+  template <class... Numbers>
+  INLINE void adapt_again(const typename V::Options& first, Numbers&... numbers) {
+    if constexpr (sizeof...(Numbers) < V::kEarlierTerms + V::kGlobals) {
+      double value = extras.handed[sizeof...(Numbers)];
+      adapt_again(first, numbers..., value);
+    } else if constexpr (V::kEarlierOverAll) {
       step.rule.adapt(first, numbers...);
     } else {
       step.rule.adapt(numbers...);

@@ -19,6 +19,7 @@ _HOMES = {
     "Combined": "combined",
     "LossScaler": "scaler",
     "Optimizer": "optimizer",
+    "batched_product": "products",
     "step_function": "function",
 }
 

@@ -1,6 +1,7 @@
 # Written by `make stubs` from the rules. Do not edit it.
 # ruff: noqa
 
+from collections.abc import Sequence
 from math import inf
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from .rule import Rule as Rule
 from .rule import State as State
 from .rule import Sums as Sums
 from .rule import Transform as Transform
+from .products import batched_product as batched_product
 from .factory import create as create
 from .factory import from_config as from_config
 from .threads import get_num_threads as get_num_threads
@@ -28,12 +30,13 @@ from .threads import set_num_threads as set_num_threads
 from .function import step_function as step_function
 
 __all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'BuildError',
-    'Combined', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'NAdam', 'Optimizer', 'OptimizerType',
-    'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD', 'ScheduleFreeAdamW', 'State',
-    'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step', 'adam_step', 'adamax_step', 'adamw_step',
-    'ademamix_step', 'asgd_step', 'create', 'from_config', 'ftrl_step', 'get_num_threads', 'lamb_step', 'lars_step',
-    'lion_step', 'muon_step', 'nadam_step', 'radam_step', 'rmsprop_step', 'rowwiseadagrad_step', 'rprop_step',
-    'schedulefreeadamw_step', 'schedules', 'set_num_threads', 'sgd_step', 'step_function']
+    'Combined', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'NAdam', 'NorMuon', 'Optimizer',
+    'OptimizerType', 'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD',
+    'ScheduleFreeAdamW', 'State', 'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step', 'adam_step',
+    'adamax_step', 'adamw_step', 'ademamix_step', 'asgd_step', 'batched_product', 'create', 'from_config', 'ftrl_step',
+    'get_num_threads', 'lamb_step', 'lars_step', 'lion_step', 'muon_step', 'nadam_step', 'normuon_step', 'radam_step',
+    'rmsprop_step', 'rowwiseadagrad_step', 'rprop_step', 'schedulefreeadamw_step', 'schedules', 'set_num_threads',
+    'sgd_step', 'step_function']
 
 class ASGD(Optimizer):
     """Averaged SGD (Polyak and Juditsky, 1992): SGD with a falling learning rate, and the mean of its weights.
@@ -78,8 +81,9 @@ class ASGD(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -137,8 +141,9 @@ class AdEMAMix(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -188,8 +193,9 @@ class Adadelta(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -247,8 +253,9 @@ class Adafactor(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -300,8 +307,9 @@ class Adagrad(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -357,8 +365,9 @@ class Adam(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -414,8 +423,9 @@ class AdamW(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.01, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.01, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -463,8 +473,9 @@ class Adamax(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -527,8 +538,9 @@ class FTRL(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -578,8 +590,9 @@ class LAMB(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -632,8 +645,9 @@ class LARS(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -679,8 +693,9 @@ class Lion(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.001, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.001, decoupled_weight_decay: bool = True,
+        cautious_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -690,7 +705,7 @@ class Lion(Optimizer):
 class Muon(Optimizer):
     """Muon (Jordan et al., 2024): momentum whose matrices are orthogonalised. It is for a model's hidden matrices.
 
-    Give embeddings, biases and gains to another rule, such as `AdamW`, and join the two with `Combined`.
+    Embeddings, biases and gains need another rule. `MuonAdamW` gives them to `AdamW`, and `Combined` to any other.
 
         m ← μ·m + (1 − μ)·g
         X = (1 − μ)·g + μ·m, or m without Nesterov's momentum       X ← X / max(‖X‖, eps)
@@ -702,7 +717,8 @@ class Muon(Optimizer):
     momentum, nesterov
         μ, and whether to use Nesterov's momentum.
     ns_coefficients, ns_steps
-        a, b and c of the Newton-Schulz iteration, and its number of steps.
+        a, b and c of the Newton-Schulz iteration, and its number of steps. A list has a triple for each step, and its
+        last one repeats. ``"jordan"`` is the default, and ``"you"`` and ``"polar_express"`` are such lists.
     eps
         Keeps the denominator above 0.
     adjust_lr_fn
@@ -711,14 +727,18 @@ class Muon(Optimizer):
         ``"spectral_unclamped"`` it is √(r / c).
     ns_dtype
         The dtype of the matrix products. None is float16 on a GPU, and the type that the step computes in on a CPU.
+    flatten
+        For more than two axes. True makes one matrix of ``shape[0]`` rows, as for a convolution. False makes a stack
+        of matrices in the last two axes, as for experts. None flattens four or more axes, and refuses three.
+    split
+        A number of equal parts, or their sizes, along the rows. Each is a matrix of its own, as in a fused QKV.
     params, lr, grads
         As for every `Optimizer`, which also lists the shared options.
 
     Notes
     -----
-    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. Parameters
-    have two axes. The products are the array library's, one for all matrices of a shape, and a step keeps room for
-    each matrix in `ns_dtype`. CuPy needs cuBLAS for them, and a CUDA graph cannot capture that.
+    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. A matrix's
+    rows are its layer's outputs. CuPy needs cuBLAS for the products, and cannot capture that in a CUDA graph.
 
     References
     ----------
@@ -737,7 +757,7 @@ class Muon(Optimizer):
     def __init__(
         self, params: Params, lr: float | Any | Schedule = 0.001, *, momentum: float | Schedule = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float | Schedule, float | Schedule, float | Schedule] | Schedule = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] | Schedule = (3.4445, -4.775, 2.0315),
         ns_steps: float | Schedule = 5.0, eps: float | Schedule = 1e-07,
         adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = None,
         ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | None = None,
@@ -745,12 +765,14 @@ class Muon(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.1, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.1, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
-        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
-        grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
-        backend: Literal['cuda', 'native', 'numpy'] | None = None, grads: Grads | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+        split: int | Sequence[int] | None = None, grad_scale: float | Any | LossScaler | Schedule | None = None,
+        skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
+        grads: Grads | None = None,
     ) -> None: ...
 
 class NAdam(Optimizer):
@@ -799,12 +821,69 @@ class NAdam(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
         backend: Literal['cuda', 'native', 'numpy'] | None = None, grads: Grads | None = None,
+    ) -> None: ...
+
+class NorMuon(Optimizer):
+    """NorMuon (Li et al., 2025): `Muon` that evens out the sizes of its rows' steps.
+
+    With O for Muon's orthogonalised matrix X:
+
+        v ← β₂·v + (1 − β₂)·(each row's mean of O²)
+        N = O / (√v + 1e-10)
+        p ← (1 − lr·weight_decay)·p − lr·k·N·‖O‖ / ‖N‖
+
+    Parameters
+    ----------
+    beta2
+        β₂.
+    momentum, nesterov, ns_coefficients, ns_steps, eps, adjust_lr_fn, ns_dtype, flatten, split
+        As for `Muon`.
+    params, lr, grads
+        As for every `Optimizer`, which also lists the shared options.
+
+    Notes
+    -----
+    The state is ``momentum_buffer``, and ``second_momentum_buffer`` (v) with a number for each row.
+
+    References
+    ----------
+    NorMuon: Making Muon more efficient and scalable. <https://arxiv.org/abs/2510.05491>
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.zeros((2, 2))
+    >>> og.NorMuon(w, lr=1).step(np.diag([1.0, -20.0]))
+    >>> w.diagonal().round(2)
+    array([-0.76,  0.76])
+    """
+
+    def __init__(
+        self, params: Params, lr: float | Any | Schedule = 0.001, *, momentum: float | Schedule = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] | Schedule = (3.4445, -4.775, 2.0315),
+        ns_steps: float | Schedule = 5.0, eps: float | Schedule = 1e-07,
+        adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = None,
+        ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | None = None, beta2: float | Schedule = 0.95,
+        convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+        clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
+        clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
+        ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
+        weight_decay: float | Schedule = 0.1, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+        split: int | Sequence[int] | None = None, grad_scale: float | Any | LossScaler | Schedule | None = None,
+        skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
+        grads: Grads | None = None,
     ) -> None: ...
 
 class Prodigy(Optimizer):
@@ -873,8 +952,9 @@ class Prodigy(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -924,8 +1004,9 @@ class RAdam(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -986,8 +1067,9 @@ class RMSprop(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -1039,8 +1121,9 @@ class RowwiseAdagrad(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -1090,8 +1173,8 @@ class Rprop(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any = 1.0, weight_decay: float | Schedule = 0.0,
-        decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False, maximize: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -1143,8 +1226,9 @@ class SGD(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -1208,8 +1292,9 @@ class ScheduleFreeAdamW(Optimizer):
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
         ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
-        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
@@ -1222,8 +1307,8 @@ def adadelta_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1249,8 +1334,8 @@ def adafactor_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1277,8 +1362,8 @@ def adagrad_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1304,8 +1389,8 @@ def adam_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1330,8 +1415,8 @@ def adamax_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1357,8 +1442,8 @@ def adamw_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.01, decoupled_weight_decay: bool = True, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.01, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1384,8 +1469,8 @@ def ademamix_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1410,8 +1495,8 @@ def asgd_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1438,8 +1523,8 @@ def ftrl_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = True, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1466,8 +1551,8 @@ def lamb_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1492,8 +1577,8 @@ def lars_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1518,8 +1603,8 @@ def lion_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.001, decoupled_weight_decay: bool = True, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.001, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1539,16 +1624,18 @@ def lion_step(
 def muon_step(
     param: Arrays, grad: Arrays, momentum_buffer: Arrays, *, step: int | Any | None = None, lr: float | Any = 0.001,
     momentum: float = 0.95, nesterov: bool = True,
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315), ns_steps: float = 5.0, eps: float = 1e-07,
+    ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] = (3.4445, -4.775, 2.0315),
+    ns_steps: float = 5.0, eps: float = 1e-07,
     adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = None,
     ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | None = None,
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.1, decoupled_weight_decay: bool = True, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.1, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
-    complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
+    complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+    split: int | Sequence[int] | None = None, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
 ) -> None:
     """Take one step of `Muon` in place, on arrays or on equally long lists of them.
@@ -1571,8 +1658,8 @@ def nadam_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1592,14 +1679,44 @@ def nadam_step(
     array([0.8944, 1.1056])
     """
 
+def normuon_step(
+    param: Arrays, grad: Arrays, momentum_buffer: Arrays, second_momentum_buffer: Arrays, *,
+    step: int | Any | None = None, lr: float | Any = 0.001, momentum: float = 0.95, nesterov: bool = True,
+    ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] = (3.4445, -4.775, 2.0315),
+    ns_steps: float = 5.0, eps: float = 1e-07,
+    adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = None,
+    ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | None = None, beta2: float = 0.95,
+    convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+    clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
+    bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
+    weight_decay: float = 0.1, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
+    complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+    split: int | Sequence[int] | None = None, grad_scale: float | Any | None = None,
+    backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
+) -> None:
+    """Take one step of `NorMuon` in place, on arrays or on equally long lists of them.
+
+    `second_momentum_buffer` has the weights' shape, with 1 for the axes of the columns.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.zeros((2, 2))
+    >>> og.normuon_step(w, np.diag([1.0, -20.0]), np.zeros((2, 2)), np.zeros((2, 1)), lr=1)
+    >>> w.diagonal().round(2)
+    array([-0.76,  0.76])
+    """
+
 def radam_step(
     param: Arrays | None, grad: Arrays, exp_avg: Arrays, exp_avg_sq: Arrays, *, step: int | Any | None = None,
     lr: float | Any = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-08,
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1626,8 +1743,8 @@ def rmsprop_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1653,8 +1770,8 @@ def rowwiseadagrad_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1680,8 +1797,8 @@ def rprop_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1707,8 +1824,8 @@ def schedulefreeadamw_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,
@@ -1735,8 +1852,8 @@ def sgd_step(
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
-    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, maximize: bool = False, zero_grad: bool = False,
-    rounding: Literal['stochastic', 'nearest'] = 'stochastic',
+    weight_decay: float = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+    maximize: bool = False, zero_grad: bool = False, rounding: Literal['stochastic', 'nearest'] = 'stochastic',
     state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
     complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
     backend: Literal['cuda', 'native', 'numpy'] | None = None, ema: Arrays | None = None,

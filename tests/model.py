@@ -36,6 +36,7 @@ DEFAULTS = {
     "LARS": {"lr": 1, "momentum": 0.9, "trust_coefficient": 1e-3},
     "Yogi": _ADAM | {"lr": 1e-2, "eps": 1e-3},
 }
+DEFAULTS["NorMuon"] = DEFAULTS["Muon"] | {"beta2": 0.95}
 
 
 class _Zeros(dict):
@@ -69,11 +70,14 @@ class Model:
         if o["maximize"]:
             g = -g
         self.undecayed = self.param
-        if o["decoupled_weight_decay"] and self.rule != "Prodigy":
-            self.param = self.param * (1 - lr * o["weight_decay"] * o.get("rates", 1))
+        decay = lr * o["weight_decay"] * o.get("rates", 1) * (self.rule != "Prodigy")
+        if o["decoupled_weight_decay"] and not o["cautious_weight_decay"]:
+            self.param = self.param * (1 - decay)
         elif not o["decoupled_weight_decay"] and self.rule not in ("LAMB", "ScheduleFreeAdamW"):
             g = g + o["weight_decay"] * self.param
         update = getattr(self, self.rule.lower())(g, lr, o) * o.get("rates", 1)
+        if o["cautious_weight_decay"]:
+            self.param = self.param * (1 - decay * (update * self.param >= 0))
         self.param = np.clip(self.param - update, *(o["bounds"] or (-np.inf, np.inf)))
         if "kept" in o:
             self.param[o["kept"]] = self.undecayed[o["kept"]]
@@ -200,14 +204,22 @@ class Model:
         return alpha * u / max(1, _rms(u) / o["d"])
 
     def muon(self, g, lr, o):
+        return lr * _muons_factor(*g.shape, o) * self.orthogonalised(g, o)
+
+    def normuon(self, g, lr, o):
+        x = self.orthogonalised(g, o)
+        n = x / (np.sqrt(self.average("second_momentum_buffer", (x**2).mean(1, keepdims=True), o["beta2"])) + 1e-10)
+        return lr * _muons_factor(*g.shape, o) * n * (np.linalg.norm(x) / np.linalg.norm(n) if n.any() else 0)
+
+    def orthogonalised(self, g, o):
         """The iteration acts on each singular value alone."""
-        m, (rows, columns) = self.average("momentum_buffer", g, o["momentum"]), g.shape
+        m = self.average("momentum_buffer", g, o["momentum"])
         x = (1 - o["momentum"]) * g + o["momentum"] * m if o["nesterov"] else m
         left, s, right = np.linalg.svd(x / max(np.linalg.norm(x), o["eps"]), full_matrices=False)
-        for _ in range(o["ns_steps"]):
-            s = sum(each * s ** (2 * n + 1) for n, each in enumerate(o["ns_coefficients"]))
-        matched = o["adjust_lr_fn"] == "match_rms_adamw"
-        return lr * (0.2 * max(rows, columns) ** 0.5 if matched else max(1, rows / columns) ** 0.5) * (left * s) @ right
+        table = np.reshape(o["ns_coefficients"], (-1, 3))
+        for at in range(o["ns_steps"]):
+            s = sum(each * s ** (2 * n + 1) for n, each in enumerate(table[min(at, len(table) - 1)]))
+        return (left * s) @ right
 
     def schedulefreeadamw(self, g, lr, o):
         """In the paper's form, where the weights lie between z and the average x."""
@@ -232,7 +244,9 @@ class Model:
         d = self.keep("d", min(most, (max(d, estimate) if d == o["d0"] else d) * o["growth_rate"]))
         self.keep("k", self.t)
         decay = o["weight_decay"] * self.param * o["decoupled_weight_decay"]
-        return rate * (decay + m / (np.sqrt(v) + d * o["eps"]))
+        return rate * (
+            decay * (not o["cautious_weight_decay"] or m * self.param >= 0) + m / (np.sqrt(v) + d * o["eps"])
+        )
 
     def ademamix(self, g, lr, o):
         (m, v), (c1, c2, _), (beta1, _, beta3) = self.moments(g, o), self.corrections(o), o["betas"]
@@ -275,3 +289,7 @@ def _rms(x):
 
 def _root(v, o):
     return np.sqrt(v + o["eps"]) if o["eps_in_sqrt"] else np.sqrt(v) + o["eps"]
+
+
+def _muons_factor(rows, columns, o):
+    return 0.2 * max(rows, columns) ** 0.5 if o["adjust_lr_fn"] == "match_rms_adamw" else max(1, rows / columns) ** 0.5

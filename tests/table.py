@@ -111,6 +111,11 @@ PAIRED_CASES = {
         | {"adjust_lr_fn": "match_rms_adamw"},
         BUFFER,
     ),
+    "normuon": Case(
+        "NorMuon",
+        {"lr": 0.3, "momentum": 0.7, "beta2": 0.6, "ns_coefficients": ((2, -1.5, 0.5), (1.5, -0.5, 0)), "ns_steps": 3},
+        (*BUFFER, "second_momentum_buffer"),
+    ),
     "schedulefreeadamw": Case(
         "ScheduleFreeAdamW",
         {**ADAPTIVE, "warmup_steps": 3, "r": 0.5, "weight_lr_power": 1},

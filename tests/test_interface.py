@@ -29,6 +29,7 @@ STATES = {
     "lion": "exp_avg",
     "muon": "momentum_buffer",
     "nadam": "exp_avg exp_avg_sq mu_product",
+    "normuon": "momentum_buffer second_momentum_buffer",
     "radam": "exp_avg exp_avg_sq",
     "rmsprop": "square_avg momentum_buffer grad_avg",
     "rowwiseadagrad": "sum",

@@ -205,6 +205,61 @@ def test_a_transform_gets_a_stack_for_each_shape(xp):
     assert sorted(seen[-2:]) == [(1, 3, 2), (2, 2, 3)]  # A first step also tries it out, before it writes.
 
 
+class Grafted:
+    """Its `finish` reads what `adapt` has set from all arrays, an array's own number, and the optimizer's."""
+
+    members = f"""T factor; {PREPARE % ", double& calls, double seen"} {{ factor = (calls += 1) + seen; }}
+      INLINE Terms<T, 1> terms(T grad) const {{ return {{grad}}; }}
+      template <class Options> INLINE void adapt(const Options&, double sum, double& seen) {{
+        factor *= sum, seen += 10; }}
+      INLINE T operator()(T grad) const {{ return grad; }}
+      INLINE T finish(T transformed) const {{ return factor * transformed; }}"""
+    states = (og.State("calls", per="array"), og.State("seen", per="optimizer"))
+
+    def __init__(self, options, tick, calls, seen):
+        calls += 1
+        self.factor = float(calls + seen)
+
+    def terms(self, grad):
+        return (grad,)
+
+    def adapt(self, options, total, seen):
+        self.factor *= total
+        seen += 10
+
+    def __call__(self, grad):
+        return grad
+
+    def finish(self, transformed):
+        return self.factor * transformed
+
+
+def test_what_comes_before_a_transform_reaches_finish_in_every_batch(xp):
+    declared = {"states": Grafted.states, "sums": og.Sums(1, over="all"), "transform": og.Transform(abs)}
+    mine = make(Grafted.members, formula=Grafted, **declared)
+    opt = mine(params := [xp.zeros((1, 2)), xp.zeros((3, 1))])
+    for _ in range(2):
+        opt.step([-xp.ones((1, 2)), xp.ones((3, 1)) * 2])
+    assert [host(param).max() for param in params] == [-4 * (1 + 12), -8 * (1 + 12)]
+    assert [float(opt.state[1][name]) for name in ("calls", "seen")] == [2, 20]
+    with pytest.raises(ValueError, match="expected one matrix, since Mine has state for each array"):
+        mine(xp.zeros((2, 2)), split=2)
+
+
+def test_a_users_transform_takes_flatten_and_split_unless_it_has_those_names():
+    def centre(stack):
+        return stack - og.batched_product(np.ones((len(stack), 2, 2)), stack, alpha=0.5)
+
+    grad = np.arange(8.0).reshape(4, 1, 2) ** 2
+    make(formula=Flipped, transform=og.Transform(centre))(param := 0 * grad, flatten=True, split=2).step(grad)
+    assert param.ravel().tolist() == [4, 8, -4, -8, 20, 24, -20, -24]
+    own = {"split": 0.5, "flatten": True, "cautious_weight_decay": 2.0}
+    make(formula=Flipped, options=own, transform=og.Transform(np.multiply, ["split"]))(param := np.zeros((1, 1))).step(
+        np.ones((1, 1))
+    )
+    assert param.item() == -1
+
+
 @pytest.mark.parametrize(
     ("members", "declared", "message"),
     [
@@ -263,6 +318,9 @@ def test_so_is_one_that_the_numpy_formula_lacks(declared, missing):
         ({"transform": og.Transform(abs, dtype="kind"), "options": {"kind": 1.0}}, "to take words"),
         ({"transform": og.Transform(abs, dtype="kind"), "options": {"kind": ("float32", "int8")}}, "to take words"),
         ({"transform": og.Transform(abs), "sets_weights": True}, "beside sets_weights"),
+        ({"transform": og.Transform(abs), "states": [og.State("m", per="column")]}, "beside column state"),
+        ({"transform": og.Transform(abs, sums=og.Sums(1, over="all"))}, "Sums over each array"),
+        ({"transform": og.Transform(abs, sums=og.Sums(1, ["m"])), "states": ["m"]}, "reads of sums"),
     ],
 )
 def test_parts_that_do_not_go_together_are_refused(declared, message):

@@ -23,7 +23,6 @@ struct Loops;
 // The arrays of one variant, as optim_gpu/backends/native/__init__.py lists them.
 struct Batch {
   const Loops* loops;
-  const Loops* after_transform;  // null unless the rule has one
   const Slot* slots;
   const void* axes;
   int64 count;

@@ -96,10 +96,8 @@ inline int64 bytes_before_work(const Program& program) {
   return ((sums + maximum(program.terms, 1ll) * maximum(parts, 1ll)) * sizeof(Squares) + 15) / 16 * 16;
 }
 
-// As in optim_gpu/backends/native/__init__.py. The caller runs those that combine sums, and a rule's transform.
-enum Pass : char {
-  kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kSubtract, kFollow
-};
+// As in optim_gpu/backends/native/__init__.py. The caller runs those that combine sums.
+enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kFollow };
 
 inline int64 scratch_bytes(const Program& program) {
   int64 bytes = bytes_before_work(program) + program.work_bytes;
@@ -131,7 +129,6 @@ inline void run(const Program& program, Job job, int threads, bool flush, const 
       if (*passes == kSumOwn) sum_terms(job, batch, terms, threads, flush, tasks, parts);
       if (*passes == kFinishOwn) adapt(job, batch, terms, tasks, totals);
       if (*passes == (following ? kFollow : kApply)) on_each_part(job, batch, threads, flush, tasks, batch.loops->apply);
-      if (*passes == kSubtract) on_each_part(job, batch, threads, flush, tasks, batch.after_transform->apply);
       tasks += batch.count * batch.loops->task_size;
     }
   }

@@ -1,5 +1,5 @@
 // Prodigy (Mishchenko and Defazio, 2024). d is its estimate of the distance to a solution.
-template <class T>
+template <class T, bool kCautious>
 struct Prodigy {
   T l2, distance, gain, beta1, one_minus_beta1, beta2, one_minus_beta2, beta3, s_gain;
   T counts;  // 0 for an array whose learning rate is 0, which keeps its state and has no say in d
@@ -57,6 +57,7 @@ struct Prodigy {
     exp_avg = fma(one_minus_beta1, scaled, beta1 * exp_avg);
     exp_avg_sq = fma(one_minus_beta2 * scaled, scaled, beta2 * exp_avg_sq);
     s = fma(s_gain, grad, beta3 * s);
-    return fma(decay, weight, rate * (exp_avg / (sqrt(exp_avg_sq) + eps)));
+    const T step = rate * (exp_avg / (sqrt(exp_avg_sq) + eps));
+    return either(kCautious && are_opposed(step, weight), step, fma(decay, weight, step));
   }
 };

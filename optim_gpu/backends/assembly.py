@@ -50,9 +50,7 @@ def assemble(variant: Variant, driver: str) -> str:
 def _declare(variant: Variant) -> str:
     """Write the struct `V`, which kernels/operands.cuh describes."""
     rule, table = variant.rule, variant.operands
-    optional = [k for k, state in zip(table.rows("state"), rule.states, strict=True) if state.needed_by]
-    flags = [*map(variant.has, optional), *(variant.special or [False] * len(rule.special))]
-    switches = "".join(", true" if on else ", false" for on in flags)
+    switches = "".join(", true" if on else ", false" for on in variant.flags)
     values = {name: each.encode(each.default) for name, each in rule.all_options.items()}
     arrays = {name for name, x in rule.all_options.items() if isinstance(x.default, tuple) or values[name][1:]}
     options = ", ".join(f"{name}[{len(each)}]" if name in arrays else name for name, each in values.items() if each)
@@ -87,7 +85,7 @@ def _declare(variant: Variant) -> str:
   static constexpr int kRate = {rate}, kLow = {low}, kHigh = {high}, kMask = {mask};
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
-  static constexpr bool kScaled = {variant.scaled:d}, kModulus = {variant.modulus:d};
+  static constexpr bool kScaled = {variant.scaled:d}, kModulus = {variant.modulus:d}, kCautious = {variant.cautious:d};
   static constexpr bool kHasFloat16 = {"float16" in dtypes:d}, kAllBFloat16 = {dtypes == {"bfloat16"}:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
@@ -102,12 +100,16 @@ def _declare_passes(variant: Variant) -> str:
     rows, columns = ([k for k in variant.factored if table[k].extent == per] for per in ("row", "column"))
     summed = [k for k in (PARAM, *table.states) if sums and table[k].name in sums.reads]
     mean_of = next((k for k, state in states.items() if state.with_mean), 0)
-    return f"""  static constexpr unsigned kArguments = {_bits(k for k in table.states if not states[k].only_summed)};
+    arguments = [k for k in table.states if not (states[k].only_summed or (rule.transform and k in table.factored))]
+    earlier = rule.sums if variant.stage == "AfterTransform" else None
+    return f"""  static constexpr unsigned kArguments = {_bits(arguments)};
   static constexpr unsigned kSummed = {_bits(summed)}, kRowStates = {_bits(rows)}, kColumnStates = {_bits(columns)};
   static constexpr int kMeanOf = {mean_of}, kTerms = {sums.number if sums else 0}, kGlobals = {len(rule.global_states)};
   static constexpr bool kRowMean = kMeanOf > 0, kHasMatrices = {rule.takes_matrices and weighted:d};
   static constexpr bool kTrial = {rule.trial and weighted:d}, kNorms = {bool(sums and sums.norms):d};
   static constexpr bool kOverAll = {bool(sums and sums.over == "all"):d};
+  static constexpr int kEarlierTerms = {earlier.number if earlier else 0};
+  static constexpr bool kEarlierOverAll = {bool(earlier and earlier.over == "all"):d};
   static constexpr bool kSetsWeights = {rule.sets_weights:d}, kFollows = {rule.follows_weights:d};
   static constexpr bool kStopsAtBounds = {rule.stops_at_bounds:d};
   static constexpr og::Part kStage = og::k{variant.stage};

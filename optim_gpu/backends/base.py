@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
-from itertools import groupby
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, c_order, describe, named, packed, unpacked
+from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, c_order, named, packed, unpacked
 from ..errors import BuildError
 from ..plan import Plan, Slot, Variant
-from ..plan.operands import GRAD, UPDATE
+from ..plan.operands import GRAD
 from ..plan.passes import SumKind
 from ..plan.settings import StepValues, Values
 from ..rule import Options, Rule
@@ -44,8 +42,18 @@ class Scaling(NamedTuple):
 
 #: A table of float64 sums on the program's device, to which other devices' or ranks' may be added in stream order.
 Pause: TypeAlias = tuple[SumKind, Array]
-#: The pause at which the steps wait for the rule's transform. `Transforming` does not pass it on.
-FOR_TRANSFORM: Pause = SumKind("none", False), None
+
+
+class Turn(NamedTuple):
+    """What a step means for one parameter, whatever the rule: Turn in kernels/tables.cuh."""
+
+    lr: float = 0
+    step: float = 0
+    factor: float = 1
+    first: bool = False
+    first_average: bool = False
+    unmoved: bool = False
+    skipped: bool = False
 
 
 class Bookkeeping(NamedTuple):
@@ -63,15 +71,18 @@ class Bookkeeping(NamedTuple):
     global_state: Array | None = None  #: a float64 for each of the rule's states that the whole optimizer shares
     #: Gives an array as one of the library that a rule's transform is to work with.
     convert: Callable[[Array], Any] = lambda array: array
+    turns: Array | None = None  #: with a transform: each parameter's `Turn` as float64s, for its matrices' programs
+    handed: Array | None = None  #: with a transform: for each matrix, what the rule's `adapt` was given before it
 
 
+@cache
 def used_bits(variant: Variant) -> int:
     """Return the bits that a step of this variant sets in the counts' second column, at any learning rate."""
     roles = {variant.operands[k].role for k in variant.present}
     if variant.stage == "Following":
         return AVERAGE_USED * ("average" in roles)
-    needs_no_rate = variant.rule.lr == 0
-    return RULE_STATE_USED * ("state" in roles) | AVERAGE_USED * ("average" in roles) | MOVED * needs_no_rate
+    needs_no_rate, has_state = variant.rule.lr == 0, "state" in roles or bool(variant.rule.factored)
+    return RULE_STATE_USED * has_state | AVERAGE_USED * ("average" in roles) | MOVED * needs_no_rate
 
 
 _sound: set[tuple[object, Variant]] = set()
@@ -104,14 +115,14 @@ class Program(ABC):
 
     @abstractmethod
     def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
-        """Build what the passes need, and return an iterator that runs them. It pauses to combine and to transform."""
+        """Build what the passes need, and return an iterator that runs them. It pauses at sums to combine."""
 
     def rebind(self, targets: Descriptors) -> None:
         """Switch to weights and state that have the same layouts, at other addresses."""
         self._targets = targets
 
-    def record(self, grads: Descriptors, values: Values) -> None:
-        """Capture a step in a CUDA graph that carries these gradients' addresses and these values itself."""
+    def record(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
+        """Start a step that a CUDA graph captures, and that carries these addresses and these values itself."""
         raise NotImplementedError
 
 
@@ -140,6 +151,10 @@ class Backend(ABC):
         `beside` may give for each the address of the weights that it will be stepped with.
         """
 
+    def scratch(self, size: int) -> Array:
+        """Return so many bytes, with any values, for use within one step."""
+        return np.empty(size, np.uint8)
+
     def aligned(self, array: Array) -> Array:
         """Return the array, or a copy if it is too misaligned for NumPy's or CuPy's own operations."""
         return array
@@ -164,13 +179,15 @@ class Backend(ABC):
 
     def load(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
         """Bind every operand but the gradients. Without counts, the values' `step` is used."""
-        if "transform" in plan.passes:
+        if plan.only_counts:
+            from .transforming import Transforming
+
             return Transforming(self, plan, targets, bookkeeping)
         return self.program(plan, targets, bookkeeping)
 
     @abstractmethod
     def program(self, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> Program:
-        """Make the backend's own program, which leaves any transform to its caller."""
+        """Make the backend's own program, which runs the plan's passes and no more."""
 
     def get_ready_to_record(self) -> None:  # noqa: B027
         """Load what `Program.record` needs, which cannot be done during a capture."""
@@ -190,71 +207,3 @@ class Backend(ABC):
     def new(self, shape: tuple[int, ...], dtype: str, value: float = 0) -> Array:
         """Allocate one small array in C order."""
         return self.allocate([c_order(shape, named(dtype), self.device)], value)[0]
-
-
-_MOST_AT_ONCE = 1 << 27  #: elements, which bounds the memory of the transform's temporaries
-
-
-class Transforming(Program):
-    """Runs a rule's transform between a program's passes. "apply" leaves each step in a stack of like matrices."""
-
-    def __init__(self, backend: Backend, plan: Plan, targets: Descriptors, bookkeeping: Bookkeeping) -> None:
-        assert plan.rule.transform
-        alike: defaultdict[Layout, list[tuple[int, int]]] = defaultdict(list)
-        for variant, slots in plan.batches.items():
-            for param, group in slots[:, :2].tolist():
-                shape, _, _, device = plan.weights(param)
-                alike[c_order(shape, named(variant.operands[UPDATE].dtype or ""), device)].append((param, group))
-        stacks = backend.allocate([c_order((len(each), *x.shape), x.dtype, x.device) for x, each in alike.items()], 0)
-        updates: list[Array] = [None] * plan.params
-        for stack, members in zip(stacks, alike.values(), strict=True):
-            for (param, _), matrix in zip(members, stack, strict=True):
-                updates[param] = matrix
-        self._name, self._transform = plan.rule.name, plan.rule.transform
-        self._updates, self._tried = describe(updates, str, lambda _: True), False
-        #: Each stack, as an array of the library whose products the transform uses, and its matrices' groups.
-        self._stacks = [
-            (bookkeeping.convert(stack), [group for _, group in members])
-            for stack, members in zip(stacks, alike.values(), strict=True)
-            if stack.size
-        ]
-        self._program = backend.program(plan, self._with_updates(targets), bookkeeping)
-
-    def _with_updates(self, targets: Descriptors) -> Descriptors:
-        """Return a step's targets, with the stacks' matrices as their UPDATE operands."""
-        count = len(self._updates.layouts)
-        return targets.split(count)[0].followed_by(self._updates).followed_by(targets.after(2 * count))
-
-    def rebind(self, targets: Descriptors) -> None:
-        self._program.rebind(self._with_updates(targets))
-
-    def start(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
-        options = [[getattr(group, name) for name in self._transform.options] for group in values.groups]
-        if not self._tried:  # on a small matrix, so that a missing library or a wrong shape shows before any write
-            for stack, groups in self._stacks:
-                corner = stack[:1, :2, :3]
-                corner[...] = 0
-                corner[0, 0, 0] = corner[0, -1, -1] = 1  # It has full rank, so that it can be inverted or factored.
-                self._transformed(corner, options[groups[0]])
-            self._tried = True
-        return self._with_transform(self._program.start(grads, values), options)
-
-    def _with_transform(self, pauses: Iterator[Pause], options: list[list[Any]]) -> Iterator[Pause]:
-        """Transform all matrices at their pause. Neighbours in a stack share a call if their groups' options agree."""
-        for pause in pauses:
-            if pause is not FOR_TRANSFORM:
-                yield pause
-                continue
-            for stack, groups in self._stacks:
-                first, most = 0, max(_MOST_AT_ONCE // (stack.shape[1] * stack.shape[2]), 1)
-                for shared, run in groupby(options[group] for group in groups):
-                    end = first + len([*run])
-                    for some in (stack[at : min(at + most, end)] for at in range(first, end, most)):
-                        some[...] = self._transformed(some, shared)
-                    first = end
-
-    def _transformed(self, stack: Any, options: list[Any]) -> Any:
-        result = self._transform.function(stack, *options)
-        if (found := getattr(result, "shape", type(result).__name__)) != stack.shape:
-            raise ValueError(f"transform of {self._name}: expected it to keep the shape {stack.shape}, found {found}")
-        return result

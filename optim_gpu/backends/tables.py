@@ -16,7 +16,7 @@ from ..plan.walk import stack_of
 from .base import Bookkeeping
 
 #: Header, as far as the host writes it, then zeros.
-HEADER = struct.Struct("12q 4q 2q2dq 40x")
+HEADER = struct.Struct("14q 4q 2q2dq 40x")
 
 
 class Batch(NamedTuple):
@@ -50,7 +50,8 @@ def header(params: int, bookkeeping: Bookkeeping, places: Sequence[int]) -> byte
     book, scaling = bookkeeping, bookkeeping.scaling
     scaler = (_address(scaling.scale), _address(scaling.streak), *scaling[2:]) if scaling else (0,) * 5
     guard = book.skip_nonfinite, *map(_address, (book.found_inf, book.grad_norm, book.skipped)), *scaler
-    tables = _address(book.counts), _address(book.count_places), *places, _address(book.global_state)
+    shared = map(_address, (book.global_state, book.turns, book.handed))
+    tables = _address(book.counts), _address(book.count_places), *places, *shared
     return HEADER.pack(params, *tables, book.combined, *guard)
 
 
@@ -97,6 +98,9 @@ class Matrices(NamedTuple):
     matrices: int
     rows: int
     columns: int
+    owner: int
+    whole_rows: int
+    whole_columns: int
     height: int = 0
     has_rows: int = 0
     has_columns: int = 0
@@ -134,6 +138,9 @@ class Patches:
                 shape, grad = plan.weights(param).shape, plan.grads[param]
                 height = grad.values.shape[0] if isinstance(grad, RowsLayout) else None
                 row, self.finishing[param], size = _cut_matrices(variant, shape, height, unit, on_gpu)
+                if plan.pieces:
+                    owner, (rows, columns) = plan.pieces[param].owner, plan.pieces[param].matrix.extents
+                    row = row._replace(owner=owner, whole_rows=rows, whole_columns=columns)
                 self.table[param] = row._replace(first_byte=self.work_bytes)
                 self.work_bytes += ceil_div(size, 64) * 64
 
@@ -170,8 +177,9 @@ def _cut_matrices(
     """Return a parameter's row of the table, the blocks that finish its sums, and its bytes of scratch memory."""
     count, rows, columns = stack_of(variant.rule, shape)
     height = rows if height is None else height
+    extents = len(shape), count, rows, columns, -1, rows, columns
     if not (variant.factored and count * height * columns and rows):
-        return Matrices(len(shape), count, rows, columns), (0, 0), 0
+        return Matrices(*extents), (0, 0), 0
     kept = [each for each in variant.rule.factored if each.is_kept(shape)]
     has_rows, has_columns = (any(each.per == per for each in kept) for per in ("row", "column"))
     cutter, block = (_cut_for_gpu, unit) if on_gpu else (_cut_for_cpu, 1)
@@ -185,5 +193,5 @@ def _cut_matrices(
     blocks = [ceil_div(sums * size, block) for sums, size in zip((row_sums, column_sums, means), sizes, strict=True)]
     places = 0, row_sums * strips, row_sums * strips + column_sums * bands
     cut = height, has_rows, has_columns, band, strip, bands, strips, turns, lanes, parts
-    row = Matrices._make((len(shape), count, rows, columns, *cut, 0, *places, *sizes, blocks[0]))
+    row = Matrices._make((*extents, *cut, 0, *places, *sizes, blocks[0]))
     return row, (blocks[0] + blocks[1], blocks[2]), (places[2] + means) * named(variant.real).itemsize

@@ -98,7 +98,6 @@ class Engine:
 
     def check_for_recording(self, given: Descriptors) -> Step:
         """Return a step for a CUDA graph that carries these gradients' addresses and the current values itself."""
-        self.check_capturable()
         if not all(rows.unique for rows in given.selections.values()):
             raise CaptureError("a step with an uncoalesced sparse gradient cannot be captured in a CUDA graph")
         return RecordedStep(self, *self._program_for(given))
@@ -229,7 +228,7 @@ class Engine:
         if option_arrays:
             targets = with_options(self.rule, targets, len(layouts), option_arrays)
         switches = [group.switches for group in params.groups]
-        members = params.group_of, params.keys, state.first_indices
+        members = params.group_of, params.keys, state.first_indices, params.shards
         plan = make_plan(self.rule, layouts, targets.layouts, switches, *members, combined=self.combined)
         bookkeeping = state.bookkeeping(self.cache.measured, switches[0].skip_nonfinite, self.combined)
         programs = Programs(self.backend, plan, targets, bookkeeping)
@@ -251,7 +250,10 @@ class Engine:
 
     def check_capturable(self) -> None:
         if self.rule.transform:
-            raise CaptureError(f"a step of {self.rule.name} cannot be captured in a CUDA graph, since it calls cuBLAS")
+            raise CaptureError(
+                f"a step of {self.rule.name} on arrays cannot be captured in a CUDA graph, since CuPy refuses to call "
+                "cuBLAS there"
+            )
 
     def _refuse_in_capture(self) -> None:
         if self.backend.capturing():

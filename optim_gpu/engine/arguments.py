@@ -16,9 +16,11 @@ from ..backends.base import Call
 from ..formats import PLAIN, WEIGHT_FORMATS, state_format, stored_as
 from ..options import Switches
 from ..options.checks import RATE_TYPES, check_one_element
-from ..plan import lead_of, make_plan
-from ..plan.checks import check_array, check_match, check_param, check_state_dtype, reaches
+from ..plan import make_plan
+from ..plan.checks import check_array, check_match, check_real, check_state_dtype, reaches
 from ..plan.operands import GRAD, KEPT, PARAM, UPDATE, operands_of
+from ..plan.pieces import check_matrices
+from ..plan.variants import lead_of
 from ..rule import Rule
 from .entry import state_layouts
 from .per_parameter import LABELS
@@ -117,7 +119,8 @@ def _check_parameter(arguments: Arguments, arrays: Layouts, label: Label, places
     """Check that one parameter's arrays match, and that its state has the shapes and dtypes that a class would make."""
     rule, table, state_dtype = arguments.rule, operands_of(arguments.rule), arguments.switches.state_dtype
     lead = lead_of(table.elementwise(arrays))
-    check_param(rule, lead.shape, lead.dtype.kind == "c", label(places[PARAM]))
+    check_real(rule, lead, label(places[PARAM]))
+    check_matrices(rule, arguments.switches, lead.shape, label(places[PARAM]))
     if state_dtype:
         check_state_dtype(state_dtype, [lead], label, places[PARAM])
     elif computed(lead.dtype) == np.float32:  # Compact arrays tell their format.

@@ -17,8 +17,9 @@ from ..arrays.descriptors import HOST, PER_SCALE, Array, Layout, copy_beside, de
 from ..backends.base import in_every_part
 from ..errors import RowError
 from ..formats import decoded, stored_as
-from ..plan.checks import check_match, check_param
+from ..plan.checks import check_match
 from ..plan.operands import operands_of
+from ..plan.pieces import check_matrices
 from ..plan.settings import Settings
 from ..plan.walk import averaged_axes
 from ..rule import REMAINDER, Rule
@@ -30,10 +31,10 @@ _PIECE = 1 << 18  #: the elements that are gathered at a time
 _FACTORED = ("row", "column")
 
 
-def check_replacement(rule: Rule, old: Layout, new: Layout, label: str) -> None:
+def check_replacement(settings: Settings, old: Layout, new: Layout, label: str) -> None:
     """Check that new weights can take over the state of the old ones."""
     check_match(new, old._replace(shape=new.shape), [label].__getitem__, 0)
-    check_param(rule, new.shape, new.dtype.kind == "c", label)
+    check_matrices(settings.rule, settings.switches, new.shape, label)
 
 
 def checked_rows(rows: Any, old: tuple[int, ...], weights: Array, sources: bool) -> Array:

@@ -175,7 +175,8 @@ def state_layouts(rule: Rule, switches: Switches, param: Layout) -> Mapping[str,
         format = formats.get(k, PLAIN)
         if k in operands.factored:
             if rule.states[k - KEPT].is_kept(shape):
-                found[row.name] = c_order(factored_shape(rule, row.extent, shape), computed(dtype), device)
+                own_shape = factored_shape(rule, row.extent, shape, switches.flatten)
+                found[row.name] = c_order(own_shape, computed(dtype), device)
         elif row.role in ("state", "average"):
             stored = named(format.dtype) if format.dtype else computed(dtype)
             if switches.modulus and row.name in rule.squares:

@@ -11,7 +11,8 @@ from ..arrays.descriptors import HOST, Array, Descriptors, describe
 from ..errors import shown
 from ..options import Key, Switches
 from ..options.checks import Rate, key_hint
-from ..plan.checks import check_array, check_bounds, check_param, check_state_dtype
+from ..plan.checks import check_array, check_bounds, check_real, check_state_dtype
+from ..plan.pieces import Shard, check_matrices
 from ..plan.settings import Settings, Values, derive, with_rate
 from ..rule import Rule
 from ..rule.parts import Options
@@ -42,6 +43,10 @@ class Group:
             self._check_bounds(params)
         if settings.options.state_dtype:
             check_state_dtype(settings.options.state_dtype, layouts, params.label, positions.start)
+        if settings.rule.transform:
+            shapes = {params.shards.get(at, own).shape: at for at, own in zip(positions, layouts, strict=True)}
+            for shape, at in shapes.items():
+                check_matrices(settings.rule, settings.switches, shape, params.label(at))
         check_rule_takes(settings.rule, per_parameter)
         by_key = dict(zip(self.keys, layouts, strict=True)) if per_parameter else {}
         self.by_key: ByKey = ByKey.of(
@@ -90,6 +95,7 @@ class Parameters:
         self.arrays = Descriptors([], [], [])
         self.groups: list[Group] = []
         self.group_of: list[int] = []  #: each parameter's group number
+        self.shards: dict[int, Shard] = {}  #: by position: those whose matrices ranks divide among them
         self.grad_scale: float | Array = 1.0
         self._values: Values | None = None
 
@@ -131,7 +137,7 @@ class Parameters:
                 raise TypeError(f"{self.label(at)}: expected a NumPy or CuPy array, found None")
             if layout not in checked:
                 check_array(layout, device, True, self.label, at)
-                check_param(self.rule, layout.shape, layout.dtype.kind == "c", self.label(at))
+                check_real(self.rule, layout, self.label(at))
                 checked.add(layout)
 
     def add_group(self, group: Group) -> None:

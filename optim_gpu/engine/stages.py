@@ -46,7 +46,7 @@ class Step:
         """
         if self.program is None:
             return None
-        self._rest = self._passes(self.program.start(self.grads, self.engine.params.values))
+        self._rest = self._passes(self._start(self.program))
         if not (self.engine.combined and self.engine.cache.measured):
             return None  # No other engine waits for a sum, so `write` launches every kernel.
         return next(self._rest, None)  # This launches the kernels up to the pause.
@@ -61,6 +61,9 @@ class Step:
         sparse.zero_originals(self.original, cache.zeroed)
         if self.repeatable:
             cache.ready = self.program, self.grads
+
+    def _start(self, program: Program) -> Iterator[Pause]:
+        return program.start(self.grads, self.engine.params.values)
 
     def _passes(self, pauses: Iterator[Pause]) -> Iterator[Array]:
         """Run the program, and pause once at the sum of all gradients' squares."""
@@ -109,14 +112,12 @@ class Step:
 class RecordedStep(Step):
     """A step that is captured in a CUDA graph, which carries its addresses and values itself."""
 
-    def measure(self) -> None:
-        """It shares no sum, so all of it is left to `write`."""
+    def run(self) -> None:
+        self.measure()
+        self.write()
 
-    def write(self) -> None:
-        assert self.program
-        self.program.record(self.grads, self.engine.params.values)
-
-    run = write
+    def _start(self, program: Program) -> Iterator[Pause]:
+        return program.record(self.grads, self.engine.params.values)
 
 
 #: For each step that has measured its gradients: its engine, and the sum of their squares on that engine's device.

@@ -199,7 +199,7 @@ def replace_parameter(controller: Controller, key: Key, new: Array, rows: Any, g
             raise TypeError(f"{label}: expected a NumPy or CuPy array, found None")
         group, old, options = groups[groups.params.group_of[at]], store.entries[at].layout, dict[str, Any]()
         check_array(layout, store.backend.device, True, [label].__getitem__, 0)
-        check_replacement(store.rule, old, layout, label)
+        check_replacement(controller.groups.params.group_at(at).settings, old, layout, label)
         if rows is not None:
             rows = checked_rows(rows, old.shape, weights, sources=True)
             for each in varying(group.view):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -50,6 +50,7 @@ class Option(NamedTuple):
     free_under: str | None = None  #: a flag under which it may change all the same. Only then has it a schedule
     words: tuple[str, ...] = ()  #: its values, if they are text
     doc: str = ""
+    kind: Any = None  #: its type in signatures, where the default does not imply it
 
 
 class Switches(NamedTuple):
@@ -65,7 +66,10 @@ class Switches(NamedTuple):
     state_dtype: str | None = None
     complex_mode: str = "pairs"
     special: tuple[bool, ...] = ()  #: whether each of the rule's `special` options has its special value
+    cautious_weight_decay: bool = False
     transform_dtype: str | None = None
+    flatten: bool | None = None
+    split: int | tuple[int, ...] | None = None
     narrowest: tuple[tuple[str, str], ...] = ()  #: states, each with the narrowest format that the rule allows it
 
     @property
@@ -76,7 +80,7 @@ class Switches(NamedTuple):
     def of(cls, values: Mapping[str, Any]) -> Switches:
         """Make the switches from the checked values of shared options."""
         given = [name for name, value in values.items() if value is not None and value is not False]
-        on = [switch for name in given for switch in SHARED[name].turns_on]
+        on = [switch for name in given if name in SHARED for switch in SHARED[name].turns_on]
         own: dict[str, Any] = {name: values[name] for name in cls._fields if name in values}
         own.update(dict.fromkeys(on, True))
         return cls(**own)
@@ -87,6 +91,11 @@ class Switches(NamedTuple):
         return self._replace(**on) if on else self
 
 
+def no_numbers(value: Any) -> tuple[float, ...]:
+    """Encode an option that no kernel reads."""
+    return ()
+
+
 def _word(default: str | None, *words: str | None, **more: Any) -> Option:
     """Make an option that takes one of some words, or None if that is its default. A dtype stands for its name."""
     check_word = checks.one_of(*dict.fromkeys([*words, default]))
@@ -95,7 +104,7 @@ def _word(default: str | None, *words: str | None, **more: Any) -> Option:
         is_dtype = isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic))
         return check_word(name, np.dtype(value).name if is_dtype else value)
 
-    return Option(default, check, lambda _: (), words=tuple(filter(None, words)))._replace(**more)
+    return Option(default, check, no_numbers, words=tuple(filter(None, words)))._replace(**more)
 
 
 #: The options of every rule.
@@ -142,6 +151,12 @@ SHARED = {
     "weight_decay": Option(0.0, checks.non_negative, doc="The factor λ of the weights' decay."),
     "decoupled_weight_decay": Option(
         False, checks.flag, doc="Subtract lr·λ·p from the weight. If False, add λ·p to the gradient."
+    ),
+    "cautious_weight_decay": Option(
+        False,
+        checks.flag,
+        no_numbers,
+        doc="Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).",
     ),
     "maximize": Option(False, checks.flag, doc="Negate the gradients."),
     "zero_grad": Option(False, checks.flag, doc="Zero the gradients in the same pass."),
@@ -190,6 +205,11 @@ SHARED = {
         fixed=True,
         doc="The backend. By default it follows the arrays.",
     ),
+}
+#: The options of every rule with a transform, which say what a parameter's matrices are.
+OF_MATRICES = {
+    "flatten": Option(None, checks.or_none(checks.flag), no_numbers, fixed=True, kind=bool | None),
+    "split": Option(None, checks.or_none(checks.check_parts), no_numbers, kind=int | Sequence[int] | None),
 }
 OUTSIDE_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "outside")
 SAME_IN_ALL_GROUPS = tuple(name for name, each in SHARED.items() if each.scope == "optimizer")

@@ -188,7 +188,7 @@ def is_immutable(value: object) -> bool:
     return all(map(isinstance, value, repeat(_SCALARS))) if type(value) is tuple else isinstance(value, _SCALARS)
 
 
-def or_none(check: Callable[[str, Any], float]) -> Callable[[str, Any], float | None]:
+def or_none(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
     return lambda name, value: None if value is None else check(name, value)
 
 
@@ -324,6 +324,15 @@ def check_count(name: str, count: Any, least: int, most: int = MAX_COUNT) -> int
         greatest = "2**62" if most == MAX_COUNT else most
         raise ValueError(f"{name}: expected an integer from {least} to {greatest}, found {shown(int(count))}")
     return int(count)
+
+
+def check_parts(name: str, parts: Any) -> int | tuple[int, ...]:
+    """Check a number of equal parts, or their sizes."""
+    if sizes := items_of(parts):
+        return tuple(check_count(f"{name}[{at}]", size, 1) for at, size in enumerate(sizes))
+    if isinstance(parts, bool) or not isinstance(parts, numbers.Integral):
+        raise TypeError(f"{name}: expected a number of equal parts, or a list of their sizes; found {shown(parts)}")
+    return check_count(name, parts, 1)
 
 
 def check_one_element(name: str, layout: Layout, dtypes: tuple[DType, ...]) -> None:

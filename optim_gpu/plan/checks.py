@@ -55,15 +55,10 @@ def check_array(layout: Layout, device: int, written: bool, label: Label, at: in
         )
 
 
-def check_param(rule: Rule, shape: tuple[int, ...], is_complex: bool, name: str) -> None:
-    """Check that a rule supports a parameter's shape and dtype."""
-    if rule.takes_matrices and is_complex:
+def check_real(rule: Rule, layout: Layout, name: str) -> None:
+    """Refuse a complex parameter for a rule that takes matrices."""
+    if rule.takes_matrices and layout.dtype.kind == "c":
         raise ComplexError(f"{name}: expected a real dtype, since {rule.name} does not support complex parameters")
-    if rule.transform and len(shape) != 2:
-        raise ValueError(
-            f"{name}: expected a matrix, since {rule.name} only supports 2D parameters; found shape {tuple(shape)}. "
-            "Give the others to another rule, such as AdamW, and join the two with Combined"
-        )
 
 
 def check_rates_by_element(rule: Rule) -> None:

@@ -104,15 +104,12 @@ def operands_of(rule: Rule) -> Operands:
     return Operands([*rows, Operand("mask", "mask", "row", written=False)])
 
 
-def around_transform(operands: Operands, rule: Rule, after: bool) -> Operands:
-    """Return the table for the pass that leaves the rule's step in UPDATE, or `after` for the one that subtracts it."""
+def before_transform(operands: Operands, rule: Rule) -> Operands:
+    """Return the table for the stage that leaves the rule's result in UPDATE, and the weights as they are."""
     rows = list(operands)
     needs_weights = rule.reads_weights or any(each.name in rule.copies for each in rule.states)
     for k, row in enumerate(operands):
-        of_weights = k in (PARAM, operands[PARAM].companion, operands.average)
-        if k == UPDATE:
-            rows[k] = row._replace(read=after, written=not after)
-        elif of_weights != after:
+        if k in (PARAM, operands[PARAM].companion, operands.average, *operands.factored):
             rows[k] = row._replace(read=k == PARAM and needs_weights, written=False)
     return Operands(rows)
 

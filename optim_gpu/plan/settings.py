@@ -125,10 +125,19 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     if switches.modulus and not rule.squares:
         having = "RMSprop, Adam, AdamW, Adagrad and Adadelta"
         raise ValueError(f"complex_mode: expected 'pairs' for {rule.name}, since 'modulus' is for {having}")
+    if switches.cautious_weight_decay:
+        _check_cautious(rule, options)
     _check_state_dtype(rule, options.state_dtype)
     if (verdict := cast(Any, rule.check)(options)) is not None:
         raise TypeError(f"check of {rule.name}: expected it to raise or return None, found {verdict!r}")
     return derive(rule, options, switches)
+
+
+def _check_cautious(rule: Rule, options: Options) -> None:
+    if rule.sets_weights or (rule.owns_weight_decay and "cautious_weight_decay" not in rule.special):
+        raise ValueError(f"cautious_weight_decay: expected False, since {rule.name} has no decay apart from its step")
+    if not options.decoupled_weight_decay:
+        raise ValueError("cautious_weight_decay: expected decoupled_weight_decay=True beside it, found False")
 
 
 def _check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
@@ -136,7 +145,7 @@ def _check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
     if format.dtype and not rule.compactable and any(not each.scalar for each in rule.states):
         kinds = "has a number for each row or column" if rule.factored else "is a copy of the weights"
         raise ValueError(f"state_dtype: expected None for {rule.name}, whose state {kinds}; found {state_dtype!r}")
-    if format.scaled and rule.factored:
+    if format.scaled and rule.factored and not rule.transform:
         raise ValueError(f"state_dtype: expected no {state_dtype!r} beside the row or column state of {rule.name}")
 
 

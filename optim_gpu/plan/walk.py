@@ -84,6 +84,8 @@ def averaged_axes(rule: Rule, per: str, ndim: int) -> range:
     return _axes(rule, ndim)[per == "row"]
 
 
-def factored_shape(rule: Rule, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def factored_shape(rule: Rule, per: str, shape: tuple[int, ...], flatten: bool | None) -> tuple[int, ...]:
     """Return the shape of row or column state, which broadcasts to the parameter's."""
+    if flatten is False:
+        return (*shape[:-1], 1)
     return tuple(1 if axis in averaged_axes(rule, per, len(shape)) else n for axis, n in enumerate(shape))

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from ..arrays.descriptors import Chunk
-from ..options import SHARED, Switches, declared_option
+from ..options import OF_MATRICES, SHARED, Switches, declared_option
 from ..options.checks import finite, flag, non_negative, squeezed
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier
 from .parts import AVERAGE, KERNELS, REMAINDER, SCALES, Options, Source, State, Sums, Tick, Transform
@@ -31,6 +31,8 @@ __all__ = [
 
 #: Changing these takes more than writing a number: a check against the arrays, or the CPU's mode for subnormals.
 _ENTANGLED = ("bounds", "eps")
+#: A user's rule may have these names for itself. It then does without our options, which only `Switches` reads.
+_YIELDING = ("complex_mode", "cautious_weight_decay", *OF_MATRICES)
 
 
 class Rule:
@@ -77,7 +79,8 @@ class Rule:
         For row and column state. With 0, a row is all that lies under one index of the first axis. With -2, a
         parameter is a stack of matrices in its last two axes.
     transform
-        A function of whole matrices that the steps pass through. The parameters must then have two axes.
+        A function of whole matrices that the steps pass through. The rule then has `flatten` and `split`, and its
+        row state follows the function's result.
     special
         For some options, a value for which the struct is compiled apart.
     narrowest
@@ -148,7 +151,8 @@ class Rule:
         self.owns_weight_decay = flag("owns_weight_decay", owns_weight_decay)
         #: Whether a rule that owns its decay also reads `decoupled_weight_decay`. It says so by that default.
         self.reads_decoupled = options.get("decoupled_weight_decay") is True
-        self.row_axis, self.transform, self.special, self.average = row_axis, transform, dict(special), average
+        self.row_axis = 0 if transform else row_axis  # `flatten` has made single matrices by then.
+        self.transform, self.special, self.average = transform, dict(special), average
         self.narrowest = narrowest
 
         declared = tuple(map(as_state, states))
@@ -162,13 +166,18 @@ class Rule:
         check_names(self.all_options, conventions, aliases=aliased, special=special, transform=named)
         if transform:
             clashing = {"sets_weights": sets_weights, "follows_weights": follows_weights, "trial": trial}
-            check_transform(transform, self.all_options, clashing | {"row or column state": self.factored})
+            clashing["stops_at_bounds"] = stops_at_bounds
+            check_transform(transform, self.all_options, declared, clashing)
+            check_sums(sums, [each for each in declared if not each.is_factored])
 
     def _take_options(self, own: Mapping[str, Any], states: tuple[State, ...]) -> None:
         self.shared = {name: each for name, each in SHARED.items() if each.scope != "outside"}
-        # Users' rules may be older than this option. A rule can do without it, since only `Switches` reads it.
-        if squeezed("complex_mode") in map(squeezed, [*own, *self.aliases, *(each.name for each in states)]):
-            del self.shared["complex_mode"]
+        if self.transform:
+            self.shared |= OF_MATRICES
+        taken = {*map(squeezed, [*own, *self.aliases, *(each.name for each in states)])}
+        for name in _YIELDING:
+            if squeezed(name) in taken:
+                self.shared.pop(name, None)
         self.switched_by = [name for name, each in self.shared.items() if each.turns_on or name in Switches._fields]
         declared = {free("options", name): declared_option(name, x, self.shared.get(name)) for name, x in own.items()}
         self.all_options = self.shared | declared
@@ -180,9 +189,10 @@ class Rule:
         self.held_by = {name: each.shapes_state for name, each in self.all_options.items() if each.shapes_state}
         numbers = [name for name, x in self.all_options.items() if not (x.words or isinstance(x.default, int))]
         #: What may be a schedule: every real number that is read at each step.
-        self.schedulable = {"lr", *numbers} - starts
-        entangled = {*_ENTANGLED, *starts, *self.special}
-        places = accumulate((len(each.encode(each.default)) for each in self.all_options.values()), initial=0)
+        self.schedulable = {"lr", *numbers} - starts - (self.shared.keys() & OF_MATRICES)
+        widths = {name: len(each.encode(each.default)) for name, each in self.all_options.items()}
+        entangled = {*_ENTANGLED, *starts, *self.special, *(name for name, width in widths.items() if not width)}
+        places = accumulate(widths.values(), initial=0)
         #: The options that can be changed by writing their numbers, each with its place among all options' numbers.
         self.columns = {name: at for name, at in zip(self.all_options, places, strict=False) if name not in entangled}
 
@@ -221,6 +231,7 @@ class Rule:
         needed |= {f"update_{each.per}": True for each in self.factored}
         needed |= {"terms": self.sums and not self.trial, "adapt": self.sums}
         needed |= {"finish": self.transform, "follow": self.follows_weights}
+        needed |= dict.fromkeys(("result_terms", "adapt_result"), self.transform and self.transform.sums)
         return [name for name, is_needed in needed.items() if is_needed]
 
     def __repr__(self) -> str:

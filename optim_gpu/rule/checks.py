@@ -107,13 +107,20 @@ def check_sums(sums: Sums | None, states: Sequence[State]) -> None:
         raise ValueError(f"reads of sums: expected some of {readable} in that order, found {sums.reads!r}")
 
 
-def check_transform(transform: Transform, options: Mapping[str, Option], clashing: Mapping[str, object]) -> None:
+def check_transform(
+    transform: Transform, options: Mapping[str, Option], states: Sequence[State], clashing: Mapping[str, object]
+) -> None:
     """Check a transform, and that the rule has none of the features in `clashing`."""
     if not callable(transform.function):
         raise TypeError(f"transform: expected a function, found {type(transform.function).__name__}")
     words = options[transform.dtype].words if transform.dtype else REALS
     if not words or any(word not in REALS for word in words):
         raise ValueError(f"transform: expected the option {transform.dtype} to take words out of {[*REALS]}")
-    for name, is_set in clashing.items():
+    if transform.sums is not None:
+        if not isinstance(transform.sums, Sums) or transform.sums.over != "array":
+            raise ValueError(f"transform: expected og.Sums over each array, or None; found {transform.sums!r}")
+        check_sums(transform.sums, [each for each in states if each.per == "row"])
+    across_rows = any(each.per == "column" or each.with_mean or each.kept_for for each in states)
+    for name, is_set in {**clashing, "column state, with_mean or kept_for": across_rows}.items():
         if is_set:
             raise ValueError(f"transform: expected None beside {name}")

@@ -78,6 +78,8 @@ class Transform(NamedTuple):
     options: Sequence[str] = ()
     #: The option that names the stack's dtype. None there means float16 on a GPU, and the compute type on a CPU.
     dtype: str | None = None
+    #: Sums over each matrix of the result: `result_terms` gives each element's share, and `adapt_result` gets them.
+    sums: Sums | None = None
 
 
 #: The state that every rule can have.

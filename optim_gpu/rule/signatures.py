@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from inspect import Parameter, Signature, cleandoc
 from types import GenericAlias
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_origin
 
 import numpy as np
 
@@ -49,6 +49,8 @@ def _type_of(option: Option) -> Any:
     def like(value: object) -> Any:
         return float | None if value is None else type(value)
 
+    if option.kind:
+        return option.kind
     if option.words:
         words: Any = Literal[option.words]
         return words | None if option.default is None else words
@@ -85,7 +87,7 @@ def add_array_constructor(cls: Any, params: Any, grads: Any, scaler: type) -> No
     also = dict.fromkeys(cls._rule.schedulable, Schedule) | {"grad_scale": scaler | Schedule}
     for name, more in also.items():
         kind, default = arguments[name]
-        if isinstance(default, tuple):  # Each item may have a schedule of its own.
+        if get_origin(kind) is tuple:  # Each item may have a schedule of its own.
             kind = GenericAlias(tuple, tuple(item | Schedule for item in kind.__args__))
         arguments[name] = kind | more, default
     if _is_built_in(cls) and cls.__doc__:
@@ -107,7 +109,8 @@ def _torch_options(cls: Any, torch: Any) -> Arguments:
     named |= {name: (type(default), default) for name, default in cls._own_defaults.items() if name in named}
     named |= {theirs: named[ours] for theirs, ours in cls._rule.aliases.items() if theirs in cls._aliases}
     switches = {name: each for name, each in _TORCH_SWITCHES.items() if name not in named}
-    return named | {"process_group": (Any, None)} | switches
+    groups = dict.fromkeys(cls._process_groups, (Any, None))
+    return named | groups | switches
 
 
 def add_torch_constructor(cls: Any, base: Any, torch: Any) -> None:

@@ -30,11 +30,13 @@ class OptimizerType(StrEnum):
     FTRL = "FTRL"
     ROWWISEADAGRAD = "RowwiseAdagrad"
     LARS = "LARS"
+    NORMUON = "NorMuon"
 
 
-#: The file of each class and step function. It has the rule's name, with two exceptions.
+#: The file of each class and step function. It has the rule's name, unless it is among these.
+_SHARED_FILES = {"adamw": "adam", "schedulefreeadamw": "schedulefree", "normuon": "muon"}
 _FILES = {
-    name: {"adamw": "adam", "schedulefreeadamw": "schedulefree"}.get(rule.lower(), rule.lower())
+    name: _SHARED_FILES.get(rule.lower(), rule.lower())
     for rule in OptimizerType
     for name in (rule.value, f"{rule.lower()}_step")
     if name != "prodigy_step"

@@ -1,20 +1,20 @@
-"""Muon."""
+"""Muon and NorMuon."""
 
 from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ..function import step_function
 from ..optimizer import Optimizer
 from ..options import Option
-from ..options.checks import finite, several, within
+from ..options.checks import below_one, within
 from ..rule import KERNELS, Chunk, Options, Rule, Tick
-from ..rule.parts import Sums, Transform
-from .arithmetic import average
+from ..rule.parts import State, Sums, Transform
+from .arithmetic import average, root
+from .newton_schulz import COEFFICIENTS, orthogonalise
 
 
 class Formula:
@@ -44,60 +44,65 @@ class Formula:
         return self.rate * orthogonal
 
 
-def _orthogonalised(x: Any, coefficients: tuple[float, float, float], steps: float) -> Any:
-    """The Newton-Schulz iteration, on a stack of NumPy's, CuPy's or torch's. The Gram matrix has the short side."""
-    (a, b, c), tall = coefficients, x.shape[1] > x.shape[2]
-    for _ in range(int(steps)):
-        gram = _product(x.swapaxes(1, 2), x) if tall else _product(x, x.swapaxes(1, 2))
-        polynomial = _product(gram, gram, c, gram, b)
-        x = _product(x, polynomial, 1, x, a) if tall else _product(polynomial, x, 1, x, a)
-    return x
+class RowsFormula(Formula):
+    def margin_term(self, orthogonal: Chunk) -> Chunk:
+        return np.square(orthogonal)
+
+    def update_row(self, mean: Chunk, second_momentum_buffer: Chunk) -> None:
+        average(second_momentum_buffer, self.options.beta2, 1 - self.options.beta2, mean, np.empty_like(mean))
+
+    @staticmethod
+    def normalised(orthogonal: Chunk, second_momentum_buffer: Chunk) -> Chunk:
+        step: Chunk = 1 / root(second_momentum_buffer, 0, 1e-10, np.empty_like(orthogonal)) * orthogonal
+        return step
+
+    def result_terms(self, orthogonal: Chunk, second_momentum_buffer: Chunk) -> tuple[Chunk, Chunk]:
+        return np.square(orthogonal), np.square(self.normalised(orthogonal, second_momentum_buffer))
+
+    def adapt_result(self, squares: float, normalised_squares: float) -> None:
+        if normalised_squares != 0:
+            self.rate *= math.sqrt(squares / normalised_squares)
+
+    def finish(self, orthogonal: Chunk, *rows: Chunk) -> Chunk:
+        return self.rate * self.normalised(orthogonal, *rows)
 
 
-def _product(left: Any, right: Any, factor: float = 1, added: Any = None, share: float = 0) -> Any:
-    """factor·left·right + share·added."""
-    if hasattr(left, "baddbmm"):
-        return left @ right if added is None else added.baddbmm(left, right, beta=share, alpha=factor)
-    dtype = left.dtype
-    # NumPy has no quick product in 16 bits, and CuPy none of stacks in bfloat16.
-    if dtype.name == "bfloat16" or (dtype.name == "float16" and isinstance(left, np.ndarray)):
-        left, right = left.astype(np.float32), right.astype(np.float32)
-    product = left @ right
-    if factor != 1:
-        product *= factor
-    if added is not None:
-        product += share * added.astype(product.dtype, copy=False)
-    return product.astype(dtype, copy=False)
-
-
-RULE = Rule(
+_OPTIONS = {
+    "momentum": 0.95,
+    "nesterov": True,
+    "ns_coefficients": COEFFICIENTS,
+    "ns_steps": Option(5.0, within("a whole number below 100", lambda x: x in range(100))),
+    "eps": 1e-7,
+    "adjust_lr_fn": (None, "original", "match_rms_adamw", "spectral_unclamped"),
+    "ns_dtype": (None, "float16", "bfloat16", "float32", "float64"),
+    "weight_decay": 0.1,
+    "decoupled_weight_decay": True,
+}
+_TRANSFORM = Transform(orthogonalise, options=["ns_coefficients", "ns_steps"], dtype="ns_dtype")
+_rule = partial(
+    Rule, lr=1e-3, cuda=KERNELS / "rules/muon.cuh", needs_step=False, sums=Sums(1, ["momentum_buffer"], norms=True)
+)
+MUON = _rule(
     "Muon",
-    lr=1e-3,
-    options={
-        "momentum": 0.95,
-        "nesterov": True,
-        "ns_coefficients": Option((3.4445, -4.775, 2.0315), partial(several, [finite] * 3)),  # of any sign
-        "ns_steps": Option(5.0, within("a whole number below 100", lambda x: x in range(100))),
-        "eps": 1e-7,
-        "adjust_lr_fn": (None, "original", "match_rms_adamw", "spectral_unclamped"),
-        "ns_dtype": (None, "float16", "bfloat16", "float32", "float64"),
-        "weight_decay": 0.1,
-        "decoupled_weight_decay": True,
-    },
+    options=_OPTIONS,
     states=["momentum_buffer"],
-    cuda=KERNELS / "rules/muon.cuh",
     formula=Formula,
-    needs_step=False,
     conventions={"torch": {}},
-    sums=Sums(1, reads=["momentum_buffer"], norms=True),
-    transform=Transform(_orthogonalised, options=["ns_coefficients", "ns_steps"], dtype="ns_dtype"),
+    transform=_TRANSFORM,
+)
+NORMUON = _rule(
+    "NorMuon",
+    options=_OPTIONS | {"beta2": Option(0.95, below_one)},
+    states=["momentum_buffer", State("second_momentum_buffer", per="row")],
+    formula=RowsFormula,
+    transform=_TRANSFORM._replace(sums=Sums(2, ["second_momentum_buffer"])),
 )
 
 
-class Muon(Optimizer, rule=RULE):
+class Muon(Optimizer, rule=MUON):
     """Muon (Jordan et al., 2024): momentum whose matrices are orthogonalised. It is for a model's hidden matrices.
 
-    Give embeddings, biases and gains to another rule, such as `AdamW`, and join the two with `Combined`.
+    Embeddings, biases and gains need another rule. `MuonAdamW` gives them to `AdamW`, and `Combined` to any other.
 
         m ← μ·m + (1 − μ)·g
         X = (1 − μ)·g + μ·m, or m without Nesterov's momentum       X ← X / max(‖X‖, eps)
@@ -109,7 +114,8 @@ class Muon(Optimizer, rule=RULE):
     momentum, nesterov
         μ, and whether to use Nesterov's momentum.
     ns_coefficients, ns_steps
-        a, b and c of the Newton-Schulz iteration, and its number of steps.
+        a, b and c of the Newton-Schulz iteration, and its number of steps. A list has a triple for each step, and its
+        last one repeats. ``"jordan"`` is the default, and ``"you"`` and ``"polar_express"`` are such lists.
     eps
         Keeps the denominator above 0.
     adjust_lr_fn
@@ -118,12 +124,16 @@ class Muon(Optimizer, rule=RULE):
         ``"spectral_unclamped"`` it is √(r / c).
     ns_dtype
         The dtype of the matrix products. None is float16 on a GPU, and the type that the step computes in on a CPU.
+    flatten
+        For more than two axes. True makes one matrix of ``shape[0]`` rows, as for a convolution. False makes a stack
+        of matrices in the last two axes, as for experts. None flattens four or more axes, and refuses three.
+    split
+        A number of equal parts, or their sizes, along the rows. Each is a matrix of its own, as in a fused QKV.
 
     Notes
     -----
-    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. Parameters
-    have two axes. The products are the array library's, one for all matrices of a shape, and a step keeps room for
-    each matrix in `ns_dtype`. CuPy needs cuBLAS for them, and a CUDA graph cannot capture that.
+    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. A matrix's
+    rows are its layer's outputs. CuPy needs cuBLAS for the products, and cannot capture that in a CUDA graph.
 
     References
     ----------
@@ -140,13 +150,57 @@ class Muon(Optimizer, rule=RULE):
     """
 
 
+class NorMuon(Optimizer, rule=NORMUON):
+    """NorMuon (Li et al., 2025): `Muon` that evens out the sizes of its rows' steps.
+
+    With O for Muon's orthogonalised matrix X:
+
+        v ← β₂·v + (1 − β₂)·(each row's mean of O²)
+        N = O / (√v + 1e-10)
+        p ← (1 − lr·weight_decay)·p − lr·k·N·‖O‖ / ‖N‖
+
+    Parameters
+    ----------
+    beta2
+        β₂.
+    momentum, nesterov, ns_coefficients, ns_steps, eps, adjust_lr_fn, ns_dtype, flatten, split
+        As for `Muon`.
+
+    Notes
+    -----
+    The state is ``momentum_buffer``, and ``second_momentum_buffer`` (v) with a number for each row.
+
+    References
+    ----------
+    NorMuon: Making Muon more efficient and scalable. <https://arxiv.org/abs/2510.05491>
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> w = np.zeros((2, 2))
+    >>> og.NorMuon(w, lr=1).step(np.diag([1.0, -20.0]))
+    >>> w.diagonal().round(2)
+    array([-0.76,  0.76])
+    """
+
+
 muon_step = step_function(
-    RULE,
+    MUON,
     """Pass all matrices in one call, so that those of one shape share their products.
 
     >>> w = np.zeros((2, 2))
     >>> og.muon_step(w, np.diag([1.0, -20.0]), np.zeros((2, 2)), lr=1)
     >>> w.diagonal().round(1)
     array([-0.8,  0.7])
+    """,
+)
+normuon_step = step_function(
+    NORMUON,
+    """`second_momentum_buffer` has the weights' shape, with 1 for the axes of the columns.
+
+    >>> w = np.zeros((2, 2))
+    >>> og.normuon_step(w, np.diag([1.0, -20.0]), np.zeros((2, 2)), np.zeros((2, 1)), lr=1)
+    >>> w.diagonal().round(2)
+    array([-0.76,  0.76])
     """,
 )

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ..backends.numpy.step import are_opposed
 from ..optimizer import Optimizer
 from ..options import Option, none_as_nan
 from ..options.checks import fraction, or_none, positive, within
@@ -53,8 +54,9 @@ class Formula:
             average(exp_avg, beta1, 1 - beta1, scaled := self.d * grad, spare)
             average_square(exp_avg_sq, beta2, 1 - beta2, scaled, spare)
             average(s, _beta3(self.options), self.s_gain, grad, spare)
-        step: Chunk = self.rate * self.decay * weight + self.rate * (exp_avg / root(exp_avg_sq, 0, self.eps, spare))
-        return step
+        step: Chunk = self.rate * (exp_avg / root(exp_avg_sq, 0, self.eps, spare))
+        decays = ~are_opposed(step, weight) if self.options.cautious_weight_decay else True
+        return np.add(self.rate * self.decay * weight, step, out=step, where=decays)
 
 
 RULE = Rule(
@@ -76,6 +78,7 @@ RULE = Rule(
     aliases={"use_bias_correction": "bias_correction", "decouple": "decoupled_weight_decay"},
     reads_weights=True,
     owns_weight_decay=True,
+    special={"cautious_weight_decay": True},
     sums=Sums(2, reads=["param", "s", "p0"], over="all"),
 )
 

@@ -205,6 +205,7 @@ def _check_formats(params: Parameters, at: int, arrays: Mapping[str, Any], saved
         check_state_dtype(switches.state_dtype, [param], lambda _: "one of the parameters")
     if param.dtype.kind == "c" and (mode := switches.complex_mode) != params.group_at(at).switches.complex_mode:
         raise ValueError(f"complex_mode: expected the saved {mode!r} for {key}, whose state cannot be converted")
+    switches = switches._replace(flatten=params.group_at(at).switches.flatten)  # Row state cannot be converted.
     if rule.narrowest:  # Each array's dtype tells whether the rule kept it wider than `state_dtype`.
         dtypes = [(name, dtype_name(array.dtype)) for name, array in arrays.items()]
         switches = switches._replace(narrowest=tuple(each for each in dtypes if each[1] in STATE_FORMATS))

@@ -95,6 +95,8 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
         return read_flag(name, value)
     if isinstance(value, str) and folded(value) in _NOTHING:
         return None
+    if option and option.kind:
+        return read_flag(name, value) if option.kind == bool | None else _read_nested(name, value)
     if name == "seed":
         is_digits = isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,20}\s*", value)
         return int(value) if is_digits else read_count(name, value)  # A float could not hold every seed.
@@ -108,6 +110,19 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
 
 def _read_scheduled(name: str, value: Any) -> Any:
     return _read_object(name, value) if isinstance(value, Mapping) else read_number(name, value)
+
+
+def _read_nested(name: str, value: Any) -> Any:
+    """Read a word, a number, or lists of numbers or of such lists."""
+    if isinstance(value, Mapping):
+        return _read_object(name, value)
+    if not isinstance(value, str):
+        return read_count(name, value) if items_of(value) is None else _read_list(name, value, _read_nested)
+    if (text := folded(value))[:1].isalpha():
+        return re.sub(r"[-\s]", "_", text)
+    if len(rows := re.findall(r"[(\[][^()\[\]]*[)\]]", text)) > 1 or re.match(r"[(\[]\s*[(\[]", text):
+        return _read_list(name, rows, _read_nested)
+    return _read_list(name, text, _read_nested) if re.search(r"[\s,(\[]", text) else read_count(name, text)
 
 
 def _is_schedule(value: Any) -> bool:

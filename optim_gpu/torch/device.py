@@ -28,6 +28,7 @@ from ..plan.operands import operands_of
 from . import shards
 from .counts import CountTables, HostCounts
 from .entries import Param, TensorMemory, conform_all
+from .exchange import shard_of_matrices
 from .options import ON_GPU, GroupValues
 from .tensors import (
     check_readable,
@@ -63,6 +64,7 @@ class DeviceEngine:
         common: Switches,
         backend: str | None,
         shares_norm: bool,
+        ns_group: Any = None,
     ) -> None:
         """`common` is on in all groups. With `shares_norm`, steps pause for other engines' sums of squares."""
         self._params, self._common, self._records = params, common, params[0].records
@@ -79,6 +81,9 @@ class DeviceEngine:
             memory.backend.get_ready_to_record()
             arrays, sizes = Parameters(rule, self.device), Counter(each.group for each in params)
             arrays.add_arrays([(each.key, view(tensor)) for each, tensor in zip(params, weights, strict=True)])
+            if rule.transform:
+                found = (shard_of_matrices(each.tensor, ns_group, each.label) for each in params)
+                arrays.shards = {at: shard for at, shard in enumerate(found) if shard.cuts}
             for number, each in enumerate(values):
                 first = len(arrays.group_of)
                 arrays.add_group(self._group(arrays, number, range(first, first + sizes[number]), each))

@@ -188,7 +188,7 @@ def _check_new(old: Param, new: Tensor) -> None:
         raise ValueError(f"{label}: expected a leaf tensor, found the result of an operation; wrap it in nn.Parameter")
     if new.device != old.tensor.device:
         raise ValueError(f"{label}: expected a tensor on {old.tensor.device}, found one on {new.device}")
-    editing.check_replacement(old.settings.rule, layout_of(old.tensor), layout_of(new), label)
+    editing.check_replacement(old.settings, layout_of(old.tensor), layout_of(new), label)
     if state_dtype := old.settings.switches.state_dtype:
         check_state_dtype(state_dtype, [layout_of(new)], [label].__getitem__)
 

@@ -22,6 +22,8 @@ from .options import ON_GPU, GroupValues, keys_of
 from .tensors import check_steppable, device_number, is_capturing, tensor_over
 from .tracking import GroupTracker
 
+_ONLY_ON_ONE_GPU = "a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks"
+
 
 class Engines:
     """The engines for the parameters that have state or a gradient. The others may be of any kind."""
@@ -60,7 +62,9 @@ class Engines:
             records.global_state.move_to(groups, device)
             for param in params:
                 param.entry = self._state.setdefault(param.tensor, {})
-            self._devices.append(DeviceEngine(params, values, common, optimizer._backend, shares_norm))
+            self._devices.append(
+                DeviceEngine(params, values, common, optimizer._backend, shares_norm, optimizer._ns_group)
+            )
         #: Takes part in the other ranks' sum where this rank has no gradient.
         self._stand_in = None
         if common.measured and has_ranks:
@@ -72,6 +76,7 @@ class Engines:
         has_sums = common.measured or bool(rule.sums)
         #: Whether a step needs more than one engine, or other ranks.
         self._in_stages = several or (has_sums and any(each.engine.combined for each in self._devices))
+        self._is_capturable = not (several or any(each.engine.join_shards for each in self._devices))
         self._note_entries()
 
     def _common_switches(self, values: Sequence[GroupValues]) -> Switches:
@@ -177,10 +182,8 @@ class Engines:
         """Check what concerns all devices, and keep the inputs until the step ends."""
         if not self._records.graphs:  # Otherwise a replay may come next.
             self._records.outcome = None
-        if self._in_stages and any(is_capturing(each.device) for each in self._devices):
-            raise CaptureError(
-                "a step can be captured in a CUDA graph only on one GPU, and without a sum over ranks or optimizers"
-            )
+        if self._in_stages and not self._is_capturable and any(is_capturing(each.device) for each in self._devices):
+            raise CaptureError(_ONLY_ON_ONE_GPU)
         if given.masks is not None:
             check_masks(given.masks, self._tensors)
         if given.found_inf is not None:
@@ -223,7 +226,10 @@ def measure_and_write(checked: Sequence[Engines]) -> None:
         if each._stand_in and not has_norm:
             each._check_on(each._stand_in, None)
             break
-    steps = [device.checked_step for each in checked for device in each._stepping if device.checked_step]
+    stepping = [device for each in checked for device in each._stepping]
+    if has_norm and len({each.device for each in stepping}) > 1 and any(is_capturing(x.device) for x in stepping):
+        raise CaptureError(_ONLY_ON_ONE_GPU)
+    steps = [device.checked_step for device in stepping if device.checked_step]
     with Uninterrupted():
         step_together(steps, partial(_add_up, checked))
         for each in checked:

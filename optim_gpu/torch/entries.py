@@ -171,7 +171,8 @@ class Param:
 
     def _factored(self, state: State, value: Any) -> dict[str, Tensor]:
         label, param = self._label(state.name), self.tensor
-        tensor, shape = self._tensor(state.name, value), factored_shape(self.settings.rule, state.per, param.shape)
+        tensor = self._tensor(state.name, value)
+        shape = factored_shape(self.settings.rule, state.per, param.shape, self.settings.switches.flatten)
         if not state.is_kept(param.shape) or getattr(value, "shape", ()) != shape or not tensor.is_floating_point():
             expected = f"floats of shape {shape}" if state.is_kept(param.shape) else "none"
             found = f"{tensor.dtype} of shape {tuple(getattr(value, 'shape', ()))}"
@@ -332,8 +333,7 @@ class TensorMemory(Memory):
     @staticmethod
     def for_transform(array: Array) -> Tensor:
         """View an array as a tensor. It goes by the bits, since not every library hands over bfloat16."""
-        with torch.inference_mode(False):  # The stack outlives the mode of the step that made it.
-            return tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
+        return tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
 
 
 def entry_of(rule: Rule, param: Tensor, state: dict[str, Any]) -> Entry:
@@ -350,5 +350,5 @@ def _paired(layout: Layout) -> Layout:
 def _sharded_like(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
     """Shard state as its parameter is, if it has a number for each weight, row or column."""
     if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
-        return shards.shard_of(tensor, param, factored_shape(rule, extent, param.shape))
+        return shards.shard_of(tensor, param, shards.whole_shape(tensor, param))
     return shards.shard_of(tensor, param) if extent == "element" else tensor

@@ -18,7 +18,7 @@ from ..errors import AveragedError, FixedOptionError
 from ..interface import OptimizerBase, check_assignable
 from ..options import DEFAULT, SHARED, Key, Option
 from ..options.checks import no_option, non_negative
-from ..plan.checks import check_param
+from ..plan.pieces import check_matrices
 from ..plan.settings import settle
 from ..rule import Rule, check_rule
 from ..rule.signatures import add_torch_constructor
@@ -46,6 +46,7 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     _aliases: ClassVar[tuple[str, ...]] = ()  #: those of the rule's that the constructor takes
     #: The options beside `lr` that torch checks only in the constructor, and that a scheduler may take below 0.
     _signed: ClassVar[tuple[str, ...]] = ("weight_decay",)
+    _process_groups: ClassVar[tuple[str, ...]]  #: the arguments that take one
     _takes_other_attributes = True  # Trainers put their own on an optimizer.
 
     state: defaultdict[Tensor, Any]
@@ -55,6 +56,7 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     _built: bool
     _averaging = False  #: whether the weights hold their average
     _in_combined = False
+    _ns_group: Any = None  #: A copy has none, and gets the same results by itself.
     _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
     #: Whether a number under a group's "lr_mult" is our option, or the caller's own. None until one of them is said.
     _owns_lr_mult: bool | None = None
@@ -70,8 +72,10 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             ours = ("lr", "grad_scale", "skip_nonfinite", "differentiable", *rule.all_options)
             cls._rule = rule.signed(*cls._signed)
             cls._names = {name: name for name in ours if name not in renamed.values()} | dict(renamed)
+            divides_matrices = rule.transform and "ns_group" not in cls._names
+            cls._process_groups = ("process_group", "ns_group") if divides_matrices else ("process_group",)
             # `grad_scale` is the attribute that GradScaler sets.
-            cls._attribute_names = (*(key for key in cls._names if key != "grad_scale"), "backend", "process_group")
+            cls._attribute_names = (*(x for x in cls._names if x != "grad_scale"), "backend", *cls._process_groups)
             cls._held = {name: option for name, option in rule.all_options.items() if option.shapes_state}
             add_torch_constructor(cls, Holder, torch)
 
@@ -89,8 +93,9 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         if zero := zero_under_construction():
             self._zero_ref, process_group = weakref.ref(zero), process_group or zero.process_group
         SHARED["backend"].check("backend", backend)
-        if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
-            raise TypeError(f"process_group: expected a ProcessGroup or None, found {type(process_group).__name__}")
+        if "ns_group" in self._process_groups:
+            self._ns_group = options.pop("ns_group", None)
+        _check_process_groups(process_group, self._ns_group)
         self._backend, self._process_group, self._built = backend, process_group, False
         factor = options.get("lr_mult")
         is_one = type(factor) in (int, float) and factor == 1
@@ -204,12 +209,15 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             if (first := seen.setdefault(id(tensor), key)) != key:
                 raise ValueError(f"parameter {key!r}: expected each tensor once, found parameter {first!r} again")
             self._check_param(tensor, f"parameter {key!r}")
-        return self._checked_options([read(self._rule, group, self._names) for group in groups], keys)
+        values = self._checked_options([read(self._rule, group, self._names) for group in groups], keys)
+        if self._rule.transform:
+            placed = [(x, own.settings) for group, own in zip(groups, values, strict=True) for x in group["params"]]
+            for key, (tensor, settings) in zip(keys, placed, strict=True):
+                check_matrices(self._rule, settings.switches, tensor.shape, f"parameter {key!r}")
+        return values
 
     def _check_param(self, param: Tensor, label: str) -> None:
-        """Check a parameter's shape. As in torch, a complex one is refused only at its step."""
-        if self._rule.transform:
-            check_param(self._rule, param.shape, False, label)
+        """Refuse what one of torch's classes refuses in its constructor, and not only at a step."""
 
     def _checked_options(self, given: list[dict[str, Any]], keys: list[Key]) -> list[GroupValues]:
         """Check each group's options, as `read` gave them."""
@@ -266,7 +274,7 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         return self._attribute_names if getattr(self, "_built", False) else ()
 
     def _option(self, name: str) -> Any:
-        if name in ("backend", "process_group"):
+        if name in ("backend", *self._process_groups):
             return getattr(self, f"_{name}")
         return self._option_in(self.param_groups[0], name)
 
@@ -307,6 +315,20 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             self.defaults.update(edit)
         if any(each.start == name for each in self._rule.global_states):
             self._records.global_state.follow_options(self.param_groups, self._check(self.param_groups)[0].settings)
+
+
+def _check_process_groups(process_group: Any, ns_group: Any) -> None:
+    ranks = []
+    for name, group in {"process_group": process_group, "ns_group": ns_group}.items():
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise TypeError(f"{name}: expected a ProcessGroup or None, found {type(group).__name__}")
+        if process_group is not None and ns_group is not None:
+            ranks.append({*torch.distributed.get_process_group_ranks(group)})
+    if ranks and len(both := ranks[0] & ranks[1]) > 1:
+        raise ValueError(
+            f"ns_group: expected ranks that step the same parameters, but {sorted(both)} each have their own, as "
+            "process_group or ZeroRedundancyOptimizer says. They divide the work already"
+        )
 
 
 def has_factor(group: Mapping[str, Any]) -> bool:

@@ -45,6 +45,9 @@ class FusedOptimizer(Editing, Saving):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
     """
 
     _step_supports_amp_scaling = FusedUnscaling()

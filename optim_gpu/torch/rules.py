@@ -119,11 +119,18 @@ class Adafactor(FusedOptimizer, rule=rules.adafactor.RULE):
     _arguments = "beta2_decay eps d weight_decay * foreach maximize"
 
 
-class Muon(FusedOptimizer, rule=rules.muon.RULE):
+class Muon(FusedOptimizer, rule=rules.muon.MUON):
     """`optim_gpu.Muon`, in place of `torch.optim.Muon`."""
 
     _arguments = "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn"
     _own_defaults: ClassVar = {"ns_steps": 5}  # torch's class needs an int when it loads these groups.
+
+
+class NorMuon(FusedOptimizer, rule=rules.muon.NORMUON):
+    """`optim_gpu.NorMuon`, with the arguments of `Muon` and then `beta2`."""
+
+    _arguments = "weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn beta2"
+    _own_defaults: ClassVar = {"ns_steps": 5}
 
 
 class SparseAdam(FusedOptimizer, rule=rules.adam.ADAM):

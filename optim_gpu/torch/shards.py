@@ -61,12 +61,18 @@ def shard_of(tensor: Tensor, param: Any, whole: Sequence[int] | None = None) -> 
     return type(param)(tensor, described._spec, requires_grad=False)
 
 
+def whole_shape(tensor: Tensor, param: Any) -> list[int]:
+    """The shape of some state that is sharded as its parameter is, and may have other extents along the other axes."""
+    divided = {dim for _, dim in sharded_axes(param)}
+    return [param.shape[dim] if dim in divided else extent for dim, extent in enumerate(tensor.shape)]
+
+
 def sharded_over(param: Any) -> tuple[Any, ...]:
     """The process groups among which its elements are divided."""
-    return tuple(param.device_mesh.get_group(axis) for axis, _ in _sharded_axes(param))
+    return tuple(param.device_mesh.get_group(axis) for axis, _ in sharded_axes(param))
 
 
-def _sharded_axes(param: Any) -> list[tuple[int, int]]:
+def sharded_axes(param: Any) -> list[tuple[int, int]]:
     """Each axis of its mesh that divides it, with the tensor's axis that is divided."""
     if not is_distributed(param):
         return []
@@ -77,7 +83,7 @@ def _sharded_axes(param: Any) -> list[tuple[int, int]]:
 def first_index(param: Any) -> int:
     """Where the shard's noise begins. Shards of the first axis get that of the whole, and others their own."""
     index, extents = 0, list(param.shape)
-    for axis, dim in _sharded_axes(param):
+    for axis, dim in sharded_axes(param):
         extents[dim] = -(-extents[dim] // param.device_mesh.size(axis))
         index += param.device_mesh.get_local_rank(axis) * math.prod(extents)
     return index
@@ -89,16 +95,25 @@ def check_distributed(param: Any, process_group: Any, settings: Settings, label:
         raise ValueError(f"{label}: expected shards or replicas on a mesh with this rank, found {param.placements}")
     if state_format(state_dtype).scaled and sharded_over(param):
         raise ValueError(f"state_dtype: expected no {state_dtype!r} for {label}, whose scales would span its shards")
-    if rule.takes_matrices and any(dim or not rule.steps_rows_apart for _, dim in _sharded_axes(param)):
-        needs = "rows" if rule.steps_rows_apart else "matrices"
+    takes_rows = rule.steps_rows_apart or rule.transform
+    row_axis = param.ndim - 2 if settings.switches.flatten is False else 0
+    if rule.transform and rule.sums and rule.sums.over == "all" and sharded_over(param):
+        raise ValueError(f"{label}: {rule.name} sums over all its matrices, and cannot on shards: {param.placements}")
+    if rule.factored and any(dim > row_axis or not takes_rows for _, dim in sharded_axes(param)):
+        needs = "rows" if takes_rows else "matrices"
         raise ValueError(f"{label}: {rule.name} needs whole {needs}, found shards of them: {param.placements}")
-    if process_group is not None:
-        both = {*torch.distributed.get_process_group_ranks(process_group)} & {*mesh.mesh.flatten().tolist()}
-        if len(both) > 1:
-            raise ValueError(
-                f"process_group: expected ranks that hold different parameters, but {sorted(both)} share {label}, "
-                "whose DTensor names its ranks itself"
-            )
+    check_other_ranks("process_group", process_group, param, label)
+
+
+def check_other_ranks(name: str, group: Any, param: Any, label: str) -> None:
+    """Refuse a process group that has more than this rank in common with a DTensor's mesh."""
+    ranks = [] if group is None else torch.distributed.get_process_group_ranks(group)
+    if len(both := {*ranks} & {*param.device_mesh.mesh.flatten().tolist()}) > 1:
+        wanted = "different parameters" if name == "process_group" else "whole copies"
+        raise ValueError(
+            f"{name}: expected ranks that hold {wanted}, but {sorted(both)} share {label}, "
+            "whose DTensor names its ranks itself"
+        )
 
 
 def is_flattened(param: Tensor) -> bool:
@@ -137,15 +152,18 @@ def add_up(sums: Tensor, groups: Sequence[Any], gpu: torch.device | None = None)
     NCCL sends from `gpu`. Without one, it sends from the GPU of the sums, or else from the current one.
     """
     for group in groups:
-        # All ranks must take the same one of a group's backends, wherever their own sums lie.
-        backends = torch.distributed.get_backend_config(group)
-        if "nccl" in backends:
-            there = sums.to(gpu or (sums.device if sums.is_cuda else group.bound_device_id or "cuda"))
-        else:
-            there = sums if "cuda" in backends else sums.cpu()
+        there = sendable(sums, group, gpu)
         torch.distributed.all_reduce(there, group=group)
         sums = there.to(sums.device)
     return sums
+
+
+def sendable(tensor: Tensor, group: Any, gpu: torch.device | None = None) -> Tensor:
+    """The tensor, or a copy where the group can send it. All ranks take the same backend, wherever theirs lies."""
+    backends = torch.distributed.get_backend_config(group)
+    if "nccl" in backends:
+        return tensor.to(gpu or (tensor.device if tensor.is_cuda else group.bound_device_id or "cuda"))
+    return tensor if "cuda" in backends else tensor.cpu()
 
 
 def joining_sums(params: Sequence[Tensor]) -> Callable[[SumKind, Array], None] | None:

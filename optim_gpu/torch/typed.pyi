@@ -1,6 +1,7 @@
 # Written by `make stubs` from the rules. Do not edit it.
 # ruff: noqa
 
+from collections.abc import Sequence
 from math import inf
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import torch
 from .optimizer import FusedOptimizer
 
 __all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'FTRL', 'LAMB',
-    'LARS', 'Lion', 'Muon', 'NAdam', 'Prodigy', 'RAdam', 'RMSprop', 'RowwiseAdagrad', 'Rprop', 'SGD',
+    'LARS', 'Lion', 'Muon', 'NAdam', 'NorMuon', 'Prodigy', 'RAdam', 'RMSprop', 'RowwiseAdagrad', 'Rprop', 'SGD',
     'ScheduleFreeAdamW', 'SparseAdam']
 
 class SGD(FusedOptimizer):
@@ -53,6 +54,8 @@ class SGD(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -84,6 +87,9 @@ class SGD(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -105,8 +111,8 @@ class SGD(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -159,6 +165,8 @@ class RMSprop(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -190,6 +198,9 @@ class RMSprop(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -212,8 +223,8 @@ class RMSprop(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -262,6 +273,8 @@ class Adam(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -293,6 +306,9 @@ class Adam(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -315,7 +331,7 @@ class Adam(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, zero_grad: bool = False,
+        lr_mult: float | Any = 1.0, cautious_weight_decay: bool = False, zero_grad: bool = False,
         rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
@@ -366,6 +382,8 @@ class AdamW(Adam):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -397,6 +415,9 @@ class AdamW(Adam):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -417,8 +438,8 @@ class AdamW(Adam):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -462,6 +483,8 @@ class Adadelta(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -493,6 +516,9 @@ class Adadelta(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -512,8 +538,8 @@ class Adadelta(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -559,6 +585,8 @@ class Adagrad(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -590,6 +618,9 @@ class Adagrad(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -610,8 +641,8 @@ class Adagrad(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -654,6 +685,8 @@ class Adamax(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -685,6 +718,9 @@ class Adamax(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -704,8 +740,8 @@ class Adamax(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -751,6 +787,8 @@ class NAdam(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -782,6 +820,9 @@ class NAdam(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -803,7 +844,7 @@ class NAdam(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, zero_grad: bool = False,
+        lr_mult: float | Any = 1.0, cautious_weight_decay: bool = False, zero_grad: bool = False,
         rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
@@ -849,6 +890,8 @@ class RAdam(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -880,6 +923,9 @@ class RAdam(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -899,7 +945,7 @@ class RAdam(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, zero_grad: bool = False,
+        lr_mult: float | Any = 1.0, cautious_weight_decay: bool = False, zero_grad: bool = False,
         rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
@@ -943,6 +989,8 @@ class Rprop(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -974,6 +1022,9 @@ class Rprop(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -995,7 +1046,8 @@ class Rprop(FusedOptimizer):
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
         lr_mult: float | Any = 1.0, weight_decay: float | torch.Tensor = 0.0, decoupled_weight_decay: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        cautious_weight_decay: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1040,6 +1092,8 @@ class ASGD(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1071,6 +1125,9 @@ class ASGD(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1090,8 +1147,8 @@ class ASGD(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1141,6 +1198,8 @@ class Adafactor(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1172,6 +1231,9 @@ class Adafactor(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1192,8 +1254,8 @@ class Adafactor(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1205,7 +1267,7 @@ class Muon(FusedOptimizer):
 
     Muon (Jordan et al., 2024): momentum whose matrices are orthogonalised. It is for a model's hidden matrices.
 
-    Give embeddings, biases and gains to another rule, such as `AdamW`, and join the two with `Combined`.
+    Embeddings, biases and gains need another rule. `MuonAdamW` gives them to `AdamW`, and `Combined` to any other.
 
         m ← μ·m + (1 − μ)·g
         X = (1 − μ)·g + μ·m, or m without Nesterov's momentum       X ← X / max(‖X‖, eps)
@@ -1217,7 +1279,8 @@ class Muon(FusedOptimizer):
     momentum, nesterov
         μ, and whether to use Nesterov's momentum.
     ns_coefficients, ns_steps
-        a, b and c of the Newton-Schulz iteration, and its number of steps.
+        a, b and c of the Newton-Schulz iteration, and its number of steps. A list has a triple for each step, and its
+        last one repeats. ``"jordan"`` is the default, and ``"you"`` and ``"polar_express"`` are such lists.
     eps
         Keeps the denominator above 0.
     adjust_lr_fn
@@ -1226,6 +1289,11 @@ class Muon(FusedOptimizer):
         ``"spectral_unclamped"`` it is √(r / c).
     ns_dtype
         The dtype of the matrix products. None is float16 on a GPU, and the type that the step computes in on a CPU.
+    flatten
+        For more than two axes. True makes one matrix of ``shape[0]`` rows, as for a convolution. False makes a stack
+        of matrices in the last two axes, as for experts. None flattens four or more axes, and refuses three.
+    split
+        A number of equal parts, or their sizes, along the rows. Each is a matrix of its own, as in a fused QKV.
     params, lr
         As in `torch.optim`.
 
@@ -1247,6 +1315,8 @@ class Muon(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1278,12 +1348,14 @@ class Muon(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
-    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. Parameters
-    have two axes. The products are the array library's, one for all matrices of a shape, and a step keeps room for
-    each matrix in `ns_dtype`. CuPy needs cuBLAS for them, and a CUDA graph cannot capture that.
+    The state is ``momentum_buffer`` (m). The formula is torch's, with a decoupled `weight_decay` of 0.1. A matrix's
+    rows are its layer's outputs. CuPy needs cuBLAS for the products, and cannot capture that in a CUDA graph.
 
     References
     ----------
@@ -1294,20 +1366,127 @@ class Muon(FusedOptimizer):
     def __init__(
         self, params: Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]],
         lr: float | torch.Tensor = 0.001, weight_decay: float | torch.Tensor = 0.1, momentum: float = 0.95,
-        nesterov: bool = True, ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        nesterov: bool = True,
+        ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-07, ns_steps: int = 5,
         adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = None, *,
         ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | torch.dtype | None = None,
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, maximize: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
-        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
-        skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
-        process_group: Any = None, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
-        differentiable: bool = False,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+        split: int | Sequence[int] | None = None, grad_scale: float | Any | None = None, skip_nonfinite: bool = False,
+        backend: Literal['cuda', 'native', 'numpy'] | None = None, process_group: Any = None, ns_group: Any = None,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+    ) -> None: ...
+
+class NorMuon(FusedOptimizer):
+    """`optim_gpu.NorMuon`, with the arguments of `Muon` and then `beta2`.
+
+    NorMuon (Li et al., 2025): `Muon` that evens out the sizes of its rows' steps.
+
+    With O for Muon's orthogonalised matrix X:
+
+        v ← β₂·v + (1 − β₂)·(each row's mean of O²)
+        N = O / (√v + 1e-10)
+        p ← (1 − lr·weight_decay)·p − lr·k·N·‖O‖ / ‖N‖
+
+    Parameters
+    ----------
+    beta2
+        β₂.
+    momentum, nesterov, ns_coefficients, ns_steps, eps, adjust_lr_fn, ns_dtype, flatten, split
+        As for `Muon`.
+    params, lr
+        As in `torch.optim`.
+
+    Other Parameters
+    ----------------
+    convention
+        A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.
+    clip_norm
+        The limit for the gradients' norm.
+    clip_scope
+        Whether that is the norm of all gradients together (``"global"``), or of each (``"array"``).
+    clip_value
+        Clamp each element of the gradients to ±clip_value.
+    bounds
+        Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
+    ema_decay
+        Keep an EMA of the weights, as the state ``"ema"``.
+    weight_decay
+        The factor λ of the weights' decay.
+    decoupled_weight_decay
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
+    maximize
+        Negate the gradients.
+    zero_grad
+        Zero the gradients in the same pass.
+    rounding
+        How 16-bit weights are stored.
+    state_dtype
+        Compact state, which is rounded stochastically.
+    complex_mode
+        Step a complex number as two real ones, or with ``"modulus"`` as one whose square is |g|².
+    seed
+        Sets the noise of stochastic rounding.
+    grad_scale
+        Divides the gradients: a number or a tensor.
+    skip_nonfinite
+        Change nothing in a step whose gradients hold inf or NaN.
+    backend
+        The backend. By default it follows the arrays.
+    fused
+        Lets GradScaler leave unscaling and skipping to the step. The step itself is always fused.
+    foreach, capturable
+        Accepted, and without effect. A step can be captured in a CUDA graph either way, after an ordinary one.
+    differentiable
+        Must be False.
+    lr_mult
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
+    process_group
+        Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
+        global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
+
+    Notes
+    -----
+    The state is ``momentum_buffer``, and ``second_momentum_buffer`` (v) with a number for each row.
+
+    References
+    ----------
+    NorMuon: Making Muon more efficient and scalable. <https://arxiv.org/abs/2510.05491>
+    """
+
+    def __init__(
+        self, params: Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]],
+        lr: float | torch.Tensor = 0.001, weight_decay: float | torch.Tensor = 0.1, momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-07, ns_steps: int = 5,
+        adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = None, beta2: float = 0.95,
+        *, ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | torch.dtype | None = None,
+        convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+        clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
+        clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+        split: int | Sequence[int] | None = None, grad_scale: float | Any | None = None, skip_nonfinite: bool = False,
+        backend: Literal['cuda', 'native', 'numpy'] | None = None, process_group: Any = None, ns_group: Any = None,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
     ) -> None: ...
 
 class SparseAdam(FusedOptimizer):
@@ -1352,6 +1531,8 @@ class SparseAdam(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1383,6 +1564,9 @@ class SparseAdam(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1404,7 +1588,8 @@ class SparseAdam(FusedOptimizer):
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
         lr_mult: float | Any = 1.0, weight_decay: float | torch.Tensor = 0.0, decoupled_weight_decay: bool = False,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        cautious_weight_decay: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1445,6 +1630,8 @@ class Lion(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1476,6 +1663,9 @@ class Lion(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1495,8 +1685,8 @@ class Lion(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1541,6 +1731,8 @@ class LAMB(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1572,6 +1764,9 @@ class LAMB(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1591,8 +1786,8 @@ class LAMB(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1643,6 +1838,8 @@ class AdEMAMix(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1674,6 +1871,9 @@ class AdEMAMix(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1695,8 +1895,8 @@ class AdEMAMix(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1751,6 +1951,8 @@ class FTRL(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1782,6 +1984,9 @@ class FTRL(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1805,7 +2010,8 @@ class FTRL(FusedOptimizer):
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
         lr_mult: float | Any = 1.0, weight_decay: float | torch.Tensor = 0.0, decoupled_weight_decay: bool = True,
-        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        cautious_weight_decay: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1853,6 +2059,8 @@ class LARS(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1884,6 +2092,9 @@ class LARS(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -1903,8 +2114,8 @@ class LARS(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -1951,6 +2162,8 @@ class RowwiseAdagrad(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -1982,6 +2195,9 @@ class RowwiseAdagrad(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -2002,8 +2218,8 @@ class RowwiseAdagrad(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -2066,6 +2282,8 @@ class Prodigy(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -2097,6 +2315,9 @@ class Prodigy(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -2121,8 +2342,8 @@ class Prodigy(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
@@ -2179,6 +2400,8 @@ class ScheduleFreeAdamW(FusedOptimizer):
         The factor λ of the weights' decay.
     decoupled_weight_decay
         Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
     maximize
         Negate the gradients.
     zero_grad
@@ -2210,6 +2433,9 @@ class ScheduleFreeAdamW(FusedOptimizer):
     process_group
         Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
         global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
 
     Notes
     -----
@@ -2231,8 +2457,8 @@ class ScheduleFreeAdamW(FusedOptimizer):
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
-        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, zero_grad: bool = False,
-        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
         state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
         complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
         skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,

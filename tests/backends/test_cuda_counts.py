@@ -60,16 +60,40 @@ def test_a_bound_step_of_the_other_rules_over_a_block_of_gpt2(cupy, trace, rule)
     assert counts.launches[-1].main_loop.load <= 0.6
 
 
+def muons_counts(cupy, trace, shapes, rule=og.Muon, absent=0, **options):
+    opt = rule([{"params": each} for each in arrays(cupy, shapes)], **options)
+    opt.step(grads := arrays(cupy, shapes))
+    grads[:absent] = [None] * absent
+    opt.step(grads)
+    with trace() as counts:
+        opt.step(grads)
+    assert (counts.syncs, counts.downloads) == (0, 0)
+    return counts
+
+
 def test_muons_launches_grow_with_the_shapes_and_not_with_the_arrays(cupy, trace):
-    def launches(shapes):
-        opt = og.Muon([{"params": each} for each in arrays(cupy, shapes)], grads=arrays(cupy, shapes))
-        opt.step()
-        with trace() as counts:
-            opt.step()
-        assert (counts.syncs, counts.downloads) == (0, 0)
-        return len(counts.launches)
+    def launches(shapes, **options):
+        return len(muons_counts(cupy, trace, shapes, **options).launches)
 
     assert launches([(8, 16)] * 2) == launches([(8, 16)] * 9) < launches([(8, 16), (16, 8)] * 2)
+    assert launches([(8, 16)] * 2) == launches([(5, 24, 16)] * 2, flatten=False, split=3)
+
+
+@pytest.mark.parametrize(("rule", "least_bytes"), [(og.Muon, 32), (og.NorMuon, 34)])
+def test_muon_multiplies_in_16_bits_and_spends_nothing_on_a_matrix_without_a_gradient(cupy, trace, rule, least_bytes):
+    counts = muons_counts(cupy, trace, [(64, 256), (256, 64), (64, 256), (256, 64)], rule, absent=2)
+    assert {each.dtype for each in counts.products} == {"float16"}
+    assert sum(each.flops for each in counts.products) == 2 * 60 * 64**3
+    own = [each for each in counts.launches if each.name.startswith("og_")]
+    assert sum(each.bytes_read + each.bytes_written for each in own) <= 1.1 * least_bytes * 2 * 64 * 256
+    assert all(each.main_loop.load <= 0.6 for each in own if each.name.endswith(("dense", "apply_with_margins")))
+
+
+def test_muon_keeps_no_gpu_memory_between_steps(cupy):
+    pool, params = cupy.get_default_memory_pool(), arrays(cupy, [(128, 128)] * 4)
+    opt, before = og.Muon(params, grads=arrays(cupy, [(128, 128)] * 4)), pool.used_bytes()
+    opt.step()
+    assert pool.used_bytes() - before < 1.1 * sum(each.nbytes for each in params)  # the momentum
 
 
 @every_case

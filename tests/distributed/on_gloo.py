@@ -62,8 +62,12 @@ def whole(tensors):
     return flat(each.full_tensor() if isinstance(each, DTensor) else each for each in tensors)
 
 
+def optimizer(model, name, options):
+    return getattr(ours, name)([x for x in model.parameters() if x.ndim == 2 or "Muon" not in name], **options)
+
+
 def assert_trained_like_one_process(model, name, options, steps):
-    opt = getattr(ours, name)((plain := network()).parameters(), **options)
+    opt = optimizer(plain := network(), name, options)
     train(plain, opt, range(steps), range(COUNT))
     assert_close(whole(model.parameters()), whole(plain.parameters()), steps)
     return opt
@@ -283,7 +287,7 @@ def test_each_rule_equals_one_process_across_a_checkpoint_or_is_refused(rule, wo
 
     def made():
         fully_shard(model := network(), mesh=mesh)
-        return model, getattr(ours, rule)([x for x in model.parameters() if works or x.ndim == 2], **options)
+        return model, optimizer(model, rule, options)
 
     if not works:
         with pytest.raises(ValueError, match=f"{rule} needs whole matrices"):

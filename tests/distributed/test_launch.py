@@ -1,4 +1,4 @@
-"""Runs on_mpi.py and on_gloo.py under pytest, in several real processes at once."""
+"""Runs the files that end in on_mpi.py and on_gloo.py under pytest, in several real processes at once."""
 
 import os
 import shutil
@@ -61,10 +61,17 @@ def test_on_mpi(ranks, backend, tmp_path):
     assert "skipped" not in output
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.thorough)])
-def test_on_gloo(ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("file", "ranks"),
+    [
+        ("on_gloo.py", 2),
+        ("matrices_on_gloo.py", 3),
+        *(pytest.param(file, 4, marks=pytest.mark.thorough) for file in ("on_gloo.py", "matrices_on_gloo.py")),
+    ],
+)
+def test_on_gloo(file, ranks, tmp_path):
     pytest.importorskip("torch")
-    command = [sys.executable, *PYTEST, HERE / "on_gloo.py"]
+    command = [sys.executable, *PYTEST, HERE / file]
     output = run_together([(command, {"RANK": str(at), "WORLD_SIZE": str(ranks)}) for at in range(ranks)], tmp_path)
     assert output.count(" passed") == ranks
 

@@ -84,5 +84,5 @@ def test_a_cuda_graph(cupy, capture, rule, works):
             step()
         return host(param).tobytes()
 
-    with nullcontext() if works else pytest.raises(RuntimeError, match=f"{rule} cannot be captured"):
+    with nullcontext() if works else pytest.raises(RuntimeError, match=f"{rule} on arrays cannot be captured"):
         assert run(replayed=True) == run(replayed=False)

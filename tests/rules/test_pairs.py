@@ -58,7 +58,7 @@ def test_a_rule_follows_the_model(xp, case, format, options):
     rates = {"rates": rng.uniform(0.5, 1, shape[1]).astype(real)} if options.pop("rates", False) else {}
     model, param = Model(case.but(**options, **rates), start), placed(xp, start, layout)
     options |= possible(case, stored) | ({"lr_mult": xp.array(rates["rates"])} if rates else {})
-    opt = case.optimizer(param.array, **options, **{"ns_dtype": real} if case.rule == "Muon" else {})
+    opt = case.optimizer(param.array, **options, **{"ns_dtype": real} if "Muon" in case.rule else {})
     for step in range(STEPS + 1):
         values = ((normal(rng, shape) + 0.5) * options.get("grad_scale", 1)).astype(dtype)
         if step == 2 and options.get("skip_nonfinite"):
@@ -95,7 +95,7 @@ def test_each_option_changes_the_result_by_far_more_than_the_tolerance(name, opt
 
 def shapes_for(case):
     """With an empty array, and for the rules that take them, other numbers of axes."""
-    return [(5, 8), (0, 3), (8, 5), (5, 8), *[(7,), (), (2, 3, 4)] * (case.rule != "Muon")]
+    return [(5, 8), (0, 3), (8, 5), (5, 8), *[(7,), (), (2, 3, 4)] * ("Muon" not in case.rule)]
 
 
 def new_optimizer(xp, case, **options):

@@ -164,3 +164,37 @@ def test_a_first_step_and_one_on_several_devices_are_refused(devices, put):
     with pytest.raises(RuntimeError, match="only on one GPU" if warm else "only after an ordinary one"):
         capture(opt.step)
     assert (flat(params) == -int(warm)).all()
+
+
+@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+def test_muons_replays_step_in_memory_of_the_graphs_own(name, put, trace):
+    both = Twins(put, name, [(4, 9), (6, 5), (4, 9)], ns_dtype="float32", ns_steps=2, skip_nonfinite=True)
+    buffers = both.new_gradients()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), trace() as counts:
+        both.opt.step()
+    assert counts.syncs == 0
+    for _ in range(2):
+        both.step(graph, buffers)
+        both.params[0].grad = None  # which makes other batches, while the graph reads the tables of the first
+        both.step(buffers=[None, *buffers[1:]])
+        gc.collect()
+    both.assert_agree()
+
+
+def test_a_combined_shares_its_norm_within_a_graph(put):
+    def made(device):
+        matrix, vector = (put(each, device) for each in parameters("cpu", shapes=[(4, 5), (7,)]))
+        members = ours.Muon([matrix], 0.1, ns_dtype="float32", ns_steps=1), ours.AdamW([vector], 0.1, eps=0.1)
+        matrix.grad, vector.grad = matrix.clone(), vector.clone()
+        (opt := ours.Combined(*members, clip_norm=0.5)).step()
+        return opt, [matrix, vector]
+
+    (opt, params), (plain, twins) = made(0), made(-1)
+    graph = capture(opt.step)
+    for _ in range(2):
+        for each in (*params, *twins):
+            each.grad[0] += 3
+        graph.replay()
+        plain.step()
+    assert_close(flat(params), flat(twins), 3)
+    assert float(opt.grad_norm) == pytest.approx(float(plain.grad_norm))

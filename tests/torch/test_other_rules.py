@@ -17,7 +17,7 @@ SHAPES = [(5, 32), (32, 5), (33,), (), (2, 3, 4)]
 
 
 def made(module, name, device, dtype=torch.float32, **options):
-    return getattr(module, name)(parameters(device, dtype, SHAPES[: 2 if name == "Muon" else None]), **options)
+    return getattr(module, name)(parameters(device, dtype, SHAPES[: 2 if "Muon" in name else None]), **options)
 
 
 def test_every_public_name_of_torch_optim_is_here():
@@ -34,7 +34,7 @@ def test_it_steps_like_the_array_class_and_resumes_to_the_bit(device, case):
         case.rule,
         device,
         torch.float64,
-        **case.options | ({"ns_dtype": "float64"} if case.rule == "Muon" else {}),
+        **case.options | ({"ns_dtype": "float64"} if "Muon" in case.rule else {}),
     )
     plain = case.optimizer(arrays := [param.detach().cpu().numpy().copy() for param in weights(opt)])
     run(opt, steps=2)
@@ -55,7 +55,7 @@ def test_replace_and_reset_do_what_they_do_on_arrays(device, case):
         case.rule,
         device,
         torch.float64,
-        **case.options | ({"ns_dtype": "float64"} if case.rule == "Muon" else {}),
+        **case.options | ({"ns_dtype": "float64"} if "Muon" in case.rule else {}),
     )
     plain, rows = case.optimizer([param.detach().cpu().numpy().copy() for param in weights(opt)]), [4, -1, 0]
     for step in range(6):

@@ -67,6 +67,9 @@ class CudaBackend(Backend):
             for (shape, strides, dtype, _), (slab, offset) in zip(layouts, places, strict=True)
         ]
 
+    def scratch(self, size: int) -> Array:
+        return cupy.empty(size, np.uint8)
+
     def aligned(self, array: Array) -> Array:
         if _is_aligned(array):
             return array

@@ -46,7 +46,7 @@ _TASK_WORDS = 56
 def task_words(variant: Variant) -> int:
     """Return the room for a Task, in 8-byte words. The prepare kernel asserts that it is enough."""
     rule = variant.rule
-    extras = (4 + len(rule.global_states) + 1) // 2 * 2 if rule.sums or rule.takes_matrices else 0
+    extras = (5 + len(rule.global_states) + 1) // 2 * 2 if rule.sums or rule.takes_matrices else 0
     return _TASK_WORDS + len(variant.operands) // 2 * 2 + extras
 
 
@@ -74,7 +74,7 @@ def kernel_for(variant: Variant, role: str) -> Kernel:
             file, tables = "sums", f"{tables}, raw int64 tasks, int32 count"
             body = f"""og::finish_sums<V, {BLOCK}>({slots}, (og::Task<V>*)&tasks[0], count, {_GROUPS},
             {_HEADER}); return"""
-        case "dense" | "strided" | "rows" | "subtract":  # Steps the elements. `owners` gives each block's task.
+        case "dense" | "strided" | "rows":  # Steps the elements. `owners` gives each block's task.
             more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
             file, tables = "apply", f"raw int64 tasks, raw int64 owners{more}"
             task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from ...arrays.descriptors import Array, Descriptors, packed
 from ...errors import CaptureError
 from ...plan import Plan, Variant
+from ...plan.operands import UPDATE
 from ...plan.passes import COMBINED_SUMS, GRADIENTS, OWN, Pass
 from ...plan.settings import Values
-from ..base import FOR_TRANSFORM, Bookkeeping, Pause, Program, check_users_rule
+from ..base import Bookkeeping, Pause, Program, check_users_rule
 from ..tables import HEADER, Patches, batch, ceil_div, header, selection_rows
 from . import kernels
 from .kernels import WRITTEN_WORDS, write_kernel
@@ -38,7 +39,7 @@ class Launches:
         self.constants: dict[Hashable, Array] = {}
         self.scratch: dict[Hashable, int] = {}  #: the lengths of the tables that kernels write
         # A sum's last block also finishes it, unless it is combined in between, or the rule's is over all arrays.
-        over_all = bool(plan.rule.sums and plan.rule.sums.over == "all")
+        over_all = bool(plan.sums and plan.sums.over == "all")
         self._finishes_apart = plan.combined or over_all
         for kind in (GRADIENTS, OWN):
             if f"sum_{kind.name}" in plan.passes:
@@ -66,8 +67,7 @@ class Launches:
             return variant, name
 
         def launch(during: Pass, role: str, tables: tuple[Hashable, ...], threads: int, *numbers: int) -> None:
-            kernel = kernels.kernel_for(variant.subtracting if during == "subtract" else variant, role)
-            self.by_pass[during].append(Launch(kernel, tables, threads, numbers))
+            self.by_pass[during].append(Launch(kernels.kernel_for(variant, role), tables, threads, numbers))
 
         shared = (constant("slots", slots), "addresses", "groups", "header")
         axes, tasks = constant("axes", axis_rows), scratch("tasks", count * kernels.task_words(variant))
@@ -78,6 +78,9 @@ class Launches:
             launch("sum_gradients", "measure", (*shared, *summed), _threads(parts), count * last)
             if self.plan.combined and last:
                 launch("finish_gradients", "conclude", shared, 1)
+
+        if plan.only_counts:
+            return
 
         if variant.sums:
             blocks = np.maximum(chunks, 1) if variant.factored else parts  # An empty array has to report too.
@@ -102,8 +105,6 @@ class Launches:
             owners = constant("chunk owners", _owners(chunks))
             applied = (tasks, owners) if variant.addressing == "dense" else (tasks, owners, axes)
             launch("follow" if following else "apply", variant.addressing, applied, _threads(chunks))
-            if "subtract" in self.by_pass:
-                launch("subtract", "subtract", applied, _threads(chunks))
 
 
 def _threads(blocks: Array) -> int:
@@ -142,22 +143,24 @@ class CudaProgram(Program):
         self._write_tables(tables, grads, values)
         tables.upload(stream := cupy.cuda.get_current_stream())
         try:
-            for call in self._calls:
-                if isinstance(call, tuple):
-                    yield call
-                else:
-                    call()
+            yield from self._call_all()
         finally:
             tables.used_on(stream, (self._bookkeeping, self._numbers))
 
-    def record(self, grads: Descriptors, values: Values) -> None:
+    def record(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         if self._tables is None:
             raise CaptureError.needing_a_warm_up()
         self._recorded = True
         self._write_tables(self._tables, grads, values)
         self._tables.record()
-        for call in filter(callable, self._calls):
-            call()
+        return self._call_all()
+
+    def _call_all(self) -> Iterator[Pause]:
+        for call in self._calls:
+            if isinstance(call, tuple):
+                yield call
+            else:
+                call()
 
     def _write_tables(self, tables: Tables, grads: Descriptors, values: Values) -> None:
         staged, params = {} if self._recorded else self._staged, self._launches.plan.params
@@ -175,7 +178,7 @@ class CudaProgram(Program):
             tables.write("addresses", packed(grads.addresses))
         staged["grads"] = grads.addresses
         if staged.get("weights") is not self._targets:
-            tables.write("addresses", packed(self._targets.addresses[:params]), offset=params)
+            tables.write("addresses", packed(self._targets.addresses[: UPDATE * params]), offset=params)
             staged["weights"] = self._targets
 
     def _build(self, values: Values) -> Tables:
@@ -205,8 +208,6 @@ class CudaProgram(Program):
         for each, launches in self._launches.by_pass.items():
             if kind := COMBINED_SUMS.get(each):
                 yield kind, tables.view(kind).view(np.float64).reshape(self._launches.plan.shape_of(kind))
-            elif each == "transform":
-                yield FOR_TRANSFORM
             for kernel, keys, threads, numbers in launches:
                 yield partial(kernel, *map(tables.view, keys), *numbers, size=threads, block_size=kernels.BLOCK)
 

@@ -21,13 +21,13 @@ from ...rule import Options
 from ...threads import get_num_threads
 from .. import tables
 from ..assembly import assemble, has_contract, inlined
-from ..base import FOR_TRANSFORM, Bookkeeping, Call, Pause, Program, check_users_rule, unset_field_error
+from ..base import Bookkeeping, Call, Pause, Program, check_users_rule, unset_field_error
 from ..numpy import NumpyBackend
 from .compiler import library
 
 _warned = False
 #: Pass in kernels/host/passes.cuh.
-_COMPILED = "sum_gradients finish_gradients prepare advance_factored sum_own finish_own apply subtract follow"
+_COMPILED = "sum_gradients finish_gradients prepare advance_factored sum_own finish_own apply follow"
 _CODES = {each: code for code, each in enumerate(_COMPILED.split(), 1)}
 
 
@@ -46,7 +46,7 @@ class NativeBackend(NumpyBackend):
         return program or super().program(plan, targets, bookkeeping)
 
     def stateless(self, plan: Plan) -> Call:
-        if "transform" in plan.passes:  # It needs stacks for each call.
+        if plan.only_counts:
             return super().stateless(plan)
         program = self._attempt(lambda: NativeProgram(plan, Bookkeeping(), Descriptors([], [], [])), plan)
         return program.call if program else super().stateless(plan)
@@ -83,7 +83,7 @@ def runtime() -> tuple[Callable[..., None], Callable[[bytes], int], int]:
 def _library(variant: Variant) -> ctypes.CDLL:
     """Build a variant's loops. Dense arrays are strided ones without axes, so one library has both."""
     if variant.addressing == "dense":
-        return _library(variant.but(variant.operands, "strided"))
+        return _library(variant.but("strided"))
     source = f'{assemble(variant, "host/loops.cuh")}extern "C" const og::Loops og_loops = og::loops<V>();\n'
     if has_contract(variant):
         source += 'extern "C" bool og_sets_its_fields(const V::Options* options) { return og_check(*options); }\n'
@@ -108,15 +108,14 @@ class NativeProgram(Program):
     def __init__(self, plan: Plan, bookkeeping: Bookkeeping, targets: Descriptors) -> None:
         self._step, self._scratch_bytes, part = runtime()
         self._plan, self._bookkeeping = plan, bookkeeping  # The header points into the second.
-        self._sparse, patches, sums = plan.sparse, tables.Patches(plan, part, on_gpu=False), plan.rule.sums
+        self._sparse, patches, sums = plan.sparse, tables.Patches(plan, part, on_gpu=False), plan.sums
         batches = {variant: tables.batch(own, variant, part, part, patches) for variant, own in plan.prepared.items()}
         words = ["sum_gradients" in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
         words += patches.work_bytes, len(batches)
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
-        self._in_python = [each for each in plan.passes if each not in _CODES]
+        self._pauses = [COMBINED_SUMS[each] for each in plan.passes if each not in _CODES]
         for variant, batch in batches.items():
-            words += _loops(variant), _loops(variant.subtracting) if "subtract" in plan.passes else 0
-            words += address_of(batch.slots), address_of(batch.axes), len(batch.slots)
+            words += _loops(variant), address_of(batch.slots), address_of(batch.axes), len(batch.slots)
         places = 0, 0, 0, 0, 0, address_of(patches.table), 0  # `og_step` sets the others.
         self._program = tables.header(plan.params, bookkeeping, places) + packed(words)
         self._small = sum(int(batch.parts.sum()) for batch in batches.values()) <= 1
@@ -127,7 +126,7 @@ class NativeProgram(Program):
         self._targets, self._addresses = targets, packed(targets.addresses)
 
     def run(self, grads: Descriptors, values: Values) -> None:
-        if self._in_python or self._unchecked:
+        if self._pauses or self._unchecked:
             return super().run(grads, values)
         self._run(grads, values, self._passes, None)
 
@@ -158,12 +157,10 @@ class NativeProgram(Program):
     def _run_with_pauses(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         scratch, plan = bytearray(self._scratch_bytes(self._program)), self._plan
         starts = {GRADIENTS: 0, OWN: 8 * math.prod(plan.shape_of(GRADIENTS))}
-        for codes, then in zip(self._passes.split(b"\0"), [*self._in_python, None], strict=True):
+        for codes, kind in zip(self._passes.split(b"\0"), [*self._pauses, None], strict=True):
             self._run(grads, values, codes, scratch)
-            if then and (kind := COMBINED_SUMS.get(then)):
+            if kind:
                 yield kind, np.ndarray(plan.shape_of(kind), np.float64, scratch, starts[kind])
-            elif then:
-                yield FOR_TRANSFORM
 
 
 _FASTCALL = 0x80

@@ -12,7 +12,7 @@ from ...arrays.descriptors import Array, Descriptors, Layout
 from ...plan import Plan
 from ...plan.passes import COMBINED_SUMS
 from ...plan.settings import Values
-from ..base import FOR_TRANSFORM, Backend, Bookkeeping, Pause, Program, in_every_part
+from ..base import Backend, Bookkeeping, Pause, Program, in_every_part
 from .chunks import CHUNK_BYTES
 from .passes import Passes
 
@@ -58,10 +58,8 @@ class NumpyProgram(Program):
         for each in self._plan.passes:
             if kind := COMBINED_SUMS.get(each):
                 yield kind, passes.sums[kind]
-            elif each != "transform":
+            else:
                 getattr(passes, each)()
-            elif passes.steps:
-                yield FOR_TRANSFORM
 
 
 def _in_table(indices: Array, values: Array, height: int) -> tuple[Array, Array]:

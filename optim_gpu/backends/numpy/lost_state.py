@@ -18,7 +18,7 @@ _sound: set[Variant] = set()
 
 def check_formula(variant: Variant, made: Any) -> None:
     """Look at each method that may write state. `made` is what the rule's `formula` has returned."""
-    if variant in _sound or variant.stage == "Following":
+    if variant in _sound or variant.stage in ("Following", "AfterTransform"):
         return
     rule, table = variant.rule, variant.operands
     prepare = rule.formula.prepare if rule.prepares_on_host else rule.formula

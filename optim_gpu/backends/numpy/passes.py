@@ -18,7 +18,7 @@ from ...plan.passes import GRADIENTS, OWN
 from ...plan.settings import Values
 from ...plan.walk import stack_of
 from ...rule import Options, Tick
-from ..base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeeping, used_bits
+from ..base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeeping, Turn, used_bits
 from .chunks import CHUNK_BYTES, Splitter, buffered, selected, sliced, valid_rows
 from .lost_state import check_formula
 from .step import Norm, Squares, Step, advance_factored, broadcast_factored, conclude, read_weights, squares_of
@@ -44,6 +44,7 @@ class Passes:
         self._globals = [] if bookkeeping.global_state is None else bookkeeping.global_state.tolist()  #: as they were
         self.steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
         self._following_steps: dict[int, Step] = {}
+        self._advanced: list[tuple[Array, int]] = []  #: the caller's own counts, and their new values
 
     def _stepped(self, plan: Plan) -> Batches:
         return {
@@ -100,62 +101,83 @@ class Passes:
 
     def prepare(self) -> None:
         """Advance the count of each array, and work out its scalars."""
-        counts = None if self._bookkeeping.counts is None else self._bookkeeping.counts.tolist()
+        plan, book = self._plan, self._bookkeeping
+        counts = None if book.counts is None else book.counts.tolist()
         by_key = np.frombuffer(self._values.by_key or b"").reshape(-1, 3).tolist()
         for variant, arrays in (self._following | self._batches).items():
-            if self._skipped or variant.present == [GRAD]:  # the second as in opt.zero_grad()
+            if variant.present == [GRAD]:  # as in opt.zero_grad()
                 continue
-            in_use = used_bits(variant)
             shareable = not (variant.operands.scalars or variant.sums or variant.rule.takes_matrices)
-            known: dict[tuple[float, ...], Step] = {}  # Most arrays stand at the same step.
-            following = variant.stage == "Following"  # It leaves the count to the array's other variant.
-            steps = self._following_steps if following else self.steps
+            known: dict[tuple[int, Turn], Step] = {}  # Most arrays stand at the same step.
+            steps = self._following_steps if variant.stage == "Following" else self.steps
             for operands, slot in arrays:
                 options = self._values.groups[slot.group]
-                lr_mult, low, high = by_key[slot.param] if by_key else (1.0, -math.inf, math.inf)
-                lr = _read(options.lr) * options.lr_mult * lr_mult
-                places = self._count_places(slot.param)
-                if counts is None:
-                    step = _read(self._values.step)
-                    used = AVERAGE_USED | MOVED | RULE_STATE_USED * (step != 1)
+                owner = plan.pieces[slot.param].owner if plan.pieces else slot.param
+                lr_mult, low, high = by_key[owner] if by_key else (1.0, -math.inf, math.inf)
+                if book.turns is not None and plan.pieces:
+                    turn = Turn(*book.turns[owner].tolist())
                 else:
-                    step, used = int(places[0] if places else counts[slot.param][STEPS]) + 1, counts[slot.param][USED]
-                    if following:
-                        counts[slot.param][USED] = used | in_use
-                    else:
-                        counts[slot.param] = step, used | in_use | MOVED * (lr != 0)
-                if not used & MOVED:
+                    turn = self._take_turn(variant, slot, lr_mult, counts)
+                if book.turns is not None:
+                    book.turns[owner] = turn
+                if turn.skipped:
+                    continue
+                # A plan that only counts goes on too, so that a faulty formula shows before the counts are written.
+                if turn.unmoved:
                     _take_copies(variant, operands)
-                factor = self._factor(options, slot.param)
-                key = slot.group, lr_mult, step, used, factor
-                if key not in known or not shareable:
-                    first, first_average = not used & RULE_STATE_USED, not used & AVERAGE_USED
-                    tick = Tick(lr, step, first, first_average, factor, dtype=variant.real)
-                    known[key] = self._prepared(variant, options, tick, slot.param)
-                made = known[key]
+                if (slot.group, turn) not in known or not shareable:
+                    known[slot.group, turn] = self._prepared(variant, options, turn, slot.param)
+                made = known[slot.group, turn]
                 if low > made.low or high < made.high:
                     made = made._replace(low=max(low, made.low), high=min(high, made.high))
                 if variant.noisy:
-                    made = made._replace(key=noise_key(options.seed, slot.identity, step, slot.first_index))
+                    made = made._replace(key=noise_key(options.seed, slot.identity, turn.step, slot.first_index))
                 steps[slot.param] = made
-                if not following:
-                    for place in places:
-                        place[()] = step
+        self._write_counts(counts)
+
+    def _take_turn(self, variant: Variant, slot: Slot, lr_mult: float, counts: list[Any] | None) -> Turn:
+        """Advance an array's row of `counts`. One that is following leaves that to the array's other variant."""
+        if self._skipped:
+            return Turn(skipped=True)
+        options = self._values.groups[slot.group]
+        lr, factor = _read(options.lr) * options.lr_mult * lr_mult, self._factor(options, slot.param)
+        if counts is None:
+            step = _read(self._values.step)
+            return Turn(lr, step, factor, step == 1)
+        places, used = self._count_places(slot.param), counts[slot.param][USED]
+        step = int(places[0] if places else counts[slot.param][STEPS]) + 1
+        if variant.stage == "Following":
+            counts[slot.param][USED] = used | used_bits(variant)
+        else:
+            counts[slot.param] = step, used | used_bits(variant) | MOVED * (lr != 0)
+            self._advanced += [(place, step) for place in places]
+        return Turn(lr, step, factor, not used & RULE_STATE_USED, not used & AVERAGE_USED, not used & MOVED)
+
+    def _write_counts(self, counts: list[Any] | None) -> None:
+        for place, step in self._advanced:
+            place[()] = step
         if self._bookkeeping.counts is not None:
             self._bookkeeping.counts[...] = counts
 
-    def _prepared(self, variant: Variant, options: Options, tick: Tick, param: int) -> Step:
+    def _prepared(self, variant: Variant, options: Options, turn: Turn, param: int) -> Step:
         scalars = [self._targets[(k - PARAM) * self._plan.params + param] for k in variant.operands.scalars]
-        values = [np.array(scalar.item()) for scalar in scalars]
+        values, shared = [np.array(scalar.item()) for scalar in scalars], self._globals
+        tick = Tick(turn.lr, turn.step, bool(turn.first), bool(turn.first_average), turn.factor, dtype=variant.real)
         if variant.rule.takes_matrices:
-            shape = self._plan.weights(param).shape
+            shape = self._plan.pieces[param].matrix.extents if self._plan.pieces else self._plan.weights(param).shape
             _, rows, columns = stack_of(variant.rule, shape)
             tick = tick._replace(ndim=len(shape), size=math.prod(shape), rows=rows, columns=columns)
-        step = Step.prepare(variant, options, tick, *values, *self._globals)
+        earlier = variant.rule.sums if variant.stage == "AfterTransform" else None
+        if earlier and self._bookkeeping.handed is not None:
+            handed = self._bookkeeping.handed[param].tolist()
+            sums, shared = handed[: earlier.number], handed[earlier.number :]
+        step = Step.prepare(variant, options, tick, *values, *shared)
+        if earlier:  # `finish` may read what that call has set.
+            step, _ = self._adapted(step, sums, shared)
         if not variant.rule.source.built_in:
             check_formula(variant, step.formula)
         for scalar, value in zip(scalars, values, strict=True):
-            if variant.stage != "Following":
+            if variant.stage not in ("Following", "BeforeTransform"):
                 scalar[...] = value
             value.flags.writeable = variant.rule.trial or not variant.sums  # What `adapt` wrote would be lost.
         return step
@@ -192,31 +214,34 @@ class Passes:
 
     def finish_own(self) -> None:
         """Give the rule its sums, as Task::adapt in kernels/tables.cuh does."""
-        declared, table, shared = self._plan.rule.sums, self.sums[OWN], self._bookkeeping.global_state
+        declared, table, book = self._plan.sums, self.sums[OWN], self._bookkeeping
         assert declared
         total = table.sum(0)
         for param, step in self.steps.items():
             sums = total if declared.over == "all" else table[param]
             numbers = [float(math.prod(Norm.of(each)) if declared.norms else each[1]) for each in sums]
-            advanced = list(map(np.array, self._globals))
-            options = self._values.groups[:1] if declared.over == "all" else ()
-            self.steps[param] = step._replace(rule=step.rule.adapt(*options, *numbers, *advanced))
-            if shared is not None:
-                shared[...] = advanced
+            if self._plan.stage == "AfterTransform":
+                step.formula.adapt_result(*numbers)
+                continue
+            if book.handed is not None:
+                book.handed[param] = *numbers, *self._globals
+            self.steps[param], advanced = self._adapted(step, numbers, self._globals)
+            if book.global_state is not None:
+                book.global_state[...] = advanced
+
+    def _adapted(self, step: Step, sums: list[float], shared: list[float]) -> tuple[Step, list[Array]]:
+        """Call the rule's `adapt`. Return the step, and what that has made of the whole optimizer's state."""
+        declared, advanced = self._plan.rule.sums, list(map(np.array, shared))
+        options = self._values.groups[:1] if declared and declared.over == "all" else ()
+        return step._replace(rule=step.rule.adapt(*options, *sums, *advanced)), advanced
 
     def apply(self) -> None:
-        self._apply(self._batches)
-
-    def subtract(self) -> None:
-        self._apply({variant.subtracting: arrays for variant, arrays in self._batches.items()})
-
-    def _apply(self, batches: Batches) -> None:
         """Step each parameter. One that is skipped may only have its gradient zeroed."""
-        for variant, arrays in batches.items():
+        for variant, arrays in self._batches.items():
             for operands, slot in arrays:
                 if slot.param not in self.steps and variant.zero_grad:
                     operands[GRAD].fill(0)
-        for variant, split, operands, param in _to_step(batches, self.steps):
+        for variant, split, operands, param in _to_step(self._batches, self.steps):
             step, advanced = self.steps[param], _trial_advances(variant)
             if rows := self._grads.selections.get(param):
                 parts = selected(variant, rows, operands, split.length, partial(split, step.key))

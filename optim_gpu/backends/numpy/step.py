@@ -90,8 +90,10 @@ class Step(NamedTuple):
             unread.append("ema_take")
         return [name for name in cls._fields if name not in unread]
 
-    def gradient(self, grad: Chunk, param: Chunk, conditioned: Chunk, spare: Chunk) -> Chunk:
+    def gradient(self, variant: Variant, grad: Chunk, param: Chunk, conditioned: Chunk, spare: Chunk) -> Chunk:
         """Scale, clip and add L2 decay to a gradient. The result is in `conditioned`, unless nothing had to be done."""
+        if variant.stage == "AfterTransform":
+            return grad  # That is the transform's result.
         for factor in (self.factor, self.second_factor):
             if factor != 1:
                 grad = np.multiply(grad, factor, out=conditioned)
@@ -106,23 +108,23 @@ class Step(NamedTuple):
         sums, table = variant.sums, variant.operands
         assert sums
         read = [chunks[k] for k in (PARAM, *table.states) if table[k].name in sums.reads]
-        grad = self.gradient(chunks[GRAD], chunks[PARAM], scratch[0], scratch[-1])
-        terms: Sequence[Chunk] = self.formula.terms(grad, *read, *chunks[len(table) :])
+        grad = self.gradient(variant, chunks[GRAD], chunks[PARAM], scratch[0], scratch[-1])
+        method = "result_terms" if variant.stage == "AfterTransform" else "terms"
+        terms: Sequence[Chunk] = getattr(self.formula, method)(grad, *read, *chunks[len(table) :])
         if not isinstance(terms, tuple | list) or len(terms) != sums.number:
             found = type(terms).__name__
-            raise TypeError(f"terms: expected it to return a tuple of {sums.number} arrays, found {found}")
+            raise TypeError(f"{method}: expected it to return a tuple of {sums.number} arrays, found {found}")
         return terms
 
     def take(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
         """Decay the weights, advance the state, and return the rule's step."""
         param, (conditioned, update, spare) = chunks[PARAM], scratch
+        grad = self.gradient(variant, chunks[GRAD], param, conditioned, spare)
+        if variant.stage != "BeforeTransform" and not variant.cautious:
+            self._decay(variant, chunks, spare)
         if variant.stage == "AfterTransform":
-            self._decay(variant, chunks, spare)
-            update[...] = self.formula.finish(chunks[UPDATE])
+            update[...] = self.formula.finish(grad, *(chunks[k] for k in variant.factored))
             return update
-        grad = self.gradient(chunks[GRAD], param, conditioned, spare)
-        if variant.stage == "WholeStep":
-            self._decay(variant, chunks, spare)
         if variant.rule.stops_at_bounds and variant.conditioned and param is not None:
             low, high = self._bounds(variant, chunks)
             grad = np.where((grad > 0) & (param <= low) | (grad < 0) & (param >= high), 0, grad)
@@ -131,10 +133,11 @@ class Step(NamedTuple):
         self.rule.apply(*inputs, *_states(variant, chunks), *chunks[len(variant.operands) :], out=update, spare=spare)
         return update
 
-    def _decay(self, variant: Variant, chunks: list[Any], spare: Chunk) -> None:
+    def _decay(self, variant: Variant, chunks: list[Any], spare: Chunk, where: Any = True) -> None:
         if self.decay and (param := chunks[PARAM]) is not None:
             rate = _option(variant, chunks, "lr_mult", None)
-            param -= np.multiply(param, self.decay if rate is None else self.decay * rate, out=spare)
+            lost = np.multiply(param, self.decay if rate is None else self.decay * rate, out=spare)
+            np.subtract(param, lost, out=param, where=where)
 
     def take_again(self, variant: Variant, chunks: list[Any], scratch: list[Chunk]) -> Chunk:
         """Return the rule's step, where a trial has already decayed the weights and advanced the state."""
@@ -156,6 +159,8 @@ class Step(NamedTuple):
 
     def _move_weights(self, variant: Variant, chunks: list[Any], update: Chunk, spare: Chunk) -> None:
         param = chunks[PARAM]
+        if variant.cautious and param is not None:
+            self._decay(variant, chunks, spare, ~are_opposed(update, param))
         if (rate := _option(variant, chunks, "lr_mult", None)) is not None:
             update *= rate
         if param is None:
@@ -182,6 +187,11 @@ class Step(NamedTuple):
             ema[...] = param
         elif ema is not None:
             ema += np.multiply(np.subtract(param, ema, out=spare), self.ema_take, out=spare)
+
+
+def are_opposed(a: Chunk, b: Chunk) -> Any:
+    """Whether a·b < 0, even if that product would underflow. Complex numbers count as vectors."""
+    return (a * b.conj()).real < 0 if a.dtype.kind == "c" else np.sign(a) * np.sign(b) < 0
 
 
 def _states(variant: Variant, chunks: list[Any]) -> list[Any]:
@@ -217,7 +227,7 @@ def advance_factored(variant: Variant, step: Step, operands: list[Array], select
         flat = values.reshape(-1)
         # Without a decay they are not read.
         weights = read_weights(variant, operands, there).reshape(-1) if step.l2 else flat
-        terms = step.formula.margin_term(step.gradient(flat, weights, flat, weights)).reshape(values.shape)
+        terms = step.formula.margin_term(step.gradient(variant, flat, weights, flat, weights)).reshape(values.shape)
         for per, update in (("row", "update_row"), ("column", "update_column")):
             states = [operands[k] for k in variant.factored if table[k].extent == per]
             if any(each is not None for each in states):
