@@ -114,9 +114,13 @@ class Combined(ArrayOptimizer):
         members, lead = self._members, self._lead._controller
         capturing = lead.engine.backend.capturing()
         if capturing and (lead.schedules or lead.scale_schedule or len(self._current_index().weights) > 1):
-            raise CaptureError("a Combined can be captured in a CUDA graph only on one GPU, and without a schedule")
+            raise CaptureError(
+                "a Combined can be captured in a CUDA graph only on one GPU, and without a schedule for its own options"
+            )
         with Uninterrupted(), self._exclusively():  # which also shares the options
             divided = self._divided(grads)
+            if capturing:
+                _upload_tables(members, lead)  # It refuses now, before any member is locked.
             for member, own in zip(members, divided, strict=True):
                 if capturing and own is None:  # A capture locks a member, so all must allow it first.
                     member.check_capturable()
@@ -128,9 +132,10 @@ class Combined(ArrayOptimizer):
             if has_norm or not capturing:
                 bound_gradient, no_gradient = None, [None]
                 steps.append(_checked(lead, bound_gradient if has_norm else no_gradient, len(members)))
+            _upload_tables(members, lead)
             step_together(steps, _add_up if has_norm else None)
             for each in (*members, lead):
-                each.calls += 1
+                each.count_step(capturing)
 
     def _divided(self, grads: Grads | None) -> list[Sequence[Array] | None]:
         """Each optimizer's gradients."""
@@ -204,6 +209,12 @@ class Combined(ArrayOptimizer):
         """Return state to its starting values, as `Optimizer.reset` does."""
         for owner, own in [(each, None) for each in self._optimizers] if key is None else [self._owner(key)]:
             owner.reset(own, rows)
+
+    def release_graphs(self) -> None:
+        """Declare earlier CUDA graphs dead in all the optimizers, as `Optimizer.release_graphs` does."""
+        with self._lock:
+            for each in (*self._optimizers, self._lead):
+                each.release_graphs()
 
     def full_precision(self, key: Key, name: str | None = None) -> Array:
         """Return a copy of a parameter's master weights or state, as `Optimizer.full_precision` does."""
@@ -325,6 +336,15 @@ def _make_combined(member: Controller) -> None:
         member.groups.edits.check()
         member.engine.combined = True
         member.engine.drop_cache()
+
+
+def _upload_tables(members: Sequence[Controller], lead: Controller) -> None:
+    """If one member follows a table on the GPU, have all count replays, so that their positions stay together."""
+    for member in members:
+        if member.tables:
+            for each in (*members, lead):
+                each.upload_tables()
+            return
 
 
 def _shared_options(member: Controller) -> dict[str, Any]:

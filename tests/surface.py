@@ -76,6 +76,13 @@ def reset(subject, _):
     assert (subject.values("a"), subject.values("b")) == ({-3.5}, {-3})
 
 
+def release_graphs(subject, _):
+    subject.step()
+    subject.opt.release_graphs()
+    subject.step()
+    assert subject.values("a") == subject.values("b") == {-2.5}
+
+
 def averaged(subject, _):
     subject.step(), subject.step()
     with subject.opt.averaged():
@@ -134,6 +141,7 @@ def attributes(subject, _):
 
 
 CHECKS = [step, zero_grad, add_param_group, replace, reset, averaged, full_precision, config, state_dict, save, load]
+CHECKS += [release_graphs]
 every_check = pytest.mark.parametrize("check", [*CHECKS, attributes], ids=lambda check: check.__name__)
 
 

@@ -60,7 +60,8 @@ def plain(name: str, value: Any) -> Any:
     if isinstance(value, LossScaler):
         return {"type": "LossScaler", **value._arguments()}
     if type(value) in SCHEDULES.values():
-        return {"type": type(value).__name__} | {field: plain(name, each) for field, each in vars(value).items()}
+        arguments = {field: plain(name, each) for field, each in vars(value).items() if not field.startswith("_")}
+        return {"type": type(value).__name__} | arguments
     if callable(value):
         raise TypeError(f"{name}: expected one of og.schedules, which can be written down; found {shown(value)}")
     return value if math.isfinite(value) else str(value)

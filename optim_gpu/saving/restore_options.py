@@ -138,7 +138,8 @@ def _replayed(groups: ParamGroups, scale: object) -> object:
         return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
 
     by_group = [
-        (numbers_of(x.settings.rule, x.options), x.switches, x.by_key[:2], x.by_key.identities(), fixed(x.options.lr))
+        (numbers_of(x.settings.rule, x.options), x.switches, x.by_key[:2], x.by_key.identities())
         for x in groups.params.groups
     ]
-    return by_group, fixed(scale)
+    rates = ["read" if "lr" in group.schedules else fixed(group.checked.options.lr) for group in groups]
+    return by_group, rates, fixed(scale)

@@ -207,6 +207,11 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         for each in self.optimizers if param is None else [owner_of(self.optimizers, param)]:
             each.reset(param, rows)
 
+    def release_graphs(self) -> None:
+        """Declare earlier CUDA graphs dead in all the optimizers, as `FusedOptimizer.release_graphs` does."""
+        for each in self.optimizers:
+            each.release_graphs()
+
     def full_precision(self, param: Tensor, name: str | None = None) -> Tensor:
         """Return a copy of master weights or of state, as `FusedOptimizer.full_precision` does."""
         return owner_of(self.optimizers, param).full_precision(param, name)

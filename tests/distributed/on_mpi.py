@@ -347,7 +347,8 @@ def test_moduli_and_bounds_by_key_are_divided_and_arrays_are_refused(xp):
 @every_check
 def test_it_has_the_methods_of_every_optimizer(xp, check, path):
     params = {name: xp.zeros(SIZE, "float32") for name in "ab"}
-    run_check(check, Subject(Sharded(og.SGD, params, **OPTIONS, clip_norm=100), params, {"replace"}, xp.array), path)
+    opt = Sharded(og.SGD, params, **OPTIONS, clip_norm=100)
+    run_check(check, Subject(opt, params, {"replace", "release_graphs"}, xp.array), path)
 
 
 @pytest.mark.parametrize("rule", [og.ScheduleFreeAdamW, og.ASGD])

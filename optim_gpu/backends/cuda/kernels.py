@@ -149,6 +149,14 @@ def write_kernel() -> Kernel:
 
 
 @cache
+def rates_kernel() -> Kernel:
+    """Advances the learning rates of `schedules.table`, with a thread for each table."""
+    arguments = "raw float64 tables, int64 length, raw int64 positions, raw float64 rates"
+    body = "og::advance_rate(&tables[i * length], length, *(long long*)&positions[i], *(double*)&rates[i])"
+    return _kernel("og_advance_rates", inlined("gpu/rates.cuh"), arguments, body)
+
+
+@cache
 def _check_source(variant: Variant) -> None:
     """Compile a user's rule now. CuPy would at the launch, when the step's earlier launches have written already."""
     try:
