@@ -26,6 +26,13 @@ class CaptureError(RuntimeError, ValueError):
         )
 
     @classmethod
+    def for_a_schedule(cls, name: str) -> CaptureError:
+        return cls(
+            f"a step with this schedule for {name} cannot be captured in a CUDA graph, which can follow only "
+            "lr=og.schedules.table(schedule, steps) with bound gradients, or an lr that is a device array"
+        )
+
+    @classmethod
     def needing_a_bound_step(cls) -> CaptureError:
         return cls(
             "a step can be captured in a CUDA graph only straight after an ordinary one, with the same "

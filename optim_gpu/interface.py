@@ -131,6 +131,7 @@ class OptimizerBase(HasOptions):
     add_param_group = refused()
     replace = refused()
     reset = refused()
+    release_graphs = refused()
     averaged = refused()
     full_precision = refused()
     config = refused()

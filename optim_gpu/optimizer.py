@@ -264,6 +264,14 @@ class Optimizer(ArrayOptimizer):
         """
         reset_state(self._controller, key, rows)
 
+    def release_graphs(self) -> None:
+        """Declare that the CUDA graphs captured so far will not be replayed again, and free what they read.
+
+        Options, groups and parameters can then be edited again, and a new graph can be captured after an ordinary
+        step. Weights, state and the schedules' position stay. Synchronizes with the GPU.
+        """
+        self._controller.release_graphs()
+
     @property
     def lr(self) -> Rate:
         """The first group's next learning rate, before `lr_mult`. Setting it sets all groups', and ends a schedule."""

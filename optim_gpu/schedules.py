@@ -15,16 +15,19 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .errors import shown
 from .options import Schedule
 from .options.checks import check_whole, flag, non_negative
 
-__all__ = ["constant", "cosine", "exponential", "linear", "piecewise", "warmup"]
+__all__ = ["constant", "cosine", "exponential", "linear", "piecewise", "table", "warmup"]
 _steps, _steps_or_zero = partial(check_whole, least=1), partial(check_whole, least=0)
 
 
@@ -144,3 +147,30 @@ class warmup:
     def __call__(self, step: int) -> float:
         value = self.schedule(max(step - self.steps, 0)) if callable(self.schedule) else self.schedule
         return value * (step / self.steps) if step < self.steps else value
+
+
+@dataclass(frozen=True)
+class table:
+    """Holds a schedule's first `steps` values, and keeps the last. As `lr`, it can be captured in a CUDA graph.
+
+    The values are computed and checked at once. An optimizer with bound gradients keeps them on its GPU, where
+    replays advance them as steps do.
+    """
+
+    schedule: Schedule
+    steps: int
+    _values: NDArray[np.float64] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        _settle(self, steps=_steps)
+        if not callable(self.schedule):
+            raise TypeError(f"schedule: expected a function of the step's number, found {shown(self.schedule)}")
+        object.__setattr__(self, "_values", np.fromiter(map(self._checked, range(self.steps)), float, self.steps))
+
+    def _checked(self, step: int) -> float:
+        value: Any = self.schedule(step)
+        is_0d = isinstance(value, np.ndarray) and value.ndim == 0
+        return non_negative(f"schedule at {step}", value.item() if is_0d else value)
+
+    def __call__(self, step: int) -> float:
+        return float(self._values[min(step, self.steps - 1)])

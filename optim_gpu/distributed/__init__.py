@@ -206,6 +206,7 @@ class Sharded(ArrayOptimizer):
         return type(self._unsharded)(groups, grads=self._whole.engine.bound, **options)
 
     replace = refused("its state is cut without regard to rows; make a new one, and load with strict=False")
+    release_graphs = refused("its steps cannot be captured in a CUDA graph")
 
     def reset(self, key: Key | None = None, rows: Any = None) -> None:
         """Return all state, or one parameter's, to its starting values. It takes no `rows`."""

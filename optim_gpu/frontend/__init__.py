@@ -27,9 +27,11 @@ from ..options import OUTSIDE_GROUPS, SHARED, Schedule
 from ..options.checks import check_rate, check_scale, non_negative
 from ..plan.settings import common_settings, is_overwritable, with_clip_norm
 from ..scaler import LossScaler
+from ..schedules import table
 from ..signals import Uninterrupted
 from .groups import LENIENT, ParamGroup, ParamGroups, check_schedulable, is_scheduled, scheduled_value
 from .keys import Grads
+from .rates import DeviceRates
 from .state import ParamState
 from .watched import Edits
 
@@ -41,7 +43,8 @@ class Controller:
         self.groups, self.rule, self.backend_asked, self.lock = groups, groups.common.rule, backend, RLock()
         self.scaler = grad_scale if isinstance(grad_scale, LossScaler) else None
         self.scale_schedule: Schedule | None = grad_scale if callable(grad_scale) else None
-        self.calls = 0  #: of `step`
+        self._calls = 0  #: of `step`, without a graph's replays
+        self._rates: DeviceRates | None = None
         self.averaging = False  #: whether the weights hold their average
         self.combined_by: object = None  #: identifies the `Combined` that last gave it its shared options
         self.steps_with_others = False  #: whether it shares a norm or a scale there
@@ -111,7 +114,54 @@ class Controller:
                 self.calls += 1  # It most likely came as a native step returned.
                 self.use_groups(self.groups)  # Otherwise it may have come between an edit and its repair.
                 raise
-            self.calls += 1
+            if self._rates or engine.captured:
+                self.count_step(engine.backend.capturing())
+            else:  # The usual step saves that call.
+                self._calls += 1
+
+    def count_step(self, capturing: bool) -> None:
+        """Advance the schedules after a step. A capture takes no step, and leaves that to its replays."""
+        if self._rates:
+            self._rates.advance(capturing)
+        if not capturing:
+            self._calls += 1
+
+    @property
+    def calls(self) -> int:
+        """The schedules' position. It synchronizes once a graph has captured a table, whose replays count too."""
+        return self._calls + self._rates.replays() if self._rates else self._calls
+
+    @calls.setter
+    def calls(self, calls: int) -> None:
+        self._calls = calls
+        if self._rates:
+            self._rates.seek(calls)
+
+    def upload_tables(self) -> None:
+        """Put the position and the tables on the GPU, unless they are there, and have groups read their rates there."""
+        engine = self.engine
+        if self._rates or not self._can_replay():
+            return
+        if engine.backend.capturing():
+            raise CaptureError.needing_a_bound_step()
+        with engine.backend.active():
+            rates = DeviceRates(engine.backend, self.tables, self._calls)
+            for number, rate in rates.by_group.items():
+                group = self.groups[number]
+                group.checked = group.checked.with_values({"lr": rate}, self.groups.params)
+                engine.put_group(number, group.checked)
+        self._rates = rates
+
+    def _can_replay(self) -> bool:
+        return self.engine.bound is not None and self.engine.backend.device != HOST
+
+    def release_graphs(self) -> None:
+        """Take over the replays' count, free the captured program, and allow edits again."""
+        with self.lock, self.engine.backend.active(), Uninterrupted():
+            self.engine.backend.wait()  # A replay may still be reading what is freed.
+            if self._rates and self._rates.captured:
+                self._calls, self._rates = self.calls, None
+            self.engine.captured, self.groups.edits.locked = None, False
 
     def check(self, grads: Sequence[Array] | None) -> Step:
         """Take a step's first stage, within `backend.active()`: bring the options up to date, and check gradients."""
@@ -125,6 +175,8 @@ class Controller:
             self.take_edits()
         if self.schedules or self.scale_schedule:
             self.follow_schedules()
+        if self.tables:
+            self.upload_tables()
         return self.engine.check(grads)
 
     def zero(self, grads: Sequence[Array | None] | None) -> None:
@@ -134,9 +186,10 @@ class Controller:
     def check_capturable(self) -> None:
         """Raise unless a CUDA graph can capture a step with the bound gradients."""
         if self.schedules or self.scale_schedule:
-            raise CaptureError("a step with a schedule cannot be captured in a CUDA graph; use a device lr")
+            raise CaptureError.for_a_schedule(next(iter(self.schedules), "grad_scale"))
         self.engine.check_capturable()
-        if self.groups.edits or not (self.engine.captured or self.engine.cache.ready):
+        lacks_tables = self.tables and not self._rates
+        if self.groups.edits or lacks_tables or not (self.engine.captured or self.engine.cache.ready):
             raise CaptureError.needing_a_bound_step()
 
     def take_edits(self) -> None:
@@ -167,6 +220,8 @@ class Controller:
         """Give some groups a new number for an option. False, with nothing changed, if it takes more than that."""
         groups = self.groups
         if name in self.schedules and not self.schedules[name].keys().isdisjoint(written):
+            return False
+        if self.tables and name == "lr" and not self.tables.keys().isdisjoint(written):
             return False
         if (plain := groups.params.overwrite(name, written)) is None:
             return False
@@ -207,13 +262,19 @@ class Controller:
     def _list_schedules(self, added: Sequence[ParamGroup] | None = None) -> None:
         if added is None:
             self.schedules: dict[str, dict[int, Any]] = {}  #: by option, and then by the group's number
+            self.tables: dict[int, table] = {}  #: by the group's number: the rates that the GPU follows instead
         for group in added or self.groups:
             for name, schedule in group.schedules.items():
-                self.schedules.setdefault(name, {})[group.number] = schedule
+                if name == "lr" and type(schedule) is table and self._can_replay():
+                    self.tables[group.number] = schedule
+                else:
+                    self.schedules.setdefault(name, {})[group.number] = schedule
+        if self._rates and not self._rates.captured:  # Under a graph, the tables cannot have changed.
+            self._rates = None
 
     def follow_schedules(self) -> None:
         """Take the schedules' values for the next step. Each is asked once for all groups."""
-        groups, rule = self.groups, self.rule
+        groups, rule, calls = self.groups, self.rule, self.calls
         for name, schedules in self.schedules.items():
             known: dict[int, Any] = {}
             written = {}
@@ -221,7 +282,7 @@ class Controller:
                 group = groups[number]
                 if (value := known.get(id(schedule))) is None:
                     with group.named_in_errors():
-                        value = known[id(schedule)] = scheduled_value(rule, name, schedule, self.calls)
+                        value = known[id(schedule)] = scheduled_value(rule, name, schedule, calls)
                 if name == "lr" or is_overwritable(rule, name, getattr(group.checked.options, name), value):
                     written[number] = value
                 else:
@@ -234,7 +295,7 @@ class Controller:
                     with group.named_in_errors():
                         rule.check(group.checked.options)
         if self.scale_schedule:
-            groups.params.put_scale(scheduled_value(rule, "grad_scale", self.scale_schedule, self.calls))
+            groups.params.put_scale(scheduled_value(rule, "grad_scale", self.scale_schedule, calls))
 
     @property
     def grad_scale(self) -> float | Array | LossScaler | Schedule | None:

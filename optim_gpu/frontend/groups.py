@@ -137,7 +137,8 @@ class ParamGroup:
         shown = vars(group.options) | schedules
         dict.update(self.view, shown | self._watching(per_parameter, self))
         self._unedited = self._unedited or shown
-        if running := {name: getattr(self.checked.options, name) for name in schedules.keys() & self.schedules}:
+        latest = {name: getattr(self.checked.options, name) for name in schedules.keys() & self.schedules}
+        if running := {name: x for name, x in latest.items() if not is_array(x)}:  # A table's is on the GPU.
             group = group.with_values(running, params)  # These schedules' latest values stay until the next step.
         self.checked, self.schedules = group, schedules
         return group
@@ -227,6 +228,8 @@ class ParamGroups(list[ParamGroup]):
         self.params.put_scale(earlier.params.grad_scale)
         if self.edits.locked:  # The numbers are the same, and a graph's program has uploaded this table.
             self.params.values = earlier.params.values
+            for group, before in zip(self, earlier, strict=True):
+                group.checked.options.lr = before.checked.options.lr  # A table's stays where the graph writes it.
 
     @contextmanager
     def adding(self, group: Mapping[str, Any]) -> Iterator[None]:

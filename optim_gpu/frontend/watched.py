@@ -40,7 +40,8 @@ class Edits:
         if self.locked:
             raise CaptureError(
                 "options, groups and parameters are fixed once a step was captured in a CUDA graph, since a replay "
-                "would ignore the change; to change lr, pass it as a device array and write to that"
+                "would ignore the change. Call opt.release_graphs() first, and capture again; for an lr that changes "
+                "between replays, pass og.schedules.table(...), or a device array and write to that"
             )
 
 

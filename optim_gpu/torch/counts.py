@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..backends.base import USED
+from ..errors import CaptureError
 from ..options.checks import NUMBER_TYPES
 from . import shards
-from .tensors import is_plain, numpy_dtype
+from .tensors import is_capturing, is_plain, numpy_dtype
 
 
 class HostCounts:
@@ -212,6 +213,16 @@ class Graphs:
         """Forget the graphs whose state is gone, as after a load, since they cannot be replayed."""
         captured = self._by_program.items()
         self._by_program = {key: each for key, each in captured if any(ref() is not None for ref in each.state)}
+
+    def wait(self) -> None:
+        """Return when all replays have ended, on whichever stream."""
+        for device in {each.tables.counts.get_device() for each in self._by_program.values()}:
+            if is_capturing(device):
+                raise CaptureError("release_graphs: expected it outside the capture of a CUDA graph")
+            torch.cuda.synchronize(device)
+
+    def clear(self) -> None:
+        self._by_program.clear()
 
     def tables_for(self, params: list[int], device: int) -> CountTables | None:
         """Find a graph's tables for a new engine to share, so that each sees the other's steps."""

@@ -56,6 +56,21 @@ class Editing(Holder):
                 shared.first = first_numbers(chosen[0].settings)
                 shared.write(self.param_groups, shared.first)
 
+    def release_graphs(self) -> None:
+        """Declare that the CUDA graphs captured so far will not be replayed again, and free what they read.
+
+        A new graph can be captured after an ordinary step. Synchronizes with the GPU if there was a graph.
+        """
+        with self._lock:
+            records, entries = self._records, list(self.state.values())
+            if not records.graphs:
+                return
+            records.graphs.wait()
+            records.copies.unmoved(entries, HostCounts.of(entries))  # This notes which copies the replays have moved.
+            records.graphs.clear()
+            records.global_state.refresh(self.param_groups)
+            self._drop_engines()
+
     @contextmanager
     def _editing(self, call: str, param: Tensor | None) -> Iterator[list[Param]]:
         """A block that changes the state of one parameter, or with None of all. The next step makes new engines."""
