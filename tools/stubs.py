@@ -84,7 +84,13 @@ def class_definition(cls: type) -> Iterator[str]:
 
 def stub(imports: Iterable[str], names: Iterable[str], things: Iterable[Any]) -> str:
     listed = textwrap.fill(f"__all__: list[str] = {sorted(names)}", 120, subsequent_indent="    ")
-    common = ["from collections.abc import Sequence", "from math import inf", "from typing import Any, Literal", "", "from numpy import dtype"]
+    common = [
+        "from collections.abc import Sequence",
+        "from math import inf",
+        "from typing import Any, Literal",
+        "",
+        "from numpy import dtype",
+    ]
     parts = ["\n".join([HEADER, *common, *imports]), listed]
     parts += ["\n".join(class_definition(each) if inspect.isclass(each) else definition(each)) for each in things]
     return "\n\n".join(parts) + "\n"

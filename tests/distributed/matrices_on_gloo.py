@@ -17,7 +17,10 @@ from optim_gpu.backends import transforming
 from optim_gpu.rules import newton_schulz
 
 from ..support import assert_close
-from .on_gloo import COUNT, FOLDER, RANK, _both, mesh, set_state_dict, whole  # noqa: F401
+from . import on_gloo
+from .on_gloo import COUNT, FOLDER, RANK, _both, set_state_dict, whole
+
+mesh = on_gloo.mesh
 
 #: Shapes and their options. Most divide unevenly, and some leave a rank nothing.
 GROUPS = [
