@@ -77,6 +77,11 @@ class Memory:
         return self.backend.download(kept)
 
     @staticmethod
+    def settings_for(param: Any, settings: Settings) -> Settings:
+        """A group's settings as they hold for these weights, whose state may have to be wider than the others'."""
+        return settings
+
+    @staticmethod
     def for_transform(array: Array) -> Any:
         """An array as one of the caller's library, whose products a rule's transform is to use."""
         return array
@@ -120,7 +125,7 @@ class Entry(NamedTuple):
         if name in settings.rule.copies:
             self.memory.copy(self.state[name], self.weights)
         else:
-            self.memory.fill(self.state[name], first_values(settings)[name])
+            self.memory.fill(self.state[name], first_values(self.memory.settings_for(self.weights, settings))[name])
 
     def restart(self, settings: Settings) -> None:
         """Give all state its first values, in place, so that a CUDA graph that reads it follows."""

@@ -75,7 +75,8 @@ class StateStore:
         """Make the state that these parameters lack. Return for each name of state the positions that use it."""
         alike: defaultdict[tuple[Settings, Layout | None], list[int]] = defaultdict(list)
         for at in positions:
-            alike[params.group_at(at).settings, params.arrays.layouts[at]].append(at)
+            settings = self.memory.settings_for(self.entries[at].weights, params.group_at(at).settings)
+            alike[settings, params.arrays.layouts[at]].append(at)
         users: dict[str, set[int]] = {name: set() for name in self.memory.names}
         lacking: defaultdict[tuple[str, float], dict[int, Layout]] = defaultdict(dict)  # by name and first value
         for (settings, param), members in alike.items():

@@ -199,12 +199,12 @@ def _item(row: Operand, layout: Layout | None, weights: DType) -> int:
 
 @lru_cache(maxsize=256)
 def _stored(rule: Rule, dtypes: tuple[DType | None, ...], switches: Switches, modulus: bool) -> Operands:
-    """Fill in the operands' dtypes and formats. For a function's state, the format follows from the dtype."""
+    """Fill in the operands' dtypes and formats. The format of state follows from its dtype."""
     table, weights, rows = operands_of(rule), dtypes[PARAM], []
     formats = formats_of(table, switches, named("float32") if weights is None else weights)
     for k, (row, dtype) in enumerate(zip(table, dtypes, strict=False)):
         format = formats.get(k, PLAIN) if dtype is not None else PLAIN
-        if dtype is not None and k in table.compactable and not switches.state_dtype:
+        if dtype is not None and k in table.compactable:
             format = stored_as(dtype.name)
         name, written = None if dtype is None else dtype.name, row.written and (k != GRAD or switches.zero_grad)
         if dtypes[GRAD] is None and k in (PARAM, table[PARAM].companion):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -16,13 +15,11 @@ from ..engine.editing import check_has_average
 from ..errors import errors_naming
 from ..interface import COMBINED_OPTIONS, OptimizerBase, check_assignable, check_member_agrees, refused
 from ..signals import Uninterrupted
+from .backward import BUCKET_BYTES, StepInBackward
 from .engines import Engines, measure_and_write
 from .optimizer import FusedOptimizer, evaluate
 from .tensors import check_apart
-from .wrappers import FusedUnscaling
-
-#: The code of the wrapper that torch puts around each class's `step`, to run the hooks.
-_HOOKED = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+from .wrappers import FusedUnscaling, has_its_own_step
 
 
 def _setter(name: str) -> Callable[[Combined, Any], None]:
@@ -186,6 +183,16 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             hook()
         return loss
 
+    _our_step = staticmethod(step)
+
+    def step_in_backward(self, bucket_bytes: int = BUCKET_BYTES) -> AbstractContextManager[None]:
+        """Return a block that steps during a backward pass, as `FusedOptimizer.step_in_backward` does."""
+        return StepInBackward(self, self._agreeing_optimizers, bucket_bytes)
+
+    def _agreeing_optimizers(self) -> Sequence[FusedOptimizer]:
+        self._check_agreement()
+        return self.optimizers
+
     def _check_agreement(self) -> None:
         """Check that the optimizers still share their options, since anyone may have edited their groups."""
         if [id(param) for group in self.param_groups for param in group["params"]] != self._checked_params:
@@ -312,7 +319,7 @@ def _step_members(
     for optimizer, masks in waiting:
         args: tuple[Any, ...] = (optimizer,)
         kwargs: dict[str, Any] = {"masks": masks} if masks else {}
-        if _has_its_own_step(optimizer):
+        if has_its_own_step(optimizer):
             optimizer._rest_of_combined_step = partial(check_and_go_on, optimizer)
             try:
                 optimizer.step(**kwargs)
@@ -331,23 +338,6 @@ def _step_members(
         measure_and_write([engines for _, engines in written])
         for optimizer, engines in written:
             optimizer._end_step(engines)
-
-
-def _has_its_own_step(optimizer: FusedOptimizer) -> bool:
-    """Whether anything but torch's wrappers for hooks and schedulers stands around `FusedOptimizer.step`."""
-    patched = vars(optimizer).get("step")
-    if patched is not None:
-        by_scheduler = getattr(patched, "__code__", _HOOKED).co_filename == torch.optim.lr_scheduler.__file__
-        if not by_scheduler or patched.__wrapped__ is not type(optimizer).step:
-            return True
-    return _without_hooks(type(optimizer).step) is not _OUR_STEP
-
-
-def _without_hooks(step: Any) -> Any:
-    return inspect.unwrap(step, stop=lambda each: getattr(each, "__code__", None) is not _HOOKED)
-
-
-_OUR_STEP = _without_hooks(FusedOptimizer.step)
 
 
 def owner_of(optimizers: Sequence[FusedOptimizer], param: Tensor) -> FusedOptimizer:

@@ -187,9 +187,12 @@ class DeviceEngine:
         self._layouts, self._addresses = layouts, addresses
         return True
 
-    def check(self, given: StepInputs, stream: Any) -> None:
-        """Take a step's first stage, within `engine.stage_context()`, which gives torch's `stream`. It sets `step`."""
-        grads = [tensor.grad for tensor in self._tensors]
+    def check(self, given: StepInputs, stream: Any, grads: list[Any] | None = None) -> None:
+        """Take a step's first stage, within `engine.stage_context()`, which gives torch's `stream`.
+
+        It sets `checked_step`. By default the gradients are the parameters' own.
+        """
+        grads = grads or [tensor.grad for tensor in self._tensors]
         if all(map(is_, grads, repeat(None))):
             return
         if self._common.measured:

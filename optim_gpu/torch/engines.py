@@ -49,7 +49,12 @@ class Engines:
         records.resizing.forget_all_but(self._tensors)
         records.global_state.follow_options(groups, values[0].settings)
         records.global_state.follow_sizes(groups, self._state)
-        by_device = self._sort_by_device(optimizer._params(groups, values))
+        self._devices: list[DeviceEngine] = []
+        self._make_engines(optimizer, optimizer._params(groups, values), values)
+        self._note_entries()
+
+    def _make_engines(self, optimizer: Holder, params: Sequence[Param], values: Sequence[GroupValues]) -> None:
+        rule, common, by_device = optimizer._rule, self._common, self._sort_by_device(params)
         has_ranks = self._process_group is not None
         if rule.sums and rule.sums.over == "all" and (len(by_device) > 1 or has_ranks):
             found = "a process_group, as under ZeRO" if has_ranks else "parameters on several devices"
@@ -57,18 +62,13 @@ class Engines:
 
         several = len(by_device) > 1 or (has_ranks and (common.measured or common.scaled))
         shares_norm = common.measured and (several or optimizer._in_combined)
-        self._devices = []
-        for device, params in by_device.items():
-            records.global_state.move_to(groups, device)
-            for param in params:
-                param.entry = self._state.setdefault(param.tensor, {})
-            self._devices.append(
-                DeviceEngine(params, values, common, optimizer._backend, shares_norm, optimizer._ns_group)
-            )
+        for device, there in by_device.items():
+            self._records.global_state.move_to(optimizer.param_groups, device)
+            self._add_engine(optimizer, there, values, shares_norm)
         #: Takes part in the other ranks' sum where this rank has no gradient.
         self._stand_in = None
         if common.measured and has_ranks:
-            nothing = Param(0, 0, torch.empty(0, device="cpu"), {}, values[0].settings, records)
+            nothing = Param(0, 0, torch.empty(0, device="cpu"), {}, values[0].settings, self._records)
             nothing.tensor.grad = torch.empty(0, device="cpu")
             self._stand_in = DeviceEngine([nothing], values, common, None, shares_norm=True)
         #: The GPU of this rank's parameters, which NCCL must send from, and which need not be the current one.
@@ -77,7 +77,15 @@ class Engines:
         #: Whether a step needs more than one engine, or other ranks.
         self._in_stages = several or (has_sums and any(each.engine.combined for each in self._devices))
         self._is_capturable = not (several or any(each.engine.join_shards for each in self._devices))
-        self._note_entries()
+
+    def _add_engine(
+        self, optimizer: Holder, params: Sequence[Param], values: Sequence[GroupValues], shares_norm: bool
+    ) -> DeviceEngine:
+        for param in params:
+            param.entry = self._state.setdefault(param.tensor, {})
+        engine = DeviceEngine(params, values, self._common, optimizer._backend, shares_norm, optimizer._ns_group)
+        self._devices.append(engine)
+        return engine
 
     def _common_switches(self, values: Sequence[GroupValues]) -> Switches:
         """The switches that are on in all groups. Each device and rank takes part in the norm, whichever it holds."""
@@ -97,11 +105,14 @@ class Engines:
             elif param.tensor.is_meta:
                 self._on_meta.append(param)
             else:
-                if shards.is_distributed(param.tensor):
-                    shards.check_distributed(param.tensor, self._process_group, param.settings, param.label)
-                check_steppable(local := shards.local(param.tensor), param.label)
-                by_device.setdefault(device_number(local), []).append(param)
+                by_device.setdefault(self._checked_device(param), []).append(param)
         return by_device
+
+    def _checked_device(self, param: Param) -> int:
+        if shards.is_distributed(param.tensor):
+            shards.check_distributed(param.tensor, self._process_group, param.settings, param.label)
+        check_steppable(local := shards.local(param.tensor), param.label)
+        return device_number(local)
 
     def _note_entries(self) -> None:
         self._known = [*self._tensors, *self._state, *self._state.values()]
@@ -164,12 +175,15 @@ class Engines:
             return measure_and_write([self])
         self._begin(given)
         for device in self._devices:  # at most one
-            with device.engine.stage_context() as stream:
-                self._check_on(device, stream)
-                if device.checked_step:
-                    with device.engine.uninterrupted():
-                        device.checked_step.run()
+            self._step_on(device)
         self._finish()
+
+    def _step_on(self, device: DeviceEngine, grads: list[Any] | None = None) -> None:
+        with device.engine.stage_context() as stream:
+            self._check_on(device, stream, grads)
+            if device.checked_step:
+                with device.engine.uninterrupted():
+                    device.checked_step.run()
 
     def check(self, given: StepInputs) -> None:
         """Take a step's first stage on every device. `measure_and_write` takes the others."""
@@ -191,9 +205,9 @@ class Engines:
         self._given = given
         self._stepping: list[DeviceEngine] = []  #: those with gradients
 
-    def _check_on(self, device: DeviceEngine, stream: Any) -> None:
+    def _check_on(self, device: DeviceEngine, stream: Any, grads: list[Any] | None = None) -> None:
         programs = device.engine.cache.programs
-        device.check(self._given, stream)
+        device.check(self._given, stream, grads)
         if device.checked_step:
             self._stepping.append(device)
         if device.engine.cache.programs is not programs:  # A new plan may have made state.

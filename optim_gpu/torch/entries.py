@@ -22,7 +22,8 @@ from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
 from ..plan.walk import factored_shape
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
-from . import shards
+from . import codes, shards
+from .codes import without_wrapper
 from .counts import HostCounts
 from .in_place import first_moment
 from .records import Records
@@ -40,8 +41,6 @@ from .tensors import (
     torch_dtype,
 )
 
-#: In a `state_dict`, codes stand in a dict under this key. As a tensor, torch's optimizers would take them for moments.
-CODES = "int8_codes"
 _COUNT_TYPES = tuple(each.name for each in NUMBER_TYPES)
 
 
@@ -65,6 +64,9 @@ class Param:
     entry: dict[str, Any]  #: in `optimizer.state`
     settings: Settings  #: its group's
     records: Records  #: its optimizer's
+
+    def __post_init__(self) -> None:
+        self.settings = codes.settings_for(self.tensor, self.settings)
 
     @property
     def label(self) -> str:
@@ -100,7 +102,7 @@ class Param:
         """Refuse an entry that still has this one's moments, if a checkpoint was loaded into its count alone."""
         name = first_moment(self.settings.rule, self.entry)
         if name and name in needed_names(self.settings.rule, self.settings.switches.states):
-            moment = _without_wrapper(given.get(name))
+            moment = without_wrapper(given.get(name))
             if isinstance(moment, Tensor):
                 self.records.in_place.check_loaded(self.entry[name], moment, self._label(name))
 
@@ -146,11 +148,17 @@ class Param:
             if (tensor := self._tensor(name, value)).numel() != 1:
                 raise ValueError(f"{self._label(name)}: expected one element, found shape {tuple(tensor.shape)}")
             return self._entered(name, tensor)
-        values, format = self._elementwise(name, _without_wrapper(value)), format_of(name, self.settings.switches)
+        values, format = self._elementwise(name, without_wrapper(value)), format_of(name, self.settings.switches)
+        scales = codes.scales_of(value, scales, self.tensor, self._label(name))
         if values.is_floating_point():
             values, scales = self._wide_or_codes(value, values, scales)
-        found = stored_as(name_of(values.dtype))
-        scales = self._checked_scales(name, found, values, scales)
+        scales = self._checked_scales(name, stored_as(name_of(values.dtype)), values, scales)
+        if scales is not None and shards.sharded_axes(self.tensor) and not shards.is_distributed(scales):
+            values, scales = codes.for_shard(values, scales, self.tensor, self.label)
+        found, scales = (
+            stored_as(name_of(values.dtype)),
+            None if scales is None else shards.local(scales).reshape(-1, 2),
+        )
         are_floats = (values.is_floating_point() or values.is_complex()) and is_float(dtype)  # which torch converts
         if found != format and not are_floats:
             beside = None if scales is None else on_host(scales_name, scales)
@@ -165,7 +173,7 @@ class Param:
             scales = self.records.unused_scales.get(given)
             if scales is None or not scales._version:
                 return floats, None
-        elif given is _without_wrapper(given) or getattr(scales, "dtype", None) != torch.uint8:
+        elif given is without_wrapper(given) or getattr(scales, "dtype", None) != torch.uint8:
             return floats, scales
         return (floats.to(torch.int8), scales) if scales.any() else (floats, None)
 
@@ -185,11 +193,12 @@ class Param:
         """Check the scales of codes. Floats beside scales may be cast codes, unless they are the zeros of a reset."""
         if not found.scaled and (scales is None or not values.any()):
             return None
-        length = 2 * companion_length(found, values.numel())
+        length = 2 * companion_length(found, self.tensor.numel())
         if not found.scaled or getattr(scales, "dtype", None) != torch.uint8 or scales.numel() != length:
             expected = f"floats, or int8 codes with their {name + SCALES}, which must be deleted beside floats"
             raise ValueError(f"{self._label(name)}: expected {expected}")
-        return self._tensor(name + SCALES, scales).reshape(-1, 2)
+        check_readable(shards.local(scales), self._label(name + SCALES))
+        return scales.detach()
 
     def _remainder(self, value: Any) -> dict[str, Tensor]:
         """Convert a remainder: pairs of bytes, int8, or the float32 that `state_dict` gives for FSDP1."""
@@ -250,16 +259,14 @@ class Param:
     def _entered(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Copy state into its layout, unless it is the entry's own tensor and already has that."""
         layout, own = self._layouts[name], shards.local(self.entry.get(name))
+        if name.endswith(SCALES) and isinstance(own, Tensor) and own.ndim == 3:  # A shard's have its rows.
+            own = own.flatten(0, 1)
         if _lies_as(tensor, layout) and _lies_as(own, layout) and own.data_ptr() == tensor.data_ptr():
             return {name: self.entry[name]}
         # CUDA has read pageable memory when the call returns, so only a pinned source needs the wait.
         unwaited = layout.device != HOST and tensor.is_cpu and not tensor.is_pinned()
         copy = empty(layout).copy_(tensor.reshape(layout.shape), non_blocking=unwaited)
         return {name: _sharded_like(name, copy, self.tensor, self.settings.rule)}
-
-
-def _without_wrapper(value: Any) -> Any:
-    return value[CODES] if isinstance(value, Mapping) and CODES in value else value
 
 
 def _can_advance(count: Any, number: int, device: int) -> bool:
@@ -309,7 +316,10 @@ class TensorMemory(Memory):
         state.update({**count, **made})
 
     def view(self, name: str, kept: Any) -> Array:
-        return state_view(name, shards.local(kept))
+        array = state_view(name, shards.local(kept))
+        return array.reshape(-1) if array.dtype == np.uint16 else array  # A shard's scales have its rows.
+
+    settings_for = staticmethod(codes.settings_for)
 
     def copy(self, target: Any, source: Any) -> None:
         target.detach().copy_(source.detach())
@@ -351,4 +361,6 @@ def _sharded_like(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tenso
     """Shard state as its parameter is, if it has a number for each weight, row or column."""
     if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
         return shards.shard_of(tensor, param, shards.whole_shape(tensor, param))
+    if extent == "scale":
+        return codes.sharded_scales(tensor, param)
     return shards.shard_of(tensor, param) if extent == "element" else tensor

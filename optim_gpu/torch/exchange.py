@@ -76,29 +76,10 @@ class GroupRanks(NamedTuple):
 
 def shard_of_matrices(param: Any, ns_group: Any, label: str) -> Shard:
     """Describe how a DTensor's mesh divides it, and which ranks have the same."""
-    shape, cuts, replicas = tuple(param.shape), list[Cut](), [] if ns_group is None else [ns_group]
+    cuts = [] if ns_group is None else [Cut(GroupRanks.of(ns_group), None)]
     if shards.is_distributed(param):
-        mesh, starts, extents = param.device_mesh, [0] * len(shape), list(shape)
         shards.check_other_ranks("ns_group", ns_group, param, label)
-        replicas += [mesh.get_group(axis) for axis, each in enumerate(param.placements) if each.is_replicate()]
-        for axis, dim in _in_the_order_of_cutting(param):
-            ranks = GroupRanks.of(mesh.get_group(axis))
-            chunk = -(-extents[dim] // ranks.size)
-            edges = tuple(starts[dim] + min(chunk * rank, extents[dim]) for rank in range(ranks.size + 1))
-            starts[dim], extents[dim] = edges[ranks.rank], edges[ranks.rank + 1] - edges[ranks.rank]
-            cuts.insert(0, Cut(ranks, dim, edges))
-        if (found := list(shards.local(param).shape)) != extents:
-            raise ValueError(f"{label}: expected a shard of shape {extents} under {param.placements}, found {found}")
-    cuts[:0] = [Cut(GroupRanks.of(group), None) for group in replicas]
-    return Shard(shape, tuple(cut for cut in cuts if cut.ranks.size > 1))
-
-
-def _in_the_order_of_cutting(param: Any) -> list[tuple[int, int]]:
-    """The mesh's axes that divide it, with the tensor's. FSDP2 cuts what tensor or expert parallelism has left."""
-    sharded = shards.sharded_axes(param)
-    factors = {axis: getattr(param.placements[axis], "split_factor", 1) for axis, _ in sharded}
-    for axis, dim in sharded:
-        later = math.prod(param.device_mesh.size(other) for other, same in sharded if same == dim and other > axis)
-        if factors[axis] not in (1, later):
-            raise ValueError(f"expected each shard to be one block of its parameter, found {param.placements}")
-    return sorted(sharded, key=lambda each: factors[each[0]])
+        ranks = [GroupRanks.of(group) for group in param.device_mesh.get_all_groups()]
+        cuts += [Cut(ranks[axis], None) for axis, each in enumerate(param.placements) if each.is_replicate()]
+        cuts += [Cut(ranks[axis], dim, edges) for axis, dim, edges in reversed(shards.cuts_of(param, label)[0])]
+    return Shard(tuple(param.shape), tuple(cut for cut in cuts if cut.ranks.size > 1))

@@ -55,6 +55,7 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     #: lacks, so this has no default.
     _built: bool
     _averaging = False  #: whether the weights hold their average
+    _in_backward = False  #: whether it is within `step_in_backward`
     _in_combined = False
     _ns_group: Any = None  #: A copy has none, and gets the same results by itself.
     _zero_ref: weakref.ref[Any] | None = None  #: the ZeroRedundancyOptimizer that made it
@@ -175,6 +176,8 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     def _check_not_averaged(self, call: str) -> None:
         if self._averaging:
             raise AveragedError.of(call)
+        if self._in_backward:
+            raise RuntimeError(f"{call}: expected it outside the block of step_in_backward, which is a step under way")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -10,13 +10,15 @@ Everything lives in `param_groups` and `state`, and engines only cache them. A s
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..interface import stepped_alone
+from .backward import BUCKET_BYTES, StepInBackward
 from .device import StepInputs
 from .editing import Editing
 from .engines import Engines
@@ -60,10 +62,7 @@ class FusedOptimizer(Editing, Saving):
 
         `masks` may have for some parameters a boolean tensor over their leading axes, as in `optim_gpu.Masked`.
         """
-        self._check_not_averaged("step")
-        is_alone = self._rest_of_combined_step is None
-        if is_alone and self._in_combined and any(x is not None for x in self._shared_options().values()):
-            raise stepped_alone(type(self).__name__)
+        self._check_may_step(is_alone=self._rest_of_combined_step is None)
         loss = evaluate(closure)
         if self._rest_of_combined_step:
             self._rest_of_combined_step(masks)
@@ -74,7 +73,26 @@ class FusedOptimizer(Editing, Saving):
             self._end_step(engines)
         return loss
 
-    def _begin_step(self, masks: Mapping[Tensor, Tensor] | None) -> tuple[Engines, StepInputs]:
+    _our_step = staticmethod(step)
+
+    def step_in_backward(self, bucket_bytes: int = BUCKET_BYTES) -> AbstractContextManager[None]:
+        """Return a block that steps and frees the gradients of a backward pass as they become final.
+
+        It stands in for `step` and `zero_grad`, and gives the same weights. Gradients are stepped together until they
+        take `bucket_bytes`. Entering it raises for what needs all of them first, such as a global `clip_norm`.
+        """
+        return StepInBackward(self, lambda: [self], bucket_bytes)
+
+    def _check_may_step(self, is_alone: bool) -> None:
+        self._check_not_averaged("step")
+        if is_alone and self._in_combined and any(x is not None for x in self._shared_options().values()):
+            raise stepped_alone(type(self).__name__)
+
+    def _own_masks(self, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+        """The masks that the class itself puts on some of these parameters' gradients."""
+        return {}
+
+    def _begin_step(self, masks: Mapping[Tensor, Tensor] | None, kind: Any = Engines) -> tuple[Any, StepInputs]:
         """Return engines that fit the groups and the state as they are now, and what those need beside gradients."""
         self._take_in_place_edits()
         self._records.in_place.before_step()
@@ -85,9 +103,9 @@ class FusedOptimizer(Editing, Saving):
         under_scaler = outer_scale is not None or found_inf is not None
         # Until the step has ended, an error or Ctrl-C may leave the engines with views of tensors that are gone.
         engines, attributes["_engines"] = self._engines, None
-        if not (engines and engines.follow(self, under_scaler)):
+        if not (type(engines) is kind and engines and engines.follow(self, under_scaler)):
             del engines  # The new ones may need its memory.
-            engines = Engines(self, under_scaler)
+            engines = kind(self, under_scaler)
         own_scale = self.param_groups[0].get("grad_scale")
         scale = 1 if own_scale is None else own_scale
         if outer_scale is not None:

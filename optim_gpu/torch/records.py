@@ -199,7 +199,7 @@ class Resizing:
         if name == AVERAGE.name:
             fits = tensor.shape == param.shape
         else:
-            fits = tensor.numel() == 2 * companion_length(state_format("int8"), shards.local(param).numel())
+            fits = tensor.numel() == 2 * companion_length(state_format("int8"), param.numel())
         if not fits or (origin := self._origins.get(tensor)) is None:
             return not fits
         if origin.shape != param.shape:

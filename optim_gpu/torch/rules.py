@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, ClassVar
 
@@ -146,11 +146,14 @@ class SparseAdam(FusedOptimizer, rule=rules.adam.ADAM):
         if param.is_complex():
             raise ComplexError(f"{label}: expected a real dtype, since SparseAdam does not support complex parameters")
 
-    def _begin_step(self, masks: Mapping[Tensor, Tensor] | None) -> tuple[Engines, StepInputs]:
+    def _own_masks(self, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
         """Step a gradient that is sparse in several axes as a dense one under a mask."""
-        sparse = (param for param in self._tensors() if getattr(param.grad, "is_sparse", False))
-        found = {param: _mask_of(param.grad) for param in sparse if param.grad.sparse_dim() > 1}
-        return super()._begin_step({**found, **(masks or {})} if found else masks)
+        sparse = (param for param in params if getattr(param.grad, "is_sparse", False))
+        return {param: _mask_of(param.grad) for param in sparse if param.grad.sparse_dim() > 1}
+
+    def _begin_step(self, masks: Mapping[Tensor, Tensor] | None, kind: Any = Engines) -> tuple[Any, StepInputs]:
+        found = self._own_masks(self._tensors())
+        return super()._begin_step({**found, **(masks or {})} if found else masks, kind)
 
 
 def _mask_of(grad: Tensor) -> Tensor:

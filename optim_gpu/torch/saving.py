@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..formats import companion_length, decoded, in_other_width, state_format, stored_as
+from ..formats import decoded, in_other_width, stored_as
 from ..interface import refused
 from ..plan.operands import operands_of
 from ..rule import REMAINDER, SCALES, Rule
 from . import shards
+from .codes import CODES, add_keys
 from .counts import HostCounts, float_for
-from .entries import CODES, Param
+from .entries import Param
 from .holder import Holder, has_factor
 from .options import IMPLEMENTATIONS, WHOLE, by_keys, dicts_in, keys_of, rekeyed, with_tensors
 from .tensors import is_plain, numpy_dtype, on_host
@@ -66,9 +67,9 @@ class Saving(Holder):
                 records.copies.settle(tensor, entry)
                 state[number] = self._exported_entry(tensor, entry, counts)
         records.in_place.watch(saved["param_groups"], [[self.state.get(x, {}) for x in g["params"]] for g in groups])
-        if self._rule.narrowest:
+        if self._rule.narrowest or any(map(shards.sharded_axes, self._tensors())):
             for number, param in enumerate(self._current_params()):
-                _add_keys_of_int8(state.get(number, {}), param)
+                add_keys(state.get(number, {}), param.tensor, param.settings, records.unused_scales)
         # A graph's replays must advance the new copies too, and no step may come before them.
         if records.count_copies.has_new:
             records.graphs.place_counts(self.state, records.count_copies)
@@ -175,22 +176,6 @@ class Saving(Holder):
         self._records.count_copies.end_loan()
         for entry, (whole, rows) in zip(self.state.values(), self.__dict__.pop("_notes", ()), strict=False):
             self._records.copies.note(entry, whole=whole, fresh_rows=rows)
-
-
-def _add_keys_of_int8(entry: dict[str, Any], param: Param) -> None:
-    """Give exported state that stays wider than int8 the keys of codes, with scales of 0.
-
-    torch.distributed.checkpoint loads only into the keys that it finds, and a checkpoint may have codes for that state.
-    """
-    format = state_format(param.settings.switches.state_dtype)
-    if not format.scaled or shards.is_flattened(param.tensor):
-        return
-    for name, _ in param.settings.switches.narrowest:
-        if isinstance(values := entry.get(name), Tensor):
-            local = shards.local(values)
-            with torch.inference_mode(False):
-                zeros = torch.zeros(companion_length(format, local.numel()), 2, dtype=torch.uint8, device=local.device)
-            entry[name], entry[name + SCALES] = {CODES: values}, param.records.unused_scales.setdefault(values, zeros)
 
 
 def _in_float32(entry: Mapping[str, Any], elementwise: Sequence[str], param: Tensor) -> dict[str, Tensor]:

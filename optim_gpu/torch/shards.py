@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import Array
-from ..formats import state_format
 from ..plan.passes import SumKind
 from ..plan.settings import Settings
 from .tensors import tensor_over
@@ -80,6 +79,29 @@ def sharded_axes(param: Any) -> list[tuple[int, int]]:
     return [(axis, each.dim) for axis, each in placements if not each.is_replicate() and mesh.size(axis) > 1]
 
 
+def cuts_of(param: Any, label: str) -> tuple[list[tuple[int, int, tuple[int, ...]]], tuple[slice, ...]]:
+    """Find how a DTensor was cut, and the index of this rank's shard in the whole.
+
+    Each cut has the mesh's axis, the tensor's, and the edges of its ranks' parts. They come in the order in which they
+    were made: FSDP2 cuts what tensor or expert parallelism has left.
+    """
+    mesh, sharded = param.device_mesh, sharded_axes(param)
+    factors = {axis: getattr(param.placements[axis], "split_factor", 1) for axis, _ in sharded}
+    cuts, own = [], [slice(0, extent) for extent in param.shape]
+    for axis, dim in sorted(sharded, key=lambda each: factors[each[0]]):
+        later = math.prod(mesh.size(other) for other, same in sharded if same == dim and other > axis)
+        if factors[axis] not in (1, later):
+            raise ValueError(f"{label}: expected each shard to be one block of it, found {param.placements}")
+        start, stop, rank = own[dim].start, own[dim].stop, mesh.get_local_rank(axis)
+        chunk = -((start - stop) // mesh.size(axis))
+        edges = tuple(min(start + chunk * part, stop) for part in range(mesh.size(axis) + 1))
+        own[dim] = slice(edges[rank], edges[rank + 1])
+        cuts.append((axis, dim, edges))
+    if (found := list(local(param).shape)) != (expected := [each.stop - each.start for each in own]):
+        raise ValueError(f"{label}: expected a shard of shape {expected} under {param.placements}, found {found}")
+    return cuts, tuple(own)
+
+
 def first_index(param: Any) -> int:
     """Where the shard's noise begins. Shards of the first axis get that of the whole, and others their own."""
     index, extents = 0, list(param.shape)
@@ -90,11 +112,9 @@ def first_index(param: Any) -> int:
 
 
 def check_distributed(param: Any, process_group: Any, settings: Settings, label: str) -> None:
-    mesh, rule, state_dtype = param.device_mesh, settings.rule, settings.switches.state_dtype
+    mesh, rule = param.device_mesh, settings.rule
     if mesh.get_coordinate() is None or any(each.is_partial() for each in param.placements):
         raise ValueError(f"{label}: expected shards or replicas on a mesh with this rank, found {param.placements}")
-    if state_format(state_dtype).scaled and sharded_over(param):
-        raise ValueError(f"state_dtype: expected no {state_dtype!r} for {label}, whose scales would span its shards")
     takes_rows = rule.steps_rows_apart or rule.transform
     row_axis = param.ndim - 2 if settings.switches.flatten is False else 0
     if rule.transform and rule.sums and rule.sums.over == "all" and sharded_over(param):

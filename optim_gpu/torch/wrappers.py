@@ -1,7 +1,8 @@
-"""Notices what wraps an optimizer or its model: GradScaler, ZeroRedundancyOptimizer and FSDP."""
+"""Notices what wraps an optimizer or its model: another `step`, GradScaler, ZeroRedundancyOptimizer and FSDP."""
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,20 @@ import torch
 from torch import Tensor
 
 from . import shards
+
+#: The code of the wrapper that torch puts around each class's `step`, to run the hooks.
+_HOOKED = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def has_its_own_step(optimizer: Any) -> bool:
+    """Whether anything but torch's wrappers for hooks and schedulers stands around our `step`."""
+    patched = vars(optimizer).get("step")
+    if patched is not None:
+        by_scheduler = getattr(patched, "__code__", _HOOKED).co_filename == torch.optim.lr_scheduler.__file__
+        if not by_scheduler or patched.__wrapped__ is not type(optimizer).step:
+            return True
+    unhooked = inspect.unwrap(type(optimizer).step, stop=lambda each: getattr(each, "__code__", None) is not _HOOKED)
+    return unhooked is not optimizer._our_step
 
 
 class FusedUnscaling:

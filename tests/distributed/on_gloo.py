@@ -271,8 +271,6 @@ def test_shards_of_a_later_axis_have_their_own_noise(mesh):
 def test_what_cannot_be_sharded_is_refused(mesh):
     w = distribute_tensor(torch.ones(64), mesh, [Shard(0)] * mesh.ndim)
     w.grad = torch.ones_like(w)
-    with pytest.raises(ValueError, match="state_dtype: expected no 'int8' for parameter 0"):
-        ours.Adam([w], state_dtype="int8").step()
     with pytest.raises(ValueError, match="process_group: expected ranks that hold different parameters"):
         ours.Adam([w], process_group=dist.group.WORLD).step()
     with pytest.raises(ValueError, match="lr_mult: expected names"):

@@ -65,8 +65,10 @@ def test_on_mpi(ranks, backend, tmp_path):
     ("file", "ranks"),
     [
         ("on_gloo.py", 2),
+        ("memory_on_gloo.py", 2),
         ("matrices_on_gloo.py", 3),
         *(pytest.param(file, 4, marks=pytest.mark.thorough) for file in ("on_gloo.py", "matrices_on_gloo.py")),
+        pytest.param("memory_on_gloo.py", 4, marks=pytest.mark.thorough),
     ],
 )
 def test_on_gloo(file, ranks, tmp_path):
