@@ -46,6 +46,8 @@ nav:
       - docs/precision.md
       - docs/fitting.md
       - docs/torch.md
+      - docs/muon.md
+      - docs/memory.md
       - docs/distributed.md
       - docs/cpu.md
       - docs/rules.md
