@@ -14,7 +14,7 @@ DEFAULTS = {
     "NAdam": _ADAM | {"lr": 2e-3, "momentum_decay": 4e-3},
     "RAdam": _ADAM,
     "Lion": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 1e-3, "decoupled_weight_decay": True},
-    "LAMB": _ADAM | {"eps": 1e-6},
+    "LAMB": _ADAM | {"eps": 1e-6, "trust_ratio": True},
     "Rprop": {"lr": 1e-2, "etas": (0.5, 1.2), "step_sizes": (1e-6, 50)},
     "ASGD": {"lr": 1e-2, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6},
     "Adafactor": {"lr": 1e-2, "beta2_decay": -0.8, "d": 1, "relative_step": True, "decoupled_weight_decay": True},
@@ -33,7 +33,7 @@ DEFAULTS = {
     "AdEMAMix": _ADAM | {"betas": (0.9, 0.999, 0.9999), "alpha": 5, "decoupled_weight_decay": True},
     "FTRL": {"lr": 1e-3, "lr_power": -0.5, "initial_accumulator_value": 0.1, "decoupled_weight_decay": True},
     "RowwiseAdagrad": {"lr": 1e-2, "eps": 1e-10},
-    "LARS": {"lr": 1, "momentum": 0.9, "trust_coefficient": 1e-3},
+    "LARS": {"lr": 1, "momentum": 0.9, "trust_coefficient": 1e-3, "trust_ratio": True},
     "Yogi": _ADAM | {"lr": 1e-2, "eps": 1e-3},
 }
 DEFAULTS["NorMuon"] = DEFAULTS["Muon"] | {"beta2": 0.95}
@@ -175,7 +175,7 @@ class Model:
     def lamb(self, g, lr, o):
         u = self.adam(g, 1, o) + o["weight_decay"] * self.param
         norms = np.linalg.norm(self.param), np.linalg.norm(u)
-        return lr * u * (norms[0] / norms[1] if all(norms) else 1)
+        return lr * u * (norms[0] / norms[1] if o["trust_ratio"] and all(norms) else 1)
 
     def rprop(self, g, lr, o):
         low, high = o["bounds"] or (-np.inf, np.inf)
@@ -273,7 +273,8 @@ class Model:
 
     def lars(self, g, lr, o):
         norms = np.linalg.norm(self.undecayed.ravel()), np.linalg.norm(g.ravel())
-        u = lr * g * (o["trust_coefficient"] * norms[0] / (norms[1] + o["eps"]) if all(norms) else 1)
+        scaled = o["trust_ratio"] and all(norms)
+        u = lr * g * (o["trust_coefficient"] * norms[0] / (norms[1] + o["eps"]) if scaled else 1)
         b = self.keep("momentum_buffer", o["momentum"] * self.state.get("momentum_buffer", 0) + u)
         return o["momentum"] * b + u if o["nesterov"] else b
 

@@ -2,6 +2,7 @@
 template <class T>
 struct LAMB {
   T lr, lift, rate, correction, beta1, one_minus_beta1, beta2, one_minus_beta2, eps, weight_decay;
+  bool trust_ratio;
 
   template <class Options>
   INLINE void prepare(const Options& options, Tick tick) {
@@ -15,10 +16,11 @@ struct LAMB {
     one_minus_beta2 = 1 - options.betas[1];
     eps = options.eps * root_c2;
     weight_decay = options.weight_decay;
+    trust_ratio = options.trust_ratio;
   }
 
   INLINE void adapt(double weights_norm, double direction_norm) {
-    if (weights_norm == 0 || direction_norm == 0) weights_norm = direction_norm = 1;
+    if (!trust_ratio || weights_norm == 0 || direction_norm == 0) weights_norm = direction_norm = 1;
     // A direction that has all but decayed can take a rate that T cannot hold.
     lift = direction_norm < 1e-15 ? 1 / sqrt(direction_norm) : 1;
     rate = lr * weights_norm / (direction_norm * lift);

@@ -4,6 +4,7 @@ struct LARS {
   double lr, trust, eps;
   T lift, rate, momentum;
   T nesterov;  // a flag, which GCC would not vectorise as bool
+  bool trust_ratio;
 
   template <class Options>
   INLINE void prepare(const Options& options, Tick tick) {
@@ -13,12 +14,13 @@ struct LARS {
     lift = rate = 1;
     momentum = options.momentum;
     nesterov = options.nesterov;
+    trust_ratio = options.trust_ratio;
   }
 
   INLINE Terms<T, 2> terms(T grad, T weight) const { return {weight, grad}; }
 
   INLINE void adapt(double weights_norm, double grad_norm) {
-    const bool plain = weights_norm == 0 || grad_norm == 0;
+    const bool plain = !trust_ratio || weights_norm == 0 || grad_norm == 0;
     // A tiny gradient can take a rate that T cannot hold.
     lift = !plain && grad_norm + eps < 1e-15 ? 1 / sqrt(grad_norm + eps) : 1;
     rate = plain ? lr : lr * trust * weights_norm / ((grad_norm + eps) * lift);

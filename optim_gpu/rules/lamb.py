@@ -24,16 +24,18 @@ class Formula(NamedTuple):
     one_minus_beta2: float
     eps: float
     weight_decay: float
+    trust_ratio: bool
 
     @classmethod
     def prepare(cls, options: Options, tick: Tick) -> Formula:
         beta1, beta2 = options.betas
         root_c2 = math.sqrt(one_minus_power(beta2, tick.step))
         correction, eps = root_c2 / one_minus_power(beta1, tick.step), options.eps * root_c2
-        return cls(tick.lr, 1, 1, correction, beta1, 1 - beta1, beta2, 1 - beta2, eps, options.weight_decay)
+        averaging = beta1, 1 - beta1, beta2, 1 - beta2
+        return cls(tick.lr, 1, 1, correction, *averaging, eps, options.weight_decay, options.trust_ratio)
 
     def adapt(self, weights_norm: float, direction_norm: float) -> Formula:
-        if weights_norm == 0 or direction_norm == 0:
+        if not self.trust_ratio or weights_norm == 0 or direction_norm == 0:
             weights_norm = direction_norm = 1
         # A direction that has all but decayed can take a rate that its type cannot hold.
         lift = 1 / math.sqrt(direction_norm) if direction_norm < 1e-15 else 1
@@ -58,7 +60,7 @@ class Formula(NamedTuple):
 RULE = Rule(
     "LAMB",
     lr=1e-3,
-    options={"betas": (0.9, 0.999), "eps": 1e-6},
+    options={"betas": (0.9, 0.999), "eps": 1e-6, "trust_ratio": True},
     states=["exp_avg", "exp_avg_sq"],
     cuda=KERNELS / "rules/lamb.cuh",
     formula=Formula,
@@ -83,6 +85,8 @@ class LAMB(Optimizer, rule=RULE):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
+    trust_ratio
+        With False, the ratio ‖p‖ / ‖u‖ is 1, and the step is AdamW's. It is for a group of biases and gains.
 
     Notes
     -----

@@ -18,7 +18,7 @@ class Formula:
         return weight, grad
 
     def adapt(self, weights_norm: float, grad_norm: float) -> None:
-        if weights_norm != 0 and grad_norm != 0:
+        if self.options.trust_ratio and weights_norm != 0 and grad_norm != 0:
             grad_norm += self.options.eps
             # A tiny gradient can take a rate that its type cannot hold.
             self.lift = 1 / math.sqrt(grad_norm) if grad_norm < 1e-15 else 1
@@ -34,7 +34,7 @@ class Formula:
 RULE = Rule(
     "LARS",
     lr=1.0,
-    options={"momentum": 0.9, "nesterov": False, "trust_coefficient": 1e-3, "eps": 0.0},
+    options={"momentum": 0.9, "nesterov": False, "trust_coefficient": 1e-3, "eps": 0.0, "trust_ratio": True},
     states=["momentum_buffer"],
     cuda=KERNELS / "rules/lars.cuh",
     formula=Formula,
@@ -61,11 +61,13 @@ class LARS(Optimizer, rule=RULE):
         The step's norm as a share of the weights', at a learning rate of 1.
     eps
         Is added to the gradient's norm.
+    trust_ratio
+        With False, u = lr·g, without `trust_coefficient`. It is for a group of biases and gains.
 
     Notes
     -----
     The state is ``momentum_buffer`` (b). The formula is optax's, which has no default learning rate. g includes
-    `weight_decay`. To leave biases unscaled, give them to `SGD` and join the two with `Combined`.
+    `weight_decay`.
 
     References
     ----------

@@ -53,7 +53,8 @@ def test_a_formula_derived_from_lambs_is_applied_whole():
             super().apply(*chunks, out=out, spare=spare)
             out[1:] = 0
 
-    declared = {"options": {"betas": (0.9, 0.999), "eps": 1e-6}, "states": ["m", "v"], "struct": "LAMB", "trial": True}
+    options = {"betas": (0.9, 0.999), "eps": 1e-6, "trust_ratio": True}
+    declared = {"options": options, "states": ["m", "v"], "struct": "LAMB", "trial": True}
     source = lamb.RULE.source.text
     rule = og.Rule("Halted", lr=0.1, cuda=source, formula=Halted, reads_weights=True, **declared)
     type("Halted", (og.Optimizer,), {}, rule=rule)(param := np.ones(2), backend="numpy").step(np.ones(2))
