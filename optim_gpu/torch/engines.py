@@ -68,8 +68,9 @@ class Engines:
         #: Takes part in the other ranks' sum where this rank has no gradient.
         self._stand_in = None
         if common.measured and has_ranks:
-            nothing = Param(0, 0, torch.empty(0, device="cpu"), {}, values[0].settings, self._records)
-            nothing.tensor.grad = torch.empty(0, device="cpu")
+            shape = (0, 0) if rule.transform else (0,)
+            nothing = Param(0, 0, torch.empty(shape, device="cpu"), {}, values[0].settings, self._records)
+            nothing.tensor.grad = torch.empty(shape, device="cpu")
             self._stand_in = DeviceEngine([nothing], values, common, None, shares_norm=True)
         #: The GPU of this rank's parameters, which NCCL must send from, and which need not be the current one.
         self._gpu = next((tensor.device for tensor in self._tensors if tensor.is_cuda), None)
