@@ -12,19 +12,9 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-from optim_gpu.torch import AdamW, Combined, Muon
+from optim_gpu.torch import MuonAdamW
 
 MODEL, STEPS, LENGTH = "distilbert/distilgpt2", 6, 48
-
-
-def muon_and_adamw(model: Any) -> Combined:
-    matrices = {name: x for name, x in model.named_parameters() if x.ndim == 2 and ".h." in name}
-    others = {name: x for name, x in model.named_parameters() if name not in matrices}
-    return Combined(
-        Muon(matrices.items(), lr=1e-4, adjust_lr_fn="match_rms_adamw"),
-        AdamW(others.items(), lr=1e-4),
-        clip_norm=1.0,
-    )
 
 
 def train(model: Any, rows: list[list[int]], folder: str, resume: str | None = None) -> list[float]:
@@ -33,6 +23,7 @@ def train(model: Any, rows: list[list[int]], folder: str, resume: str | None = N
         folder,
         max_steps=STEPS,
         per_device_train_batch_size=2,
+        weight_decay=0.1,
         max_grad_norm=0,  # The optimizer clips, in its own pass.
         logging_steps=1,
         save_steps=STEPS // 2,
@@ -40,7 +31,9 @@ def train(model: Any, rows: list[list[int]], folder: str, resume: str | None = N
         disable_tqdm=True,
     )
     dataset = [{"input_ids": row, "labels": row} for row in rows]
-    trainer: Any = Trainer(model, arguments, train_dataset=dataset, optimizers=(muon_and_adamw(model), None))
+    # Trainer makes groups of tensors without names, so the model has to tell which are embeddings.
+    optimizer = MuonAdamW, {"module": model, "lr": 1e-4, "clip_norm": 1.0}
+    trainer: Any = Trainer(model, arguments, train_dataset=dataset, optimizer_cls_and_kwargs=optimizer)
     trainer.train(resume_from_checkpoint=resume)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 

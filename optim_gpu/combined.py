@@ -22,7 +22,7 @@ from .engine.stages import Step, Totals, step_together
 from .errors import CaptureError, errors_naming, shown
 from .frontend import Controller
 from .frontend.keys import Grads
-from .frontend.members import MemberIndex
+from .frontend.members import MemberIndex, Order
 from .frontend.state import ParamState, averaged_weights
 from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, is_same, refused
 from .optimizer import ArrayOptimizer, Optimizer
@@ -63,6 +63,8 @@ class Combined(ArrayOptimizer):
     5.0
     """
 
+    _order: Order = ()  #: that of the parameters, where it is not the optimizers'
+
     def __init__(
         self,
         *optimizers: Optimizer,
@@ -89,7 +91,7 @@ class Combined(ArrayOptimizer):
     def _start(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers, self._lock = tuple(optimizers), RLock()
         self._given: dict[int, dict[str, Any]] = {}  #: by optimizer: the shared options that it last got
-        self._index = MemberIndex(self._members)
+        self._index = MemberIndex(self._members, order=self._order)
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
@@ -106,7 +108,7 @@ class Combined(ArrayOptimizer):
 
     def _current_index(self) -> MemberIndex:
         if not self._index.is_current():
-            self._index = MemberIndex(self._members)
+            self._index = MemberIndex(self._members, order=self._order)
         return self._index
 
     def step(self, grads: Grads | None = None) -> None:
@@ -139,11 +141,11 @@ class Combined(ArrayOptimizer):
 
     def _divided(self, grads: Grads | None) -> list[Sequence[Array] | None]:
         """Each optimizer's gradients."""
-        keys = self._current_index().keys
+        index = self._current_index()
         if grads is None:
             return [each.in_order(None) if each.groups.params.keys else [] for each in self._members]
-        listed = iter(keys.in_order(grads))
-        return [[next(listed) for _ in each.groups.params.keys] for each in self._members]
+        listed = index.keys.in_order(grads)
+        return [[listed[at] for at in positions] for positions in index.positions]
 
     def _check_scopes(self, clip_norm: object) -> None:
         for number, each in enumerate(self._optimizers):
@@ -300,7 +302,7 @@ class Combined(ArrayOptimizer):
             self._check_scopes(value if name == "clip_norm" else None)
             try:
                 for member in members:
-                    member.assign(name, value)
+                    member.assign(name, self._share_of(member, {name: value})[name])
             except (TypeError, ValueError):
                 for view, old in zip(views, before, strict=True):
                     if view.get(name) is not old:
@@ -308,8 +310,12 @@ class Combined(ArrayOptimizer):
                 raise
             self._controller.take_edits()
 
+    def _share_of(self, member: Controller, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What an optimizer gets of options that are assigned to all."""
+        return options
+
     def __repr__(self) -> str:
-        return f"<Combined: {', '.join(map(repr, self._optimizers))}>"
+        return f"<{type(self).__name__}: {', '.join(map(repr, self._optimizers))}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_lock", "_given", "_index")}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -12,11 +13,12 @@ from .combined import Combined
 from .engine.per_parameter import varying
 from .errors import errors_naming, shown
 from .frontend.groups import is_scheduled
-from .frontend.keys import Grads, Keys, Params, as_given, check_keyed, keyed_arrays, split_groups
+from .frontend.keys import Grads, Params, as_given, check_keyed, keyed_arrays, split_groups
 from .interface import COMBINED_OPTIONS
-from .optimizer import CLASSES, Optimizer
+from .muon_adamw import MuonAdamW, by_key
+from .optimizer import CLASSES
 from .options import OUTSIDE_GROUPS, Key
-from .options.checks import flag, items_of, key_hint, squeezed
+from .options.checks import flag, items_of, key_hint, spellings, squeezed
 from .plan.settings import settle
 from .rule import Rule
 from .rules import OptimizerType
@@ -35,7 +37,7 @@ from .saving.spelling import (
 )
 
 
-def create(name: str | OptimizerType, params: Params, *properties: str, **options: Any) -> Optimizer:
+def create(name: str | OptimizerType, params: Params, *properties: str, **options: Any) -> Any:
     """Make an optimizer by its name, in any letter case.
 
     Parameters
@@ -83,12 +85,12 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     return _make(name, params, pairs, grads)
 
 
-def _classes() -> dict[str, type[Optimizer]]:
+def _classes() -> dict[str, Any]:
     """Return the classes by type. A user's rule also goes by its bare name, unless a built-in one has that."""
     built_in = set(map(squeezed, OptimizerType))
     listed = {each.value: getattr(rules, each.value) for each in OptimizerType}
     bare = {each._rule.name: each for each in CLASSES.values() if squeezed(each._rule.name) not in built_in}
-    return listed | CLASSES | bare
+    return listed | {"MuonAdamW": MuonAdamW} | CLASSES | bare
 
 
 def _split(text: object) -> Pairs:
@@ -101,13 +103,15 @@ def _split(text: object) -> Pairs:
         yield pair[0], pair[1]
 
 
-def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Optimizer:
+def _make(name: str, params: Params, pairs: Pairs, grads: Grads | None) -> Any:
     cls, refusals = _classes()[name], Refusals()
+    if cls is MuonAdamW:
+        return _make_muon_adamw(params, pairs, grads)
     options = _read(cls._rule, translated(cls._rule, pairs, refusals), "param_groups", {}, refusals)
     if (listed := options.pop("param_groups", None)) is None:
         return cls(params, grads=grads, **options)
     arrays = _by_key(params, options)
-    groups = _read_groups(cls._rule, listed, arrays, options)
+    groups = _read_groups(partial(_read, cls._rule), listed, arrays, options)
     reordered = [key for group in groups for key in group["params"]] != list(arrays)
     if reordered:
         check_keyed(grads)
@@ -163,12 +167,14 @@ def _from_parts(rule: Rule, parts: Mapping[str, Any], stated: Mapping[str, Any])
     return options
 
 
-def _read_groups(rule: Rule, listed: Any, keys: Collection[Key], shared: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _read_groups(
+    read: Callable[..., dict[str, Any]], listed: Any, keys: Collection[Key], shared: Mapping[str, Any]
+) -> list[dict[str, Any]]:
     """Read a configuration's groups, with keys under "params". The keys that they leave out form a first group."""
     groups, left = [], dict.fromkeys(keys)
     for number, each in enumerate(_dicts("param_groups", listed)):
         with errors_naming(f"param_groups[{number}]"):
-            group = _read(rule, each.items(), "params", shared, Refusals())
+            group = read(each.items(), "params", shared, Refusals())
             group["params"] = _take_keys(group["params"], left, "under 'params' the keys that no other group has")
             groups.append(group)
     if left:
@@ -181,12 +187,41 @@ def _read_groups(rule: Rule, listed: Any, keys: Collection[Key], shared: Mapping
     return groups
 
 
+def _make_muon_adamw(params: Params, pairs: Pairs, grads: Grads | None) -> MuonAdamW:
+    refusals = Refusals()
+    options = _read_for_both(translated(rules.Muon._rule, pairs, refusals), "param_groups", {}, refusals)
+    if (listed := options.pop("param_groups", None)) is None:
+        return MuonAdamW(params, grads=grads, **options)
+    arrays = _by_key(params, {*options, "use_muon"})
+    groups = _read_groups(_read_for_both, listed, arrays, options | dict(options.get("adamw", {})))
+    groups = [group | {"params": _picked(arrays, group["params"])} for group in groups]
+    made = MuonAdamW(groups, grads=None if grads is None else by_key(grads, arrays), **options)
+    made._take_order(arrays)
+    return made
+
+
+def _read_for_both(pairs: Pairs, nested: str, inherited: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
+    """Read the options of a `MuonAdamW` or of its group, each as the rule that has it."""
+    muon, adamw, pairs = rules.Muon._rule, rules.AdamW._rule, list(pairs)
+    own = "use_muon" if nested == "params" else "adamw"
+    adamws = spellings({*adamw.all_options, "beta1", "beta2"} - {*muon.all_options})
+    options = by_name([pair for pair in pairs if squeezed(pair[0]) == squeezed(own)], [own], "MuonAdamW", refusals)
+    pairs = [pair for pair in pairs if squeezed(pair[0]) != squeezed(own)]
+    stated = options.pop(own, None)
+    options |= _read(adamw, [pair for pair in pairs if squeezed(pair[0]) in adamws], nested, inherited, refusals)
+    options |= _read(muon, [pair for pair in pairs if squeezed(pair[0]) not in adamws], nested, inherited, refusals)
+    if own == "adamw" and isinstance(stated, Mapping):
+        with errors_naming(own):
+            stated = _read(adamw, stated.items(), own, options, refusals)
+        del stated[own]
+    return options if stated is None else options | {own: read_flag(own, stated) if own == "use_muon" else stated}
+
+
 def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combined:
     given = by_name(pairs, (*COMBINED_OPTIONS, "optimizers"), COMBINED, refusals := Refusals())
     refusals.raise_any()
-    arrays, keys = _by_key(params, ()), Keys()
-    keys.add_keys(arrays)
-    bound = None if grads is None else dict(zip(arrays, keys.in_order(grads), strict=True))
+    arrays = _by_key(params, ())
+    bound = None if grads is None else by_key(grads, arrays)
     members, left, order = [], dict.fromkeys(arrays), list[Key]()
     for number, each in enumerate(_dicts("optimizers", given.pop("optimizers", None))):
         with errors_naming(f"optimizers[{number}]"):

@@ -1,6 +1,7 @@
 """One table of checks for the methods that every kind of optimizer has, or refuses by name.
 
 Each check gets a `Subject`: SGD with momentum 0.5, lr 1 and an EMA of 0.5, for weights "a" and "b" that start as 0.
+`MuonAdamW` takes other steps, so test_muon_adamw.py compares its methods with those of a `Combined`.
 """
 
 import copy

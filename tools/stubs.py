@@ -43,6 +43,8 @@ def spelled(kind: Any) -> str:
         return f"{origin.__name__}[{', '.join(map(repr if origin is Literal else spelled, parts))}]"
     if kind in (None, NoneType, ...):
         return "..." if kind is ... else "None"
+    if kind.__module__.startswith("torch.nn."):
+        return f"torch.nn.{kind.__name__}"
     return f"torch.{kind.__name__}" if kind.__module__ == "torch" else str(kind.__name__)
 
 
@@ -77,7 +79,8 @@ def class_definition(cls: type) -> Iterator[str]:
     yield from docstring(cls, "    ")
     # torch puts a wrapper of the inherited `step` into each class that is used.
     own = {name: x for name, x in vars(cls).items() if inspect.isfunction(x) and x.__module__ == cls.__module__}
-    for name in ["__init__", *(name for name in own if not name.startswith("_"))]:
+    added = [name for name in own if not inspect.isfunction(getattr(cls.__base__, name, None))]
+    for name in ["__init__", *(name for name in added if not name.startswith("_"))]:
         yield ""
         yield from definition(getattr(cls, name), "    ")
 
@@ -85,7 +88,7 @@ def class_definition(cls: type) -> Iterator[str]:
 def stub(imports: Iterable[str], names: Iterable[str], things: Iterable[Any]) -> str:
     listed = textwrap.fill(f"__all__: list[str] = {sorted(names)}", 120, subsequent_indent="    ")
     common = [
-        "from collections.abc import Sequence",
+        "from collections.abc import Iterable, Mapping, Sequence",
         "from math import inf",
         "from typing import Any, Literal",
         "",
@@ -99,6 +102,7 @@ def stub(imports: Iterable[str], names: Iterable[str], things: Iterable[Any]) ->
 def for_arrays() -> str:
     public = {name: getattr(optim_gpu, name) for name in sorted(optim_gpu._HOMES)}
     derived = {name: x for name, x in public.items() if x.__module__.startswith("optim_gpu.rules.")}
+    derived["MuonAdamW"] = optim_gpu.MuonAdamW
     imports = [
         "",
         "from . import schedules as schedules",
@@ -112,9 +116,10 @@ def for_arrays() -> str:
 
 def for_torch() -> str:
     rules = import_module("optim_gpu.torch.rules")
-    imports = ["import torch", "", "from .optimizer import FusedOptimizer"]
+    imports = ["import torch", "", "from .combined import Combined", "from .optimizer import FusedOptimizer"]
     classes = [getattr(rules, name) for name in rules.__all__]
-    return stub(["from collections.abc import Iterable", *imports], rules.__all__, classes)
+    classes.append(import_module("optim_gpu.torch").MuonAdamW)
+    return stub(imports, [each.__name__ for each in classes], classes)
 
 
 STUBS = {"optim_gpu/typed.pyi": for_arrays, "optim_gpu/torch/typed.pyi": for_torch}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import TypeAlias
 
 from ..arrays.descriptors import Array, Descriptors, describe, packed, unpacked
 from ..engine.stages import Step
@@ -13,6 +15,9 @@ from ..plan.checks import OverlapIndex, check_disjoint, reaches, spans_of
 from . import Controller
 from .keys import Keys
 
+#: Parameters, each as its optimizer's number and its key there.
+Order: TypeAlias = Sequence[tuple[int, Key]]
+
 
 class MemberIndex:
     """Finds each key's optimizer, and checks for overlap between optimizers, since an engine checks only its own.
@@ -20,17 +25,27 @@ class MemberIndex:
     It is valid until one of them has other parameters.
     """
 
-    def __init__(self, controllers: Sequence[Controller], replaced: tuple[int, Key, Array] | None = None) -> None:
-        """Raises if names repeat or weights overlap. `replaced` is an optimizer's number, a key, and its next array."""
+    def __init__(
+        self, controllers: Sequence[Controller], replaced: tuple[int, Key, Array] | None = None, order: Order = ()
+    ) -> None:
+        """Raises if names repeat or weights overlap. `replaced` is an optimizer's number, a key, and its next array.
+
+        The parameters in `order` come first, and the others follow optimizer by optimizer.
+        """
         self._controllers, self._caches = controllers, [weakref.ref(each.engine.cache) for each in controllers]
+        owned = [[(number, key) for key in each.groups.params.keys] for number, each in enumerate(controllers)]
+        ranks = {place: at for at, place in enumerate(dict.fromkeys(chain(order, *owned)))}
+        #: For each optimizer, its parameters' positions among all.
+        self.positions = [[ranks[place] for place in own] for own in owned]
         #: By a key among all: the optimizer's number, and its own key. Positions count through all of them.
         self.places: dict[Key, tuple[int, Key]] = {}
+        for number, key in ranks:
+            if key in self.places and isinstance(key, str):
+                raise ValueError(f"params: expected each name once, found {shown(key)} in two of the optimizers")
+            self.places[key if isinstance(key, str) else len(self.places)] = number, key
         by_device: dict[int, dict[str, Array]] = {each.engine.backend.device: {} for each in controllers}
         for number, each in enumerate(controllers):
             for key, array in zip(each.groups.params.keys, each.groups.params.arrays.owners, strict=True):
-                if key in self.places and isinstance(key, str):
-                    raise ValueError(f"params: expected each name once, found {shown(key)} in two of the optimizers")
-                self.places[key if isinstance(key, str) else len(self.places)] = number, key
                 weights = replaced[2] if replaced and replaced[:2] == (number, key) else array
                 by_device[each.engine.backend.device][f"parameter {key!r} of optimizers[{number}]"] = weights
         self.keys = Keys()

@@ -195,7 +195,7 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
 
     def _check_agreement(self) -> None:
         """Check that the optimizers still share their options, since anyone may have edited their groups."""
-        if [id(param) for group in self.param_groups for param in group["params"]] != self._checked_params:
+        if [id(param) for each in self.optimizers for param in each._tensors()] != self._checked_params:
             self._check_params()
         first, *others = (each._shared_options() for each in self.optimizers)
         for name, own in (item for options in others for item in options.items()):
@@ -249,6 +249,12 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         """The optimizers' `state_dict`s as one, with the parameters numbered through all of them."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
+        saved = self._joined_state_dict()
+        for hook in self._optimizer_state_dict_post_hooks.values():
+            saved = hook(self, saved) or saved
+        return saved
+
+    def _joined_state_dict(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"state": {}, "param_groups": []}
         for own in (each.state_dict() for each in self.optimizers):
             first = sum(len(group["params"]) for group in saved["param_groups"])
@@ -256,8 +262,6 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
             for group in own["param_groups"]:  # In place, as `InPlaceLoads` needs.
                 group["params"][:] = [first + number for number in group["params"]]
             saved["param_groups"] += own["param_groups"]
-        for hook in self._optimizer_state_dict_post_hooks.values():
-            saved = hook(self, saved) or saved
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -268,6 +272,11 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
         sizes = [[len(group["params"]) for group in groups] for groups in (self.param_groups, saved["param_groups"])]
         if sizes[0] != sizes[1]:
             raise ValueError(f"param_groups: expected groups of {sizes[0]} parameters, found {sizes[1]}")
+        self._load(saved)
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
         listed, parts = iter(saved["param_groups"]), []
         for number, each in enumerate(self.optimizers):
             groups = [next(listed) for _ in each.param_groups]
@@ -278,8 +287,6 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
                 each._imported(parts[-1])
         for each, part in zip(self.optimizers, parts, strict=True):
             each.load_state_dict(part)
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
-            hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizers": self.optimizers}

@@ -38,7 +38,11 @@ def test_muon_and_adamw_resume_under_hugging_faces_trainer(tmp_path):
 def test_so_do_the_rules_with_modes_and_shared_state(name, tmp_path, monkeypatch):
     import muon_trainer
 
-    monkeypatch.setattr(muon_trainer, "muon_and_adamw", lambda model: getattr(ours, name)(model.parameters()))
+    class InItsPlace(getattr(ours, name)):
+        def __init__(self, groups, **_):
+            super().__init__(groups)
+
+    monkeypatch.setattr(muon_trainer, "MuonAdamW", InItsPlace)
     assert_resumes(muon_trainer.train, tmp_path)
 
 
