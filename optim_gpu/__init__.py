@@ -18,6 +18,7 @@ _HOMES = {
     "BuildError": "errors",
     "Combined": "combined",
     "LossScaler": "scaler",
+    "MuonAdamW": "muon_adamw",
     "Optimizer": "optimizer",
     "batched_product": "products",
     "step_function": "function",

@@ -1,7 +1,7 @@
 # Written by `make stubs` from the rules. Do not edit it.
 # ruff: noqa
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import Any, Literal
 
@@ -30,8 +30,8 @@ from .threads import set_num_threads as set_num_threads
 from .function import step_function as step_function
 
 __all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'BuildError',
-    'Combined', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'NAdam', 'NorMuon', 'Optimizer',
-    'OptimizerType', 'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD',
+    'Combined', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'MuonAdamW', 'NAdam', 'NorMuon',
+    'Optimizer', 'OptimizerType', 'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD',
     'ScheduleFreeAdamW', 'State', 'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step', 'adam_step',
     'adamax_step', 'adamw_step', 'ademamix_step', 'asgd_step', 'batched_product', 'create', 'from_config', 'ftrl_step',
     'get_num_threads', 'lamb_step', 'lars_step', 'lion_step', 'muon_step', 'nadam_step', 'normuon_step', 'radam_step',
@@ -561,6 +561,8 @@ class LAMB(Optimizer):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
+    trust_ratio
+        With False, the ratio ‖p‖ / ‖u‖ is 1, and the step is AdamW's. It is for a group of biases and gains.
     params, lr, grads
         As for every `Optimizer`, which also lists the shared options.
 
@@ -586,6 +588,7 @@ class LAMB(Optimizer):
     def __init__(
         self, params: Params, lr: float | Any | Schedule = 0.001, *,
         betas: tuple[float | Schedule, float | Schedule] | Schedule = (0.9, 0.999), eps: float | Schedule = 1e-06,
+        trust_ratio: bool = True,
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
@@ -616,13 +619,15 @@ class LARS(Optimizer):
         The step's norm as a share of the weights', at a learning rate of 1.
     eps
         Is added to the gradient's norm.
+    trust_ratio
+        With False, u = lr·g, without `trust_coefficient`. It is for a group of biases and gains.
     params, lr, grads
         As for every `Optimizer`, which also lists the shared options.
 
     Notes
     -----
     The state is ``momentum_buffer`` (b). The formula is optax's, which has no default learning rate. g includes
-    `weight_decay`. To leave biases unscaled, give them to `SGD` and join the two with `Combined`.
+    `weight_decay`.
 
     References
     ----------
@@ -641,6 +646,7 @@ class LARS(Optimizer):
     def __init__(
         self, params: Params, lr: float | Any | Schedule = 1.0, *, momentum: float | Schedule = 0.9,
         nesterov: bool = False, trust_coefficient: float | Schedule = 0.001, eps: float | Schedule = 0.0,
+        trust_ratio: bool = True,
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
@@ -1547,7 +1553,7 @@ def ftrl_step(
 
 def lamb_step(
     param: Arrays, grad: Arrays, exp_avg: Arrays, exp_avg_sq: Arrays, *, step: int | Any | None = None,
-    lr: float | Any = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-06,
+    lr: float | Any = 0.001, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-06, trust_ratio: bool = True,
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
@@ -1574,6 +1580,7 @@ def lamb_step(
 def lars_step(
     param: Arrays, grad: Arrays, momentum_buffer: Arrays, *, step: int | Any | None = None, lr: float | Any = 1.0,
     momentum: float = 0.9, nesterov: bool = False, trust_coefficient: float = 0.001, eps: float = 0.0,
+    trust_ratio: bool = True,
     convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
     clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global', clip_value: float | None = None,
     bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None, lr_mult: float | Any = 1.0,
@@ -1871,3 +1878,54 @@ def sgd_step(
     >>> w.round(4)
     array([0.9, 1.2])
     """
+
+class MuonAdamW(Combined):
+    """`Muon` for a model's hidden matrices and `AdamW` for the rest, with one learning rate and one gradient norm.
+
+    A group's ``"use_muon"`` decides. Without it, real matrices go to Muon, unless they have one of the usual names of
+    an embedding or the output layer. A matrix without a name needs ``"use_muon"``.
+
+    Parameters
+    ----------
+    params, lr, weight_decay, grads
+        As for every `Optimizer`. A group with parameters of both kinds becomes two in `param_groups`, Muon's first.
+    adamw
+        Options for AdamW alone, such as ``{"betas": (0.9, 0.95)}``. A group's own come before these.
+    **options
+        Each goes to the rules that have it. Dicts by key, as `lr_mult`, go by names and not by positions.
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> params = {"embedding": np.ones((9, 4)), "hidden": np.ones((4, 4)), "bias": np.ones(4)}
+    >>> opt = og.MuonAdamW(params, adamw={"betas": (0.9, 0.95)}, clip_norm=1.0)
+    >>> [list(each.state) for each in opt.optimizers]
+    [['hidden'], ['embedding', 'bias']]
+    """
+
+    def __init__(
+        self, params: Params, lr: float | Any | Schedule = 0.001, weight_decay: float | Schedule = 0.1,
+        adamw: Mapping[str, Any] | None = None, *, grads: Grads | None = None, momentum: float | Schedule = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] | Schedule = (3.4445, -4.775, 2.0315),
+        ns_steps: float | Schedule = 5.0, eps: float | Schedule = ...,
+        adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = 'match_rms_adamw',
+        ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | None = None,
+        convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+        clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
+        clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
+        ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
+        decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False, maximize: bool = False,
+        zero_grad: bool = False, rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+        split: int | Sequence[int] | None = None, grad_scale: float | Any | LossScaler | Schedule | None = None,
+        skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
+        betas: tuple[float | Schedule, float | Schedule] | Schedule = (0.9, 0.999), amsgrad: bool = False,
+        eps_hat: bool = False, bias_correction: bool = True,
+    ) -> None: ...
+
+    def add_param_group(
+        self, group: Mapping[str, Any], *, grads: Grads | None = None,
+    ) -> None:
+        """Add parameters, as `Optimizer.add_param_group` does. They are routed like the constructor's."""

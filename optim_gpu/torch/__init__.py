@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from .typed import *  # noqa: F403
     from .typed import __all__ as __all__
 else:
+    from .muon_adamw import MuonAdamW
     from .rules import *  # noqa: F403
     from .rules import __all__
 
-__all__ = [*__all__, "Combined", "FusedOptimizer", "Optimizer"]
+__all__ = [*__all__, "Combined", "FusedOptimizer", "MuonAdamW", "Optimizer"]
 #: What a version of torch has beyond our classes.
 _PASSED_THROUGH = [name for name in torch.optim.__all__ if name not in __all__]
 globals().update({name: getattr(torch.optim, name) for name in _PASSED_THROUGH})

@@ -1,19 +1,19 @@
 # Written by `make stubs` from the rules. Do not edit it.
 # ruff: noqa
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import Any, Literal
 
 from numpy import dtype
-from collections.abc import Iterable
 import torch
 
+from .combined import Combined
 from .optimizer import FusedOptimizer
 
 __all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'FTRL', 'LAMB',
-    'LARS', 'Lion', 'Muon', 'NAdam', 'NorMuon', 'Prodigy', 'RAdam', 'RMSprop', 'RowwiseAdagrad', 'Rprop', 'SGD',
-    'ScheduleFreeAdamW', 'SparseAdam']
+    'LARS', 'Lion', 'Muon', 'MuonAdamW', 'NAdam', 'NorMuon', 'Prodigy', 'RAdam', 'RMSprop', 'RowwiseAdagrad', 'Rprop',
+    'SGD', 'ScheduleFreeAdamW', 'SparseAdam']
 
 class SGD(FusedOptimizer):
     """`optim_gpu.SGD`, in place of `torch.optim.SGD`.
@@ -1710,6 +1710,8 @@ class LAMB(FusedOptimizer):
         The decay rates of the moving averages, each in [0, 1).
     eps
         Keeps the denominator above 0.
+    trust_ratio
+        With False, the ratio ‖p‖ / ‖u‖ is 1, and the step is AdamW's. It is for a group of biases and gains.
     params, lr
         As in `torch.optim`.
 
@@ -1783,6 +1785,7 @@ class LAMB(FusedOptimizer):
         self, params: Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]],
         lr: float | torch.Tensor = 0.001, betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
         eps: float = 1e-06, weight_decay: float | torch.Tensor = 0.0, *, maximize: bool = False,
+        trust_ratio: bool = True,
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
@@ -2038,6 +2041,8 @@ class LARS(FusedOptimizer):
         The step's norm as a share of the weights', at a learning rate of 1.
     eps
         Is added to the gradient's norm.
+    trust_ratio
+        With False, u = lr·g, without `trust_coefficient`. It is for a group of biases and gains.
     params, lr
         As in `torch.optim`.
 
@@ -2099,7 +2104,7 @@ class LARS(FusedOptimizer):
     Notes
     -----
     The state is ``momentum_buffer`` (b). The formula is optax's, which has no default learning rate. g includes
-    `weight_decay`. To leave biases unscaled, give them to `SGD` and join the two with `Combined`.
+    `weight_decay`.
 
     References
     ----------
@@ -2111,6 +2116,7 @@ class LARS(FusedOptimizer):
         self, params: Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]],
         lr: float | torch.Tensor = 1.0, momentum: float = 0.9, weight_decay: float | torch.Tensor = 0.0,
         nesterov: bool = False, trust_coefficient: float = 0.001, eps: float = 0.0, *, maximize: bool = False,
+        trust_ratio: bool = True,
         convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
         clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
         clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
@@ -2351,10 +2357,6 @@ class Prodigy(FusedOptimizer):
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
     ) -> None: ...
 
-    def add_param_group(
-        self, param_group: dict[str, Any],
-    ) -> None: ...
-
 class ScheduleFreeAdamW(FusedOptimizer):
     """`optim_gpu.ScheduleFreeAdamW`, in place of schedulefree's `AdamWScheduleFree`. It starts in training mode.
 
@@ -2477,3 +2479,54 @@ class ScheduleFreeAdamW(FusedOptimizer):
         self, model: torch.nn.Module | None = None,
     ) -> None:
         """Put the weights back at which gradients are taken. Unless they were edited or loaded, that is to the bit."""
+
+class MuonAdamW(Combined):
+    """`Muon` for a model's hidden matrices and `AdamW` for the rest, with one learning rate and one gradient norm.
+
+    A group's ``"use_muon"`` decides. Without it, real matrices go to Muon, apart from embeddings and the output layer,
+    which are found in the model or by their usual names. A matrix of which neither tells needs ``"use_muon"``.
+
+    Parameters
+    ----------
+    params
+        An `nn.Module`, or as in `torch.optim`. Groups stay as they are given, and may hold parameters of both kinds.
+    lr, weight_decay
+        For both rules.
+    adamw
+        Options for AdamW alone, such as ``{"betas": (0.9, 0.95)}``, or `lr_mult` for another learning rate. A group
+        may have a dict of its own under this key, in place of this one.
+    module
+        The model in which to look up the tensors, also those of later groups.
+    **options
+        Each goes to the rules that have it. A scheduler that cycles momentum cycles both Muon's and AdamW's β₁.
+    """
+
+    def __init__(
+        self,
+        params: torch.nn.Module | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]],
+        lr: float | torch.Tensor = 0.001, weight_decay: float | torch.Tensor = 0.1,
+        adamw: Mapping[str, Any] | None = None, *, module: torch.nn.Module | None = None, momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[Any] | Literal['jordan', 'you', 'polar_express'] = (3.4445, -4.775, 2.0315),
+        eps: float = ..., ns_steps: int = 5,
+        adjust_lr_fn: Literal['original', 'match_rms_adamw', 'spectral_unclamped'] | None = 'match_rms_adamw',
+        ns_dtype: Literal['float16', 'bfloat16', 'float32', 'float64'] | torch.dtype | None = None,
+        convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+        clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
+        clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
+        lr_mult: float | Any = 1.0, decoupled_weight_decay: bool = True, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, flatten: bool | None = None,
+        split: int | Sequence[int] | None = None, grad_scale: float | Any | None = None, skip_nonfinite: bool = False,
+        backend: Literal['cuda', 'native', 'numpy'] | None = None, process_group: Any = None, ns_group: Any = None,
+        foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999), amsgrad: bool = False,
+        eps_hat: bool = False, bias_correction: bool = True,
+    ) -> None: ...
+
+    def add_param_group(
+        self, param_group: dict[str, Any],
+    ) -> None:
+        """Add a group after the others. Its parameters are routed like the constructor's."""
