@@ -20,6 +20,7 @@ from .optimizer import CLASSES
 from .options import OUTSIDE_GROUPS, Key
 from .options.checks import flag, items_of, key_hint, spellings, squeezed
 from .plan.settings import settle
+from .routing import adamw_options
 from .rule import Rule
 from .rules import OptimizerType
 from .saving import COMBINED
@@ -189,32 +190,47 @@ def _read_groups(
 
 def _make_muon_adamw(params: Params, pairs: Pairs, grads: Grads | None) -> MuonAdamW:
     refusals = Refusals()
-    options = _read_for_both(translated(rules.Muon._rule, pairs, refusals), "param_groups", {}, refusals)
-    if (listed := options.pop("param_groups", None)) is None:
-        return MuonAdamW(params, grads=grads, **options)
-    arrays = _by_key(params, {*options, "use_muon"})
-    groups = _read_groups(_read_for_both, listed, arrays, options | dict(options.get("adamw", {})))
+    adamw, pairs = _take("adamw", translated(rules.Muon._rule, pairs, refusals), refusals)
+    options = _read_for_both(pairs, "param_groups", {}, refusals)
+    listed = options.pop("param_groups")
+    if isinstance(adamw, Mapping):
+        with errors_naming("adamw"):
+            adamw = _read(rules.AdamW._rule, adamw.items(), "adamw", options, refusals)
+        del adamw["adamw"]
+    adamw = adamw_options(adamw, rules.AdamW._rule)
+    if listed is None:
+        return MuonAdamW(params, adamw=adamw, grads=grads, **options)
+    given = split_groups(params)
+    arrays = _by_key(given, {*options, "use_muon"})
+    groups = _read_groups(_read_routed_group, listed, arrays, options | adamw)
+    if any("use_muon" in each for each in given) and not all("use_muon" in each for each in groups):
+        raise ValueError("use_muon: expected it in each of the configuration's groups; found it in params")
     groups = [group | {"params": _picked(arrays, group["params"])} for group in groups]
-    made = MuonAdamW(groups, grads=None if grads is None else by_key(grads, arrays), **options)
+    made = MuonAdamW(groups, adamw=adamw, grads=None if grads is None else by_key(grads, arrays), **options)
     made._take_order(arrays)
     return made
 
 
+def _read_routed_group(pairs: Pairs, nested: str, inherited: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
+    use_muon, pairs = _take("use_muon", pairs, refusals)
+    options = _read_for_both(pairs, nested, inherited, refusals)
+    return options if use_muon is None else options | {"use_muon": read_flag("use_muon", use_muon)}
+
+
 def _read_for_both(pairs: Pairs, nested: str, inherited: Mapping[str, Any], refusals: Refusals) -> dict[str, Any]:
-    """Read the options of a `MuonAdamW` or of its group, each as the rule that has it."""
+    """Read options as `_read` does: as AdamW's those that Muon lacks, and the others as Muon's."""
     muon, adamw, pairs = rules.Muon._rule, rules.AdamW._rule, list(pairs)
-    own = "use_muon" if nested == "params" else "adamw"
     adamws = spellings({*adamw.all_options, "beta1", "beta2"} - {*muon.all_options})
-    options = by_name([pair for pair in pairs if squeezed(pair[0]) == squeezed(own)], [own], "MuonAdamW", refusals)
-    pairs = [pair for pair in pairs if squeezed(pair[0]) != squeezed(own)]
-    stated = options.pop(own, None)
-    options |= _read(adamw, [pair for pair in pairs if squeezed(pair[0]) in adamws], nested, inherited, refusals)
-    options |= _read(muon, [pair for pair in pairs if squeezed(pair[0]) not in adamws], nested, inherited, refusals)
-    if own == "adamw" and isinstance(stated, Mapping):
-        with errors_naming(own):
-            stated = _read(adamw, stated.items(), own, options, refusals)
-        del stated[own]
-    return options if stated is None else options | {own: read_flag(own, stated) if own == "use_muon" else stated}
+    options = _read(adamw, [pair for pair in pairs if squeezed(pair[0]) in adamws], nested, inherited, refusals)
+    rest = [pair for pair in pairs if squeezed(pair[0]) not in adamws]
+    return options | _read(muon, rest, nested, inherited, refusals)
+
+
+def _take(name: str, pairs: Pairs, refusals: Refusals) -> tuple[Any, Pairs]:
+    """Return the value under any spelling of a name, or None, and the other pairs."""
+    pairs = list(pairs)
+    found = by_name([pair for pair in pairs if squeezed(pair[0]) == squeezed(name)], [name], name, refusals)
+    return found.get(name), [pair for pair in pairs if squeezed(pair[0]) != squeezed(name)]
 
 
 def _make_combined(pairs: Pairs, params: Params, grads: Grads | None) -> Combined:

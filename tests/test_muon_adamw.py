@@ -249,3 +249,10 @@ def test_a_group_that_was_added_to_one_of_its_optimizers_keeps_its_place():
     opt.add_param_group({"params": params[2:]})
     opt.step([np.ones_like(each) for each in params])
     assert [group["params"] for group in opt.config()["param_groups"]] == [[0], [1], [2]]
+
+
+def test_a_configurations_groups_do_not_drop_the_callers_use_muon():
+    params = [{"params": arrays(), "use_muon": False}]
+    assert muons(og.from_config(og.MuonAdamW(params).config(), params)) == []
+    with pytest.raises(ValueError, match="use_muon: expected it in each of the configuration's groups"):
+        og.from_config({"type": "MuonAdamW", "param_groups": [{"params": ["bias"], "lr": 1}]}, params)

@@ -356,6 +356,7 @@ def test_an_edit_of_a_members_groups_is_not_lost_silently():
         train(model, opt)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_partial_load_that_passes_over_moments_of_another_format_is_refused(tmp_path):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict as api
