@@ -68,7 +68,9 @@ class Engines:
         #: Takes part in the other ranks' sum where this rank has no gradient.
         self._stand_in = None
         if common.measured and has_ranks:
-            shape = (0, 0) if rule.transform else (0,)
+            split = values[0].settings.switches.split  # A matrix without columns still needs the rows that this names.
+            rows = sum(split) if isinstance(split, tuple) else 0
+            shape = (rows, 0) if rule.transform else (0,)
             nothing = Param(0, 0, torch.empty(shape, device="cpu"), {}, values[0].settings, self._records)
             nothing.tensor.grad = torch.empty(shape, device="cpu")
             self._stand_in = DeviceEngine([nothing], values, common, None, shares_norm=True)
