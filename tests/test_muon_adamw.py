@@ -92,6 +92,7 @@ USES = {
     "reset": lambda opt, *_: (opt.reset("up"), opt.reset("embed", [1])),
     "averaged": _averaged,
     "full_precision": lambda opt, *_: opt.full_precision("down", "momentum_buffer").tolist(),
+    "release_graphs": lambda opt, *_: opt.release_graphs(),
     "state_dict": _state_dict,
     "save": _save,
     "attributes": _attributes,
@@ -125,6 +126,38 @@ def test_the_usual_names_of_embeddings_and_output_layers_and_those_that_only_res
 def test_only_real_matrices_go_to_muon():
     shapes = {"matrix": (2, 3), "scalar": (), "row": (1, 3), "token": (1, 1, 4), "gain": (4, 1, 1), "either": (2, 3, 4)}
     assert muons(og.MuonAdamW(arrays(shapes=shapes) | {"complex": np.ones((2, 2), complex)})) == ["matrix"]
+
+
+@pytest.mark.parametrize(
+    ("flatten", "expected"),
+    [(None, ["conv", "pointwise"]), (True, ["either", "conv", "pointwise"]), (False, ["either", "conv"])],
+)
+def test_flatten_decides_about_more_axes(flatten, expected):
+    shapes = {
+        "either": (2, 3, 4),
+        "conv": (4, 2, 3, 3),
+        "pointwise": (4, 2, 1, 1),
+        "token": (1, 1, 4),
+        "gain": (4, 1, 1),
+    }
+    for opt in (
+        og.MuonAdamW(arrays(shapes=shapes), flatten=flatten),
+        og.MuonAdamW([{"params": arrays(shapes=shapes), "flatten": flatten}]),
+    ):
+        opt.step(arrays(1, shapes=shapes))
+        assert muons(opt) == expected
+
+
+def test_muons_variants_reach_it_alone_and_cautious_decay_both():
+    own = {"split": 2, "ns_coefficients": "polar_express"}
+    found, expected, cautious = arrays(), arrays(), {"cautious_weight_decay": True}
+    opt = og.from_config(json.loads(json.dumps(routed(arrays(), **own, **cautious).config())), found)
+    twin = by_hand(expected)
+    for name, value in cautious.items():
+        setattr(twin, name, value)
+    twin.optimizers[0].param_groups[0].update(own)
+    opt.step(arrays(1)), twin.step(arrays(1))
+    assert_same(found, expected)
 
 
 def test_groups_keep_their_order_their_options_and_their_positions():

@@ -367,3 +367,33 @@ def test_a_partial_load_that_passes_over_moments_of_another_format_is_refused(tm
     dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True), no_dist=True)
     with pytest.raises(ValueError, match="another format"):
         api.set_optimizer_state_dict(copied, twin, saved)
+
+
+def test_a_groups_flatten_and_split_go_to_muon():
+    def tensors():
+        torch.manual_seed(0)
+        made = {"experts": torch.randn(2, 4, 3), "conv": torch.randn(4, 2, 3, 3), "token": torch.randn(1, 1, 4)}
+        for each in made.values():
+            each.grad = torch.randn_like(each)
+        return [*made.items()]
+
+    found, expected, options = tensors(), tensors(), OPTIONS | {"cautious_weight_decay": True}
+    groups = [{"params": found[::2], "flatten": False, "split": 2}, {"params": found[1:2]}]
+    ours.MuonAdamW(groups, **options).step()
+    groups = [{"params": expected[:1], "flatten": False, "split": 2}, {"params": expected[1:2]}]
+    ours.Muon(groups, adjust_lr_fn="match_rms_adamw", **options).step()
+    ours.AdamW(expected[2:], **options).step()
+    assert all(torch.equal(x, y) for (_, x), (_, y) in zip(found, expected, strict=True))
+
+
+def test_a_cuda_graph_replays_both_rules_with_their_shared_norm(cuda):
+    found, expected = network().to(cuda), network().to(cuda)
+    rate = torch.tensor(0.1, device=cuda)
+    opt, twin = (routed(model, lr=rate, clip_norm=0.1) for model in (found, expected))
+    train(found, opt, 1), train(expected, twin, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        opt.step()
+    for _ in range(2):
+        rate.mul_(0.5)
+        graph.replay(), twin.step()
+    assert_same(found, expected)
