@@ -14,7 +14,7 @@ def code_of(page):
 
 
 PAGES = [page for page in ("README.md", *sorted(f"docs/{x.name}" for x in ROOT.glob("docs/*.md"))) if code_of(page)]
-TORCH_PAGES = ["docs/torch.md", "docs/libraries.md", "docs/muon_adamw.md"]
+TORCH_PAGES = ["docs/torch.md", "docs/libraries.md", "docs/muon.md", "docs/memory.md"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in (*TORCH_PAGES, "docs/distributed.md")])
