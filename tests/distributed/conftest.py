@@ -1,1 +1,1 @@
-collect_ignore_glob = ["*on_gloo.py", "on_mpi.py"]  # test_launch.py runs them.
+collect_ignore_glob = ["on_*.py", "*_on_gloo.py"]  # test_launch.py runs them.
