@@ -153,9 +153,9 @@ def _routed(
         by_rule: dict[int, dict[Key, Array]] = {}
         for key, array in arrays.items():
             layout = describe_one(array, f"parameter {key!r}")[1]
-            hidden = routing.is_hidden(key) if isinstance(key, str) else None
+            role = routing.role_of(key) if isinstance(key, str) else None
             is_real = layout.dtype.kind != "c"
-            to_muon = routing.goes_to_muon({**defaults, **group}, key, layout.shape, is_real, hidden)
+            to_muon = routing.goes_to_muon({**defaults, **group}, key, layout.shape, is_real, role)
             by_rule.setdefault(0 if to_muon else 1, {})[key] = array
         for owner, own in sorted(by_rule.items()) or [(0 if group.get("use_muon") else 1, {})]:
             # A group that names its rule has no use for the other's options, so they stay and are refused.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 from inspect import signature
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from .errors import shown
 from .options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key
@@ -13,6 +13,8 @@ from .options.checks import flag, no_option
 from .rule import Rule
 from .rule.signatures import REQUIRED, sign, signature_of
 
+#: A parameter's place in its model. Embeddings and the output layer are "outer".
+Role: TypeAlias = Literal["outer", "hidden", "experts"]
 #: The defaults that differ from Muon's own. With this one, its steps are as large as AdamW's at the same `lr`.
 _DEFAULTS = {"adjust_lr_fn": "match_rms_adamw"}
 _EMBEDDING = re.compile(r"embed|lm_?head|(\b|_)(embs?|wte|wpe|bias_table)(\b|_|\d)")
@@ -20,30 +22,37 @@ _OUTPUT = re.compile(r"(\w+_)?(heads?|classifier|logits|score)|output(_layer)?|f
 _NUMBERED = re.compile(r"(\w+_)?\d+")
 
 
-def is_hidden(name: str) -> bool:
-    """Whether a name is none of the usual ones for an embedding or the output layer."""
-    if _EMBEDDING.search(name.lower()):
-        return False
-    for part in re.split(r"[./]", name.lower()):
-        if _NUMBERED.fullmatch(part):  # Within a numbered block, "output" or "fc" is only that block's.
-            return True
-        if _OUTPUT.fullmatch(part):
-            return False
-    return True
+def role_of(name: str) -> Role:
+    """What a parameter's name says of its place in the model."""
+    parts = re.split(r"[./]", name.lower())
+    blocks = [at for at, part in enumerate(parts) if _NUMBERED.fullmatch(part)]
+    # A block with layers of its own belongs to a network, even if that is called an embedder.
+    innermost = max([0, *(at for at in blocks if at + 2 < len(parts))])
+    if _EMBEDDING.search(".".join(parts[innermost:])):
+        return "outer"
+    # Within a numbered block, "output" or "fc" is only that block's.
+    if any(map(_OUTPUT.fullmatch, parts[: min([*blocks, len(parts)])])):
+        return "outer"
+    return "experts" if "expert" in name.lower() else "hidden"
 
 
-def goes_to_muon(group: Mapping[str, Any], key: Key, shape: Sequence[int], is_real: bool, hidden: bool | None) -> bool:
-    """Whether Muon steps a group's parameter. `hidden` is None if nothing is known of its place in the model."""
+def goes_to_muon(group: Mapping[str, Any], key: Key, shape: Sequence[int], is_real: bool, role: Role | None) -> bool:
+    """Whether Muon steps a group's parameter. `role` is None if nothing is known of its place in the model."""
     if group.get("use_muon") is not None:
         return flag("use_muon", group["use_muon"])
+    if role == "experts" and len(shape) == 3 and group.get("flatten") is None and _has_matrices(shape, False):
+        raise ValueError(
+            f"parameter {key!r}: expected flatten=False, which has Muon take each of these experts as a matrix, or "
+            f"'use_muon': False in its group; found neither for shape {tuple(shape)}"
+        )
     if not is_real or not _has_matrices(shape, group.get("flatten")):
         return False
-    if hidden is None:
+    if role is None:
         raise ValueError(
             f"parameter {key!r}: expected a name, or 'use_muon' in its group, since a matrix of shape {tuple(shape)} "
             "may be hidden, an embedding or the output layer. In torch, module=model tells that too"
         )
-    return hidden
+    return role != "outer"
 
 
 def _has_matrices(shape: Sequence[int], flatten: bool | None) -> bool:

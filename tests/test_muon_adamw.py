@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from optim_gpu.routing import is_hidden
+from optim_gpu.routing import role_of
 
 from .support import host, normal
 from .surface import CHECKS
@@ -120,7 +120,9 @@ fc1.weight attn.out_proj.weight multihead_attn.in_proj_weight member.weight ense
 
 
 def test_the_usual_names_of_embeddings_and_output_layers_and_those_that_only_resemble_them():
-    assert [name for name in f"{OUTER_NAMES} {HIDDEN_NAMES}".split() if is_hidden(name)] == HIDDEN_NAMES.split()
+    assert [
+        name for name in f"{OUTER_NAMES} {HIDDEN_NAMES}".split() if role_of(name) != "outer"
+    ] == HIDDEN_NAMES.split()
 
 
 def test_only_real_matrices_go_to_muon():

@@ -20,7 +20,7 @@ from .. import routing
 from ..engine.per_parameter import for_keys
 from .combined import Combined
 from .options import IMPLEMENTATIONS, WHOLE, by_keys, dicts_in, keys_of, rekeyed, storable, with_tensors
-from .routing import Group, Router, hidden_in
+from .routing import Group, Router, roles_in
 from .rules import AdamW, Muon
 
 _MUONS, _ADAMWS = (dict(inspect.signature(each).parameters) for each in (Muon, AdamW))
@@ -67,7 +67,7 @@ class MuonAdamW(Combined):
         first = Muon([{"params": []}], **routing.options_for(keyless, _MUONS, _ADAMWS))
         second = AdamW([{"params": []}], **routing.options_for(keyless, _ADAMWS, _MUONS))
         self.optimizers, self._process_group = (first, second), first._process_group
-        self._router = Router(self.optimizers, [] if module is None else hidden_in(module))
+        self._router = Router(self.optimizers, [] if module is None else roles_in(module))
         # An option such as `eps` has a default for each rule, so it stands in the groups only if it was given.
         defaults = {name: x for name, x in first.defaults.items() if name not in second._names}
         defaults |= {name: x for name, x in options.items() if name in first.defaults | second.defaults}
@@ -130,14 +130,15 @@ class MuonAdamW(Combined):
         if group.get("use_fallback"):  # timm's word for it
             group.setdefault("use_muon", False)
         inherited: Any = self.defaults["adamw"]
-        if (
-            "adamw" in group and group["adamw"] is inherited
-        ):  # A wrapper has filled in the defaults, and will write them back.
+        if group.get("adamw") is inherited:  # A wrapper has filled in the defaults, and will write them back.
             for name in inherited.keys() & group.keys() & muon._names.keys():
                 if group[name] is not self.defaults.get(name):
                     raise ValueError(f"{name}: found it both in a group and in adamw; give that group its own 'adamw'")
         unstated = {name: value for name, value in inherited.items() if name not in group}
+        is_adamws = group.get("use_muon") is False and "adamw" not in group
         group["adamw"] = own = _checked_adamw(group.get("adamw", unstated))
+        if is_adamws:  # They become its ordinary options, which a schedule may edit.
+            group.update({name: own.pop(name) for name in own.keys() - {"lr_mult"}})
         for name in own.keys() & self.defaults.keys() - muon._names.keys():
             group.setdefault(name, own[name])  # Otherwise the constructor's would count as the group's.
         if "lr_mult" in own:

@@ -13,7 +13,7 @@ from ..engine.per_parameter import for_keys
 from ..errors import shown
 from ..options import Key
 from ..options.checks import key_hint
-from ..routing import goes_to_muon, is_hidden, options_for
+from ..routing import Role, goes_to_muon, options_for, role_of
 from .optimizer import FusedOptimizer
 from .options import by_keys, dicts_in, keys_of, rekeyed
 
@@ -26,14 +26,14 @@ class Router:
     In a copy, a parameter's name is its key among all parameters, so that messages and dicts by key mean the same.
     """
 
-    def __init__(self, members: Sequence[FusedOptimizer], hidden: Sequence[tuple[Tensor, bool]]) -> None:
+    def __init__(self, members: Sequence[FusedOptimizer], roles: Sequence[tuple[Tensor, Role]]) -> None:
         self._members = members
-        self._hidden: Any = WeakIdKeyDictionary(hidden)  #: what a model has told of its parameters
+        self._roles: Any = WeakIdKeyDictionary(roles)  #: what a model has told of its parameters
         self._outline: object = None  #: all that `_shares` follows from
         self.tensors: list[Tensor] = []  #: the parameters of the last groups, in their order
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Router, (self._members, list(self._hidden.items()))
+        return Router, (self._members, list(self._roles.items()))
 
     def divide(self, groups: Sequence[Group], cycles_betas: bool) -> list[list[Group]]:
         """Return each member's copies. `cycles_betas` says whether a scheduler would cycle `betas` or `momentum`."""
@@ -52,8 +52,8 @@ class Router:
         if len(tensors) == len(self.tensors):  # A tensor that takes another's place belongs to the same layer.
             present = {*map(id, tensors)}
             for old, new in zip(self.tensors, tensors, strict=True):
-                if old in self._hidden and id(old) not in present:
-                    self._hidden.setdefault(new, self._hidden[old])
+                if old in self._roles and id(old) not in present:
+                    self._roles.setdefault(new, self._roles[old])
         keys = iter(keys_of(groups))
         shares: list[tuple[dict[str, Tensor], ...]] = [({}, {}) for _ in groups]
         for group, own in zip(groups, shares, strict=True):
@@ -66,8 +66,8 @@ class Router:
         having = [number for number, each in enumerate(self._members) if each.state.get(tensor)]
         if having and group.get("use_muon") is None:
             return having[0]
-        hidden = self._hidden.get(tensor, is_hidden(key) if isinstance(key, str) else None)
-        owner = 0 if goes_to_muon(group, key, tensor.shape, tensor.is_floating_point(), hidden) else 1
+        role = self._roles.get(tensor, role_of(key) if isinstance(key, str) else None)
+        owner = 0 if goes_to_muon(group, key, tensor.shape, tensor.is_floating_point(), role) else 1
         if having not in ([], [owner]):
             raise ValueError(f"use_muon: expected parameter {key!r} to stay with the rule that has made its state")
         return owner
@@ -102,8 +102,8 @@ def _outline_of(group: Mapping[str, Any]) -> tuple[Any, ...]:
     return group.get("use_muon"), group.get("flatten"), *group.get("param_names", ()), *map(id, group["params"])
 
 
-def hidden_in(model: torch.nn.Module) -> list[tuple[Tensor, bool]]:
-    """List a model's parameters, each with whether it belongs neither to an embedding nor to the output layer."""
+def roles_in(model: torch.nn.Module) -> list[tuple[Tensor, Role]]:
+    """List a model's parameters, each with its place in the model."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"module: expected a torch.nn.Module, found {type(model).__name__}")
     modules = list(model.modules())
@@ -113,5 +113,5 @@ def hidden_in(model: torch.nn.Module) -> list[tuple[Tensor, bool]]:
     embeddings = [each for each in modules if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag)]
     outer = {id(tensor) for each in (*embeddings, *(outputs or linear[-1:])) for tensor in each.parameters()}
     named = model.named_parameters(remove_duplicate=False)  # Any name of a tied weight counts.
-    outer |= {id(tensor) for name, tensor in named if not is_hidden(name)}
-    return [(tensor, id(tensor) not in outer) for tensor in model.parameters()]
+    outer |= {id(tensor) for name, tensor in named if role_of(name) == "outer"}
+    return [(tensor, "outer" if id(tensor) in outer else role_of(name)) for name, tensor in model.named_parameters()]

@@ -174,3 +174,16 @@ def test_a_group_that_cannot_divide_the_matrices_is_refused(mesh):
         ZeroRedundancyOptimizer([torch.ones(2, 2) for _ in range(COUNT)], ours.Muon, ns_group=dist.group.WORLD)
     with pytest.raises(TypeError, match="ns_group: expected a ProcessGroup"):
         ours.Muon([torch.ones(2, 2)], ns_group=mesh)
+
+
+def test_ranks_with_unequal_numbers_of_experts_agree_on_who_takes_the_other_matrices(mesh):
+    def stepped(place):
+        random = torch.Generator().manual_seed(0)
+        params = [place(torch.randn(x, dtype=torch.float64, generator=random)) for x in [(3, 8, 8), (4, 4)]]
+        for param in params:
+            param.grad = param.clone()
+        ours.Muon(params, 0.1, flatten=False).step()
+        return whole(params)
+
+    placements = [Replicate(), Shard(0)][-mesh.ndim :]
+    assert_close(stepped(lambda x: distribute_tensor(x, mesh, placements)), stepped(lambda x: x))

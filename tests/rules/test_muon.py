@@ -342,3 +342,12 @@ def test_muons_coefficients_may_have_any_sign():
 def test_muon_divides_a_tiny_momentum_by_eps(xp):
     og.muon_step(w := xp.zeros((1, 1)), xp.ones((1, 1)), xp.zeros((1, 1)), lr=1, momentum=0, ns_steps=0, eps=4)
     assert w.item() == -0.25
+
+
+def test_gradients_that_come_and_go_need_no_new_program(monkeypatch):
+    opt = og.Muon([np.zeros((2, 3)) for _ in range(3)])
+    opt.step([np.ones((2, 3))] * 3)
+    monkeypatch.delattr(transforming, "Batch")
+    for absent in range(3):
+        opt.step([None if at == absent else np.ones((2, 3)) for at in range(3)])
+    assert [opt.state[at]["step"] for at in range(3)] == [3] * 3

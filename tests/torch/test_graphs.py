@@ -175,7 +175,7 @@ def test_muons_replays_step_in_memory_of_the_graphs_own(name, put, trace):
     assert counts.syncs == 0
     for _ in range(2):
         both.step(graph, buffers)
-        both.params[0].grad = None  # which makes other batches, while the graph reads the tables of the first
+        both.params[0].grad = None  # An ordinary step then puts other addresses into the tables that the graph shares.
         both.step(buffers=[None, *buffers[1:]])
         gc.collect()
     both.assert_agree()

@@ -397,3 +397,28 @@ def test_a_cuda_graph_replays_both_rules_with_their_shared_norm(cuda):
         rate.mul_(0.5)
         graph.replay(), twin.step()
     assert_same(found, expected)
+
+
+def test_stacked_experts_are_not_left_to_adamw_unasked():
+    model = torch.nn.Module()
+    model.experts, model.conv = torch.nn.ParameterList([torch.ones(2, 4, 4)]), torch.nn.Conv1d(4, 4, 3)
+    with pytest.raises(ValueError, match=r"parameter 'experts\.0': expected flatten=False"):
+        ours.MuonAdamW(model)
+    groups = [{"params": model.experts.parameters(), "flatten": False}, {"params": model.conv.parameters()}]
+    muon, _ = ours.MuonAdamW(groups, module=model).optimizers
+    assert [[*map(id, group["params"])] for group in muon.param_groups] == [[id(model.experts[0])], []]
+
+
+def test_a_network_called_an_embedder_has_hidden_matrices():
+    names = ["embedder.layers.0.q_proj.weight", "embeddings.0.weight", "embedder.layers.0.pos_embed.weight"]
+    muon, _ = ours.MuonAdamW([(name, torch.ones(2, 2)) for name in names]).optimizers
+    assert muon.param_groups[0]["param_names"] == names[:1]
+
+
+def test_an_edit_of_adamws_own_group_replaces_what_it_had_from_adamw():
+    (w := torch.ones(2)).grad = torch.zeros(2)
+    opt = ours.MuonAdamW([{"params": [w], "use_muon": False}], lr=1, adamw={"weight_decay": 0.25})
+    assert opt.param_groups[0]["weight_decay"] == 0.25
+    opt.param_groups[0]["weight_decay"] = 0.5
+    opt.step()
+    assert w.tolist() == [0.5, 0.5]
