@@ -1,0 +1,1 @@
+"""What training takes in memory, through the torch classes. Every module here needs torch."""
