@@ -10,8 +10,6 @@ from torch.nn import functional
 
 from optim_gpu.torch.backward import BUCKET_BYTES
 
-_HEADS = 4
-
 
 class Size(NamedTuple):
     width: int = 768
@@ -47,12 +45,13 @@ class Dense(nn.Module):  # type: ignore[misc]
 class Layer(nn.Module):  # type: ignore[misc]
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.heads = max(width // 64, 4)
         self.into_heads = nn.Sequential(nn.LayerNorm(width), Dense(width, 3 * width))
         self.out_of_heads = Dense(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width), Dense(width, 4 * width), nn.GELU(), Dense(4 * width, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.into_heads(x).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.into_heads(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         heads = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out_of_heads(heads.transpose(1, 2).flatten(2))
         return x + self.mlp(x)

@@ -20,7 +20,9 @@ from .model import GPT2, Size
 
 RANKS = 2
 #: The model that is trained. It predicts the next byte of Python's own help text.
-_READER, _ROWS, _LR = Size(width=64, vocabulary=256, positions=32, layers=2), 4, 2e-3
+_READER, _ROWS = Size(width=64, vocabulary=256, positions=32, layers=2), 4
+#: Without a warm-up the first steps are unstable, and chance then decides which run is ahead.
+_LR, _WARM_UP = 1e-3, 50
 
 
 def measure(size: Size, steps: int) -> None:
@@ -71,6 +73,7 @@ def _losses(state_dtype: Any, steps: int) -> list[float]:
     model, random = _sharded(GPT2(_READER)), torch.Generator().manual_seed(dist.get_rank())
     opt, losses = AdamW(model.parameters(), _LR, state_dtype=state_dtype), torch.zeros(steps)
     for step in range(steps):
+        opt.param_groups[0]["lr"] = _LR * min(1, (step + 1) / _WARM_UP)
         loss = model(text[torch.randint(len(text), (_ROWS,), generator=random)])
         loss.backward()
         opt.step()
