@@ -14,6 +14,7 @@ from .scenarios import (
     fitting,
     formats,
     habits,
+    in_backward,
     layouts,
     references,
     sparse_rows,
@@ -56,6 +57,9 @@ def targets(results: Results) -> list[Target]:
         elif workload == "fitting":
             speed = rows[fitting.DENSE].seconds / rows[fitting.MASKED].seconds
             found.append(Target(f"Adam, {fitting.MASKED}: speed over the dense step", speed, 3))
+        elif workload == in_backward.NAME:
+            time = rows[in_backward.IN_BACKWARD].seconds / rows[in_backward.ORDINARY].seconds
+            found.append(Target(f"{workload}: time over the ordinary way", time, in_backward.MOST_TIME, at_most=True))
         elif workload == "habits":
             time = rows[habits.CHANGING].seconds / rows[habits.STEADY].seconds
             found.append(Target(f"{rule}: time over a steady call", time, habits.HABITS[rule].most, at_most=True))
@@ -75,6 +79,8 @@ def targets(results: Results) -> list[Target]:
             found += (_gpu_targets if results.on_gpu else _cpu_targets)(workload, rule, rows)
     for name, peak in results.temporary_bytes.items():
         found.append(Target(f"temporaries of {name}, MB", peak / 1e6, 16 if name == NUMPY else 1, at_most=True))
+    for name, (ordinary, early, goal) in results.peaks.items():
+        found.append(Target(f"{name}: peak bytes a parameter, from {ordinary:.2f}", early, goal, at_most=True))
     return found
 
 

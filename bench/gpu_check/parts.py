@@ -47,6 +47,7 @@ _LEAST_KNOWN_TIMINGS = [
     _speed("Muon and Adafactor", "^references.* (Muon|Adafactor)$"),
 ]
 _FIRST_TIMINGS = [
+    CodePath("memory and speed of step_in_backward", "^in backward", without_card=_UNTIMED),
     _speed("the whole step", "^(large|resnet50) whole"),
     _speed("plain steps", "^(large|resnet50) "),
     _speed("the other formats", "^formats"),

@@ -30,6 +30,7 @@ def results_of(parts: list[Record]) -> Results:
         results.rows += [Row(*row) for row in figures["rows"]]
         results.host_seconds |= figures["host_seconds"]
         results.start_seconds |= figures["start_seconds"]
+        results.peaks |= figures.get("peaks", {})
     return results
 
 

@@ -40,6 +40,8 @@ class Results:
     host_seconds: dict[str, float] = field(default_factory=dict)
     start_seconds: dict[str, float] = field(default_factory=dict)
     temporary_bytes: dict[str, int] = field(default_factory=dict)  #: each CPU backend's peak in a step
+    #: Peak bytes a parameter: with an ordinary step, with `step_in_backward`, and the latter's target.
+    peaks: dict[str, tuple[float, float, float]] = field(default_factory=dict)
 
 
 class Unavailable(Exception):

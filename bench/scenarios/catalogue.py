@@ -20,6 +20,7 @@ from . import (
     formats,
     habits,
     host_time,
+    in_backward,
     layouts,
     overheads,
     references,
@@ -83,6 +84,8 @@ def measurements(
 
     if machine.on_gpu:
         yield Measurement("host time", host)
+    if machine.on_gpu and "torch" in only and "AdamW" in rules:
+        yield Measurement(f"{in_backward.NAME} AdamW", partial(in_backward.take, tiny, compare))
     if "start" in only:
         yield Measurement("start", new_processes)
     yield from map(timed, _comparisons(machine, every, tiny, rules, only))
