@@ -16,6 +16,7 @@ from optim_gpu.plan import Plan
 from optim_gpu.torch import AdamW
 from optim_gpu.torch.buckets import Buckets
 
+from ..harness.machine import optional
 from ..harness.measure import REFILL
 from ..harness.timing import Step
 from ..scenarios.formats import FORMATS
@@ -66,8 +67,7 @@ def peaks(size: Size, device: str, tied: bool) -> Peaks:
 
 def counted_steps(size: Size, steps: int) -> Iterator[tuple[int, int, int, int]]:
     """Each step's buckets, launches, waits and new plans, on a simulated device."""
-    import cudasim
-
+    cudasim = optional("cudasim")
     run = Run(size, "cuda", LEAST, (1, TOKENS), in_backward=True)
     for _ in range(steps):
         loss = run.forward()
