@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -19,15 +18,35 @@ from ..errors import errors_naming
 from ..options.checks import check_count
 from ..signals import Uninterrupted
 from . import shards
-from .buckets import Buckets
-from .device import DeviceEngine
-from .options import keys_of
+from .buckets import Buckets, Place
+from .device import DeviceEngine, StepInputs
 from .wrappers import has_its_own_step
 
 if TYPE_CHECKING:
     from .optimizer import FusedOptimizer
 
 BUCKET_BYTES = 32 << 20
+_hooked: set[int] = set()  #: the ids of the parameters in all open blocks
+
+
+@dataclass(eq=False)
+class _Member:
+    """One optimizer's step under way."""
+
+    optimizer: FusedOptimizer
+    buckets: Buckets
+    given: StepInputs
+
+
+@dataclass(eq=False)
+class _Waiting:
+    """Final gradients that are to be stepped together: those of one bucket, or those that have none yet."""
+
+    member: _Member
+    bucket: DeviceEngine | None
+    places: list[Place] = field(default_factory=list)
+    streams: list[Any] = field(default_factory=list)  #: where each gradient was made, on a GPU
+    size: int = 0  #: in bytes
 
 
 class StepInBackward:
@@ -37,13 +56,13 @@ class StepInBackward:
         self, owner: torch.optim.Optimizer, members: Callable[[], Sequence[FusedOptimizer]], bucket_bytes: int
     ) -> None:
         """`members` gives the optimizers that step, once the block is entered."""
-        self._owner, self._members = owner, members
+        self._owner, self._find_members = owner, members
         self._bucket_bytes = check_count("bucket_bytes", bucket_bytes, 0)
         self._lock = threading.Lock()  # Each GPU has its own thread for the backward pass.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __enter__(self) -> None:
-        members = self._members()
+        members = self._find_members()
         self._optimizers = [*dict.fromkeys([self._owner, *members])]
         for each in members:
             each._check_may_step(is_alone=each is self._owner)
@@ -51,20 +70,33 @@ class StepInBackward:
             for each in self._optimizers:
                 _check_can_step_in_parts(each)
         hooks = [(self._owner, hook) for hook in torchs._global_optimizer_pre_hooks.values()]
-        hooks += [(each, hook) for each in self._optimizers for hook in each._optimizer_step_pre_hooks.values()]
-        _call(hooks)
-        #: The gradients that are final and not yet stepped, by optimizer and bucket, each with its stream.
-        self._waiting: dict[tuple[_Member, DeviceEngine | None], dict[Tensor, Any]] = {}
-        self._waiting_bytes, self._stepped = 0, set[Tensor]()
+        _call(hooks + [(each, hook) for each in self._optimizers for hook in each._optimizer_step_pre_hooks.values()])
+
+        self._waiting: dict[object, _Waiting] = {}  #: by their bucket, or else by their member
+        self._waiting_bytes, self._final, self._stepped = 0, set[Place](), set[Place]()
         self._streams: set[Any] = set()  #: those on which it has stepped
         with ExitStack() as cleanup, torch.no_grad():
-            self._parts = [_Member(each, self._bucket_bytes) for each in members]
-            for part in self._parts:
-                part.optimizer._in_backward = True
-                cleanup.callback(delattr, part.optimizer, "_in_backward")
-                for param in filter(_is_final_at_its_hook, part.optimizer._tensors()):
-                    cleanup.enter_context(param.register_post_accumulate_grad_hook(partial(self._take, part)))
+            self._members = [self._begin(each, cleanup) for each in members]
             self._cleanup = cleanup.pop_all()
+
+    def _begin(self, optimizer: FusedOptimizer, cleanup: ExitStack) -> _Member:
+        if getattr(optimizer._engines, "bucket_bytes", None) != self._bucket_bytes:
+            optimizer._drop_engines()
+        member = _Member(optimizer, *optimizer._begin_step(None, Buckets))
+        member.buckets.bucket_bytes, optimizer._in_backward = self._bucket_bytes, True
+        cleanup.callback(delattr, optimizer, "_in_backward")
+        ids = {id(place.tensor) for place in member.buckets.places}
+        if not _hooked.isdisjoint(ids):
+            raise RuntimeError("step_in_backward: expected each parameter in one open block, found one in two")
+        _hooked.update(ids)
+        cleanup.callback(_hooked.difference_update, ids)
+        # DDP, FSDP1 and others average gradients after the hooks, and leave no mark on their parameters.
+        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        for place in member.buckets.places:
+            param = place.tensor
+            if param.requires_grad and param.is_leaf and (place.is_reduced_early or not has_ranks):
+                cleanup.callback(param.register_post_accumulate_grad_hook(partial(self._take, member, place)).remove)
+        return member
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -82,8 +114,8 @@ class StepInBackward:
             if error is not None:
                 error.add_note(self._progress())
         if error is None:
-            for part in self._parts:
-                part.optimizer._end_step(part.buckets)
+            for member in self._members:
+                member.optimizer._end_step(member.buckets)
             for each in self._optimizers:
                 each._opt_called = True  # A scheduler warns without it.
             inside_out = [*self._optimizers[1:], self._owner]
@@ -93,72 +125,72 @@ class StepInBackward:
     def _progress(self) -> str:
         if not self._stepped:
             return "step_in_backward has changed no parameter. Their gradients so far are in .grad."
-        count = sum(len(part.optimizer._tensors()) for part in self._parts)
+        count = sum(len(member.buckets.places) for member in self._members)
         return f"step_in_backward has already stepped {len(self._stepped)} of {count} parameters, and no others."
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _take(self, part: _Member, param: Tensor) -> None:
+    def _take(self, member: _Member, place: Place, param: Tensor) -> None:
         """Add a final gradient to its bucket. Step that once it is whole, or the fullest once all take too much."""
         if param.grad is None:
             return
-        with self._lock, torch.no_grad():
-            if param in self._stepped:
-                raise RuntimeError(
-                    f"step_in_backward: {part.label(param)} got a second gradient after its step. Run earlier backward "
-                    "passes before the block, and checkpoint shared weights with use_reentrant=False"
-                )
-            key = part, part.buckets.bucket_of(param)
-            waiting = self._waiting.setdefault(key, {})
-            self._waiting_bytes += 0 if param in waiting else _bytes_of(param)
-            waiting[param] = _current_stream(param)
-            if key[1] and len(waiting) == len(part.buckets.members[key[1]]):
-                self._step(key)
+        with self._lock:
+            if place in self._final:
+                raise _second_gradient(place)
+            self._final.add(place)
+            if not place.is_reduced_early and _is_read_elsewhere(param):
+                return
+            waiting = self._add(member, place)
+            if waiting.bucket and len(waiting.places) == len(member.buckets.members[waiting.bucket]):
+                self._step(waiting)
             while self._waiting and self._waiting_bytes >= self._bucket_bytes:
-                self._step(max(self._waiting, key=lambda each: sum(map(_bytes_of, self._waiting[each]))))
+                self._step(max(self._waiting.values(), key=lambda each: each.size))
+
+    def _add(self, member: _Member, place: Place) -> _Waiting:
+        if (waiting := self._waiting.get(place.bucket or member)) is None:
+            waiting = self._waiting[place.bucket or member] = _Waiting(member, place.bucket)
+        waiting.places.append(place)
+        waiting.streams.append(torch.cuda.current_stream(place.tensor.device) if place.tensor.is_cuda else None)
+        waiting.size += place.size
+        self._waiting_bytes += place.size
+        return waiting
 
     def _step_the_rest(self) -> None:
         """Step every gradient that is left, also one from before the block or without a hook."""
         self._waiting.clear()
-        for part in self._parts:
-            for param in [each for each in part.optimizer._tensors() if each.grad is not None]:
-                if param in self._stepped:
-                    raise RuntimeError(f"step_in_backward: {part.label(param)} got a second gradient after its step")
-                self._waiting.setdefault((part, part.buckets.bucket_of(param)), {})[param] = _current_stream(param)
-        with torch.no_grad():
-            for key in [*self._waiting]:
-                self._step(key)
+        for member in self._members:
+            for place in member.buckets.places:
+                if place.tensor.grad is not None and place in self._stepped:
+                    raise _second_gradient(place)
+                if place.tensor.grad is not None:
+                    self._add(member, place)
+                elif place in self._final and place not in self._stepped:
+                    raise RuntimeError(
+                        f"step_in_backward: the gradient of {place.label} was dropped before its step. The block "
+                        "stands in for zero_grad too, so leave that out"
+                    )
+        for waiting in [*self._waiting.values()]:
+            self._step(waiting)
 
-    def _step(self, key: tuple[_Member, DeviceEngine | None]) -> None:
-        (part, bucket), waiting = key, self._waiting.pop(key)
-        if bucket is None and not self._stepped:
-            _check_no_grad_scaler()
-        for stream in {*waiting.values()} - {None}:
+    def _step(self, waiting: _Waiting) -> None:
+        member = waiting.member
+        if not self._stepped:
+            member.buckets.check_no_grad_scaler()
+        for stream in {*waiting.streams} - {None}:
             self._streams.add(current := torch.cuda.current_stream(stream.device))
             if current != stream:
                 current.wait_stream(stream)
-                for grad in (shards.local(param.grad) for param, own in waiting.items() if own == stream):
+                made_there = [
+                    place for place, own in zip(waiting.places, waiting.streams, strict=True) if own == stream
+                ]
+                for grad in (shards.local(place.tensor.grad) for place in made_there):
                     (grad._values() if grad.is_sparse else grad).record_stream(current)
-        with Uninterrupted():
-            part.buckets.step_some(part.optimizer, [*waiting], part.given)
-            self._stepped.update(waiting)
-            for param in waiting:
-                param.grad = None
-        self._waiting_bytes -= sum(map(_bytes_of, waiting))
-
-
-class _Member:
-    """One optimizer's step under way."""
-
-    def __init__(self, optimizer: FusedOptimizer, bucket_bytes: int) -> None:
-        if getattr(optimizer._engines, "bucket_bytes", None) != bucket_bytes:
-            optimizer._drop_engines()
-        self.optimizer = optimizer
-        self.buckets, self.given = optimizer._begin_step(None, Buckets)
-        self.buckets.bucket_bytes = bucket_bytes
-
-    def label(self, param: Tensor) -> str:
-        keys = dict(zip(self.optimizer._tensors(), keys_of(self.optimizer.param_groups), strict=True))
-        return f"parameter {keys[param]!r}"
+        with Uninterrupted(), torch.no_grad():
+            member.buckets.step_some(member.optimizer, waiting.places, member.given)
+            self._stepped.update(waiting.places)
+            for place in waiting.places:
+                place.tensor.grad = None
+        del self._waiting[waiting.bucket or member]
+        self._waiting_bytes -= waiting.size
 
 
 def _call(hooks: list[tuple[torch.optim.Optimizer, Any]]) -> None:
@@ -167,26 +199,17 @@ def _call(hooks: list[tuple[torch.optim.Optimizer, Any]]) -> None:
         hook(optimizer, (optimizer,), {})
 
 
-def _bytes_of(param: Tensor) -> int:
-    """The size of its gradient. That of a shard is the mean over the ranks, which must all decide alike."""
-    ranks = math.prod(param.device_mesh.size(axis) for axis, _ in shards.sharded_axes(param))
-    return int(param.numel() * param.element_size() // ranks)
+def _second_gradient(place: Place) -> RuntimeError:
+    return RuntimeError(
+        f"step_in_backward: {place.label} got a second gradient. Run earlier backward passes before the block, and "
+        "checkpoint shared weights with use_reentrant=False"
+    )
 
 
-def _current_stream(param: Tensor) -> Any:
-    return torch.cuda.current_stream(param.device) if param.is_cuda else None
-
-
-def _is_final_at_its_hook(param: Tensor) -> bool:
-    """Whether a hook gets its gradient as a step is to take it. The others wait for the end of the block."""
-    if not (param.requires_grad and param.is_leaf):
-        return False
-    if shards.is_distributed(
-        param
-    ):  # FSDP2 calls the hook after its reduction, but may be uploading offloaded weights.
-        return bool(shards.local(param).device.type == param.device_mesh.device_type)
-    # DDP, FSDP1 and others average gradients later, and leave no mark on their parameters.
-    return not (torch.distributed.is_available() and torch.distributed.is_initialized())
+def _is_read_elsewhere(param: Tensor) -> bool:
+    """Whether another tensor has its memory, such as a ``param.data`` that the backward pass may still need."""
+    storage = shards.local(param).untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The parameter and `storage` itself are two.
 
 
 def _check_can_step_in_parts(optimizer: Any) -> None:
@@ -207,22 +230,3 @@ def _check_can_step_in_parts(optimizer: Any) -> None:
     trained = (param for param in optimizer._tensors() if param.requires_grad)
     if any(torch.float16 in (param.dtype, getattr(param, "grad_dtype", None)) for param in trained):
         raise ValueError("float16 gradients need a loss scale, which must see them all before one is stepped")
-
-
-def _check_no_grad_scaler() -> None:
-    """Refuse a GradScaler that is in use. Nothing leads from a gradient to its scale, so this searches the heap."""
-    kinds = [torch.amp.GradScaler]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-
-    def is_in_use() -> bool:
-        return any(type(x) in kinds and x.is_enabled() and x._scale is not None for x in gc.get_referrers(*kinds))
-
-    if not is_in_use():
-        return
-    gc.collect()  # It may be left over from an earlier run.
-    if is_in_use():
-        raise RuntimeError(
-            "step_in_backward: an enabled GradScaler has scaled a loss, and must see all gradients before one is "
-            "stepped. Train in bfloat16 or float32, and delete the scaler or make it with enabled=False"
-        )

@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
+import gc
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-from torch import Tensor
-
+from . import shards
 from .device import DeviceEngine, StepInputs
 from .engines import Engines
 from .entries import Param, conform_all
 from .holder import Holder
 from .options import GroupValues
+from .wrappers import grad_scalers
 
 if TYPE_CHECKING:
     from .optimizer import FusedOptimizer
 
 
+class Place:
+    """A parameter and its bucket. It joins one when it is first stepped, and stays, so later steps find their plans."""
+
+    def __init__(self, param: Param) -> None:
+        tensor = param.tensor
+        self.tensor, self.label = tensor, param.label
+        self.bucket: DeviceEngine | None = None
+        ranks = math.prod(tensor.device_mesh.size(axis) for axis, _ in shards.sharded_axes(tensor))
+        #: The bytes of its gradient. For a shard that is the mean over the ranks, which must all decide alike.
+        self.size: int = tensor.numel() * tensor.element_size() // ranks
+        #: Whether its gradient is reduced when its hook runs, as under FSDP2. Offloaded weights may be on their way.
+        self.is_reduced_early = (
+            shards.is_distributed(tensor) and shards.local(tensor).device.type == tensor.device_mesh.device_type
+        )
+
+
 class Buckets(Engines):
-    """Parameters join a bucket when they are first stepped, and stay in it. So later steps find their plans."""
+    """Follows the groups and the state as `Engines` does, and steps by `step_some`."""
 
     def _make_engines(self, optimizer: Holder, params: Sequence[Param], values: Sequence[GroupValues]) -> None:
         """Make none yet, and check now all that making one would."""
@@ -27,34 +46,52 @@ class Buckets(Engines):
             self._checked_device(param)
         conform_all([each for each in trained if each.entry])
         self._idle, self._on_meta = [], []
-        self._bucket_of: dict[Tensor, DeviceEngine] = {}
-        self.members: dict[DeviceEngine, list[Tensor]] = {}
+        self.places = [Place(each) for each in params]
+        self.members: dict[DeviceEngine, list[Place]] = {}
         self.bucket_bytes: int | None = None  #: the size that they were filled to
+        self._scalers: WeakSet[Any] | None = None
 
-    def bucket_of(self, param: Tensor) -> DeviceEngine | None:
-        return self._bucket_of.get(param)
+    def check_no_grad_scaler(self) -> None:
+        """Refuse a GradScaler that is in use. Finding those takes a search, so it is done once."""
+        if self._scalers is None:
+            self._scalers = grad_scalers()
+        if self._has_scaled():
+            gc.collect()  # It may be left over from an earlier run.
+        if self._has_scaled():
+            raise RuntimeError(
+                "step_in_backward: an enabled GradScaler has scaled a loss, and must see all gradients before one is "
+                "stepped. Train in bfloat16 or float32, and delete the scaler or make it with enabled=False"
+            )
 
-    def step_some(self, optimizer: FusedOptimizer, params: Sequence[Tensor], given: StepInputs) -> None:
+    def _has_scaled(self) -> bool:
+        return any(each.is_enabled() and each._scale is not None for each in self._scalers or ())
+
+    def step_some(self, optimizer: FusedOptimizer, places: Sequence[Place], given: StepInputs) -> None:
         """Step these parameters, which are all in one bucket, or else get a new one on each device."""
-        if params[0] not in self._bucket_of:
-            self._add_buckets(optimizer, params)
-        for bucket in dict.fromkeys(map(self._bucket_of.__getitem__, params)):
-            chosen = {*params}
-            grads = [tensor.grad if tensor in chosen else None for tensor in self.members[bucket]]
-            self._given, self._stepping = given._replace(masks=optimizer._own_masks(params)), []
-            self._step_on(bucket, grads)
+        chosen, masks = {*places}, optimizer._own_masks(place.tensor for place in places)
+        if places[0].bucket is None:
+            self._add_buckets(optimizer, chosen)
+        for bucket in filter(None, dict.fromkeys(place.bucket for place in places)):
+            if not bucket.still_fits():  # A forward pass, or its recomputation, may have assigned to `.data`.
+                raise RuntimeError(
+                    f"step_in_backward: {places[0].label} or another of its bucket got another layout or other state "
+                    "within the block. Make that change between two blocks"
+                )
+            self._given, self._stepping = given._replace(masks=masks), []
+            self._step_on(bucket, [place.tensor.grad if place in chosen else None for place in self.members[bucket]])
             self._finish()
         self._records.outcome = None  # It has the norm of the last bucket alone.
 
-    def _add_buckets(self, optimizer: Holder, tensors: Sequence[Tensor]) -> None:
+    def _add_buckets(self, optimizer: Holder, chosen: set[Place]) -> None:
         """Make an engine for those on each device."""
-        values, chosen = optimizer._checked_options(self._groups.given, self._keys), {*tensors}
-        by_device: dict[int, list[Param]] = {}
-        for param in optimizer._params(optimizer.param_groups, values):
-            if param.tensor in chosen:
-                by_device.setdefault(self._checked_device(param), []).append(param)
+        values = optimizer._checked_options(self._groups.given, self._keys)
+        by_device: dict[int, dict[Place, Param]] = {}
+        for place, param in zip(self.places, optimizer._params(optimizer.param_groups, values), strict=True):
+            if place in chosen:
+                by_device.setdefault(self._checked_device(param), {})[place] = param
         for params in by_device.values():
-            bucket = self._add_engine(optimizer, params, values, shares_norm=False)
-            self.members[bucket] = [each.tensor for each in params]
-            self._bucket_of |= dict.fromkeys(self.members[bucket], bucket)
+            bucket = self._add_engine(optimizer, [*params.values()], values, shares_norm=False)
+            self.members[bucket] = [*params]
+            for place in params:
+                place.bucket = bucket
         self._note_entries()

@@ -90,7 +90,10 @@ def scales_of(value: Any, scales: Any, param: Tensor, label: str) -> Any:
     if getattr(scales, "shape", None) != _FOR_CODES or not param.numel():
         return scales
     if not (isinstance(value, Mapping) and _ROW_SCALES in value):
-        raise ValueError(f"{label}: expected the {_ROW_SCALES} of a sharded run beside its codes, found none")
+        raise ValueError(
+            f"{label}: expected the {_ROW_SCALES} of a sharded run beside its codes, found none. broadcast_from_rank0 "
+            "does not send them to an unsharded model, so load the state_dict on every rank"
+        )
     return value[_ROW_SCALES]
 
 
@@ -98,7 +101,7 @@ def for_shard(codes: Tensor, scales: Tensor, param: Tensor, label: str) -> tuple
     """Given a shard's codes and the scales of the whole, return them with the shard's scales, or else their values."""
     _, own = shards.cuts_of(param, label)
     if not _cuts_blocks(param):
-        return codes, scales.reshape(len(param), -1, 2)[own[0]]
+        return codes, scales.reshape(len(param), -1, 2)[own[0]].flatten(0, 1)
     whole = torch.zeros(param.shape, dtype=torch.int8, device="cpu")
     whole[own] = codes
     return torch.from_numpy(decoded(_INT8, whole.numpy(), on_host(SCALES, scales)))[own], None

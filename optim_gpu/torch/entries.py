@@ -148,17 +148,8 @@ class Param:
             if (tensor := self._tensor(name, value)).numel() != 1:
                 raise ValueError(f"{self._label(name)}: expected one element, found shape {tuple(tensor.shape)}")
             return self._entered(name, tensor)
-        values, format = self._elementwise(name, without_wrapper(value)), format_of(name, self.settings.switches)
-        scales = codes.scales_of(value, scales, self.tensor, self._label(name))
-        if values.is_floating_point():
-            values, scales = self._wide_or_codes(value, values, scales)
-        scales = self._checked_scales(name, stored_as(name_of(values.dtype)), values, scales)
-        if scales is not None and shards.sharded_axes(self.tensor) and not shards.is_distributed(scales):
-            values, scales = codes.for_shard(values, scales, self.tensor, self.label)
-        found, scales = (
-            stored_as(name_of(values.dtype)),
-            None if scales is None else shards.local(scales).reshape(-1, 2),
-        )
+        values, scales = self._own_codes_or_floats(name, value, scales)
+        found, format = stored_as(name_of(values.dtype)), format_of(name, self.settings.switches)
         are_floats = (values.is_floating_point() or values.is_complex()) and is_float(dtype)  # which torch converts
         if found != format and not are_floats:
             beside = None if scales is None else on_host(scales_name, scales)
@@ -166,6 +157,18 @@ class Param:
             values = torch.from_numpy(stored)
             scales = None if beside is None else torch.from_numpy(beside.view(np.uint8))
         return self._entered(name, values) | ({} if scales is None else self._entered(scales_name, scales))
+
+    def _own_codes_or_floats(self, name: str, value: Any, beside: Any) -> tuple[Tensor, Tensor | None]:
+        """Check some saved state, and return this rank's part: codes with a list of their scales, or floats."""
+        values = self._elementwise(name, without_wrapper(value))
+        scales = codes.scales_of(value, beside, self.tensor, self._label(name))
+        if values.is_floating_point():
+            values, scales = self._wide_or_codes(value, values, scales)
+        if (scales := self._checked_scales(name, stored_as(name_of(values.dtype)), values, scales)) is None:
+            return values, None
+        if shards.sharded_axes(self.tensor) and not shards.is_distributed(scales):
+            return codes.for_shard(values, scales, self.tensor, self.label)
+        return values, shards.local(scales).reshape(-1, 2)
 
     def _wide_or_codes(self, given: Any, floats: Tensor, scales: Any) -> tuple[Tensor, Any]:
         """Tell floats from int8 codes that a checkpoint has loaded into them, and which come with scales."""

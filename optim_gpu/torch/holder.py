@@ -176,10 +176,14 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     def _check_not_averaged(self, call: str) -> None:
         if self._averaging:
             raise AveragedError.of(call)
+        self._check_not_in_backward(call)
+
+    def _check_not_in_backward(self, call: str) -> None:
         if self._in_backward:
             raise RuntimeError(f"{call}: expected it outside the block of step_in_backward, which is a step under way")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._check_not_in_backward("add_param_group")
         super().add_param_group(param_group)
         try:
             group = self.param_groups[-1]

@@ -105,6 +105,7 @@ class MuonAdamW(Combined):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group after the others. Its parameters are routed like the constructor's."""
+        self.optimizers[0]._check_not_in_backward("add_param_group")
         if isinstance(param_group, dict):
             self._prepare(param_group)
         torch.optim.Optimizer.add_param_group(self, param_group)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -56,6 +58,14 @@ def _given_to_grad_scaler(optimizer: object) -> object:
         if frame.f_code.co_name == "step" and "_step_supports_amp_scaling" in frame.f_code.co_consts:
             return frame.f_locals.get("optimizer", optimizer)
     return None
+
+
+def grad_scalers() -> WeakSet[Any]:
+    """All GradScalers in the process. Nothing leads from a gradient to its scale, so this searches the heap."""
+    kinds = [torch.amp.GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return WeakSet(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
 
 
 def zero_under_construction() -> Any:

@@ -251,11 +251,11 @@ def test_a_second_gradient_is_refused_and_leaves_no_hook():
     assert w.tolist() == [-2, -2]
 
 
-@pytest.mark.parametrize("call", ["step", "state_dict", "reset", "step_in_backward"])
+@pytest.mark.parametrize("call", ["step", "state_dict", "reset", "add_param_group", "step_in_backward"])
 def test_no_other_use_of_the_optimizer_is_allowed_in_the_block(call):
     opt = adamw(Net())
     with pytest.raises(RuntimeError, match="outside the block of step_in_backward"), opt.step_in_backward():
-        getattr(opt, call)().__enter__()
+        getattr(opt, call)(*[{"params": []}] * (call == "add_param_group")).__enter__()
 
 
 def test_the_optimizer_is_freed_after_a_block():
@@ -264,3 +264,47 @@ def test_the_optimizer_is_freed_after_a_block():
     del opt
     gc.collect()
     assert gone() is None
+
+
+def renormed(layer, x):
+    layer.weight.data = layer.weight.data.renorm(2, 0, 100)
+    return layer(x)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda layer, x: checkpoint(renormed, layer, x, use_reentrant=False),
+        lambda layer, x: layer(x @ layer.weight.data),
+        lambda layer, x: layer(x @ layer.weight.detach()),
+    ],
+    ids=["moved in the backward pass", "read as data", "detached"],
+)
+def test_a_weight_may_be_moved_or_read_outside_autograd(run):
+    plain, early = pair(adamw)
+    for both, bucket_bytes in ((plain, None), (early, 0)):
+        train(*both, range(3), bucket_bytes, lambda model, step: model(step, run))
+    assert_same(plain, early)
+
+
+def test_a_grad_scaler_that_is_first_used_later_is_refused_too():
+    opt, scaler = adamw(model := Net()), torch.amp.GradScaler("cpu")
+    train(model, opt, range(2), SMALL)
+    with pytest.raises(RuntimeError, match="an enabled GradScaler"):
+        train(model, opt, [2], SMALL, lambda model, step: scaler.scale(model(step)))
+
+
+@pytest.mark.parametrize(
+    ("then", "cause"),
+    [
+        (lambda model, opt: opt.zero_grad(), "was dropped before its step"),
+        (lambda model, opt: model(0).backward(), "got a second gradient"),
+        (lambda model, opt: adamw(model).step_in_backward().__enter__(), "found one in two"),
+    ],
+    ids=["zero_grad", "backward", "another block"],
+)
+def test_a_line_that_would_spoil_later_steps_is_refused_in_the_first(then, cause):
+    opt = adamw(model := Net())
+    with pytest.raises(RuntimeError, match=cause), opt.step_in_backward():
+        (model(0).backward(), then(model, opt))
+    assert (flat(model.parameters()) == flat(Net().parameters())).all()
