@@ -1,0 +1,1 @@
+"""Benchmarks of the full-batch solvers: `python -m bench.solvers`."""

@@ -1,0 +1,142 @@
+"""Treats a collection of arrays as one vector of real numbers, and checks their gradients and bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays.descriptors import Array, Descriptors, Layout, describe, is_aligned, real_size, real_type
+from ..backends import for_copies
+from ..engine.per_parameter import ByKey, PerParameter
+from ..frontend.keys import Grads, Keys
+from ..options import Key
+from ..options.checks import check_pair_of_bounds
+from ..plan.checks import check_array, check_disjoint, check_match, reaches
+
+_PADDING = 16  #: elements. Each array's part of a vector is whole words of any processor.
+_SIDES = {"low": np.inf, "high": -np.inf}  #: and the way inwards from each
+
+
+class Bounds(NamedTuple):
+    """Bounds on the host, rounded inwards to each parameter's dtype."""
+
+    limits: Array  #: two numbers for each parameter
+    sides: list[Array | None]  #: a whole vector in their place, for a side on which any parameter has an array
+
+
+class Space(Keys):
+    """The weights, with a place for each in the solver's vectors.
+
+    Kernels take arrays in C order and of the widest precision. Any other array passes through a buffer of that kind.
+    """
+
+    def __init__(self, named: Sequence[tuple[Key, Array]]) -> None:
+        super().__init__()
+        self.add_keys([key for key, _ in named])
+        if len({*self.keys}) != len(named) or not named:
+            raise ValueError("params: expected at least one array, and each name once")
+        self.weights = describe([array for _, array in named], self._label, lambda _: True)
+        self.layouts = self._checked_layouts(self.weights, 0)
+        self.device = self.layouts[0].device
+        for at, layout in enumerate(self.layouts):
+            check_array(layout, self.device, True, self._label, at)
+            if layout.dtype.itemsize == 2:
+                raise TypeError(f"{self._label(at)}: expected 32 or 64 bits for a line search, found {layout.dtype}")
+        check_disjoint(self.weights, reaches(self.layouts), [True] * len(named), self._label)
+        self.memory = for_copies(self.device)
+        reals = sorted(real_type(layout.dtype) for layout in self.layouts)
+        self.narrowest, self.real = np.finfo(reals[0]), reals[-1]
+        self.sizes = [real_size(layout) for layout in self.layouts]
+        self.starts = [0, *accumulate(size + -size % _PADDING for size in self.sizes)]
+        self._buffers: dict[int, Array] = {}
+        self._accepted: object = None
+
+    def _label(self, at: int) -> str:
+        """Name an array. The gradients are counted after the weights."""
+        return f"{'gradient of ' * (at >= len(self.keys))}parameter {self.keys[at % len(self.keys)]!r}"
+
+    def _checked_layouts(self, arrays: Descriptors, first: int) -> list[Layout]:
+        for at, (layout, address) in enumerate(zip(arrays.layouts, arrays.addresses, strict=True), first):
+            if layout is None:
+                raise TypeError(f"{self._label(at)}: expected an array, since all are solved for together; found None")
+            if layout.device >= 0 and not is_aligned(address, layout.strides, layout.dtype.itemsize):
+                raise ValueError(f"{self._label(at)}: expected an array that is aligned to its dtype")
+        return [*filter(None, arrays.layouts)]
+
+    def checked(self, grads: Grads | None, written: bool = False) -> list[Array]:
+        """Return the weights and then any gradients. Raise if those do not fit, or the weights have been reshaped."""
+        count, given = len(self.keys), [] if grads is None else self.in_order(grads)
+        arrays = describe([*self.weights.owners, *given], self._label, lambda at: written or at < count)
+        if self._accepted != (seen := (arrays.layouts, list(arrays.addresses))):
+            for at, layout in enumerate(self._checked_layouts(arrays, 0)):
+                check_array(layout, self.device, False, self._label, at)
+                check_match(layout, lead := self.layouts[at % count], self._label, at)
+                if at < count and layout != lead:
+                    raise ValueError(f"{self._label(at)}: expected it to keep its dtype and strides")
+            check_disjoint(arrays, reaches(arrays.layouts), [True] * count + [False] * len(given), self._label)
+            self._accepted = seen
+        return list(arrays.owners)
+
+    def staged(self, arrays: Sequence[Array]) -> list[Array]:
+        """Return the result of `checked`, with a copy in place of each array that kernels cannot take."""
+        staged = list(arrays)
+        for at, array in enumerate(arrays):
+            is_plain = array.flags.c_contiguous and (self.device >= 0 or array.flags.aligned)
+            if not is_plain or real_type(array.dtype) != self.real:
+                if at not in self._buffers:
+                    dtype = np.result_type(self.real, np.complex64) if array.dtype.kind == "c" else self.real
+                    self._buffers[at] = self.memory.new(array.shape, dtype.name)
+                staged[at] = self._buffers[at]
+                self.memory.copy(staged[at], array)
+        return staged
+
+    def write_back(self, staged: Sequence[Array]) -> None:
+        for weights, copy in zip(self.weights.owners, staged, strict=False):
+            if copy is not weights:
+                self.memory.copy(weights, copy)
+
+    def tiles(self, length: int) -> Array:
+        """Cut the arrays into rows of Tile in kernels/lbfgs/job.cuh."""
+        rows = []
+        for at, size in enumerate(self.sizes):
+            first = np.arange(0, size, length, dtype=np.int64)
+            rows.append([np.full_like(first, at), first, np.minimum(size - first, length), self.starts[at] + first])
+        return np.ascontiguousarray(np.hstack(rows).T)
+
+    def read_bounds(self, groups: Sequence[Mapping[str, Any]]) -> Bounds:
+        """Check and copy the bounds of groups, which have `"keys"` and `"bounds"`."""
+        tables = [self._checked_bounds(group["bounds"], group["keys"]) for group in groups]
+        by_key = {key: pair for table in tables for key, pair in table.limits.items()}
+        arrays = {place: array for table in tables for place, (_, array) in table.arrays.items()}
+        limits = np.array([by_key.get(key, (-np.inf, np.inf)) for key in self.keys])
+        vectors = [np.zeros(self.starts[-1], self.real) if any(side == x for x, _ in arrays) else None for side in _SIDES]
+        for at, (key, layout) in enumerate(zip(self.keys, self.layouts, strict=True) if arrays else ()):
+            ends = list(limits[at])
+            for side, (name, inwards) in enumerate(_SIDES.items()):
+                if (name, key) in arrays:
+                    ends[side] = _rounded(self.memory.download(arrays[name, key].copy()), layout, inwards)
+                if (vector := vectors[side]) is not None:
+                    vector[self.starts[at] :][: self.sizes[at]] = ends[side]
+            if np.any(ends[0] > ends[1]):
+                raise ValueError(f"bounds of {self._label(at)}: expected a {layout.dtype} between them in each element")
+        return Bounds(limits, vectors)
+
+    def _checked_bounds(self, bounds: Any, keys: Sequence[Key]) -> ByKey:
+        found = PerParameter.among({"bounds": bounds})
+        found = found or PerParameter.among({"bounds": check_pair_of_bounds("bounds", bounds)})
+        layouts = dict(zip(self.keys, self.layouts, strict=True))
+        for part in found[0].parts if found else ():
+            for key in keys:
+                if layouts[key].dtype.kind == "c" and (part.get(key) if isinstance(part, Mapping) else part) is not None:
+                    raise TypeError(f"bounds: expected them only for real parameters, but {key!r} is complex")
+        return ByKey.of([each.checked(keys, "LBFGS") for each in found], {key: layouts[key] for key in keys}, False)
+
+
+@np.errstate(all="ignore")
+def _rounded(bound: Array, param: Layout, inwards: float) -> Array:
+    """Return a bound for each element, as the nearest number of the parameter's dtype on its inner side."""
+    near = np.broadcast_to(bound.astype(param.dtype), param.shape)
+    return np.where((near - bound) * inwards < 0, np.nextafter(near, inwards), near).ravel()
