@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -38,34 +38,48 @@ def by_scipy(problem: Problem, most: int = MOST) -> list[float]:
     return losses
 
 
-def by_ours(problem: Problem, most: int = MOST, **options: Any) -> list[float]:
-    """As `by_scipy`. The options are those of `og.minimize`."""
+def by_ours(problem: Problem, most: int = MOST, **options: Any) -> tuple[list[float], Any]:
+    """As `by_scipy`, and return the solution too. The options are those of `og.minimize`."""
     losses: list[float] = []
-    function = _recording(problem, losses)
-    og.minimize(function, problem.start.copy(), max_evaluations=most, bounds=problem.bounds, tol=0, **options)
-    return losses
+    x = problem.start.copy()
+    og.minimize(_recording(problem, losses), x, max_evaluations=most, bounds=problem.bounds, tol=0, **options)
+    return losses, x
 
 
-def needed(problem: Problem, most: int = MOST, **options: Any) -> tuple[float, float]:
-    """Return our count and SciPy's. The gap ends at the lower of their minima, and a run that misses it counts inf."""
-    runs = by_ours(problem, most, **options), by_scipy(problem, most)
-    least = min(map(np.nanmin, runs))
-    goal = least + 1e-6 * (runs[1][0] - least)
-    ours, theirs = (next((at for at, loss in enumerate(run, 1) if loss <= goal), math.inf) for run in runs)
-    return ours, theirs
+class Counts(NamedTuple):
+    ours: float
+    theirs: float
+    apart: bool  #: whether the two end in different local minima, so that each is counted to its own
+
+    def __str__(self) -> str:
+        return f"{self.ours} / {self.theirs}{' *' * self.apart}{' !' * (not self.meet_the_target)}"
+
+    @property
+    def meet_the_target(self) -> bool:
+        return self.ours <= max(1.5 * self.theirs, self.theirs + 30)
 
 
-def is_within_target(ours: float, theirs: float) -> bool:
-    return ours <= max(1.5 * theirs, theirs + 30)
+def _count(losses: list[float], least: float) -> float:
+    goal = least + 1e-6 * (losses[0] - least)
+    return next((count for count, loss in enumerate(losses, 1) if loss <= goal), math.inf)
+
+
+def needed(problem: Problem, most: int = MOST, **options: Any) -> Counts:
+    """Count both solvers' evaluations. Ours are counted to the lowest loss that SciPy finds from our solution."""
+    (ours, solution), theirs = by_ours(problem, most, **options), by_scipy(problem, most)
+    polished, their_least = min(by_scipy(problem._replace(start=solution), most)), min(theirs)
+    apart = bool(abs(polished - their_least) > 1e-6 * (theirs[0] - their_least))
+    ends = (polished, their_least) if apart else (min(polished, their_least),) * 2
+    return Counts(_count(ours, ends[0]), _count(theirs, ends[1]), apart)
 
 
 def report(title: str, problems: Mapping[str, Callable[[Random], Problem]], seeds: int) -> str:
     """A Markdown table with each seed's counts."""
-    counts = {name: [needed(make(np.random.default_rng(seed))) for seed in range(seeds)] for name, make in problems.items()}
-    rows = [(name, *(f"{ours} / {theirs}" for ours, theirs in pairs)) for name, pairs in counts.items()]
-    every = [pair for pairs in counts.values() for pair in pairs]
-    ratios = [ours / theirs for ours, theirs in every]
-    within = sum(is_within_target(*pair) for pair in every)
+    counts = {name: [needed(make(np.random.default_rng(n))) for n in range(seeds)] for name, make in problems.items()}
+    rows = [(name, *map(str, row)) for name, row in counts.items()]
+    every = [each for row in counts.values() for each in row]
+    ratio, met = median(each.ours / each.theirs for each in every), sum(each.meet_the_target for each in every)
     columns = ("problem", *(f"seed {seed}" for seed in range(seeds)))
-    summary = f"Median ratio {median(ratios):.2f}; {within} of {len(every)} within 1.5 times or 30 evaluations."
+    summary = f"Median ratio {ratio:.2f}. {met} of {len(every)} are within 1.5 times or 30 evaluations; ! marks the rest."
+    summary += f" {sum(each.apart for each in every)} end in different local minima, and are marked *."
     return f"{table(f'Evaluations, ours / SciPy: {title}', columns, rows)}\n\n{summary}"

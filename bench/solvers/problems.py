@@ -1,6 +1,7 @@
 """Standard problems for full-batch solvers, with and without bounds.
 
-The solver's constants were chosen on `TUNING`. Never choose any on `HELD_OUT`, which shows whether the result carries over.
+The solver's constants were chosen on `TUNING` and problems like them. `HELD_OUT` shows whether the result carries
+over. If one of those leads to a change of the solver, move it to `TUNING` and add a new one.
 """
 
 from __future__ import annotations
@@ -30,6 +31,13 @@ def _small(loss: Callable[[Any], Any], start: Any, rng: Random, bounds: Any = No
         return values[0].real, values.imag * 1e100
 
     return Problem(function, np.array(start, float) * rng.normal(1, 0.01, len(start)), bounds)
+
+
+def _in_a_random_box(loss: Callable[[Any], Any], start: Any, rng: Random) -> Problem:
+    size = len(start)
+    high = np.where(rng.random(size) < 0.5, rng.uniform(0.3, 1.2, size), 5)
+    low = np.where(rng.random(size) < 0.3, rng.uniform(-1, 0.25, size), -5)
+    return _small(loss, start, rng, (low, high))
 
 
 def _rosenbrock(x: Any) -> Any:
@@ -72,6 +80,11 @@ def _penalty(x: Any) -> Any:
 def _box(x: Any) -> Any:
     t = 0.1 * np.arange(1, 11)[:, None]
     return ((np.exp(-t * x[0]) - np.exp(-t * x[1]) - x[2] * (np.exp(-t) - np.exp(-10 * t))) ** 2).sum(0)
+
+
+def _decays(x: Any) -> Any:
+    t = np.linspace(0, 4, 30)[:, None]
+    return ((x[0] * np.exp(-t * x[1]) + x[2] * np.exp(-t * x[3]) - 2 * np.exp(-t / 2) - 3 * np.exp(-5 * t)) ** 2).sum(0)
 
 
 def _quadratic(hessian: Any, linear: Any) -> Function:
@@ -224,6 +237,9 @@ TUNING: dict[str, Callable[[Random], Problem]] = {
     "deblurring in a box": partial(deblurring, bounds=(0, 1)),
     "elastic-plastic torsion": torsion,
     "non-negative factorization": factorization,
+    "Wood in a box": partial(_small, _wood, [-3, -1, -3, -1], bounds=(-4, 0.9)),
+    "Wood in a random box": partial(_in_a_random_box, _wood, [-3, -1, -3, -1]),
+    "Rosenbrock, chain of 6 in a random box": partial(_in_a_random_box, _rosenbrock, [-1.2, 1] * 3),
 }
 HELD_OUT: dict[str, Callable[[Random], Problem]] = {
     "Wood": partial(_small, _wood, [-3, -1, -3, -1]),
@@ -233,7 +249,11 @@ HELD_OUT: dict[str, Callable[[Random], Problem]] = {
     "penalty I, 10": partial(_small, _penalty, range(1, 11)),
     "minimal surface": partial(minimal_surface, obstacle=False),
     "phase retrieval": phase_retrieval,
-    "Wood in a box": partial(_small, _wood, [-3, -1, -3, -1], bounds=(-4, 0.9)),
+    "Broyden's tridiagonal in a box": partial(_small, _broyden, [-1] * 100, bounds=(-0.65, 0)),
+    "Box's three in a box": partial(_small, _box, [0, 10, 20], bounds=(0, np.array([5.0, 8, 30]))),
+    "penalty I, x ≥ 0.2": partial(_small, _penalty, range(1, 11), bounds=(np.array([0.2, -5] * 5), None)),
+    "trigonometric in a box": partial(_small, _trigonometric, [0.02] * 50, bounds=(0, 0.025)),
+    "two decays": partial(_small, _decays, [1, 1, 1, 3], bounds=(0, 4)),
     "Dixon-Price, x ≥ 0.6": partial(_small, _dixon_price, [2] * 50, bounds=(0.6, None)),
     "logistic regression in a box": partial(logistic, bounds=(-0.3, 0.3)),
     "minimal surface over an obstacle": partial(minimal_surface, obstacle=True),

@@ -35,7 +35,8 @@ struct Element {
   INLINE P projected(P weight) const { return weight < low ? low : weight > high ? high : weight; }
   INLINE auto is_at_a_bound() const { return (x <= low) | (x >= high); }
 
-  // Whether a gradient step would reach a bound. Such an element goes there, and the model is solved for the others.
+  // Whether a step of `reach` times the gradient meets a bound.
+  // Such an element goes there, and the model is solved for the others.
   INLINE auto is_held(P weight, P grad, Real reach) const {
     return ((grad > 0) & (weight - low <= reach * grad)) | ((grad < 0) & (high - weight <= -(reach * grad)));
   }
@@ -62,7 +63,7 @@ struct Element {
       add_product(totals[kSquares + 1], residual, residual);
       add_product(totals[kSquares + 2], residual * (1 / kRange), residual * (1 / kRange));
     }
-    const auto held = is_held(x, g, run.gamma);
+    const auto held = is_held(x, g, kReach * run.gamma);
     probes[kFreeGradient] = held ? P{} : g;
     probes[kFreeY] = held ? P{} : y();
     probes[kHeldS] = held ? s() : P{};

@@ -9,6 +9,10 @@ namespace og::lbfgs {
 
 constexpr int kMostPairs = 100, kTileBytes = 8192, kTile = kTileBytes / sizeof(Real);
 
+// An element is held if this share of a gradient step takes it to a bound. With none, one that lies just beside its
+// bound could jam the search. With a whole step, too many are held.
+constexpr Real kReach = 0.0625;
+
 // What the pass that moves the weights does.
 enum Action {
   kStay,
@@ -31,7 +35,7 @@ struct Search {
   // range depends on the loss's units. It is 0 until a point has been accepted.
   double unit;
   double gamma;  // s·y / y·y of the newest pair
-  double reach;  // the gamma before it, which chose the accepted point's held elements
+  double reach;  // kReach times the gamma before it, which chose the accepted point's held elements
   double slot;   // of the newest pair
   double fresh, action;
   double paused;  // finish() has taken the trial away

@@ -7,7 +7,8 @@ namespace og::lbfgs {
 constexpr double kDecrease = 1e-4, kCurvature = 0.9;  // of the strong Wolfe conditions
 constexpr double kNoise = 32;                         // the ulps by which a loss may be wrong
 constexpr int kPatience = 10;                         // trials after which a decrease is enough
-constexpr int kMostTrials = 40, kMostStalls = 30;
+constexpr double kShorter = 0.35;                     // shortens a step that bounds have bent, up to kMostBends times
+constexpr int kMostBends = 8, kMostTrials = 40, kMostStalls = 30;
 constexpr double kHuge = 0x1.fffffffffffffp1023;
 
 INLINE bool is_finite(double x) { return abs(x) <= kHuge; }
@@ -68,6 +69,13 @@ INLINE double next_length(Search& run, const Trial& trial, bool is_better) {
   return run.best.length + width * (is_finite(share) ? clamp(share, 1e-3, 0.9) : 0.1);
 }
 
+// Projects a shorter step anew, which the bounds bend less. Earlier trials do not lie on its line, so the
+// last one counts only as a wall.
+INLINE Action aim_shorter(Search& run) {
+  run.best = Trial{}, run.far = Trial{run.length, kHuge, 0}, run.length *= kShorter;
+  return kAim;
+}
+
 // Judges a trial by the step that it really took, after projection and rounding.
 INLINE Action search(const Job& job, Search& run, const double* sums) {
   run.trials += 1;
@@ -79,7 +87,7 @@ INLINE Action search(const Job& job, Search& run, const double* sums) {
   const bool descends = promised < 0;
   const bool is_better = is_sound && descends && change <= kDecrease * promised && change < run.best.change;
   const bool is_level = sums[kAhead] >= kCurvature * promised && slope <= -kCurvature * promised;
-  // At a kink, or before a region of NaN, no length may be level.
+  // At a kink, or before a wall such as a region of NaN, no length may be level.
   const bool is_cornered = has_interval(run) && (run.trials > kPatience || run.far.change == kHuge);
   if (is_better && (is_level || (is_cornered && is_clear))) return kAccept;
   if (run.trials >= kMostTrials || sums[kMoved] == 0) {
@@ -90,12 +98,12 @@ INLINE Action search(const Job& job, Search& run, const double* sums) {
     forget_pairs(job), begin_search(run);
     return run.done ? kReturn : kAim;
   }
-  if (!descends) {  // The projection has bent the step uphill. A shorter one bends less.
-    run.length /= 4, run.best = run.far = Trial{};
-    return kAim;
-  }
+  if (!descends) return aim_shorter(run);
   if (!run.best.length) run.best.slope = promised / run.length;
   const double length = next_length(run, {run.length, is_sound ? change : kHuge, slope / run.length}, is_better);
+  // Where bounds have spoiled the step, a small part of it is poor too, and would leave elements just short of them.
+  const bool is_spoiled = is_sound && !is_better && sums[kAhead] != slope && length < kShorter * run.length;
+  if (is_spoiled && run.trials <= kMostBends) return aim_shorter(run);
   run.ratio = length / run.length, run.length = length;
   return kRescale;
 }
@@ -104,12 +112,15 @@ INLINE Action search(const Job& job, Search& run, const double* sums) {
 INLINE void arrive(const Job& job, Search& run, const double* sums) {
   const int slot = job.next_slot(run);
   const double gamma = sums[kSY] / sums[kYY];
-  run.reach = run.gamma, run.fresh = sums[kSY] > -job.eps * sums[kPromised] && gamma > 0 && is_finite(gamma);
+  run.reach = kReach * run.gamma;
+  run.fresh = sums[kSY] > -job.eps * sums[kPromised] && gamma > 0 && is_finite(gamma);
   job.curvatures()[slot] = run.fresh ? sums[kSY] : 0;
   if (run.fresh) run.slot = slot, run.gamma = gamma;
+  else run.gamma *= run.length;  // The search has found out the scale, if not the curvature.
 
   run.loss = job.loss(), run.residual = sums[kResidual] / run.unit, run.stalls += 1;
-  if (run.loss < run.least_loss) run.least_loss = run.loss, run.stalls = 0;
+  const bool is_creeping = !run.fresh && run.far.change == kHuge;  // towards a wall, which can go on for ever
+  if (run.loss < run.least_loss && !is_creeping) run.least_loss = run.loss, run.stalls = 0;
   if (run.residual < kCurvature * run.least_residual) run.least_residual = run.residual, run.stalls = 0;
   run.converged = run.residual <= job.tol * run.first_residual;
   run.done = run.converged || run.stalls >= kMostStalls;

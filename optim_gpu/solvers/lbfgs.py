@@ -61,8 +61,10 @@ class LBFGS(ArrayOptimizer):
     (array([1., 2.]), True)
     """
 
-    add_param_group = replace = refused("its pairs span all parameters; make a new LBFGS")
-    averaged = full_precision = refused("it keeps neither an average nor master weights")
+    add_param_group = refused("its pairs span all parameters; make a new LBFGS")
+    replace = refused("its pairs span all parameters; make a new LBFGS")
+    averaged = refused("it keeps no average")
+    full_precision = refused("it takes no 16-bit weights")
     config = refused("from_config makes only rules that step without a loss")
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.descriptors import Array
-from .search import ACCEPT, AIM, RESCALE, RETURN, STAY, Sums, decide, record_type
+from .search import ACCEPT, AIM, REACH, RESCALE, RETURN, STAY, Sums, decide, record_type
 from .space import Bounds, Space
 
 #: How the tiles' values of each field of `Sums` are combined.
@@ -76,7 +76,7 @@ def _measure(run: Any, x: Array, g: Array, state: Array, low: Array, high: Array
     history = len(run.curvatures)
     g, (x0, g0) = g * float(run.unit or 1), state[-2:] if run.unit else (x.clip(low, high), np.zeros_like(x))
     y, s = _pair(x, g, x0, g0, low, high)
-    held, was_held = _is_held(x, g, run.gamma, low, high), _is_held(x0, g0, run.reach, low, high)
+    held, was_held = _is_held(x, g, REACH * run.gamma, low, high), _is_held(x0, g0, run.reach, low, high)
     projected = np.where(_is_held(x, g, 0, low, high), 0, g)
     largest = [abs(each).max() for each in (projected, g, x, s)]
     norm = 0 if run.unit or not largest[0] else float(largest[0]) * float(np.linalg.norm(projected / largest[0]))

@@ -9,8 +9,8 @@ import numpy as np
 from ..arrays.descriptors import Array, DType
 
 STAY, RETURN, RESCALE, AIM, ACCEPT = range(5)
-DECREASE, CURVATURE, NOISE = 1e-4, 0.9, 32
-PATIENCE, MOST_TRIALS, MOST_STALLS = 10, 40, 30
+DECREASE, CURVATURE, NOISE, REACH, SHORTER = 1e-4, 0.9, 32, 1 / 16, 0.35
+PATIENCE, MOST_BENDS, MOST_TRIALS, MOST_STALLS = 10, 8, 40, 30
 _NUMBERS = "done converged loss residual steps first_residual least_loss least_residual stalls unit gamma reach"
 _NUMBERS += " slot fresh action paused trials length ratio"
 
@@ -95,14 +95,21 @@ def _search(run: Any, sums: Sums, loss: float, eps: float) -> int:
         _begin_search(run)
         return RETURN if run.done else AIM
     if not descends:
-        run.length, run.best, run.far = run.length / 4, 0, 0
-        return AIM
+        return _aim_shorter(run)
     if not run.best[0]:
         run.best[2] = sums.promised / run.length
     trial = run.length, change if is_finite else np.inf, sums.slope / run.length
     length = _next_length(run, trial, is_better)
+    is_spoiled = is_finite and not is_better and sums.ahead != sums.slope and length < SHORTER * run.length
+    if is_spoiled and run.trials <= MOST_BENDS:
+        return _aim_shorter(run)
     run.length, run.ratio = length, length / run.length
     return RESCALE
+
+
+def _aim_shorter(run: Any) -> int:
+    run.length, run.best, run.far = SHORTER * run.length, 0, (run.length, np.inf, 0)
+    return AIM
 
 
 def _next_length(run: Any, trial: tuple[float, float, float], is_better: bool) -> Any:
@@ -129,9 +136,10 @@ def _next_length(run: Any, trial: tuple[float, float, float], is_better: bool) -
 def _learn(run: Any, sums: Sums, eps: float) -> None:
     history = len(run.curvatures)
     slot, gamma = int(run.slot + 1) % history, sums.sy / sums.yy
-    run.reach, run.fresh = run.gamma, sums.sy > -eps * sums.promised and 0 < gamma < np.inf
+    run.reach = REACH * run.gamma
+    run.fresh = sums.sy > -eps * sums.promised and 0 < gamma < np.inf
     run.curvatures[slot] = sums.sy if run.fresh else 0
-    run.slot, run.gamma = (slot, gamma) if run.fresh else (run.slot, run.gamma)
+    run.slot, run.gamma = (slot, gamma) if run.fresh else (run.slot, run.gamma * run.length)
     products, y, s = run.products, slot, history + slot
     products += sums.flips
     products[s] = products[:, s] = sums.dots[2]
@@ -157,7 +165,8 @@ def _learn(run: Any, sums: Sums, eps: float) -> None:
 
 def _arrive(run: Any, loss: float, residual: float, tol: float) -> None:
     run.loss, run.residual, run.stalls = loss, residual, run.stalls + 1
-    if loss < run.least_loss:
+    is_creeping = not run.fresh and run.far[1] == np.inf
+    if loss < run.least_loss and not is_creeping:
         run.least_loss, run.stalls = loss, 0
     if residual < CURVATURE * run.least_residual:
         run.least_residual, run.stalls = residual, 0
