@@ -80,6 +80,8 @@ def report(title: str, problems: Mapping[str, Callable[[Random], Problem]], seed
     every = [each for row in counts.values() for each in row]
     ratio, met = median(each.ours / each.theirs for each in every), sum(each.meet_the_target for each in every)
     columns = ("problem", *(f"seed {seed}" for seed in range(seeds)))
-    summary = f"Median ratio {ratio:.2f}. {met} of {len(every)} are within 1.5 times or 30 evaluations; ! marks the rest."
+    summary = (
+        f"Median ratio {ratio:.2f}. {met} of {len(every)} are within 1.5 times or 30 evaluations; ! marks the rest."
+    )
     summary += f" {sum(each.apart for each in every)} end in different local minima, and are marked *."
     return f"{table(f'Evaluations, ours / SciPy: {title}', columns, rows)}\n\n{summary}"

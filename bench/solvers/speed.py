@@ -95,7 +95,11 @@ def report(size: int) -> str:
             samples: list[list[float]] = []
             seconds[name] = _own_seconds(solve, bowl, partial(_sample, loops, samples))
             bare = np.median(samples, axis=0).min()
-            figures = f"{1e3 * seconds[name]:.1f}", f"{seconds[name] / seconds['ours']:.2f}", f"{bare / seconds[name]:.0%}"
+            figures = (
+                f"{1e3 * seconds[name]:.1f}",
+                f"{seconds[name] / seconds['ours']:.2f}",
+                f"{bare / seconds[name]:.0%}",
+            )
             rows.append((f"{dtype}, {name}", *figures))
     title = f"The solver's own time for {size:,} unknowns, threads: {og.get_num_threads()}"
     return table(title, ("solver", "ms an evaluation", "times ours", "of the bare loop's speed"), rows)

@@ -74,7 +74,8 @@ struct Element {
   INLINE P next(const Scalars& run, int action, P pairs) const {
     // Twice the reach, so that rounding cannot stop a held element short of its bound.
     const P downhill = is_held(x0, g0, run.reach) ? 2 * run.reach * g0 : run.gamma * g0 + pairs;
-    const P target = projected(action == kRescale ? x0 + run.ratio * s() : action == kReturn ? x0 : x0 - run.length * downhill);
+    const P step = action == kRescale ? run.ratio * s() : -run.length * downhill;
+    const P target = projected(action == kReturn ? x0 : x0 + step);
     return magnitude(target) <= run.largest ? target : x0;
   }
 };

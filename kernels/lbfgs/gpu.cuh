@@ -53,7 +53,8 @@ struct Place {
   int count;
 
   INLINE void find(const Job& job, const Tile& tile) {
-    x = job.addresses[tile.array] + tile.first, g = job.finishing ? x : job.addresses[job.arrays + tile.array] + tile.first;
+    x = job.addresses[tile.array] + tile.first;
+    g = job.finishing ? x : job.addresses[job.arrays + tile.array] + tile.first;
     start = tile.start, count = tile.count;
     for (int side = 0; side < 2; ++side) limits[side] = job.limits[2 * tile.array + side];
   }
@@ -94,7 +95,8 @@ INLINE T warp_total(bool is_largest, T own) {
 }
 
 // Adds the probes' products with pair k to this warp's sums.
-INLINE void add_dots(const Job& job, int k, const Real (&probes)[kOwn][kProbes], const Run (&pair)[2][kRuns], double* sums) {
+INLINE void add_dots(const Job& job, int k, const Real (&probes)[kOwn][kProbes], const Run (&pair)[2][kRuns],
+                     double* sums) {
   Real own = 0;
   UNROLL for (int n = 0; n < 2 * kProbes; ++n) {
     Real dot = 0;
@@ -113,7 +115,10 @@ INLINE void add_flips(const Job& job, int64 start, unsigned changed, unsigned fr
   counts[threadIdx.x] = __popc(changed);
   __syncthreads();
   int own = 0, count = 0;
-  for (int thread = 0; thread < kBlock; ++thread) own += thread < threadIdx.x ? counts[thread] : 0, count += counts[thread];
+  for (int thread = 0; thread < kBlock; ++thread) {
+    if (thread == threadIdx.x) own = count;
+    count += counts[thread];
+  }
   for (int e = 0; e < kOwn; ++e)
     if (changed >> e & 1) listed[own++] = (place_of(e / kRun) + e % kRun) ^ -(freed >> e & 1);
   const int n = job.size(), most = kStaged / n;
@@ -183,10 +188,14 @@ extern "C" __global__ void __launch_bounds__(kBlock, 3) og_lbfgs_measure(const J
     for (int k = 0; k < m; ++k) {
       if (k == slot || !briefing.live[k]) continue;
       UNROLL for (int half = 0; half < 2; ++half)
-        UNROLL for (int r = 0; r < kRuns; ++r) pair[half][r] = load_kept(job.vector(half * m + k) + start, place_of(r), count);
+        UNROLL for (int r = 0; r < kRuns; ++r)
+          pair[half][r] = load_kept(job.vector(half * m + k) + start, place_of(r), count);
       add_dots(job, k, probes, pair, sums);
     }
-    if (job.is_bounded() && __syncthreads_or(changed)) add_flips(job, start, changed, freed, row, !has_flips), has_flips = true;
+    if (job.is_bounded() && __syncthreads_or(changed)) {
+      add_flips(job, start, changed, freed, row, !has_flips);
+      has_flips = true;
+    }
   }
   __syncthreads();
 #pragma unroll 1
@@ -200,8 +209,8 @@ extern "C" __global__ void __launch_bounds__(kBlock, 3) og_lbfgs_measure(const J
 // A warp for each sum.
 extern "C" __global__ void og_lbfgs_gather(const Job job) {
   const int at = blockIdx.x * kWarps + threadIdx.x / 32;
-  const bool is_needed = __syncthreads_or(threadIdx.x == 0 && !job.search->done && (at < kTotals || may_accept(job, *job.search)));
-  if (!is_needed || at >= job.width) return;
+  const bool is_needed = threadIdx.x == 0 && !job.search->done && (at < kTotals || may_accept(job, *job.search));
+  if (!__syncthreads_or(is_needed) || at >= job.width) return;
   double sum = 0;
 #pragma unroll 8
   for (int row = threadIdx.x % 32; row < job.rows; row += 32) sum = join(at, sum, job.parts[row * job.width + at]);
@@ -259,8 +268,9 @@ extern "C" __global__ void __launch_bounds__(kBlock, 4) og_lbfgs_move(const Job 
       x0.at[j] = element.x0, g0.at[j] = element.g0;
       x.at[j] = element.next(run, aiming || action == kRescale ? action : kReturn, pairs[r].at[j]);
     }
-    if (slot >= 0) store_kept(job.vector(slot) + start, i, count, y), store_kept(job.vector(m + slot) + start, i, count, s);
-    if (action == kAccept) store_kept(job.vector(2 * m) + start, i, count, x0), store_kept(job.vector(2 * m + 1) + start, i, count, g0);
+    const auto keep = [&](int k, const Run& values) { store_kept(job.vector(k) + start, i, count, values); };
+    if (slot >= 0) keep(slot, y), keep(m + slot, s);
+    if (action == kAccept) keep(2 * m, x0), keep(2 * m + 1, g0);
     store(place.x, i, count, x);
   }
 }

@@ -37,7 +37,8 @@ struct Place {
   int count;
 
   Place(const Job& job, const Tile& tile) : count(tile.count) {
-    x = job.addresses[tile.array] + tile.first, g = job.finishing ? x : job.addresses[job.arrays + tile.array] + tile.first;
+    x = job.addresses[tile.array] + tile.first;
+    g = job.finishing ? x : job.addresses[job.arrays + tile.array] + tile.first;
     x0 = job.vector(job.size()) + tile.start, g0 = x0 + job.stride;
     for (int side = 0; side < 2; ++side) {
       sides[side] = job.sides[side] ? job.sides[side] + tile.start : nullptr;

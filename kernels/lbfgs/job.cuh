@@ -43,7 +43,7 @@ struct Search {
   Trial best, far;  // the ends of an interval that holds an acceptable length. Until one is known, `far` is 0
 };
 
-// The first of the sums. Those up to kMoved are largest magnitudes. s is the trial's step, and y its change of gradient.
+// The first sums. Those up to kMoved are largest magnitudes. s is the trial's step, and y its change of gradient.
 enum Total {
   kResidual,  // of the projected gradient
   kSteepest,  // of the gradient

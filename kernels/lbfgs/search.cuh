@@ -140,14 +140,15 @@ INLINE bool judge(const Job& job) {
 }
 
 // Finds the factors that minimize the BFGS model over the free elements, by the compact form of Byrd, Lu, Nocedal
-// and Zhu (1995). Cutting the inverse Hessian down to those elements is simpler, and takes up to twice the evaluations.
+// and Zhu (1995). Cutting the inverse Hessian down to them is simpler, and takes up to twice the evaluations.
 //
 // `products` is a symmetric matrix over each y and s. It holds -y·y over the free elements and s·s over the held ones.
-// s·y is over the held ones if s is the newer, and else negated and over the free ones. So an element that becomes held
-// adds its v·vᵀ to all of it. The threads of a team, which has `lanes`, share the work.
+// s·y is over the held ones if s is the newer, and else negated and over the free ones. So an element that becomes
+// held adds its v·vᵀ to all of it. Each of `lanes` threads calls this, and `wait` is their barrier.
 template <class Wait>
 INLINE void learn(const Job& job, int lane, int lanes, Wait wait) {
-  const int m = job.history, n = job.size(), columns = n + 1, y = job.search->fresh ? job.search->slot : -n, s = m + y;
+  const int m = job.history, n = job.size(), columns = n + 1;
+  const int y = job.search->fresh ? job.search->slot : -n, s = m + y;  // the new pair's rows, if there is one
   const double gamma = job.search->gamma, *sums = job.sums, *curvatures = job.curvatures();
   double* system = job.system;
   const auto is_live = [&](int k) { return curvatures[k % m] != 0; };
@@ -162,7 +163,7 @@ INLINE void learn(const Job& job, int lane, int lanes, Wait wait) {
     system[i * columns + j] = product * (scale(i) * scale(j)) / gamma - (i == j && i < m ? curvatures[i] : 0);
     if (i == j) system[i * columns + n] = scale(i) * sums[job.dot(kFreeGradient, i)];
   }
-  // Gauss-Jordan needs no pivoting here: the block of each y is negative definite, and what it leaves positive definite.
+  // Gauss-Jordan needs no pivoting: the block of the y is negative definite, and what it leaves positive definite.
   const int across = lanes < 8 ? 1 : 8;
   for (int k = 0; k < n; ++k) {
     wait();

@@ -65,7 +65,7 @@ class CompiledPasses(Passes):
             memory.upload(self._tables[name], values)
         self._tables |= {"record": self.record, "vectors": self.vectors, "low": self.sides[0], "high": self.sides[1]}
         fields = {name: address_of(array) for name, array in self._tables.items() if array is not None}
-        fields |= {"stride": space.starts[-1], "history": history, "tile_count": len(self.tiles)}
+        fields |= {"stride": space.length, "history": history, "tile_count": len(self.tiles)}
         numbers = {"tol": tol, "eps": narrowest.eps, "largest": narrowest.max}
         self._job = np.zeros(1, _JOB)
         self._set(**fields, **numbers, rows=self._rows, width=width, arrays=len(space.keys))
@@ -126,7 +126,11 @@ class CudaPasses(CompiledPasses):
             self._set(loss_at=address_of(loss), loss_bytes=loss.itemsize)
         else:
             self._set(loss=loss or 0, loss_bytes=0)
-        launches = [*zip(self._kernels, (self._rows, -(-self._width // (_BLOCK // 32)), 1, max(len(self.tiles), 1)), strict=True)]
+        launches = [
+            *zip(
+                self._kernels, (self._rows, -(-self._width // (_BLOCK // 32)), 1, max(len(self.tiles), 1)), strict=True
+            )
+        ]
         for kernel, blocks in launches[-1:] if loss is None else launches:
             kernel((blocks,), (_BLOCK,), (self._job,))
         self._addresses.used_on(self._stream(), (self._tables, arrays, loss))

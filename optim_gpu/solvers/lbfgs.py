@@ -1,9 +1,9 @@
-"""The L-BFGS class: its options, its methods and its checkpoints."""
+"""The L-BFGS class: its options and its methods."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, Literal
@@ -11,15 +11,16 @@ from typing import Any, Literal
 import numpy as np
 
 from ..arrays.descriptors import HOST, Array, describe_one, device_name, is_array
-from ..errors import CaptureError, FixedOptionError, errors_naming, shown
+from ..errors import CaptureError, FixedOptionError, errors_naming
 from ..frontend.keys import Grads, Params, as_given, keyed_arrays, split_groups
 from ..interface import refused
 from ..optimizer import ArrayOptimizer
 from ..options import SHARED, Key
 from ..options.checks import RATE_TYPES, below_one, check_count, check_one_element, flag, no_option, within
-from ..saving import VERSION, as_saved, check_type, field, plain, values_of
 from ..signals import Uninterrupted
+from . import checkpoint
 from .compiled import MOST_PAIRS, passes_for
+from .search import NUMBERS
 from .space import Space
 
 _OPTIONS = ("history_size", "tol", "bounds")
@@ -45,7 +46,7 @@ class LBFGS(ArrayOptimizer):
         The run has `converged` when `residual` has fallen to `tol` times the first one.
     bounds
         ``(low, high)`` for real weights. Either may be None, a number, an array, or a dict of those by key. The
-        constructor and `reset` read them, and project the weights onto them.
+        constructor and `reset` copy the arrays, and project the weights onto the bounds.
     grads
         Fixed gradient buffers, for ``step(loss=loss)`` and for CUDA graphs.
     backend
@@ -80,18 +81,19 @@ class LBFGS(ArrayOptimizer):
     ) -> None:
         history_size, tol = check_count("history_size", history_size, 1, MOST_PAIRS), below_one("tol", tol)
         self._options = {"history_size": history_size, "tol": tol, "bounds": bounds}
-        _refuse([*others], _OPTIONS)
+        _refuse(others, "LBFGS", _OPTIONS)
         named: list[tuple[Key, Array]] = []
         self._groups = []
         for group in split_groups(params):
             arrays = keyed_arrays(group, len(named))
-            _refuse([name for name in group if name not in ("params", "bounds")], ["bounds"])
+            _refuse(group, "a group of LBFGS", ("params", "bounds"))
             named += arrays.items()
             self._groups.append({"keys": [*arrays], "bounds": group.get("bounds", bounds)})
         self._space, self._lock, self._backend = Space(named), threading.RLock(), backend
         self._grads = None if grads is None else self._space.checked(grads)[len(named) :]
         with self._space.memory.active():
-            self._passes = passes_for(backend, self._space, history_size, tol, self._space.read_bounds(self._groups))
+            checked_bounds = self._space.read_bounds(self._groups, bounds)
+            self._passes = passes_for(backend, self._space, history_size, tol, checked_bounds)
         self._restart()
 
     def step(self, grads: Grads | None = None, *, loss: float | Array) -> None:
@@ -125,7 +127,7 @@ class LBFGS(ArrayOptimizer):
     def reset(self) -> None:
         """Start again from the current weights, as is needed after any change to the loss. Graphs stay valid."""
         with self._exclusively():
-            self._passes.put_bounds(self._space.read_bounds(self._groups))
+            self._passes.put_bounds(self._space.read_bounds(self._groups, self.bounds))
             self._restart()
 
     def zero_grad(self, grads: Grads | None = None) -> None:
@@ -176,7 +178,7 @@ class LBFGS(ArrayOptimizer):
 
     def _number(self, name: str, dtype: type = float) -> Array:
         with self._lock, self._space.memory.active():
-            return self._passes.record[self._passes.layout.fields[name][1] // 8, ...].astype(dtype)
+            return self._passes.record[NUMBERS.index(name), ...].astype(dtype)
 
     def _given_or_bound(self, grads: Grads | None) -> Grads:
         if grads is None and self._grads is None:
@@ -210,47 +212,14 @@ class LBFGS(ArrayOptimizer):
             yield
             self._space.memory.wait()
 
-    def _described(self) -> dict[str, Any]:
-        """The part of a checkpoint that follows from the constructor's arguments."""
-        space = self._space
-        groups = [{"params": [*each["keys"]], **as_saved({"bounds": each["bounds"]})} for each in self._groups]
-        params = [{"shape": [*layout.shape], "dtype": layout.dtype.name} for layout in space.layouts]
-        options = {"history_size": self.history_size, "tol": self.tol, "param_groups": groups}
-        return {"format_version": VERSION, "type": "LBFGS", **options, "params": dict(zip(space.keys, params, strict=True))}
-
     def _snapshot(self, for_a_file: bool) -> dict[str, Any]:
-        space, state = self._space, {}
-        record, vectors = map(space.memory.download, (self._passes.record, self._passes.vectors))
-        steps = int(record.view(self._passes.layout)[0].steps)
-        for key, start, size in zip(space.keys, space.starts, space.sizes, strict=False):
-            state[key] = {"step": steps, "vectors": vectors[:, start : start + size].flatten()}
-        return self._described() | {"search": plain("search", record.tolist()), "state": state}
+        return checkpoint.snapshot(self._passes)
 
     def _restore(self, saved: Mapping[str, Any], source: str, options: bool, strict: bool) -> None:
-        space, passes, own = self._space, self._passes, self._described()
+        if not flag("strict", strict):
+            raise ValueError("strict: expected True, since the pairs of LBFGS span all parameters")
         with errors_naming(source):
-            if not flag("strict", strict):
-                raise ValueError("strict: expected True, since the pairs of LBFGS span all parameters")
-            check_type(saved, "LBFGS")
-            params = field(saved, "params", dict)
-            found = {**saved, "params": {key: {x: field(params[key], x, object) for x in ("shape", "dtype")} for key in params}}
-            for name in ("params", "history_size", *(("tol", "param_groups") if flag("options", options) else ())):
-                if found.get(name) != own[name]:
-                    raise ValueError(f"{name}: expected this LBFGS's {shown(own[name])}, found {shown(found.get(name))}")
-            record = np.array([float(number) for number in field(saved, "search", list)])
-            if record.shape != passes.record.shape or record.view(passes.layout)[0].slot not in range(passes.history):
-                raise ValueError("search: expected the numbers that LBFGS saved, found others")
-            vectors = np.zeros(passes.vectors.shape, space.real)
-            for key, start, size in zip(space.keys, space.starts, space.sizes, strict=False):
-                array: Any = field(field(field(saved, "state", dict), key, dict), "vectors", object)
-                if (getattr(array, "shape", None), getattr(array, "dtype", None)) != ((len(vectors) * size,), space.real):
-                    raise ValueError(f"vectors of parameter {key!r}: expected {len(vectors) * size} of {space.real}")
-                if verify := getattr(array, "verify", None):
-                    verify()
-                vectors[:, start : start + size] = values_of(array).reshape(len(vectors), size)
-        with Uninterrupted():
-            space.memory.upload(passes.vectors, vectors)
-            space.memory.upload(passes.record, record)
+            checkpoint.restore(self._passes, saved, flag("options", options))
 
     def _outcome(self, at: int) -> None:
         """Nothing is clipped or skipped, so `grad_norm` and `skipped` are None."""
@@ -285,8 +254,8 @@ class LBFGS(ArrayOptimizer):
         self.load_state_dict(pickled["checkpoint"])
 
 
-def _refuse(names: Sequence[str], known: Sequence[str]) -> None:
-    """Raise if there is any of these options, which the constructor or a group does not take."""
+def _refuse(names: Iterable[str], owner: str, known: Sequence[str]) -> None:
+    """Raise if any of these options is not known."""
     for name in names:
-        owner = "LBFGS" if len(known) > 1 else "a group of LBFGS"
-        raise TypeError(f"{name}: {_NOT_HERE}" if name in _FOREIGN else no_option(owner, name, known))
+        if name not in known:
+            raise TypeError(f"{name}: {_NOT_HERE}" if name in _FOREIGN else no_option(owner, name, known))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays.descriptors import Array
+from ..errors import FixedOptionError
 from .search import ACCEPT, AIM, REACH, RESCALE, RETURN, STAY, Sums, decide, record_type
 from .space import Bounds, Space
 
@@ -26,11 +27,15 @@ class Passes:
         self.layout, self.tiles = record_type(history), space.tiles(tile)
         self.record = space.memory.new((self.layout.itemsize // 8,), "float64")
         #: Each pair's y, each pair's s, and the weights and the gradient of the accepted point.
-        self.vectors = space.memory.new((2 * history + 2, space.starts[-1]), space.real.name)
+        self.vectors = space.memory.new((2 * history + 2, space.length), space.real.name)
         self.sides = [None if side is None else space.memory.new(side.shape, space.real.name) for side in bounds.sides]
         self.put_bounds(bounds)
 
     def put_bounds(self, bounds: Bounds) -> None:
+        """Copy new values of the arrays of bounds."""
+        is_alike = [side is None for side in self.sides] == [side is None for side in bounds.sides]
+        if not is_alike or (self.limits != bounds.limits).any():
+            raise FixedOptionError.of("bounds", "only the values within its arrays may change")
         for side, values in zip(self.sides, bounds.sides, strict=True):
             if side is not None:
                 self.space.memory.upload(side, values)
@@ -56,11 +61,13 @@ class Passes:
 
     def _pieces(self, arrays: Sequence[Array]) -> Iterator[tuple[Array, ...]]:
         """Yield each tile's weights, gradient, state and two bounds."""
-        flat, limits = [array.reshape(-1).view(self.space.real) for array in arrays], self.limits.astype(self.space.real)
+        flat = [array.reshape(-1).view(self.space.real) for array in arrays]
+        limits = self.limits.astype(self.space.real)
+        grads = flat[len(limits) :] or flat  # `finish` has none, and reads none.
         for at, first, count, start in self.tiles.tolist():
             own, kept = slice(first, first + count), slice(start, start + count)
             bounds = [limit if side is None else side[kept] for limit, side in zip(limits[at], self.sides, strict=True)]
-            yield flat[at][own], flat[at - len(limits)][own], self.vectors[:, kept], *bounds
+            yield flat[at][own], grads[at][own], self.vectors[:, kept], *bounds
 
 
 def _is_held(x: Array, g: Array, reach: float, low: Array, high: Array) -> Any:
@@ -72,9 +79,11 @@ def _pair(x: Array, g: Array, x0: Array, g0: Array, low: Array, high: Array) -> 
     return np.where((x == x0) & ((x <= low) | (x >= high)), 0, g - g0), x - x0
 
 
-def _measure(run: Any, x: Array, g: Array, state: Array, low: Array, high: Array) -> Sums:
+def _measure(run: Any, x: Array, g: Array, state: Array, low: Array, high: Array) -> list[Any]:
+    """Return one tile's part of each field of `Sums`."""
     history = len(run.curvatures)
-    g, (x0, g0) = g * float(run.unit or 1), state[-2:] if run.unit else (x.clip(low, high), np.zeros_like(x))
+    g = g * float(run.unit or 1)
+    x0, g0 = state[-2:] if run.unit else (x.clip(low, high), np.zeros_like(x))
     y, s = _pair(x, g, x0, g0, low, high)
     held, was_held = _is_held(x, g, REACH * run.gamma, low, high), _is_held(x0, g0, run.reach, low, high)
     projected = np.where(_is_held(x, g, 0, low, high), 0, g)
@@ -86,7 +95,7 @@ def _measure(run: Any, x: Array, g: Array, state: Array, low: Array, high: Array
     dots[:, slot], dots[:, history + slot] = probes @ y, probes @ s
     flipped = state[:-2, held != was_held].astype(np.float64)
     flips = flipped * np.where(held[held != was_held], 1, -1) @ flipped.T
-    return Sums(*largest, g0 @ s, g @ s, ahead @ s, s @ y, y @ y, norm, dots.astype(np.float64), flips)
+    return [*largest, g0 @ s, g @ s, ahead @ s, s @ y, y @ y, norm, dots.astype(np.float64), flips]
 
 
 def _move(run: Any, largest: float, x: Array, g: Array, state: Array, low: Array, high: Array) -> None:

@@ -11,13 +11,13 @@ from ..arrays.descriptors import Array, DType
 STAY, RETURN, RESCALE, AIM, ACCEPT = range(5)
 DECREASE, CURVATURE, NOISE, REACH, SHORTER = 1e-4, 0.9, 32, 1 / 16, 0.35
 PATIENCE, MOST_BENDS, MOST_TRIALS, MOST_STALLS = 10, 8, 40, 30
-_NUMBERS = "done converged loss residual steps first_residual least_loss least_residual stalls unit gamma reach"
-_NUMBERS += " slot fresh action paused trials length ratio"
+NUMBERS = ["done", "converged", "loss", "residual", "steps", "first_residual", "least_loss", "least_residual", "stalls"]
+NUMBERS += ["unit", "gamma", "reach", "slot", "fresh", "action", "paused", "trials", "length", "ratio"]
 
 
 def record_type(history: int) -> DType:
     """Return the layout of a run's numbers: Search in kernels/lbfgs/job.cuh, and the arrays that follow it."""
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(_NUMBERS.split(), ())
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(NUMBERS, ())
     shapes |= {"best": (3,), "far": (3,), "curvatures": (history,), "factors": (2 * history,)}
     shapes |= {"products": (2 * history, 2 * history)}
     return np.dtype((np.record, [(name, np.float64, shape) for name, shape in shapes.items()]))
@@ -48,12 +48,11 @@ def decide(run: Any, sums: Sums, loss: float, tol: float, eps: float, tiny: floa
         run.action = _start(run, sums, loss, eps, tiny)
     elif run.paused:
         run.action = AIM
-    elif (action := _search(run, sums, loss, eps)) == ACCEPT:
-        run.action = action
-        _learn(run, sums, eps)
-        _arrive(run, loss, sums.residual / run.unit, tol)
     else:
-        run.action = action
+        run.action = _search(run, sums, loss, eps)
+        if run.action == ACCEPT:
+            _learn(run, sums, eps)
+            _arrive(run, loss, sums.residual / run.unit, tol)
     run.paused = False
 
 

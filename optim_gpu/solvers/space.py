@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, Layout, describe, is_aligned, real_size, real_type
+from ..arrays.descriptors import HOST, Array, Descriptors, Layout, describe, is_aligned, real_size, real_type
 from ..backends import for_copies
 from ..engine.per_parameter import ByKey, PerParameter
 from ..frontend.keys import Grads, Keys
@@ -39,7 +39,7 @@ class Space(Keys):
         if len({*self.keys}) != len(named) or not named:
             raise ValueError("params: expected at least one array, and each name once")
         self.weights = describe([array for _, array in named], self._label, lambda _: True)
-        self.layouts = self._checked_layouts(self.weights, 0)
+        self.layouts = self._checked_layouts(self.weights)
         self.device = self.layouts[0].device
         for at, layout in enumerate(self.layouts):
             check_array(layout, self.device, True, self._label, at)
@@ -49,8 +49,10 @@ class Space(Keys):
         self.memory = for_copies(self.device)
         reals = sorted(real_type(layout.dtype) for layout in self.layouts)
         self.narrowest, self.real = np.finfo(reals[0]), reals[-1]
-        self.sizes = [real_size(layout) for layout in self.layouts]
-        self.starts = [0, *accumulate(size + -size % _PADDING for size in self.sizes)]
+        self.length, self.parts = 0, {}  # of a vector, and each parameter's slice of it
+        for key, size in zip(self.keys, map(real_size, self.layouts), strict=True):
+            self.parts[key] = slice(self.length, self.length + size)
+            self.length += size + -size % _PADDING
         self._buffers: dict[int, Array] = {}
         self._accepted: object = None
 
@@ -58,11 +60,11 @@ class Space(Keys):
         """Name an array. The gradients are counted after the weights."""
         return f"{'gradient of ' * (at >= len(self.keys))}parameter {self.keys[at % len(self.keys)]!r}"
 
-    def _checked_layouts(self, arrays: Descriptors, first: int) -> list[Layout]:
-        for at, (layout, address) in enumerate(zip(arrays.layouts, arrays.addresses, strict=True), first):
+    def _checked_layouts(self, arrays: Descriptors) -> list[Layout]:
+        for at, (layout, address) in enumerate(zip(arrays.layouts, arrays.addresses, strict=True)):
             if layout is None:
                 raise TypeError(f"{self._label(at)}: expected an array, since all are solved for together; found None")
-            if layout.device >= 0 and not is_aligned(address, layout.strides, layout.dtype.itemsize):
+            if layout.device != HOST and not is_aligned(address, layout.strides, layout.dtype.itemsize):
                 raise ValueError(f"{self._label(at)}: expected an array that is aligned to its dtype")
         return [*filter(None, arrays.layouts)]
 
@@ -70,10 +72,12 @@ class Space(Keys):
         """Return the weights and then any gradients. Raise if those do not fit, or the weights have been reshaped."""
         count, given = len(self.keys), [] if grads is None else self.in_order(grads)
         arrays = describe([*self.weights.owners, *given], self._label, lambda at: written or at < count)
-        if self._accepted != (seen := (arrays.layouts, list(arrays.addresses))):
-            for at, layout in enumerate(self._checked_layouts(arrays, 0)):
+        seen = arrays.layouts, list(arrays.addresses)
+        if seen != self._accepted:
+            for at, layout in enumerate(self._checked_layouts(arrays)):
+                lead = self.layouts[at % count]
                 check_array(layout, self.device, False, self._label, at)
-                check_match(layout, lead := self.layouts[at % count], self._label, at)
+                check_match(layout, lead, self._label, at)
                 if at < count and layout != lead:
                     raise ValueError(f"{self._label(at)}: expected it to keep its dtype and strides")
             check_disjoint(arrays, reaches(arrays.layouts), [True] * count + [False] * len(given), self._label)
@@ -84,7 +88,7 @@ class Space(Keys):
         """Return the result of `checked`, with a copy in place of each array that kernels cannot take."""
         staged = list(arrays)
         for at, array in enumerate(arrays):
-            is_plain = array.flags.c_contiguous and (self.device >= 0 or array.flags.aligned)
+            is_plain = array.flags.c_contiguous and (self.device != HOST or array.flags.aligned)
             if not is_plain or real_type(array.dtype) != self.real:
                 if at not in self._buffers:
                     dtype = np.result_type(self.real, np.complex64) if array.dtype.kind == "c" else self.real
@@ -101,38 +105,39 @@ class Space(Keys):
     def tiles(self, length: int) -> Array:
         """Cut the arrays into rows of Tile in kernels/lbfgs/job.cuh."""
         rows = []
-        for at, size in enumerate(self.sizes):
-            first = np.arange(0, size, length, dtype=np.int64)
-            rows.append([np.full_like(first, at), first, np.minimum(size - first, length), self.starts[at] + first])
+        for at, part in enumerate(self.parts.values()):
+            start = np.arange(part.start, part.stop, length, dtype=np.int64)
+            rows.append([np.full_like(start, at), start - part.start, np.minimum(part.stop - start, length), start])
         return np.ascontiguousarray(np.hstack(rows).T)
 
-    def read_bounds(self, groups: Sequence[Mapping[str, Any]]) -> Bounds:
-        """Check and copy the bounds of groups, which have `"keys"` and `"bounds"`."""
-        tables = [self._checked_bounds(group["bounds"], group["keys"]) for group in groups]
+    def read_bounds(self, groups: Sequence[Mapping[str, Any]], shared: Any) -> Bounds:
+        """Check and copy the bounds of groups, which have `"keys"` and `"bounds"`. Any may have the `shared` ones."""
+        tables = [self._checked_bounds(group["bounds"], group["keys"], shared) for group in groups]
         by_key = {key: pair for table in tables for key, pair in table.limits.items()}
         arrays = {place: array for table in tables for place, (_, array) in table.arrays.items()}
         limits = np.array([by_key.get(key, (-np.inf, np.inf)) for key in self.keys])
-        vectors = [np.zeros(self.starts[-1], self.real) if any(side == x for x, _ in arrays) else None for side in _SIDES]
-        for at, (key, layout) in enumerate(zip(self.keys, self.layouts, strict=True) if arrays else ()):
+        vectors = [np.zeros(self.length, self.real) if any(side == x for x, _ in arrays) else None for side in _SIDES]
+        for at, (key, layout) in enumerate(zip(self.keys, self.layouts, strict=True)):
             ends = list(limits[at])
             for side, (name, inwards) in enumerate(_SIDES.items()):
                 if (name, key) in arrays:
                     ends[side] = _rounded(self.memory.download(arrays[name, key].copy()), layout, inwards)
                 if (vector := vectors[side]) is not None:
-                    vector[self.starts[at] :][: self.sizes[at]] = ends[side]
+                    vector[self.parts[key]] = ends[side]
             if np.any(ends[0] > ends[1]):
                 raise ValueError(f"bounds of {self._label(at)}: expected a {layout.dtype} between them in each element")
         return Bounds(limits, vectors)
 
-    def _checked_bounds(self, bounds: Any, keys: Sequence[Key]) -> ByKey:
+    def _checked_bounds(self, bounds: Any, keys: Sequence[Key], shared: Any) -> ByKey:
         found = PerParameter.among({"bounds": bounds})
         found = found or PerParameter.among({"bounds": check_pair_of_bounds("bounds", bounds)})
         layouts = dict(zip(self.keys, self.layouts, strict=True))
-        for part in found[0].parts if found else ():
-            for key in keys:
-                if layouts[key].dtype.kind == "c" and (part.get(key) if isinstance(part, Mapping) else part) is not None:
-                    raise TypeError(f"bounds: expected them only for real parameters, but {key!r} is complex")
-        return ByKey.of([each.checked(keys, "LBFGS") for each in found], {key: layouts[key] for key in keys}, False)
+        for option, key in product(found, keys):
+            own = [part.get(key) if isinstance(part, Mapping) else part for part in option.parts]
+            if layouts[key].dtype.kind == "c" and any(bound is not None for bound in own):
+                raise TypeError(f"bounds: expected them only for real parameters, but {key!r} is complex")
+        known, whose = (self.keys, "this optimizer") if bounds is shared else (keys, "this group")
+        return ByKey.of([each.checked(known, whose) for each in found], {key: layouts[key] for key in keys}, False)
 
 
 @np.errstate(all="ignore")

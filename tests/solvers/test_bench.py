@@ -20,7 +20,7 @@ def test_it_needs_about_as_many_evaluations_as_scipy(native):
     pytest.importorskip("scipy")
     from bench.solvers.evaluations import needed
 
-    counts = {name: needed(make(np.random.default_rng(0)), 1000) for name, make in (TUNING | HELD_OUT).items()}
+    counts = {name: needed(make(np.random.default_rng(0)), 700) for name, make in (TUNING | HELD_OUT).items()}
     assert {name: str(each) for name, each in counts.items() if not each.meet_the_target} == {}
     assert median(each.ours / each.theirs for each in counts.values()) <= 1.1
 

@@ -30,7 +30,8 @@ def test_a_collection_of_any_layouts_is_solved_as_one_vector(xp, backend):
         field, *layers = (xp.asarray(g.view(x.dtype).reshape(x.shape)) for g, x in zip(parts, arrays, strict=True))
         opt.step({"layers": layers, "field": field}, loss=xp.asarray(loss))
         assert np.concatenate([host(x).ravel().view(float) for x in arrays]) == pytest.approx(expected, abs=1e-12)
-    assert not host(base)[1:21:2].any() and not host(base)[33:].any()
+    assert not host(base)[1:21:2].any()
+    assert not host(base)[33:].any()
 
 
 def test_groups_may_mix_precisions_and_have_their_own_bounds(xp, backend):
@@ -41,8 +42,19 @@ def test_groups_may_mix_precisions_and_have_their_own_bounds(xp, backend):
         return sum(np.vdot(x, x).real for x in offsets), [xp.asarray(2 * x) for x in offsets]
 
     result = og.minimize(function, [{"params": a}, {"params": b, "bounds": (None, 0.7)}], backend=backend)
-    assert result.converged and b.tolist() == [0.7, 0.7]
+    assert result.converged
+    assert b.tolist() == [0.7, 0.7]
     assert host(a) == pytest.approx([1 + 2j] * 3, rel=1e-5)
+
+
+def test_bounds_by_key_reach_every_group_and_their_numbers_are_fixed():
+    a, b, low = np.zeros(1), np.zeros(1), {"a": np.float32(1), "b": np.array(2.0)}
+    opt = og.LBFGS([{"params": {"a": a}}, {"params": {"b": b}}], bounds=(low, None))
+    assert (a[0], b[0]) == (1, 2)
+    assert pickle.loads(pickle.dumps(opt)).state_dict()["bounds"] == [[1, "inf"], [2, "inf"]]
+    low["a"] = 3
+    with pytest.raises(ValueError, match="bounds: it is fixed"):
+        opt.reset()
 
 
 @pytest.mark.parametrize("name", sorted({"lr", *SHARED} - {"bounds", "backend"}))
@@ -64,9 +76,11 @@ def test_each_method_of_an_optimizer_is_there_or_refused_by_name():
         with pytest.raises(TypeError, match=f"{name}: LBFGS refuses it, since"):
             getattr(opt, name)()
     opt.step(loss=1), opt.zero_grad()
-    assert x.any() and not grad.any()
+    assert x.any()
+    assert not grad.any()
     assert (opt.state["x"]["step"], opt.grad_norm, opt.skipped, opt.tol, opt.history_size) == (1, None, None, 0.5, 10)
-    assert opt.param_groups[0]["params"]["x"] is x and opt.done.shape == ()
+    assert opt.param_groups[0]["params"]["x"] is x
+    assert opt.done.shape == ()
     with pytest.raises(AttributeError, match="tol: it is fixed"):
         opt.tol = 0
     with pytest.raises(TypeError, match="optimizers"):
@@ -119,7 +133,8 @@ def test_a_refused_step_writes_nothing(xp, backend):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             opt.step(grads, loss=loss)
-    assert x.tolist() == y.tolist() == [0, 0] and opt.state["x"]["step"] == 0
+    assert x.tolist() == y.tolist() == [0, 0]
+    assert opt.state["x"]["step"] == 0
 
 
 def test_weights_that_were_reshaped_in_place_are_refused():

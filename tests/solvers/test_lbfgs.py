@@ -12,18 +12,20 @@ START = [-1.2, 1.0]
 
 def test_it_finds_rosenbrocks_minimum_with_and_without_a_bound(xp, backend):
     result, x = solved(xp, backend, rosenbrock, START)
-    assert result.converged and result.evaluations <= 50
+    assert result.converged
+    assert result.evaluations <= 50
     assert x == pytest.approx([1, 1], abs=1e-4)
     assert (result.loss, result.residual) == (rosenbrock(x)[0], abs(rosenbrock(x)[1]).max())
     result, x = solved(xp, backend, rosenbrock, START, bounds=(None, xp.array([0.5, np.inf])))
-    assert result.converged and x[0] == 0.5
+    assert result.converged
+    assert x[0] == 0.5
     assert x[1] == pytest.approx(0.25, abs=1e-5)
 
 
-@pytest.mark.parametrize(("history", "limit"), [(1, np.inf), (3, np.inf), (4, 1.0), (40, 1.0)])
+@pytest.mark.parametrize(("history", "limit"), [(1, np.inf), (3, np.inf), (4, 0.5), (40, 0.5)])
 def test_each_direction_minimizes_the_bfgs_model_over_the_free_elements(xp, backend, history, limit):
     """The model is built here as a dense matrix, by the textbook's update."""
-    function, x, accepted, checked, held_sets = chain(60), xp.zeros(60), [], 0, set()
+    function, x, accepted, checked, held_sets = chain(60), xp.asarray(np.linspace(-1, 1, 60)), [], 0, set()
     opt = og.LBFGS(x, history_size=history, bounds=(-limit, limit), backend=backend)
     for _ in range(14):
         here = host(x)
@@ -32,8 +34,8 @@ def test_each_direction_minimizes_the_bfgs_model_over_the_free_elements(xp, back
             continue
         accepted.append((here, grad))
         if len(accepted) == 1:
-            assert after == pytest.approx((-grad / np.linalg.norm(grad)).clip(-limit, limit))
-            gamma = 1 / np.linalg.norm(grad)
+            gamma = 1 / np.linalg.norm(grad[(abs(here) < limit) | (here * grad > 0)])
+            assert after == pytest.approx((here - gamma * grad).clip(-limit, limit))
             continue
         steps, changes = np.diff(accepted, axis=0).transpose(1, 0, 2)
         changes[(steps == 0) & (abs(np.array(accepted)[1:, 0]) == limit)] = 0
@@ -46,7 +48,8 @@ def test_each_direction_minimizes_the_bfgs_model_over_the_free_elements(xp, back
         assert after == pytest.approx(expected.clip(-limit, limit), abs=1e-11)
         checked += 1
         held_sets.add(free.tobytes())
-    assert checked >= 10 and (limit == np.inf or len(held_sets) >= 4)
+    assert checked >= 10
+    assert limit == np.inf or len(held_sets) >= 4
 
 
 @pytest.mark.kernel_family
@@ -89,7 +92,8 @@ def test_the_losss_units_change_no_bit(xp, backend, dtype, exponent):
         return points(xp, opt, x, lambda x: [unit * each for each in rosenbrock(x)], 25)
 
     usual = run(1.0)
-    assert np.array_equal(run(2.0**exponent), usual) and np.array_equal(run(2.0**-exponent), usual)
+    assert np.array_equal(run(2.0**exponent), usual)
+    assert np.array_equal(run(2.0**-exponent), usual)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
@@ -99,7 +103,8 @@ def test_weights_may_be_far_smaller_or_larger_than_the_first_trial(xp, backend, 
         return loss, (grad / scale).astype("float32")
 
     result, x = solved(xp, backend, function, np.float32(START) * np.float32(scale))
-    assert result.evaluations <= 100 and x / scale == pytest.approx([1, 1], abs=1e-3)
+    assert result.evaluations <= 100
+    assert x / scale == pytest.approx([1, 1], abs=1e-3)
 
 
 def test_float32_converges_after_its_loss_has_stopped_changing(xp, backend):
@@ -116,7 +121,8 @@ def test_a_loss_or_gradient_that_is_not_finite_shortens_the_step(xp, backend, ba
         return ((x - 0.01 * np.log(x)).sum(), 1 - 0.01 / x) if x.min() > 0 else (bad[0], np.full(2, bad[1], float))
 
     result, x = solved(xp, backend, function, [0.1, 0.3])
-    assert result.converged and x == pytest.approx([0.01, 0.01], rel=1e-4)
+    assert result.converged
+    assert x == pytest.approx([0.01, 0.01], rel=1e-4)
 
 
 HOPELESS = {
@@ -139,15 +145,24 @@ HOPELESS = {
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("case", HOPELESS)
 def test_a_hopeless_run_ends_unconverged_with_finite_weights(xp, backend, case, dtype):
-    result, x = solved(xp, backend, HOPELESS[case], np.ones(2, dtype), max_evaluations=1000)
-    assert result.evaluations < 1000 and not result.converged and np.isfinite(x).all()
-    with np.errstate(all="ignore"):
-        assert not result.loss > HOPELESS[case](np.ones(2, dtype))[0] * (1 + 1e-4 * np.sign(result.loss))
+    result, x = solved(xp, backend, HOPELESS[case], np.ones(2, dtype), history_size=3, max_evaluations=1000)
+    assert result.evaluations < 1000
+    assert not result.converged
+    assert np.isfinite(x).all()
+    assert not result.loss > on_host(np, HOPELESS[case])(np.ones(2, dtype))[0]
+
+
+def test_arrays_without_elements_are_done_at_once(xp, backend):
+    opt = og.LBFGS(xp.zeros((0, 2)), backend=backend)
+    opt.step(xp.zeros((0, 2)), loss=0)
+    assert opt.done
 
 
 def test_a_slope_ends_at_its_bounds(xp, backend):
     result, x = solved(xp, backend, HOPELESS["a slope"], [1.0, 5e5], bounds=(-3, None))
-    assert result.converged and result.evaluations <= 20 and x.tolist() == [-3, -3]
+    assert result.converged
+    assert result.evaluations <= 20
+    assert x.tolist() == [-3, -3]
     assert solved(xp, backend, HOPELESS["a slope"], x, bounds=(-3, None))[0].converged
 
 
@@ -158,7 +173,8 @@ def test_a_start_outside_the_bounds_is_projected_also_if_it_is_written_later(xp,
     assert x.tolist() == [inner, -inner]
     x[...] = xp.array([-5.0, 5.0], "float32")
     assert points(xp, opt, x, rosenbrock, 1).tolist() == [[-inner, inner]]
-    assert np.isnan(float(opt.loss)) and not opt.done
+    assert np.isnan(float(opt.loss))
+    assert not opt.done
 
 
 def test_finish_restores_the_accepted_point_and_the_run_can_go_on(xp, backend):
@@ -169,9 +185,11 @@ def test_finish_restores_the_accepted_point_and_the_run_can_go_on(xp, backend):
     assert rosenbrock(host(x))[0] == float(opt.loss) != rosenbrock(trial)[0]
     assert points(xp, opt, x, rosenbrock, 1)[0] == pytest.approx(trial, rel=1e-14)
     solution = points(xp, opt, x, rosenbrock, 50)[-1]
-    assert opt.done and opt.converged
+    assert opt.done
+    assert opt.converged
     opt.step(xp.ones(2), loss=-1.0), opt.finish()
-    assert host(x).tolist() == solution.tolist() and float(opt.loss) == rosenbrock(solution)[0]
+    assert host(x).tolist() == solution.tolist()
+    assert float(opt.loss) == rosenbrock(solution)[0]
 
 
 def test_reset_starts_a_run_like_a_new_optimizers_and_reads_the_bounds(xp, backend):
@@ -180,7 +198,8 @@ def test_reset_starts_a_run_like_a_new_optimizers_and_reads_the_bounds(xp, backe
     points(xp, opt, x, rosenbrock, 60)
     high[...] = xp.array([0.5, 2.0])
     opt.reset()
-    assert not opt.done and float(x[0]) == 0.5
+    assert not opt.done
+    assert float(x[0]) == 0.5
     twin = og.LBFGS(y := x.copy(), bounds=(None, high), backend=backend)
     assert np.array_equal(points(xp, opt, x, rosenbrock, 8), points(xp, twin, y, rosenbrock, 8))
 

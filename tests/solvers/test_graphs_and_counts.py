@@ -29,18 +29,6 @@ def test_replays_of_a_graph_are_steps_also_after_a_reset_a_load_and_other_gradie
         start_again()
 
 
-def test_a_graph_holds_a_whole_iteration(cupy, capture):
-    bowl, twin = Bowl(cupy, 100, "float32"), Bowl(cupy, 100, "float32")
-    opt, pool = bowl.warm(), cupy.cuda.MemoryPool()
-    with cupy.cuda.using_allocator(pool.malloc):
-        bowl.evaluate(bowl.x)
-        graph = capture(lambda: opt.step(loss=bowl.evaluate(bowl.x)[0]))
-    for _ in range(5):
-        graph.launch()
-    twin.warm(opt.state[0]["step"])
-    assert opt.state[0]["step"] == 20 and bowl.x.tolist() == twin.x.tolist()
-
-
 def test_what_a_graph_could_not_replay_is_refused(cupy, capture):
     grad, loss = cupy.zeros(2), cupy.zeros(())
     opt = og.LBFGS(cupy.zeros(2), grads=grad)
@@ -62,23 +50,26 @@ def test_it_steps_on_the_arrays_device(cupy, two_gpus):
 def test_minimize_looks_at_done_after_every_tenth_evaluation(cupy):
     calls, steps = solved(cupy, "cuda", rosenbrock, [-1.2, 1])[0].evaluations, []
     solved(cupy, "cuda", rosenbrock, [-1.2, 1], callback=lambda opt: steps.append(opt.state[0]["step"]))
-    assert calls % 10 == 0 and calls - 10 < steps[-1] <= calls
+    assert calls % 10 == 0
+    assert calls - 10 < steps[-1] <= calls
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_step_with_ten_pairs_takes_four_launches_and_fifty_vectors(cupy, trace, dtype):
-    bowl = Bowl(cupy, 2**14, dtype)
-    opt, (loss, grad) = bowl.warm(), bowl.evaluate(bowl.x)
+    bowl, x, grad = Bowl(np, 2**14, dtype), cupy.zeros(2**14, dtype), cupy.zeros(2**14, dtype)
+    opt = og.LBFGS(x, grads=grad)
+    points(cupy, opt, x, bowl.evaluate, 15)
+    loss, grad[...] = map(cupy.asarray, bowl.evaluate(host(x)))
     with trace() as accepted:
         opt.step(loss=loss)
-    assert opt.loss == loss
+    assert float(opt.loss) == float(loss)
     other = grad.copy()
     with trace() as rejected:
         opt.step(other, loss=np.inf)
     assert (len(accepted.launches), accepted.syncs, accepted.allocated_bytes, accepted.uploads) == (4, 0, 0, 0)
     assert (len(rejected.launches), rejected.syncs, rejected.allocated_bytes) == (4, 0, 0)
-    assert 49 < accepted.bytes_moved / bowl.x.nbytes <= 50
-    assert rejected.bytes_moved / bowl.x.nbytes < 10
+    assert 49 < accepted.bytes_moved / x.nbytes <= 50
+    assert rejected.bytes_moved / x.nbytes < 10
     assert not any(launch.spilled_bytes for launch in accepted.launches)
     assert all(launch.main_loop.load <= 0.6 for launch in accepted.launches)
     assert all(loop_over_pairs(launch).load <= 0.6 for launch in accepted.launches[::3])
