@@ -30,13 +30,13 @@ def draw(path: Path) -> None:
     least = min(map(min, runs.values()))
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     *pictures, plot = figure.subplots(1, 3, width_ratios=[1, 1, 1.7])
-    for axes, name in zip(pictures, ("blurred", "image"), strict=True):
+    for axes, (name, title) in zip(pictures, {"blurred": "blurred", "image": "recovered"}.items(), strict=True):
         axes.imshow(page[name], cmap="gray", vmin=0, vmax=1)
-        axes.set(title=name, xticks=[], yticks=[])
+        axes.set(title=title, xticks=[], yticks=[])
     for name, losses in runs.items():
         gaps = (np.minimum.accumulate(losses[:_SHOWN]) - least) / (losses[0] - least)
         plot.semilogy(np.arange(1, len(gaps) + 1), gaps, label=name)
-    plot.set(xlabel="evaluations", ylabel="best loss − minimum, relative to the start")
+    plot.set(xlabel="evaluations", ylabel="relative distance from the least loss")
     plot.grid(alpha=0.3)
     plot.legend()
     figure.savefig(path, dpi=80)

@@ -181,15 +181,16 @@ extern "C" __global__ void __launch_bounds__(kBlock, 3) og_lbfgs_measure(const J
       if (threadIdx.x % 32 == 0) sums[total] = join(total, sums[total], sum);
     }
     if (!with_pairs) continue;
-    add_dots(job, slot, probes, pair, sums);
     const int64 start = place.start;
     const int count = place.count;
 #pragma unroll 1
-    for (int k = 0; k < m; ++k) {
-      if (k == slot || !briefing.live[k]) continue;
-      UNROLL for (int half = 0; half < 2; ++half)
-        UNROLL for (int r = 0; r < kRuns; ++r)
-          pair[half][r] = load_kept(job.vector(half * m + k) + start, place_of(r), count);
+    for (int n = 0, k = slot; n < m; ++n, k = k + 1 < m ? k + 1 : 0) {
+      if (n > 0) {  // The new pair comes first, and is still in registers.
+        if (!briefing.live[k]) continue;
+        UNROLL for (int half = 0; half < 2; ++half)
+          UNROLL for (int r = 0; r < kRuns; ++r)
+            pair[half][r] = load_kept(job.vector(half * m + k) + start, place_of(r), count);
+      }
       add_dots(job, k, probes, pair, sums);
     }
     if (job.is_bounded() && __syncthreads_or(changed)) {

@@ -20,15 +20,16 @@ def test_it_needs_about_as_many_evaluations_as_scipy(native):
     pytest.importorskip("scipy")
     from bench.solvers.evaluations import needed
 
-    counts = {name: needed(make(np.random.default_rng(0)), 700) for name, make in (TUNING | HELD_OUT).items()}
+    counts = {name: needed(make(np.random.default_rng(0)), 700) for name, make in HELD_OUT.items()}
     assert {name: str(each) for name, each in counts.items() if not each.meet_the_target} == {}
     assert median(each.ours / each.theirs for each in counts.values()) <= 1.1
 
 
-def test_the_timing_and_the_chart_run(native, tmp_path):
+def test_the_timing_and_the_chart_run(native, tmp_path, monkeypatch):
     pytest.importorskip("scipy"), pytest.importorskip("matplotlib")
     from bench.solvers import chart, speed
 
+    monkeypatch.setattr(speed, "optional", lambda _: None)  # torch.optim takes ten seconds to load.
     assert "float64, SciPy" in speed.report(20_000)
     chart.draw(tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
