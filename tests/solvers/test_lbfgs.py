@@ -52,9 +52,10 @@ def test_each_direction_minimizes_the_bfgs_model_over_the_free_elements(xp, back
     assert limit == np.inf or len(held_sets) >= 4
 
 
-@pytest.mark.kernel_family
 @pytest.mark.parametrize("backend", ["native", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("float64", 1e-12)])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [pytest.param("float32", 1e-4, marks=pytest.mark.kernel_family), ("float64", 1e-12)]
+)
 def test_the_compiled_backends_follow_numpy(xp, backend, dtype, error):
     for size in (3, 17, 2048, 4099):
         runs = []
