@@ -16,18 +16,19 @@ from sklearn.datasets import load_digits
 import optim_gpu as og
 from device import array_module
 
-STEPS = 300
+EVALUATIONS = 100  #: Without bounds, many more would fit the noise.
 
 
-def reconstruct(xp: Any, blurred: Any, blur: Any, bounds: tuple[float, float] | None) -> Any:
-    """Minimise ‖blur·image·blur − blurred‖², and return the average of the last iterates."""
-    image, grad = blurred.copy(), xp.zeros_like(blurred)
-    lr = og.schedules.warmup(og.schedules.cosine(0.1, STEPS), 10)
-    opt = og.Adam(image, lr, grads=grad, bounds=bounds, clip_norm=1.0, ema_decay=0.9)
-    for _ in range(STEPS):
-        grad[...] = blur @ (blur @ image @ blur - blurred) @ blur
-        opt.step()
-    return opt.state[0]["ema"]
+def reconstruct(blurred: Any, blur: Any, bounds: tuple[float, float] | None) -> Any:
+    """Minimise ‖blur·image·blur − blurred‖² with L-BFGS."""
+
+    def evaluate(image: Any) -> tuple[Any, Any]:
+        misfit = blur @ image @ blur - blurred
+        return (misfit * misfit).sum(), 2 * (blur @ misfit @ blur)
+
+    image = blurred.copy()
+    og.minimize(evaluate, image, bounds=bounds, max_evaluations=EVALUATIONS)
+    return image
 
 
 def run(xp: Any, picture: Path) -> dict[str, float]:
@@ -40,7 +41,7 @@ def run(xp: Any, picture: Path) -> dict[str, float]:
 
     images = {"original": truth, "blurred": blurred}
     for name, bounds in (("without bounds", None), ("with bounds", (0.0, 1.0))):
-        found = reconstruct(xp, xp.asarray(blurred, np.float32), xp.asarray(blur, np.float32), bounds)
+        found = reconstruct(xp.asarray(blurred, np.float32), xp.asarray(blur, np.float32), bounds)
         images[name] = found if xp is np else found.get()
     errors = {name: float(np.sqrt(np.mean((image - truth) ** 2))) for name, image in images.items()}
 

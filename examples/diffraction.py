@@ -1,13 +1,14 @@
 """Recovers a complex object from diffraction intensities, on the GPU if there is one, and saves a picture.
 
-Several speckled beams light the object, and a detector records only the intensity of each far field. With
-`complex_mode="modulus"`, no step depends on the object's phase. A bound says that it transmits at most all light, and
-a rate for each pixel slows the dim edges, whose gradient is mostly noise.
+Several speckled beams light the object, and a detector records only the intensity of each far field. L-BFGS
+needs about 30 evaluations and no tuning. Adam needs about 100, but can bound a modulus, to say that the object
+transmits at most all light. Its rate for each pixel slows the dim edges, whose gradient is mostly noise.
 """
 
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,22 +23,35 @@ from hand_written import Clock, HandWrittenAdam
 PHOTONS = 1000  #: for each pixel at the centre of a beam
 
 
-def recover(xp: Any, beams: Any, amplitudes: Any, fourier: Any, steps: int, make: Any = og.Adam) -> tuple[Any, float]:
+def evaluate(field: Any, beams: Any, amplitudes: Any, fourier: Any) -> tuple[Any, Any]:
+    """Return half the squared error of the far fields' amplitudes, and its gradient."""
+    loss, grad, inverse = 0, 0, fourier.conj()
+    for beam, measured in zip(beams, amplitudes, strict=True):
+        far = fourier @ (beam * field) @ fourier
+        misfit = abs(far) - measured
+        loss += (misfit * misfit).sum() / 2
+        grad += beam.conj() * (inverse @ (far * (misfit / (abs(far) + 1e-9))) @ inverse)
+    return loss, grad
+
+
+def recover(xp: Any, beams: Any, amplitudes: Any, fourier: Any, steps: int, make: Any) -> tuple[Any, float]:
     """Fit the far fields' amplitudes. Return the object, and the seconds that the optimizer took."""
     field, light, clock = xp.full(beams.shape[1:], 0.5, np.complex64), (abs(beams) ** 2).sum(0), Clock()
-    inverse = fourier.conj()
-    options = {"lr_mult": {"field": xp.sqrt(light / light.max())}, "bounds": (None, {"field": 1})}
-    opt = make({"field": field}, og.schedules.cosine(0.2, steps), complex_mode="modulus", **options)
-    for _ in range(steps):
-        grad = xp.zeros_like(field)
-        for beam, measured in zip(beams, amplitudes, strict=True):
-            far = fourier @ (beam * field) @ fourier
-            grad += beam.conj() * (inverse @ (far * (1 - measured / (abs(far) + 1e-9))) @ inverse)
-        clock(opt.step, {"field": grad})
+    if make is og.LBFGS:
+        opt = make(field)
+        for _ in range(steps):
+            loss, grad = evaluate(field, beams, amplitudes, fourier)
+            clock(partial(opt.step, loss=loss), grad)
+        opt.finish()
+    else:
+        options = {"lr_mult": {"field": xp.sqrt(light / light.max())}, "bounds": (None, {"field": 1})}
+        opt = make({"field": field}, og.schedules.cosine(0.2, steps), complex_mode="modulus", **options)
+        for _ in range(steps):
+            clock(opt.step, {"field": evaluate(field, beams, amplitudes, fourier)[1]})
     return field, clock.seconds
 
 
-def run(xp: Any, picture: Path, size: int = 128, steps: int = 300, make: Any = og.Adam) -> tuple[float, float]:
+def run(xp: Any, picture: Path, size: int = 128, steps: int = 30, make: Any = og.LBFGS) -> tuple[float, float]:
     """Return the error relative to the object, and the optimizer's seconds."""
     rng, pitch, at = np.random.default_rng(0), 384 // size, np.arange(size)
     grey = [load_sample_image(name)[:384:pitch, 128:512:pitch].mean(2) / 255 for name in ("china.jpg", "flower.jpg")]
@@ -71,7 +85,8 @@ if __name__ == "__main__":
     parser.add_argument("--cpu", action="store_true", help="use NumPy, and time a hand-written optimizer beside ours")
     parser.add_argument("--out", type=Path, default=Path("diffraction.png"), help="where the picture goes")
     arguments = parser.parse_args()
-    for optimizer in (HandWrittenAdam, og.Adam) if arguments.cpu else (og.Adam,):
-        error, seconds = run(np if arguments.cpu else array_module(), arguments.out, make=optimizer)
-        print(f"{optimizer.__name__:16} relative error {error:.3f}, {seconds:.3f} s in the optimizer")
+    adams: list[Any] = [HandWrittenAdam, og.Adam] if arguments.cpu else [og.Adam]
+    for optimizer, steps in (dict.fromkeys(adams, 100) | {og.LBFGS: 30}).items():
+        error, seconds = run(np if arguments.cpu else array_module(), arguments.out, steps=steps, make=optimizer)
+        print(f"{optimizer.__name__:16} {steps:3} steps, relative error {error:.3f}, {seconds:.3f} s in the optimizer")
     print(f"Wrote {arguments.out}")

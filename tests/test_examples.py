@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import optim_gpu as og
+
 
 def test_the_demo_learns_digits(xp, capsys):
     pytest.importorskip("sklearn")
@@ -46,6 +48,7 @@ def test_a_complex_object_is_recovered_as_with_a_hand_written_optimizer(xp, tmp_
     from diffraction import run
     from hand_written import HandWrittenAdam
 
-    error, _ = run(xp, picture := tmp_path / "diffraction.png", size=24, steps=150)
+    error, _ = run(xp, picture := tmp_path / "diffraction.png", size=24, steps=150, make=og.Adam)
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert 0.1 > error == pytest.approx(run(np, picture, size=24, steps=150, make=HandWrittenAdam)[0], rel=0.01)
+    assert run(xp, picture, size=24, steps=40)[0] < 1.1 * error  # by L-BFGS
