@@ -15,6 +15,7 @@ _HOMES = {
     **dict.fromkeys(("Rule", "State", "Sums", "Transform"), "rule"),
     **dict.fromkeys(("create", "from_config"), "factory"),
     **dict.fromkeys(("get_num_threads", "set_num_threads"), "threads"),
+    **dict.fromkeys(("LBFGS", "minimize"), "solvers"),
     "BuildError": "errors",
     "Combined": "combined",
     "LossScaler": "scaler",

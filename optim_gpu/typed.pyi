@@ -12,6 +12,7 @@ from .frontend.keys import Grads, Params
 from .options import Schedule
 from .errors import BuildError as BuildError
 from .combined import Combined as Combined
+from .solvers import LBFGS as LBFGS
 from .scaler import LossScaler as LossScaler
 from .arrays import Masked as Masked
 from .optimizer import Optimizer as Optimizer
@@ -24,16 +25,18 @@ from .rule import Transform as Transform
 from .factory import create as create
 from .factory import from_config as from_config
 from .threads import get_num_threads as get_num_threads
+from .solvers import minimize as minimize
 from .threads import set_num_threads as set_num_threads
 from .function import step_function as step_function
 
 __all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'BuildError',
-    'Combined', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'NAdam', 'Optimizer', 'OptimizerType',
-    'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD', 'ScheduleFreeAdamW', 'State',
-    'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step', 'adam_step', 'adamax_step', 'adamw_step',
-    'ademamix_step', 'asgd_step', 'create', 'from_config', 'ftrl_step', 'get_num_threads', 'lamb_step', 'lars_step',
-    'lion_step', 'muon_step', 'nadam_step', 'radam_step', 'rmsprop_step', 'rowwiseadagrad_step', 'rprop_step',
-    'schedulefreeadamw_step', 'schedules', 'set_num_threads', 'sgd_step', 'step_function']
+    'Combined', 'FTRL', 'LAMB', 'LARS', 'LBFGS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'NAdam', 'Optimizer',
+    'OptimizerType', 'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD',
+    'ScheduleFreeAdamW', 'State', 'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step', 'adam_step',
+    'adamax_step', 'adamw_step', 'ademamix_step', 'asgd_step', 'create', 'from_config', 'ftrl_step', 'get_num_threads',
+    'lamb_step', 'lars_step', 'lion_step', 'minimize', 'muon_step', 'nadam_step', 'radam_step', 'rmsprop_step',
+    'rowwiseadagrad_step', 'rprop_step', 'schedulefreeadamw_step', 'schedules', 'set_num_threads', 'sgd_step',
+    'step_function']
 
 class ASGD(Optimizer):
     """Averaged SGD (Polyak and Juditsky, 1992): SGD with a falling learning rate, and the mean of its weights.
