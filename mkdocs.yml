@@ -45,6 +45,7 @@ nav:
       - docs/checkpoints.md
       - docs/precision.md
       - docs/fitting.md
+      - docs/solvers.md
       - docs/torch.md
       - docs/distributed.md
       - docs/cpu.md
