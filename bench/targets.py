@@ -56,6 +56,8 @@ def targets(results: Results) -> list[Target]:
         elif workload == "fitting":
             speed = rows[fitting.DENSE].seconds / rows[fitting.MASKED].seconds
             found.append(Target(f"Adam, {fitting.MASKED}: speed over the dense step", speed, 3))
+        elif workload == "solvers":
+            found += [_share(workload, row, 0.85) for row in rows.values() if row.contender.startswith(rule)]
         elif workload == "habits":
             time = rows[habits.CHANGING].seconds / rows[habits.STEADY].seconds
             found.append(Target(f"{rule}: time over a steady call", time, habits.HABITS[rule].most, at_most=True))

@@ -53,11 +53,13 @@ _FIRST_TIMINGS = [
     _speed("transposed gradients and other layouts", "^(transposed|layouts) "),
     _speed("sparse rows", "^(many |repeated )?rows "),
     _speed("masks, rates for each element and moduli", "^fitting "),
+    _speed("L-BFGS", "^solvers "),
 ]
 _HUGE_TESTS = [CodePath("arrays beyond 2³¹ elements", label="slow", without_card=_NOWHERE)]
 _OTHER_TESTS = [
     CodePath("MPI ranks on one machine", "^tests/distributed/", quick="benchmark"),
     CodePath("a second GPU", label="two_gpus"),
+    CodePath("L-BFGS and minimize", "^tests/solvers/"),
     CodePath("checkpoints", "checkpoint"),
     CodePath("16-bit and int8 formats", "formats|precision"),
     CodePath("sparse rows", "sparse"),

@@ -12,6 +12,7 @@ from ..harness.machine import ROOT, Machine, optional
 from ..harness.measure import Comparison, Measurement, Results, Unavailable
 from ..harness.timing import ON_CPU, ON_GPU, TINY, Step
 from ..harness.workloads import NAMES, ROW_WIDTH, ROWS, Shape, elements, random, workloads
+from ..solvers import bowl
 from . import (
     ceiling,
     checkpoints,
@@ -125,6 +126,9 @@ def _comparisons(
     if "fitting" in only:
         shape = (200 if tiny else 10**6, fitting.WIDTH)
         yield Comparison("fitting", "Adam", elements([shape]), partial(_fitting, shape), _fitting_bytes)
+    if "solvers" in only and machine.on_gpu:
+        size = 2000 if tiny else 2**25
+        yield Comparison("solvers", "LBFGS", 4 * bowl.VECTORS * size, partial(bowl.checked_contenders, size))
     many = 20 if tiny else 1000
     for habit in habits.HABITS if "habits" in only else ():
         yield Comparison("habits", habit, 0, partial(_habit, habit, many))
