@@ -60,6 +60,8 @@ def targets(results: Results) -> list[Target]:
         elif workload == in_backward.NAME:
             time = rows[in_backward.IN_BACKWARD].seconds / rows[in_backward.ORDINARY].seconds
             found.append(Target(f"{workload}: time over the ordinary way", time, in_backward.MOST_TIME, at_most=True))
+        elif workload == "solvers":
+            found += [_share(workload, row, 0.85) for row in rows.values() if row.contender.startswith(rule)]
         elif workload == "habits":
             time = rows[habits.CHANGING].seconds / rows[habits.STEADY].seconds
             found.append(Target(f"{rule}: time over a steady call", time, habits.HABITS[rule].most, at_most=True))
