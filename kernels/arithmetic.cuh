@@ -137,6 +137,15 @@ constexpr double kEpsilon = sizeof(T) == 4 ? 0x1p-23 : 0x1p-52;
 template <class T>
 constexpr double kLeastNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
 
+template <class T>
+INLINE T infinity() {
+#ifdef __CUDACC__
+  return __int_as_float(0x7f800000);
+#else
+  return __builtin_inf();
+#endif
+}
+
 // What one element adds to each of a rule's sums.
 template <class T, int N>
 struct Terms {

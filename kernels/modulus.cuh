@@ -11,6 +11,10 @@ struct Complex {
   friend INLINE Complex operator*(T a, Complex z) { return {a * z.re, a * z.im}; }
   friend INLINE Complex operator*(Complex z, T a) { return {z.re * a, z.im * a}; }
   friend INLINE Complex operator/(Complex z, T a) { return {z.re / a, z.im / a}; }
+  friend INLINE Complex operator-(Complex z, Complex w) { return {z.re - w.re, z.im - w.im}; }
+  friend INLINE Complex either(bool first, Complex z, Complex w) {
+    return {og::either(first, z.re, w.re), og::either(first, z.im, w.im)};
+  }
   friend INLINE Complex fma(T a, Complex z, Complex w) { return {fma(a, z.re, w.re), fma(a, z.im, w.im)}; }
 };
 
@@ -26,11 +30,25 @@ INLINE T add_square(T sum, T x) { return fma(x, x, sum); }
 template <class T>
 INLINE T add_square(T sum, Complex<T> z) { return add_square(add_square(sum, z.re), z.im); }
 
+// Complex numbers count as vectors.
+template <class T>
+INLINE T dot(T a, T b) { return a * b; }
+template <class T>
+INLINE T dot(Complex<T> z, Complex<T> w) { return fma(z.re, w.re, z.im * w.im); }
+
+// |x|, also where its square would overflow or underflow.
+template <class T>
+INLINE T magnitude(T x) { return abs(x); }
+template <class T>
+INLINE T magnitude(Complex<T> z) {
+  const T most = maximum(abs(z.re), abs(z.im)), ratio = minimum(abs(z.re), abs(z.im)) / most;
+  return either((most > 0) & (ratio <= 1), most * sqrt(fma(ratio, ratio, T(1))), most);
+}
+
 // Brings |re + i·im| between the limits, and keeps the phase. That of zero counts as 0.
 template <class T>
 INLINE void clamp_modulus(T& re, T& im, T low, T high) {
-  const T most = maximum(abs(re), abs(im)), ratio = minimum(abs(re), abs(im)) / most;
-  const T modulus = most > 0 && ratio <= 1 ? most * sqrt(fma(ratio, ratio, T(1))) : most;
+  const T most = maximum(abs(re), abs(im)), modulus = magnitude(Complex<T>{re, im});
   const T wanted = clamp(modulus, low, high), scale = wanted / modulus;
   const bool moves = modulus < low || modulus > high;
   re = !moves ? re : most == 0 ? wanted : re * scale;

@@ -16,14 +16,16 @@
 //   kRowStates, kColumnStates   the same for the states in matrices.cuh. With kRowMean, row kMeanOf has a mean too
 //   kUsed              the bits that a step sets in Count::used
 //   kScalars, kAverage the rows at which the rule's scalars begin and end. The second is the weights' average
-//   kRate, kLow, kHigh, kMask   the rows of arrays for lr_mult, the bounds and a mask, or -1
-//   kModulus           whether the rule takes the two parts of a complex number together
+//   kRate, kLow, kHigh, kL1, kMask   the rows of arrays for lr_mult, the bounds, l1 and a mask, or -1
+//   kModulus           whether the two parts of a complex number are clipped and bounded together
+//   kTakesComplex      whether the rule then takes them together too, and not one after the other
 //   kIndex             a last row at address 0, whose one-byte elements' addresses are their indices in C order.
 //                      Drivers walk it like any other. It is -1 where nothing needs noise
 //   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/descriptors.py
 //   kScaled            whether some format has scales, so that kPerScale elements are stepped together
 //   kReadsWeights, kSetsWeights, kFollows, kOwnsDecay, kStopsAtBounds, kTrial, kHasMatrices   as the rule declares them
 //   kTerms, kNorms, kOverAll   how many sums the rule has; whether they are norms; and whether of all arrays together
+//   kTallied           how many numbers a proximal rule's step tallies. It is 0 for any other rule
 //   kGlobals           the number of the rule's states that the whole optimizer shares
 //   kStage             which part of a step the apply pass takes
 //   kEarlierTerms, kEarlierOverAll   after a transform: kTerms and kOverAll of the stage before it

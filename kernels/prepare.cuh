@@ -114,6 +114,7 @@ INLINE void prepare(const Slot& slot, const int64* addresses, const Group<V>* gr
     task.step.low = maximum(task.step.low, typename V::T(header.by_key[owner].low));
     task.step.high = minimum(task.step.high, typename V::T(header.by_key[owner].high));
   }
+  if constexpr (V::kTallied > 0) task.step.l1 += header.by_key ? header.by_key[owner].l1 : 0;
   out = task;
 }
 

@@ -3,6 +3,7 @@
 #include "bounds.cuh"
 #include "modulus.cuh"
 #include "operands.cuh"
+#include "tally.cuh"
 
 namespace og {
 
@@ -17,6 +18,14 @@ template <>
 struct MaybeNoise<false> {
   static constexpr Noise noise = {};
 };
+
+template <class T, bool kNeeded>
+struct MaybeL1 {
+  T l1;
+};
+
+template <class T>
+struct MaybeL1<T, false> {};
 
 // Stands for the row and column state of some elements, where a rule has none. The drivers have the others.
 struct NoMargins {
@@ -37,7 +46,7 @@ INLINE auto call_with(Call call, Values& x, int i, Arguments&... arguments) {
 }
 
 template <class V>
-struct Step : MaybeNoise<(V::kIndex >= 0)> {
+struct Step : MaybeNoise<(V::kIndex >= 0)>, MaybeL1<typename V::T, (V::kTallied > 0)> {
   using T = typename V::T;
   static constexpr int kAverage = V::kAverage;
   template <int N>
@@ -56,6 +65,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
     l2 = V::kOwnsDecay || options.decoupled_weight_decay ? 0 : options.weight_decay;
     decay = !V::kOwnsDecay && options.decoupled_weight_decay ? tick.lr * options.weight_decay : 0;
     rule.prepare(options, tick, scalars...);
+    if constexpr (V::kTallied > 0) this->l1 = options.l1;
     if (V::kConditioned) {
       // Clipping a huge gradient can take a factor that float cannot hold.
       const bool extreme = tick.factor < 1e-30 || tick.factor > 1e30;
@@ -72,12 +82,14 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   INLINE bool sits_out() const { return V::kConditioned && V::kZeroGrad && skipped; }
 
   template <int N, class Access, class Margins = NoMargins>
-  INLINE void apply(char* const (&at)[V::kOperands], int count = N, unsigned index_stride = 1,
-                    const Margins& margins = {}) const {
-    if (!sits_out()) advance(Operands<V, N, Access>{at, count, index_stride}, margins);
+  INLINE TallyOf<V> apply(char* const (&at)[V::kOperands], int count = N, unsigned index_stride = 1,
+                          const Margins& margins = {}) const {
+    TallyOf<V> tally = {};
+    if (!sits_out()) advance(Operands<V, N, Access>{at, count, index_stride}, margins, tally);
     const T zeros[N] = {};
     if constexpr (V::kZeroGrad && V::kModulus) Operands<V, N, Access>{at, count}.template store_in_halves<kGrad>(zeros);
     else if constexpr (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
+    return tally;
   }
 
   // Loads the rows that have a bit in kWanted, and brings the gradient through the shared options.
@@ -139,7 +151,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   }
 
   template <int N, class Access, class Margins>
-  INLINE void advance(Operands<V, N, Access> operands, const Margins& margins) const {
+  INLINE void advance(Operands<V, N, Access> operands, const Margins& margins, TallyOf<V>& tally) const {
     Values<N> x;
     if constexpr (V::kStage == kFollowing) operands.template load_all<V::kRead>(x);
     else take_in<V::kRead>(operands, x);
@@ -148,6 +160,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       if (unmoved) operands.store_unread_copies(x[kParam]);
     margins.fill(x);
     if constexpr (V::kStage == kFollowing) for (int n = 0; n < N / kParts<V>; ++n) follow_weight(x, n);
+    else if constexpr (V::kTallied > 0) move_proximally(operands, x, tally);
     else if constexpr (V::kStage != kBeforeTransform) move_weights(operands, x);
     else for (int i = 0; i < N; ++i) x[kUpdate][i] = call_rule(x[kGrad][i], x, i);
     operands.store_all(x, Noise{this->noise.key});
@@ -170,9 +183,11 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
     find_bounds<V::kHigh, false, Access>(operands.at, high, highs);
     for (int n = 0; n < kNumbers; ++n) {
       const int first = n * kParts<V>, last = first + kParts<V> - 1;
-      if constexpr (V::kModulus) {
+      if constexpr (V::kTakesComplex) {
         const Complex<T> z = call_rule(Complex<T>{grad[first], grad[last]}, x, n);
         update[first] = z.re, update[last] = z.im;
+      } else if constexpr (V::kModulus) {
+        update[first] = call_rule(grad[first], x, first), update[last] = call_rule(grad[last], x, last);
       } else if constexpr (V::kStage == kAfterTransform) {
         const auto finish = [&](auto&... rows) OG_INLINED { return rule.finish(T(grad[n]), rows...); };
         update[n] = call_with<V::kRowStates>(finish, x, n);
@@ -194,6 +209,30 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
       }
       if constexpr (V::kConditioned && V::kModulus) clamp_modulus(param[first], param[last], lows[n], highs[n]);
       else if constexpr (V::kConditioned) param[n] = clamp(param[n], lows[n], highs[n]);
+      follow_weight(x, n);
+    }
+  }
+
+  // A proximal rule applies l1 and the bounds itself, and returns the new weight.
+  template <int N, class Access>
+  INLINE void move_proximally(Operands<V, N, Access> operands, Values<N>& x, TallyOf<V>& tally) const {
+    constexpr int kNumbers = N / kParts<V>;
+    T(&grad)[N] = x[kGrad], (&param)[N] = x[kParam], l1s[kNumbers], lows[kNumbers], highs[kNumbers];
+    if constexpr (V::kL1 >= 0) load<PlainType<V, V::kL1>, Access>(operands.at[V::kL1], l1s);
+    find_bounds<V::kLow, true, Access>(operands.at, low, lows);
+    find_bounds<V::kHigh, false, Access>(operands.at, high, highs);
+    for (int n = 0; n < kNumbers; ++n) {
+      Penalty<T> penalty = {V::kL1 >= 0 ? l1s[n] : this->l1, -infinity<T>(), infinity<T>()};
+      if constexpr (V::kConditioned) penalty.low = lows[n], penalty.high = highs[n];
+      TallyOf<V> own;
+      if constexpr (V::kTakesComplex) {
+        const Complex<T> z = call_rule(Complex<T>{grad[2 * n], grad[2 * n + 1]}, x, n, penalty, own);
+        param[2 * n] = z.re, param[2 * n + 1] = z.im;
+      } else {
+        param[n] = call_rule(grad[n], x, n, penalty, own);
+      }
+      if (n == 0) tally = own;
+      else tally.join(own);
       follow_weight(x, n);
     }
   }
@@ -222,13 +261,15 @@ struct Step : MaybeNoise<(V::kIndex >= 0)> {
   INLINE G call_rule(G grad, Values<N>& x, int i, State&... state) const {
     if constexpr (k < V::kScalars && !(V::kArguments >> k & 1)) {
       return call_rule<k + 1>(grad, x, i, state...);
-    } else if constexpr (k < V::kScalars && V::kModulus && !V::is_halved(k)) {
+    } else if constexpr (k < V::kScalars && V::kTakesComplex && !V::is_halved(k)) {
       G z = {x[k][2 * i], x[k][2 * i + 1]};
       const G update = call_rule<k + 1>(grad, x, i, state..., z);
       x[k][2 * i] = z.re, x[k][2 * i + 1] = z.im;
       return update;
     } else if constexpr (k < V::kScalars + V::kRowMean) {
       return call_rule<k + 1>(grad, x, i, state..., x[k < V::kScalars ? k : kMean][i]);
+    } else if constexpr (V::kReadsWeights && V::kTakesComplex) {
+      return rule(grad, G{x[kParam][2 * i], x[kParam][2 * i + 1]}, state...);
     } else if constexpr (V::kReadsWeights) {
       return rule(grad, T(x[kParam][i]), state...);
     } else {

@@ -83,7 +83,7 @@ struct Selection {
 
 // A parameter's own numbers, from options that are given by key.
 struct ByKey {
-  double lr_mult, low, high;
+  double lr_mult, low, high, l1;
 };
 
 // What a step means for one parameter, whatever the rule. As Turn in optim_gpu/backends/base.py.
@@ -206,5 +206,15 @@ struct alignas(16) Task {
     }
   }
 };
+
+// Ends a proximal rule's step: its adapt() gets the tally over all arrays, and advances the shared state.
+template <class V, class... Numbers>
+INLINE void adapt_to_tally(double* tally, const Group<V>* groups, const Header& header, Numbers&... numbers) {
+  constexpr int n = sizeof...(Numbers);
+  if constexpr (n < V::kTallied + V::kGlobals)
+    adapt_to_tally(tally, groups, header, numbers..., n < V::kTallied ? tally[n] : header.globals[n - V::kTallied]);
+  else if (!header.verdict.skipped && !header.guard.overflowed())
+    V::Rule::adapt(groups[0].options, numbers...);
+}
 
 }  // namespace og

@@ -27,11 +27,7 @@ struct Verdict {
 
 template <class T>
 INLINE T or_infinite(T x, T greatest) {
-#ifdef __CUDACC__
-  return abs(x) > greatest ? T(__int_as_float(0x7f800000)) : x;
-#else
-  return abs(x) > greatest ? T(__builtin_inf()) : x;
-#endif
+  return abs(x) > greatest ? infinity<T>() : x;
 }
 
 struct Guard {

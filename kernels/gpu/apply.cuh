@@ -12,13 +12,13 @@ template <class V>
 INLINE int lag() { return V::kScaled ? threadIdx.x % 32 * kRun<V> : 0; }
 
 template <class V, int kBlock>
-INLINE void step_dense(const Task<V> task, Line line, unsigned staged) {
+INLINE void step_dense(const Task<V> task, Line line, unsigned staged, TallyOf<V>& tally) {
   char* at[V::kOperands];
   locate<V>(at, task, nullptr, line.begin + threadIdx.x * kRun<V>, false);
   Stage<V, kBlock>::redirect(at, staged, threadIdx.x * kRun<V>);
 #pragma unroll 1
   for (int left = line.count - threadIdx.x * kRun<V>; left > -lag<V>(); left -= kBlock * kRun<V>) {
-    task.step.template apply<kRun<V>, Wide>(at, V::kScaled ? left : kRun<V>);
+    tally.join(task.step.template apply<kRun<V>, Wide>(at, V::kScaled ? left : kRun<V>));
     for (int k = 0; k < V::kOperands; ++k) at[k] += kBlock * kRun<V> * item_size<V>(k);
   }
 }
@@ -39,7 +39,7 @@ INLINE void step_rows(const Task<V> task, const Axis<V>* axes, Line line, unsign
 
 // Steps `count` elements of a dense array, or of rows, as many at a time as there are slots.
 template <class V, int kBlock, int kChunk>
-INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, int count) {
+INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, int count, TallyOf<V>& tally) {
   constexpr int kMost = Stage<V, kBlock>::kSlots;
 #pragma unroll 1
   for (int done = 0; done == 0 || (kMost < kChunk && done < count); done += kMost) {
@@ -51,7 +51,7 @@ INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, i
       copy_line<V, kBlock, false>(task, axes, staged, line, threadIdx.x, kBlock);
       __syncthreads();
     }
-    if constexpr (V::kAddressing == kDense) step_dense<V, kBlock>(task, line, staged);
+    if constexpr (V::kAddressing == kDense) step_dense<V, kBlock>(task, line, staged, tally);
     else step_rows<V, kBlock>(task, axes, line, staged);
     if (staged) {
       __syncthreads();
@@ -62,31 +62,34 @@ INLINE void apply_lines(const Task<V>& task, const Axis<V>* axes, int64 begin, i
 
 // Steps `count` of the elements that are in no run, from the one with the number `begin` among them.
 template <class V, int kBlock>
-INLINE void apply_singly(const Task<V> task, const Axis<V>* axes, int64 begin, int count) {
+INLINE void apply_singly(const Task<V> task, const Axis<V>* axes, int64 begin, int count, TallyOf<V>& tally) {
 #pragma unroll 1
   for (int i = threadIdx.x * kParts<V>; i < count; i += kBlock * kParts<V>) {
     char* at[V::kOperands];
     if (!locate(at, task, axes, begin + i + (i < task.route.head ? 0 : task.route.in_runs), true)) continue;
-    if (task.route.bytewise) task.step.template apply<kParts<V>, Bytewise>(at);
-    else task.step.template apply<kParts<V>, Narrow>(at);
+    if (task.route.bytewise) tally.join(task.step.template apply<kParts<V>, Bytewise>(at));
+    else tally.join(task.step.template apply<kParts<V>, Narrow>(at));
   }
 }
 
+// Returns this thread's tally. A rule that has one takes no rows.
 template <class V, int kBlock, int kChunk>
-INLINE void apply(const Task<V>& task, const Axis<V>* all_axes) {
+INLINE TallyOf<V> apply(const Task<V>& task, const Axis<V>* all_axes) {
+  TallyOf<V> tally = {};
   const Axis<V>* axes = V::kAddressing == kDense ? nullptr : all_axes + task.first_axis;
   const unsigned chunk = blockIdx.x - task.first_chunk;
   const int64 begin = int64(chunk) * kChunk, in_runs = task.route.in_runs, singles = task.size - in_runs;
   if constexpr (V::kAddressing == kStrided) {
-    if (in_runs) apply_tiles<V, kBlock, kChunk>(task, axes, chunk, in_runs);
+    if (in_runs) apply_tiles<V, kBlock, kChunk>(task, axes, chunk, in_runs, tally);
   } else if (begin < in_runs) {
-    apply_lines<V, kBlock, kChunk>(task, axes, begin + task.route.head, min(in_runs - begin, int64(kChunk)));
+    apply_lines<V, kBlock, kChunk>(task, axes, begin + task.route.head, min(in_runs - begin, int64(kChunk)), tally);
   }
   if constexpr (!V::kScaled)
-    if (begin < singles) apply_singly<V, kBlock>(task, axes, begin, min(singles - begin, int64(kChunk)));
+    if (begin < singles) apply_singly<V, kBlock>(task, axes, begin, min(singles - begin, int64(kChunk)), tally);
   if constexpr (V::kMask >= 0 && V::kZeroGrad)
 #pragma unroll 1
     for (int64 i = begin + threadIdx.x; i < min(begin + kChunk, task.size); i += kBlock) zero_if_hidden(task, axes, i);
+  return tally;
 }
 
 }  // namespace og

@@ -44,7 +44,7 @@ INLINE void copy_tile(const Task<V>& task, const Axis<V>* axes, const Tile& tile
 }
 
 template <class V, int kBlock>
-INLINE void step_tile(const Task<V> task, const Axis<V>* axes, const Tile& tile, unsigned staged) {
+INLINE void step_tile(const Task<V> task, const Axis<V>* axes, const Tile& tile, unsigned staged, TallyOf<V>& tally) {
   // Whole rows are stepped as one long line.
   const int shift = tile.cuts_rows() ? Tile::kColumnBits : 30;
   const int64 beyond = tile.cuts_rows() ? tile.beyond : tile.begin(tile.height);
@@ -60,13 +60,13 @@ INLINE void step_tile(const Task<V> task, const Axis<V>* axes, const Tile& tile,
     locate(at, task, axes, active ? element : 0, task.route.gapped);
     Stage<V, kBlock>::redirect(at, V::kScaled && !active ? ~0u : staged, place + line * tile.spare);
     const int count = !V::kScaled ? kRun<V> : active ? min(stop - element, int64(kRun<V>)) : 0;
-    task.step.template apply<kRun<V>, Wide>(at, count, index_stride(axes));
+    tally.join(task.step.template apply<kRun<V>, Wide>(at, count, index_stride(axes)));
   }
 }
 
 // The block steps its chunk of the first `end` elements. If they are transposed, it steps its share of the tiles.
 template <class V, int kBlock, int kChunk>
-INLINE void apply_tiles(const Task<V>& task, const Axis<V>* axes, unsigned chunk, int64 end) {
+INLINE void apply_tiles(const Task<V>& task, const Axis<V>* axes, unsigned chunk, int64 end, TallyOf<V>& tally) {
   constexpr int kSlots = Stage<V, kBlock>::kSlots, kColumns = Tile::kColumns;
   int64 begin = int64(chunk) * kChunk;
   Tile tile = Tile::of_whole_rows(kSlots, 1, min(begin + kChunk, end));
@@ -92,7 +92,7 @@ INLINE void apply_tiles(const Task<V>& task, const Axis<V>* axes, unsigned chunk
     const unsigned staged = ragged ? ~0u : task.route.staged;
     if (staged) copy_tile<V, kBlock, false>(task, axes, tile, staged);
     if (staged) __syncthreads();
-    step_tile<V, kBlock>(task, axes, tile, staged);
+    step_tile<V, kBlock>(task, axes, tile, staged, tally);
     if (staged) __syncthreads();
     if (staged & V::kWritten) copy_tile<V, kBlock, true>(task, axes, tile, staged);
   }

@@ -2,6 +2,13 @@
 #pragma once
 #include "../tables.cuh"
 
+// Says that no turn of a loop depends on another.
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 namespace og {
 
 // Element i joins sum i % kCount, which vectorises, and gives the same bits for any strides.
@@ -90,12 +97,7 @@ template <int N, class V, class Margins>
 INLINE void apply_by(const Step<V>& step, char* const* start, int64 first, int64 count, unsigned index_stride,
                      const Margins& margins) {
   unsigned index = uint64(start[V::kOperands - 1]) + first * index_stride;
-#ifdef __clang__
-#pragma clang loop vectorize(assume_safety)
-#else
-#pragma GCC ivdep
-#endif
-  for (int64 i = first; i <= count - N; i += N, index += N * index_stride) {
+  INDEPENDENT for (int64 i = first; i <= count - N; i += N, index += N * index_stride) {
     char* at[V::kOperands];
     locate<V>(at, start, i, index);
     step.template apply<N, Unaligned>(at, N, index_stride, margins.from(i));
@@ -126,5 +128,39 @@ __attribute__((noinline)) void apply_adjacent(const Step<V>& scalars, char* cons
   apply_by<N>(step, start, 0, count, index_stride, margins);
   if constexpr (N > kParts<V>) apply_by<kParts<V>>(step, start, count - count % N, count, index_stride, margins);
 }
+
+// A proximal rule's tally, spread over lanes so that its loop vectorises.
+template <class V>
+struct TallyLanes {
+  static constexpr int kCount = 64;
+  typename V::T number[V::kTallied][kCount] = {};
+
+  // As apply_adjacent.
+  __attribute__((noinline)) void apply(const Step<V>& scalars, char* const* from, int64 count, unsigned index_stride) {
+    constexpr int N = kParts<V>;
+    const Step<V> step = scalars;
+    char* start[V::kOperands];
+    for (int k = 0; k < V::kOperands; ++k) start[k] = from[k];
+    if (step.sits_out()) return void(__builtin_memset(start[kGrad], 0, count * item_size<V>(kGrad)));
+    for (int64 first = 0; first < count; first += kCount * N) {
+      const int64 lanes = minimum((count - first) / N, int64(kCount));
+      unsigned index = uint64(start[V::kOperands - 1]) + first * index_stride;
+      INDEPENDENT for (int64 lane = 0; lane < lanes; ++lane, index += N * index_stride) {
+        char* at[V::kOperands];
+        locate<V>(at, start, first + lane * N, index);
+        const TallyOf<V> own = step.template apply<N, Unaligned>(at, N, index_stride);
+        UNROLL for (int n = 0; n < V::kTallied; ++n) number[n][lane] = joined(n, number[n][lane], own.number[n]);
+      }
+    }
+  }
+
+  INLINE void total(double* tally) {
+    UNROLL for (int n = 0; n < V::kTallied; ++n) {
+      UNROLL for (int half = kCount / 2; half; half /= 2)
+        ROLLED for (int i = 0; i < half; ++i) number[n][i] = joined(n, number[n][i], number[n][half + i]);
+      tally[n] = number[n][0];
+    }
+  }
+};
 
 }  // namespace og

@@ -43,6 +43,9 @@ struct Loops {
   void (*finish_margins)(const Batch&, const void* task);
   void (*sum_terms)(const Batch&, const void* task, int64 begin, Squares* sums);
   void (*adapt)(const Job&, void* task, const Squares* sums);
+  // These are null unless the rule is proximal. The first then stands in for `apply`.
+  void (*apply_and_tally)(const Batch&, const void* task, int64 begin, double* tally);
+  void (*adapt_to_tally)(const Job&, double* tally);
 };
 
 }  // namespace og

@@ -172,6 +172,28 @@ void apply_part(const Batch& batch, const void* prepared, int64 begin) {
 }
 
 template <class V>
+void apply_and_tally_part(const Batch& batch, const void* prepared, int64 begin, double* tally) {
+  const Task<V>& task = *static_cast<const Task<V>*>(prepared);
+  TallyLanes<V> lanes;
+  const auto step_run = [&](char* const* run, const int64* strides, int64, int64 count) {
+    in_pieces<V>(run, strides, count, V::kWritten, [&](char* const* at, int64, int64 length) {
+      lanes.apply(task.step, at, length, strides[V::kOperands - 1]);
+    });
+  };
+  if (begin < task.size) {
+    const Axis<V>* axes = axes_of(batch, task);
+    if (transposed(axes, task.axes)) for_each_tile_row(task, axes, begin, step_run);
+    else for_each_run<V>(task.address, begin, task.size, axes, task.axes, nullptr, true, step_run);
+  }
+  lanes.total(tally);
+}
+
+template <class V>
+void adapt_to_total(const Job& job, double* tally) {
+  adapt_to_tally(tally, static_cast<const Group<V>*>(job.groups), job.header);
+}
+
+template <class V>
 void apply_patch(const Batch& batch, const void* prepared, int64 begin) {
   const Task<V>& task = *static_cast<const Task<V>*>(prepared);
   if (!task.size) return;
@@ -189,7 +211,9 @@ template <class V>
 constexpr Loops loops() {
   Loops all = {sizeof(Task<V>), work<V>, nullptr, prepare_batch<V>, nullptr, V::kStage == kFollowing};
   if constexpr (V::has(kGrad)) all.measure = measure_part<V>;
-  if constexpr (kHasMargins<V>) all.apply = apply_patch<V>;
+  if constexpr (V::kTallied > 0 && V::has(kParam))
+    all.apply_and_tally = apply_and_tally_part<V>, all.adapt_to_tally = adapt_to_total<V>;
+  else if constexpr (kHasMargins<V>) all.apply = apply_patch<V>;
   else all.apply = apply_part<V>;
   if constexpr (kHasMargins<V>) all.sum_margins = sum_margins_part<V>, all.finish_margins = finish_margins_of<V>;
   if constexpr (V::kTerms > 0) all.sum_terms = sum_terms_part<V>, all.adapt = adapt<V>;

@@ -10,7 +10,7 @@ namespace og {
 struct Program {
   Header header;
   int64 measured;
-  int64 terms, over_all;  // of the rule's own sums
+  int64 terms, over_all;  // of the rule's own sums, or of its tally
   int64 work_bytes, count;
 
   const Batch* begin() const { return reinterpret_cast<const Batch*>(this + 1); }
@@ -87,6 +87,24 @@ inline void margins(const Job& job, const Batch& batch, int64 threads, bool flus
   });
 }
 
+// The apply pass of a proximal rule. `total` has room for one tally, and `parts` for one of each of a batch's parts.
+inline void apply_and_tally(const Job& job, const Program& program, int64 threads, bool flush, const char* tasks,
+                            double* total, double* parts) {
+  const int64 terms = program.terms;
+  for (int64 n = 0; n < terms; ++n) total[n] = 0;
+  for (const Batch& batch : program) {
+    const Loops& loops = *batch.loops;
+    for_each_part(job, batch, threads, flush, [&](int64 i, int64 part) {
+      const int64 begin = (part - batch.slots[i].first_part) * kPart;
+      loops.apply_and_tally(batch, tasks + i * loops.task_size, begin, parts + terms * part);
+    });
+    for (int64 part = 0; part < batch.parts(); ++part)
+      for (int n = 0; n < terms; ++n) total[n] = joined(n, total[n], parts[terms * part + n]);
+    tasks += batch.count * loops.task_size;
+  }
+  program.begin()->loops->adapt_to_tally(job, total);
+}
+
 // A step's scratch memory holds the header's squares and the rule's sums, the parts' sums, the room for work, and
 // then the tasks.
 inline int64 bytes_before_work(const Program& program) {
@@ -97,7 +115,9 @@ inline int64 bytes_before_work(const Program& program) {
 }
 
 // As in optim_gpu/backends/native/__init__.py. The caller runs those that combine sums.
-enum Pass : char { kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kFollow };
+enum Pass : char {
+  kEnd, kSumGradients, kFinishGradients, kPrepare, kMargins, kSumOwn, kFinishOwn, kApply, kFollow, kApplyAndTally
+};
 
 inline int64 scratch_bytes(const Program& program) {
   int64 bytes = bytes_before_work(program) + program.work_bytes;
@@ -122,6 +142,9 @@ inline void run(const Program& program, Job job, int threads, bool flush, const 
     for (int64 n = 0; totals && n < terms; ++n) totals[n] = {};
     for (int64 n = 0; totals && n < sums; ++n) totals[n % terms].add(header.own_sums[n]);
     char* tasks = header.work + program.work_bytes;
+    if (*passes == kApplyAndTally)
+      apply_and_tally(job, program, threads, flush, tasks, reinterpret_cast<double*>(header.own_sums),
+                      reinterpret_cast<double*>(parts));
     for (const Batch& batch : program) {
       const bool following = batch.loops->following;
       if (*passes == kPrepare) batch.loops->prepare(job, batch, tasks);

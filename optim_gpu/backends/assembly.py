@@ -60,7 +60,9 @@ def _declare(variant: Variant) -> str:
     stored = [f"{types[k]}, {types[companions[k]]}" if k in companions else types[k] for k in types]
     formats = ", ".join(f"og::{each.format.struct}<{kinds}>" for each, kinds in zip(table, stored, strict=True))
     dtypes = {table[k].dtype for k in variant.walked}
-    rate, low, high = (k if k >= 0 and variant.has(k) else -1 for k in (table.row("option", name) for name in SPREAD))
+    rate, low, high, l1 = (
+        k if k >= 0 and variant.has(k) else -1 for k in (table.row("option", name) for name in SPREAD)
+    )
     mask = table.row("mask", "mask")
     addressed = {*variant.present} - {*table.scalars, mask}
     halved = [k for k, each in enumerate(table) if each.halved]
@@ -82,10 +84,11 @@ def _declare(variant: Variant) -> str:
   static constexpr int kUsed = {used_bits(variant)};
   static constexpr int kOperands = {len(table) + variant.noisy}, kIndex = {len(table) if variant.noisy else -1};
   static constexpr int kScalars = {[*table.scalars, table.average][0]}, kAverage = {table.average};
-  static constexpr int kRate = {rate}, kLow = {low}, kHigh = {high}, kMask = {mask};
+  static constexpr int kRate = {rate}, kLow = {low}, kHigh = {high}, kL1 = {l1}, kMask = {mask};
   static constexpr int kParamType = {REALS.index(table[PARAM].dtype or variant.real)};
   static constexpr bool kReadsWeights = {rule.reads_weights:d}, kOwnsDecay = {rule.owns_weight_decay:d};
   static constexpr bool kScaled = {variant.scaled:d}, kModulus = {variant.modulus:d}, kCautious = {variant.cautious:d};
+  static constexpr bool kTakesComplex = kModulus && {rule.takes_complex:d};
   static constexpr bool kHasFloat16 = {"float16" in dtypes:d}, kAllBFloat16 = {dtypes == {"bfloat16"}:d};
   static constexpr bool kZeroGrad = {variant.zero_grad:d}, kConditioned = {variant.conditioned:d};
   static constexpr og::Addressing kAddressing = og::k{variant.addressing.title()};
@@ -108,7 +111,7 @@ def _declare_passes(variant: Variant) -> str:
   static constexpr bool kRowMean = kMeanOf > 0, kHasMatrices = {rule.takes_matrices and weighted:d};
   static constexpr bool kTrial = {rule.trial and weighted:d}, kNorms = {bool(sums and sums.norms):d};
   static constexpr bool kOverAll = {bool(sums and sums.over == "all"):d};
-  static constexpr int kEarlierTerms = {earlier.number if earlier else 0};
+  static constexpr int kEarlierTerms = {earlier.number if earlier else 0}, kTallied = {rule.tallied};
   static constexpr bool kEarlierOverAll = {bool(earlier and earlier.over == "all"):d};
   static constexpr bool kSetsWeights = {rule.sets_weights:d}, kFollows = {rule.follows_weights:d};
   static constexpr bool kStopsAtBounds = {rule.stops_at_bounds:d};

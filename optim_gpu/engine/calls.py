@@ -127,7 +127,7 @@ def _check_options(rule: Rule, options: dict[str, Any]) -> tuple[Settings, list[
         raise TypeError(
             "skip_nonfinite: expected it in a class, which can hold back its counts; found it in a function"
         )
-    array_options = [each for each in varying(options) if not each.dicts]
+    array_options = [each for each in varying(options, rule) if not each.dicts]
     numbers = options | {each.name: each.common for each in array_options}
     return settle(rule, {"rounding": "stochastic"} | numbers), array_options
 

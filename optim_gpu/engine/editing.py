@@ -220,6 +220,14 @@ def check_has_average(rules: Iterable[Rule], groups: Iterable[Mapping[str, Any]]
         raise ValueError("averaged: expected an optimizer that keeps an average, found one without ema_decay")
 
 
+def keep_average(entry: Entry, options: Options) -> None:
+    """Put the rule's own average into the weights, and drop the remainder that belonged to the old ones."""
+    assert entry.memory.rule.average
+    entry.memory.copy(entry.weights, entry.memory.rule.average(options, entry.weights, entry.state))
+    if REMAINDER in entry.state:
+        entry.memory.fill(entry.state[REMAINDER], 0)
+
+
 @contextmanager
 def averaged(
     chosen: Sequence[tuple[Entry, Options]], swapping: Callable[[], AbstractContextManager[object]]

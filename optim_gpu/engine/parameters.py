@@ -116,7 +116,7 @@ class Parameters:
         return self.groups[self.group_of[at]]
 
     def option_arrays(self) -> dict[tuple[str, int], Array]:
-        """The arrays in `lr_mult` and `bounds`, by operand and position."""
+        """The arrays in `lr_mult`, `bounds` and `l1`, by operand and position."""
         found = (item for group in self.groups for item in group.by_key.arrays.items())
         return {(operand, self.positions[key]): array for (operand, key), (_, array) in found}
 
@@ -189,7 +189,7 @@ class Parameters:
         earlier, self.groups[number] = self.groups[number].by_key, group
         if self._values:
             self._values.put(number, group.options)
-            if (group.by_key.factors, group.by_key.limits) != (earlier.factors, earlier.limits):
+            if group.by_key[:3] != earlier[:3]:
                 self._values.put_by_key(group.positions.start, group.by_key.numbers(group.keys))
 
     def put_scale(self, grad_scale: float | Array) -> None:

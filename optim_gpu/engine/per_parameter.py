@@ -1,4 +1,4 @@
-"""The options that may differ from parameter to parameter, and from element to element: `lr_mult` and `bounds`."""
+"""The options that may differ from parameter to parameter, and from element to element: `lr_mult`, `bounds`, `l1`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..plan.checks import check_bounds, check_rates_by_element, check_spread, ch
 from ..rule import Rule
 
 #: How errors name the operand of each part.
-LABELS = {"lr_mult": "lr_mult", "low": "bounds[0]", "high": "bounds[1]"}
+LABELS = {"lr_mult": "lr_mult", "low": "bounds[0]", "high": "bounds[1]", "l1": "l1"}
 _UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -31,12 +31,17 @@ class PerParameter:
         self.parts = tuple(parts)
 
     @staticmethod
-    def among(options: Mapping[str, Any]) -> list[PerParameter]:
-        """Find them in some options. Bounds that are no pair are left to their own check."""
+    def among(options: Mapping[str, Any], rule: Rule | None = None) -> list[PerParameter]:
+        """Find them in some options. Bounds that are no pair are left to their own check.
+
+        Options that have not passed a `rule`'s checks need that rule, for which `l1` may be something else.
+        """
         found: list[PerParameter] = [_Factor([options["lr_mult"]])] if "lr_mult" in options else []
         bounds = options.get("bounds")
         if isinstance(bounds, Sequence) and not isinstance(bounds, str) and len(bounds) == 2:
             found.append(_Bounds(bounds))
+        if "l1" in options and (rule is None or rule.proximal):
+            found.append(_Penalty([options["l1"]]))
         return found
 
     @property
@@ -131,11 +136,21 @@ class _Factor(PerParameter):
     name, operands, neutral = "lr_mult", ("lr_mult",), 1.0
 
     def _checked_number(self, key: Key, item: Any) -> float:
-        return non_negative(f"lr_mult[{shown(key)}]", item)
+        return non_negative(f"{self.name}[{shown(key)}]", item)
 
     def _enter_numbers(self, table: ByKey, key: Key, items: Sequence[Any], param: Layout, modulus: bool) -> None:
         if items[0] is not None and not self.is_elementwise(items[0]):
-            table.factors[key] = items[0]
+            self._column(table)[key] = items[0]
+
+    def _column(self, table: ByKey) -> dict[Key, float]:
+        return table.factors
+
+
+class _Penalty(_Factor):
+    name, operands, neutral = "l1", ("l1",), 0.0
+
+    def _column(self, table: ByKey) -> dict[Key, float]:
+        return table.penalties
 
 
 class _Bounds(PerParameter):
@@ -157,18 +172,18 @@ class _Bounds(PerParameter):
 
 
 #: The names of these options.
-PER_PARAMETER = (_Factor.name, _Bounds.name)
+PER_PARAMETER = (_Factor.name, _Bounds.name, _Penalty.name)
 
 
 def check_rule_takes(rule: Rule, options: Iterable[PerParameter]) -> None:
     """Refuse an `lr_mult` with arrays for a rule that cannot take a rate for each element."""
-    if any(isinstance(each, _Factor) and each.has_arrays for each in options):
+    if any(each.name == _Factor.name and each.has_arrays for each in options):
         check_rates_by_element(rule)
 
 
-def varying(options: Mapping[str, Any]) -> list[PerParameter]:
+def varying(options: Mapping[str, Any], rule: Rule | None = None) -> list[PerParameter]:
     """The options that have a dict or an array, and so are more than numbers for a whole group."""
-    return [each for each in PerParameter.among(options) if any(map(each._varies, each.parts))]
+    return [each for each in PerParameter.among(options, rule) if any(map(each._varies, each.parts))]
 
 
 def for_keys(options: Mapping[str, Any], keys: Iterable[Key]) -> dict[str, Any]:
@@ -177,10 +192,11 @@ def for_keys(options: Mapping[str, Any], keys: Iterable[Key]) -> dict[str, Any]:
 
 
 class ByKey(NamedTuple):
-    """The `lr_mult` and `bounds` of each of a group's parameters."""
+    """The `lr_mult`, `bounds` and `l1` of each of a group's parameters."""
 
     factors: dict[Key, float]
     limits: dict[Key, tuple[float, float]]  #: rounded inward to the parameter's dtype
+    penalties: dict[Key, float]
     #: By operand and key: an array as it was given, and as the engine's own kind of array.
     arrays: dict[tuple[str, Key], tuple[Any, Array]]
 
@@ -194,7 +210,7 @@ class ByKey(NamedTuple):
         read: bool = True,
     ) -> ByKey:
         """Check options against each parameter. Arrays' values are checked if `read`, unless they were `accepted`."""
-        table, accepted, seen = cls({}, {}, {}), accepted or cls({}, {}, {}), set()
+        table, accepted, seen = cls({}, {}, {}, {}), accepted or cls({}, {}, {}, {}), set()
         known = accepted.identities()
         for option, (key, param) in itertools.product(options, params.items()):
             items = [part.get(key) if isinstance(part, Mapping) else part for part in option.parts]
@@ -218,9 +234,11 @@ class ByKey(NamedTuple):
 
     def numbers(self, keys: Sequence[Key]) -> list[float]:
         """Rows of ByKey in kernels/tables.cuh."""
-        if not (self.factors or self.limits):
-            return [1.0, *_UNBOUNDED] * len(keys)
-        return [x for key in keys for x in (self.factors.get(key, 1.0), *self.limits.get(key, _UNBOUNDED))]
+        factors, limits, penalties, _ = self
+        if not (factors or limits or penalties):
+            return [1.0, *_UNBOUNDED, 0.0] * len(keys)
+        rows = ((factors.get(key, 1.0), *limits.get(key, _UNBOUNDED), penalties.get(key, 0.0)) for key in keys)
+        return [*itertools.chain.from_iterable(rows)]
 
     def identities(self) -> dict[tuple[str, Key], int]:
         return {place: id(given) for place, (given, _) in self.arrays.items()}

@@ -89,10 +89,16 @@ class Plan:
         """The rule's sums that it adds up."""
         return None if self.only_counts else next((each.sums for each in self.batches if each.sums), None)
 
+    @property
+    def tallied(self) -> int:
+        """How many numbers its apply pass tallies."""
+        return max((each.tallied for each in self.batches), default=0)
+
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
         factored = any(variant.factored for variant in self.batches)
-        passes = passes_of(self.measured, factored, bool(self.sums), not self.only_counts, self.combined)
+        last: Pass = "apply_and_tally" if self.tallied else "apply"
+        passes = passes_of(self.measured, factored, bool(self.sums), None if self.only_counts else last, self.combined)
         return (*passes, "follow") if self.following else passes
 
     def of_pieces(

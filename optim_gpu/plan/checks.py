@@ -88,7 +88,8 @@ def check_bounds(
     """Check that bounds leave each parameter a value to take."""
     for dtype, at in {layout.dtype: at for at, layout in enumerate(params, first) if layout}.items():
         if dtype.kind == "c" and not modulus:
-            raise TypeError(f"bounds: expected real parameters, or complex_mode='modulus', but {label(at)} is {dtype}")
+            advice = "Some rules, such as SGD and Adam, bound its modulus under complex_mode='modulus'"
+            raise TypeError(f"bounds: expected real parameters, but {label(at)} is {dtype}. {advice}")
         if not holds_finite(bounds, real_type(dtype).name) or (dtype.kind == "c" and (bounds[1] or 0) < 0):
             raise ValueError(f"bounds: expected them to hold a finite {dtype}, for {label(at)}; found {bounds}")
 
@@ -109,7 +110,7 @@ def check_spread(array: Array, param: Any, name: str) -> None:
 
 
 def check_spread_values(name: str, parts: Sequence[Any], of_moduli: bool) -> None:
-    """Check the values of an `lr_mult`, or of two bounds, of which at least one is an array. It synchronizes."""
+    """Check the values of an `lr_mult` or `l1`, or of two bounds, of which at least one is an array. It synchronizes."""
     device = next(part.device for part in parts if getattr(part, "ndim", 0) or len(parts) == 1)
     with np.errstate(all="ignore") if device == "cpu" else device:
         if len(parts) == 1:

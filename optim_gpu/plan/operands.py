@@ -17,8 +17,8 @@ from ..rule import AVERAGE, REMAINDER, SCALES, Rule
 T = TypeVar("T")
 #: The first rows of every table, as in kernels/operands.cuh. What an optimizer keeps follows from KEPT on.
 GRAD, PARAM, UPDATE, KEPT = range(4)
-#: The options that may be arrays with a number for each weight: `lr_mult`, and the two bounds.
-SPREAD = ("lr_mult", "low", "high")
+#: The options that may be arrays with a number for each weight. Only a proximal rule has the last.
+SPREAD = ("lr_mult", "low", "high", "l1")
 
 
 class Operand(NamedTuple):
@@ -100,7 +100,7 @@ def operands_of(rule: Rule) -> Operands:
     for k, companion in companions.items():
         rows[k] = rows[k]._replace(companion=len(rows))
         rows.append(companion)
-    rows += [Operand(name, "option", written=False) for name in SPREAD]
+    rows += [Operand(name, "option", written=False) for name in (SPREAD if rule.proximal else SPREAD[:-1])]
     return Operands([*rows, Operand("mask", "mask", "row", written=False)])
 
 
@@ -128,6 +128,8 @@ def format_of(name: str, switches: Switches) -> Format:
 
 def with_options(rule: Rule, targets: Descriptors, params: int, arrays: Mapping[tuple[str, int], Array]) -> Descriptors:
     """Append to a step's targets the options that are arrays, given by operand name and parameter position."""
-    absent = [None] * ((operands_of(rule).row("option", SPREAD[0]) - PARAM) * params - len(targets.layouts))
-    rows = [arrays.get((name, at)) for name in SPREAD for at in range(params)]
+    table = operands_of(rule)
+    options = table.rows("option")
+    absent = [None] * ((options[0] - PARAM) * params - len(targets.layouts))
+    rows = [arrays.get((table[k].name, at)) for k in options for at in range(params)]
     return targets.followed_by(describe(absent + rows, str, lambda _: False))

@@ -19,19 +19,20 @@ GRADIENTS, OWN = SumKind("gradients", True), SumKind("own", False)
 
 #: "sum" reads the arrays, "combine" adds other devices' or ranks' sums, and "finish" acts on the result. "prepare"
 #: advances the counts and computes each array's scalars. "apply" writes state and weights. "follow" advances the
-#: averages of arrays that were stepped only in some rows.
+#: averages of arrays that were stepped only in some rows. "apply_and_tally" is a proximal rule's "apply", and ends with
+#: its `adapt`.
 Pass: TypeAlias = Literal[
     "sum_gradients", "combine_gradients", "finish_gradients",
     "prepare", "advance_factored",
     "sum_own", "combine_own", "finish_own",
-    "apply", "follow",
+    "apply", "follow", "apply_and_tally",
 ]  # fmt: skip
 #: The sums that each "combine" pass adds to.
 COMBINED_SUMS: dict[Pass, SumKind] = {"combine_gradients": GRADIENTS, "combine_own": OWN}
 
 
 @cache
-def passes_of(measured: bool, factored: bool, summed: bool, applied: bool, combined: bool) -> tuple[Pass, ...]:
+def passes_of(measured: bool, factored: bool, summed: bool, last: Pass | None, combined: bool) -> tuple[Pass, ...]:
     """List a step's passes in their order."""
     passes: list[Pass] = ["sum_gradients", "combine_gradients", "finish_gradients"] if measured else []
     passes.append("prepare")
@@ -39,6 +40,6 @@ def passes_of(measured: bool, factored: bool, summed: bool, applied: bool, combi
         passes.append("advance_factored")
     if summed:
         passes += "sum_own", "combine_own", "finish_own"
-    if applied:
-        passes.append("apply")
+    if last:
+        passes.append(last)
     return tuple(each for each in passes if combined or not each.startswith("combine"))

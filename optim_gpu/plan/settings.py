@@ -122,8 +122,10 @@ def _settle(rule: Rule, given: Mapping[str, Any]) -> Settings:
     if rule.owns_weight_decay and options.decoupled_weight_decay and not rule.reads_decoupled:
         raise ValueError(f"decoupled_weight_decay: expected False, since {rule.name} has its own decay; found True")
     switches = Switches.of({name: getattr(options, name) for name in rule.switched_by})
-    if switches.modulus and not rule.squares:
-        having = "RMSprop, Adam, AdamW, Adagrad and Adadelta"
+    if switches.modulus and not rule.has_modulus:
+        having = "SGD, RMSprop, Adam, AdamW, Adagrad, Adadelta and FISTA"
+        if not rule.source.built_in:
+            having = "rules without sums, trial, stops_at_bounds and follows_weights"
         raise ValueError(f"complex_mode: expected 'pairs' for {rule.name}, since 'modulus' is for {having}")
     if switches.cautious_weight_decay:
         _check_cautious(rule, options)
@@ -205,7 +207,7 @@ class Values:
         self._rule, self.groups, self.grad_scale, self.step = rule, list(groups), grad_scale, step
         self.rows = bytearray().join(map(self._row, groups))
         self._table = np.frombuffer(self.rows).reshape(len(groups), -1)
-        #: Each parameter's own factor and two bounds, as doubles. A function may have none.
+        #: Each parameter's own factor, two bounds and `l1`, as doubles. A function may have none.
         self.by_key = bytearray(np.array(by_key, np.float64).data) or None
         #: The rates that are arrays, by group.
         self.arrays: dict[int, Array] = {n: x.lr for n, x in enumerate(groups) if not isinstance(x.lr, float)}
@@ -244,9 +246,9 @@ class Values:
         self.rows_stamp = object()
 
     def put_by_key(self, first: int, numbers: Sequence[float]) -> None:
-        """Write parameters' own `lr_mult` and bounds, starting with the parameter at position `first`."""
+        """Write parameters' own `lr_mult`, bounds and `l1`, starting with the parameter at position `first`."""
         assert self.by_key
-        struct.pack_into(f"{len(numbers)}d", self.by_key, 24 * first, *numbers)
+        struct.pack_into(f"{len(numbers)}d", self.by_key, 32 * first, *numbers)
         self.by_key_stamp = object()
 
     def read_host_arrays(self) -> None:

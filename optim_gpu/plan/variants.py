@@ -29,13 +29,14 @@ class Variant:
     operands: Operands
     conditioned: bool
     cautious: bool
+    modulus: bool  #: whether complex numbers are clipped and bounded whole
     flags: tuple[bool, ...]  #: the struct's template arguments: for its optional states, and its `special` options
     stage: Stage
     addressing: Addressing
 
     def but(self, addressing: Addressing) -> Variant:
-        fixed = self.rule, self.real, self.operands, self.conditioned, self.cautious, self.flags, self.stage
-        return variant_of(*fixed, addressing)
+        fixed = self.rule, self.real, self.operands, self.conditioned, self.cautious, self.modulus, self.flags
+        return variant_of(*fixed, self.stage, addressing)
 
     def has(self, k: int) -> bool:
         return self.operands[k].dtype is not None
@@ -60,11 +61,6 @@ class Variant:
         return any(each.format.scaled for each in self.operands)
 
     @cached_property
-    def modulus(self) -> bool:
-        """Whether the rule takes complex numbers whole."""
-        return any(each.halved for each in self.operands)
-
-    @cached_property
     def copies(self) -> list[int]:
         """The operands that start as the weights, where the step reaches all rows. The engine copies the others."""
         if self.addressing == "rows" or not (self.has(GRAD) and self.has(PARAM)):
@@ -78,7 +74,11 @@ class Variant:
     # A variant without weights only zeroes gradients, or has a rule that needs none of the following.
     @property
     def sums(self) -> Sums | None:
-        return _sums_of(self.rule, self.stage) if self.has(PARAM) else None
+        return _sums_of(self.rule, self.stage) if self.has(PARAM) and not self.rule.proximal else None
+
+    @property
+    def tallied(self) -> int:
+        return self.rule.tallied if self.has(PARAM) else 0
 
     @cached_property
     def factored(self) -> list[int]:
@@ -158,7 +158,7 @@ def classify(
         operands = before_transform(operands, rule)
     items = [_item(row, each, dtype) for row, each in zip(operands, walked, strict=True)]
     real, cautious = real_type(computed(dtype)).name, switches.cautious_weight_decay and moves_weights
-    make = partial(variant_of, rule, real, operands, switches.conditioned, cautious, flags, stage)
+    make = partial(variant_of, rule, real, operands, switches.conditioned, cautious, modulus, flags, stage)
     variant = make("rows")
     if variant.noisy:  # The noise depends on each element's index in C order, which is walked like an operand.
         indices = c_order(shape, named("int8"), device)

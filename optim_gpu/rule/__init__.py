@@ -154,12 +154,16 @@ class Rule:
         self.row_axis = 0 if transform else row_axis  # `flatten` has made single matrices by then.
         self.transform, self.special, self.average = transform, dict(special), average
         self.narrowest = narrowest
+        self.proximal = False  #: see `with_proximal_step`
+        self.per_parameter: tuple[str, ...] = ("lr_mult", "bounds")  #: the options that may be arrays, or dicts by key
 
         declared = tuple(map(as_state, states))
         self._take_options(options, declared)
         check_states(declared, self.all_options)
         self._take_states(declared)
         self._take_sums(sums, declared)
+        #: Whether it has complex_mode="modulus". A built-in rule must also turn with the phase, and says if it does.
+        self.has_modulus = not (self.source.built_in or self.sums or stops_at_bounds or follows_weights)
         self.methods = self._methods()  #: those that the formulas need, beside their step
         named = [*transform.options, *filter(None, [transform.dtype])] if transform else []
         aliased = {*aliases.values()} - {"lr"}
@@ -204,7 +208,7 @@ class Rule:
         #: The states that start as the weights. They keep full precision, whatever `state_dtype` is.
         self.copies = frozenset(each.name for each in self.all_states if each.start == "param")
         self.compactable = [x.name for x in self.states if x.per == "element" and x.name not in self.copies]
-        #: The states that add up squares, and are real under complex_mode="modulus". Without any, it is refused.
+        #: The states that add up squares, and are real under complex_mode="modulus".
         self.squares: tuple[str, ...] = ()
         #: The options that need state unless they are 0.
         self.calling_for_state = {state.needed_by for state in self.states}
@@ -243,9 +247,29 @@ class Rule:
         return bool(flag and getattr(options, flag))
 
     def with_squares(self, *names: str) -> Rule:
-        """Name the states that sum squares, which lets a built-in rule take complex_mode="modulus"."""
-        self.squares = names
+        """Name the states that sum squares, if any, which lets a built-in rule take complex_mode="modulus"."""
+        self.squares, self.has_modulus = names, True
         return self
+
+    def with_proximal_step(self) -> Rule:
+        """Declare that a built-in rule applies the bounds and its option `l1` itself, and adds up its sums as it steps.
+
+        After the weight, its formulas get those as a penalty, and a tally to fill: one sum, and then maxima. `adapt`
+        gets the tally of all arrays after the step, so it acts on the next one.
+        """
+        self.proximal, self.has_modulus, self.methods = True, True, ["adapt"]
+        self.per_parameter += ("l1",)
+        return self
+
+    @property
+    def takes_complex(self) -> bool:
+        """Whether the formulas get whole complex numbers under "modulus". Otherwise they get each part in turn."""
+        return bool(self.squares) or self.proximal
+
+    @property
+    def tallied(self) -> int:
+        """How many numbers its tally has."""
+        return self.sums.number if self.sums and self.proximal else 0
 
     def with_rate_as_start_of(self, state: str) -> Rule:
         """Declare that a built-in rule's learning rate only gives this state its first value."""

@@ -38,6 +38,8 @@ def options_of(rule: Rule) -> Arguments:
         kind = _type_of(options[name])
         if name in _ALSO and name not in own:
             kind = (None if name == "bounds" else kind) | _ALSO[name]
+        elif name in rule.per_parameter:
+            kind |= Array
         arguments[name] = kind, options[name].default
     return arguments
 

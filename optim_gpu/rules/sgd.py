@@ -70,7 +70,7 @@ RULE = Rule(
         "keras": {"lr": 1e-2, "lr_in_momentum": True, "decoupled_weight_decay": True},
         "optax": {},
     },
-)
+).with_squares()
 
 
 class SGD(Optimizer, rule=RULE):

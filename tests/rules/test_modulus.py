@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
+import yogi
 
-from ..model import Model
+from ..model import Model, reals
 from ..support import LAYOUTS, Placed, assert_close, everything, host, normal, ones
 from ..table import CASES
 
@@ -106,6 +107,52 @@ def test_a_checkpoint_brings_its_mode_and_none_is_converted(xp, tmp_path):
         other.load(path, options=False)
     other.load(path)
     assert everything(other) == everything(opt) == everything(copy.deepcopy(opt))
+
+
+@pytest.mark.parametrize("name", ["sgd-nesterov", "yogi"])
+@pytest.mark.sampled("sgd")
+def test_sgd_and_a_users_rule_step_each_part_and_limit_the_modulus(xp, name):
+    def limited(z, most):
+        return z * np.minimum(1, most / abs(z))
+
+    case, rng = CASES[name].but(lr=0.3), np.random.default_rng(0)
+    start, high = normal(rng, (9, 37), "complex128"), rng.uniform(0.5, 1.5, 37)
+    params, model = [xp.array(start), xp.array(start.T).copy().T], Model(case, start)
+    opt = case.optimizer(params, bounds=(None, xp.array(high)), clip_value=0.75, **MODULUS)
+    for _ in range(4):
+        grad = normal(rng, start.shape, "complex128")
+        opt.step([xp.array(grad), og.Rows(xp.arange(9), xp.array(grad))])
+        model.step(limited(grad, 0.75))
+        model.param = reals(limited(model.param @ [1, 1j], high))
+    for param in params:
+        assert_close(reals(param), model.param, 4)
+
+
+def test_sgds_function_and_a_rule_that_sets_the_weights_have_it(xp):
+    og.sgd_step(x := xp.zeros(1, complex), grad := xp.array([3 + 4j]), lr=1, bounds=(None, 1), **MODULUS)
+    assert host(x) == pytest.approx([-0.6 - 0.8j])
+    rule = og.Rule(
+        "Squared",
+        lr=1,
+        reads_weights=True,
+        sets_weights=True,
+        formula=lambda options, tick: lambda grad, weight: weight * grad * grad,
+        cuda="""template <class T> struct Squared {
+          template <class Options> INLINE void prepare(const Options&, Tick) {}
+          INLINE T operator()(T grad, T weight) const { return weight * grad * grad; }
+        };""",
+    )
+    og.step_function(rule)(y := xp.array([1 / 3 + 0.25j]), grad, step=1, bounds=(None, 1), **MODULUS)
+    assert host(y) == pytest.approx([0.6 + 0.8j])
+
+
+@pytest.mark.parametrize(
+    "part", [{"sums": og.Sums(1)}, {"trial": True}, {"stops_at_bounds": True}, {"follows_weights": True}], ids=str
+)
+def test_a_users_rule_that_needs_more_than_each_part_is_refused(part):
+    rule = og.Rule("Own", lr=1, cuda=None, formula=yogi.Yogi._rule.formula, **part)
+    with pytest.raises(ValueError, match=f"complex_mode: expected 'pairs' for Own, .*{next(iter(part))}"):
+        og.step_function(rule)(np.ones(1, complex), np.ones(1, complex), step=1, **MODULUS)
 
 
 def test_what_has_no_meaning_is_refused_by_name():

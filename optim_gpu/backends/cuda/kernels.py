@@ -27,6 +27,7 @@ Kernel: TypeAlias = Any
 BLOCK = 128  #: threads in a block
 #: Real numbers for each block of the apply and of the measure pass. docs/performance.md says why.
 CHUNK, PART = 2048, 16384
+TALLIES = 8 * BLOCK  #: the rows for each block that joins tallies
 #: As many as fit into the 4096 bytes of a launch's arguments.
 WRITTEN_WORDS = 504
 #: Beside 8-bit state, 2 ulps are nothing, and exact quotients and roots would take a sixth of the instructions.
@@ -78,7 +79,15 @@ def kernel_for(variant: Variant, role: str) -> Kernel:
             more, axes = ("", "nullptr") if variant.addressing == "dense" else (", raw int64 axes", _AXES)
             file, tables = "apply", f"raw int64 tasks, raw int64 owners{more}"
             task = "((const og::Task<V>*)&tasks[0])[owners[blockIdx.x]]"
-            body = f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes}); return"
+            body = f"og::apply<V, {BLOCK}, {CHUNK}>({task}, {axes})"
+            if variant.tallied:  # The launch's blocks have the rows of `tallies` from `first` on.
+                file, tables = "tally", f"{tables}, raw int64 tallies, int64 first"
+                body = f"og::leave_tally<{BLOCK}>({body}, (double*)&tallies[first * V::kTallied])"
+            body += "; return"
+        case "tally":  # Joins the tallies of all blocks of the apply pass, and gives the rule the result.
+            file, tables = "tally", f"{tables}, raw int64 tallies, raw int64 shares, raw int64 arrived, int64 rows"
+            body = f"""og::finish_tally<V, {BLOCK}>((double*)&tallies[0], rows, (double*)&shares[0],
+            (unsigned*)&arrived[0], {_GROUPS}, {_HEADER}); return"""
         case _:  # The role names a function for factored state.
             file, tables = "margins", "raw int64 tasks, raw int64 blocks, raw int64 axes"
             body = f"og::{role}<V, {BLOCK}>({_TASK}, {_AXES}, {_NUMBER}); return"

@@ -48,6 +48,7 @@ class Launches:
                     self.constants[kind] = np.zeros(plan.shape_of(kind), np.int64)
         if len(self._patches.table):
             self.constants["matrices"], self.scratch["work"] = self._patches.table, self._patches.work_bytes // 8
+        self._tallies = 0  #: one for each block of the apply launches so far
         self.by_pass: dict[Pass, list[Launch]] = {each: [] for each in plan.passes}
         for number, variant in enumerate(plan.prepared, 1):
             self._lay_out(variant, last=number == len(plan.prepared))
@@ -104,7 +105,18 @@ class Launches:
         else:
             owners = constant("chunk owners", _owners(chunks))
             applied = (tasks, owners) if variant.addressing == "dense" else (tasks, owners, axes)
-            launch("follow" if following else "apply", variant.addressing, applied, _threads(chunks))
+            if variant.tallied:
+                launch("apply_and_tally", variant.addressing, (*applied, "tallies"), _threads(chunks), self._tallies)
+                self._tallies += int(chunks.sum())
+            else:
+                launch("follow" if following else "apply", variant.addressing, applied, _threads(chunks))
+
+        if variant.tallied and last:
+            self.scratch["tallies"] = variant.tallied * self._tallies
+            shares = ceil_div(self._tallies, kernels.TALLIES)
+            room, arrived = scratch("shares", variant.tallied * shares), constant("arrived", np.zeros(1, np.int64))
+            joining = (*shared, "tallies", room, arrived)
+            launch("apply_and_tally", "tally", joining, shares * kernels.BLOCK, self._tallies)
 
 
 def _threads(blocks: Array) -> int:

@@ -27,7 +27,7 @@ from .compiler import library
 
 _warned = False
 #: Pass in kernels/host/passes.cuh.
-_COMPILED = "sum_gradients finish_gradients prepare advance_factored sum_own finish_own apply follow"
+_COMPILED = "sum_gradients finish_gradients prepare advance_factored sum_own finish_own apply follow apply_and_tally"
 _CODES = {each: code for code, each in enumerate(_COMPILED.split(), 1)}
 
 
@@ -110,7 +110,7 @@ class NativeProgram(Program):
         self._plan, self._bookkeeping = plan, bookkeeping  # The header points into the second.
         self._sparse, patches, sums = plan.sparse, tables.Patches(plan, part, on_gpu=False), plan.sums
         batches = {variant: tables.batch(own, variant, part, part, patches) for variant, own in plan.prepared.items()}
-        words = ["sum_gradients" in plan.passes, *((sums.number, sums.over == "all") if sums else (0, 0))]
+        words = ["sum_gradients" in plan.passes, *((sums.number, sums.over == "all") if sums else (plan.tallied, 0))]
         words += patches.work_bytes, len(batches)
         self._passes = bytes(_CODES.get(each, 0) for each in plan.passes)  # 0 ends a call.
         self._pauses = [COMBINED_SUMS[each] for each in plan.passes if each not in _CODES]

@@ -44,6 +44,7 @@ class Passes:
         self._globals = [] if bookkeeping.global_state is None else bookkeeping.global_state.tolist()  #: as they were
         self.steps: dict[int, Step] = {}  #: by parameter; none for one that is skipped
         self._following_steps: dict[int, Step] = {}
+        self._tallies: list[Sequence[float]] = []  #: a proximal rule's, for each chunk
         self._advanced: list[tuple[Array, int]] = []  #: the caller's own counts, and their new values
 
     def _stepped(self, plan: Plan) -> Batches:
@@ -62,7 +63,7 @@ class Passes:
         operands = [*operands, *[None] * len(table)][: len(table)]
         operands = [x if variant.has(k) and k not in table.scalars else None for k, x in enumerate(operands)]
         for k in filter(variant.has, table.rows("option")):
-            if table[k].name != "lr_mult":
+            if table[k].name in ("low", "high"):
                 operands[k] = _inward(operands[k], weights.real.dtype, table[k].name)
             operands[k] = np.broadcast_to(operands[k], weights.shape)
         return operands
@@ -103,7 +104,7 @@ class Passes:
         """Advance the count of each array, and work out its scalars."""
         plan, book = self._plan, self._bookkeeping
         counts = None if book.counts is None else book.counts.tolist()
-        by_key = np.frombuffer(self._values.by_key or b"").reshape(-1, 3).tolist()
+        by_key = np.frombuffer(self._values.by_key or b"").reshape(-1, 4).tolist()
         for variant, arrays in (self._following | self._batches).items():
             if variant.present == [GRAD]:  # as in opt.zero_grad()
                 continue
@@ -113,7 +114,7 @@ class Passes:
             for operands, slot in arrays:
                 options = self._values.groups[slot.group]
                 owner = plan.pieces[slot.param].owner if plan.pieces else slot.param
-                lr_mult, low, high = by_key[owner] if by_key else (1.0, -math.inf, math.inf)
+                lr_mult, low, high, l1 = by_key[owner] if by_key else (1.0, -math.inf, math.inf, 0.0)
                 if book.turns is not None and plan.pieces:
                     turn = Turn(*book.turns[owner].tolist())
                 else:
@@ -130,6 +131,8 @@ class Passes:
                 made = known[slot.group, turn]
                 if low > made.low or high < made.high:
                     made = made._replace(low=max(low, made.low), high=min(high, made.high))
+                if variant.tallied:
+                    made = made._replace(l1=options.l1 + l1, tallies=self._tallies)
                 if variant.noisy:
                     made = made._replace(key=noise_key(options.seed, slot.identity, turn.step, slot.first_index))
                 steps[slot.param] = made
@@ -249,6 +252,14 @@ class Passes:
                 parts = split(step.key, operands)
             for chunks in parts:
                 step.apply(variant, chunks, [*split.scratch[:, : len(chunks[GRAD])]], advanced)
+
+    def apply_and_tally(self) -> None:
+        """Step each parameter, and give the rule its tally, as adapt_to_tally in kernels/tables.cuh does."""
+        self.apply()
+        if self._tallies and self._bookkeeping.global_state is not None:
+            summed, *others = np.array(self._tallies, np.float64).T
+            step, tally = next(iter(self.steps.values())), [summed.sum(), *map(np.max, others)]
+            self._bookkeeping.global_state[...] = self._adapted(step, tally, self._globals)[1]
 
     def follow(self) -> None:
         """Advance the averages of arrays that were stepped only in some rows."""

@@ -51,6 +51,8 @@ class Step(NamedTuple):
     high: float = math.inf
     ema_take: float = 1
     key: int = 0  #: of the noise
+    l1: float = 0  #: of a proximal rule
+    tallies: Any = None  #: the list to which such a rule appends each chunk's tally
 
     @classmethod
     def prepare(cls, variant: Variant, options: Options, tick: Tick, *scalars: Chunk) -> Step:
@@ -85,7 +87,7 @@ class Step(NamedTuple):
     def read_by(cls, variant: Variant) -> list[str]:
         """List the fields that a kernel needs when the host prepares for it."""
         conditioning = ["factor", "second_factor", "clip_value", "low", "high"]
-        unread = ["rule", "key", *(["sign"] if variant.conditioned else conditioning)]
+        unread = ["rule", "key", "l1", "tallies", *(["sign"] if variant.conditioned else conditioning)]
         if not variant.has(variant.operands.average):
             unread.append("ema_take")
         return [name for name in cls._fields if name not in unread]
@@ -128,9 +130,16 @@ class Step(NamedTuple):
         if variant.rule.stops_at_bounds and variant.conditioned and param is not None:
             low, high = self._bounds(variant, chunks)
             grad = np.where((grad > 0) & (param <= low) | (grad < 0) & (param >= high), 0, grad)
-        inputs = (grad, param) if variant.rule.reads_weights else (grad,)
+        inputs = [grad, param] if variant.rule.reads_weights else [grad]
+        if variant.rule.proximal:
+            inputs += (_option(variant, chunks, "l1", self.l1), *self._bounds(variant, chunks)), self.tallies
         # After the operands comes the mean of the row state, if the rule asks for it.
-        self.rule.apply(*inputs, *_states(variant, chunks), *chunks[len(variant.operands) :], out=update, spare=spare)
+        inputs += *_states(variant, chunks), *chunks[len(variant.operands) :]
+        if variant.modulus and not variant.rule.takes_complex:
+            for part in (np.real, np.imag):
+                self.rule.apply(*(x if x is None else part(x) for x in inputs), out=part(update), spare=part(spare))
+        else:
+            self.rule.apply(*inputs, out=update, spare=spare)
         return update
 
     def _decay(self, variant: Variant, chunks: list[Any], spare: Chunk, where: Any = True) -> None:
@@ -171,7 +180,8 @@ class Step(NamedTuple):
         else:
             param -= update
         low, high = self._bounds(variant, chunks)
-        if isinstance(low, np.ndarray) or isinstance(high, np.ndarray) or low > -math.inf or high < math.inf:
+        is_bounded = isinstance(low, np.ndarray) or isinstance(high, np.ndarray) or low > -math.inf or high < math.inf
+        if is_bounded and not variant.rule.proximal:
             _clamp(param, low, high, param)
         self.follow(variant, chunks, spare)
 
