@@ -79,6 +79,8 @@ class Sharded(ArrayOptimizer):
                 raise ValueError(
                     f"optimizer: Sharded cuts arrays anywhere, and {rule.name} needs whole rows or matrices"
                 )
+            if rule.proximal:
+                raise ValueError(f"optimizer: Sharded only adds up over ranks, and {rule.name} needs a maximum")
             self._backend = self._whole.engine.backend
             on_gpu = self._backend.device != HOST
             ranks.cuda_aware = on_gpu and is_cuda_aware() if cuda_aware is None else flag("cuda_aware", cuda_aware)

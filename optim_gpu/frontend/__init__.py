@@ -207,7 +207,7 @@ class Controller:
                 edits.groups.update(written)
         for key, written in edits.by_key["lr_mult"].items():
             edits.groups.update([number for number in written if not self._overwrite_factor(groups[number], key)])
-        edits.groups.update(*edits.by_key["bounds"].values())
+        edits.groups.update(*edits.by_key["bounds"].values(), *edits.by_key["l1"].values())
         for group in map(groups.__getitem__, sorted(edits.groups)):
             earlier = group.schedules
             with group.named_in_errors():

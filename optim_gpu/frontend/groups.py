@@ -100,7 +100,7 @@ class ParamGroup:
         }
         options |= {name: stand_in(rule, name, schedule) for name, schedule in schedules.items()}
         keys = known or params.keys[self._positions.start : self._positions.stop]
-        per_parameter = [each.checked(keys, "this group") for each in varying(options)]
+        per_parameter = [each.checked(keys, "this group") for each in varying(options, rule)]
         options |= {each.name: each.common for each in per_parameter}
         lr = options.pop("lr", DEFAULT)
         settings = settle(rule, options)

@@ -13,12 +13,13 @@ from ..engine.editing import (
     averaged,
     check_replacement,
     checked_rows,
+    keep_average,
     keeping_proportions,
     magnitude,
     replaced,
     restart_rows,
 )
-from ..engine.entry import kept_layouts, needed_names, reformatted, when_made
+from ..engine.entry import Entry, kept_layouts, needed_names, reformatted, when_made
 from ..engine.per_parameter import varying
 from ..engine.state import used_bit
 from ..errors import AveragedError
@@ -26,7 +27,7 @@ from ..options import Key
 from ..options.checks import check_count
 from ..plan.checks import check_array, check_match
 from ..plan.operands import operands_of
-from ..rule.parts import SCALES
+from ..rule.parts import SCALES, Options
 from ..signals import Uninterrupted
 
 if TYPE_CHECKING:
@@ -248,10 +249,31 @@ def _note_fresh_rows(engine: Engine, at: int, mask: Array | None) -> None:
         store.fresh_rows[at] = mask
 
 
+def _with_an_average(controller: Controller, use_ema: bool) -> Iterator[tuple[Entry, Options]]:
+    """Yield the parameters whose average a step has begun. That of any other is its weights."""
+    store = controller.engine.state
+    store.update_fresh_copies()
+    used = [] if store.counts is None else store.backend.download(store.counts)[:, USED].tolist()
+    for at, bits in enumerate(used):
+        options = controller.groups.params.group_at(at).options
+        by_ema = use_ema and options.ema_decay is not None
+        needed = MOVED | (AVERAGE_USED if by_ema else RULE_STATE_USED)
+        if (by_ema or store.rule.average) and bits & needed == needed:
+            yield store.entries[at], options
+
+
+def keep_own_average(controller: Controller, call: str) -> None:
+    """Put the rule's own average into the weights for good."""
+    with _editing(controller, call):
+        controller.engine.backend.wait()  # Steps may run on other streams.
+        for entry, options in _with_an_average(controller, use_ema=False):
+            keep_average(entry, options)
+
+
 @contextmanager
 def averaged_weights(controller: Controller) -> Iterator[None]:
-    """Do the work of `Optimizer.averaged`. A parameter whose average no step has begun keeps its weights."""
-    store, chosen = controller.engine.state, []
+    """Do the work of `Optimizer.averaged`."""
+    store = controller.engine.state
 
     @contextmanager
     def swapping() -> Iterator[None]:
@@ -260,14 +282,7 @@ def averaged_weights(controller: Controller) -> Iterator[None]:
 
     with swapping():
         _prepare_to_edit(controller, "averaged")
-        store.update_fresh_copies()
-        used = [] if store.counts is None else store.backend.download(store.counts)[:, USED].tolist()
-        for at, bits in enumerate(used):
-            options = controller.groups.params.group_at(at).options
-            by_ema = options.ema_decay is not None
-            needed = MOVED | (AVERAGE_USED if by_ema else RULE_STATE_USED)
-            if (by_ema or store.rule.average) and bits & needed == needed:
-                chosen.append((store.entries[at], options))
+        chosen = list(_with_an_average(controller, use_ema=True))
         controller.averaging = True
     try:
         with averaged(chosen, swapping):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from ..arrays.descriptors import is_array
+from ..engine.per_parameter import PER_PARAMETER
 from ..errors import CaptureError
 
 #: By key, and then by the group's number: the values that were assigned.
@@ -18,7 +19,7 @@ class Edits:
 
     def __init__(self) -> None:
         self.options: Journal = defaultdict(dict)
-        self.by_key: dict[str, Journal] = {"lr_mult": defaultdict(dict), "bounds": defaultdict(dict)}  #: in their dicts
+        self.by_key: dict[str, Journal] = {name: defaultdict(dict) for name in PER_PARAMETER}  #: in their dicts
         self.groups: set[int] = set()  #: those that must be checked as a whole
         self._all: tuple[Any, ...] = (self.options, self.groups, *self.by_key.values())
         self.locked = False  #: by a CUDA graph

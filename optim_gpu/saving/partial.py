@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays.descriptors import FLOATS, Array, computed, named, real_type
 from ..engine.editing import magnitude
-from ..engine.per_parameter import PER_PARAMETER, PerParameter
+from ..engine.per_parameter import PerParameter
 from ..formats import decoded, stored_as
 from ..frontend.groups import ParamGroups
 from ..options import Key
@@ -94,7 +94,7 @@ def _for_keys(
     """Return saved options whose dicts have the saved entries of `keys`, and the live entries of `absent` ones."""
 
     def read(options: Mapping[str, Any]) -> dict[str, PerParameter]:
-        names = [name for name in PER_PARAMETER if isinstance(options.get(name), Mapping | list)]
+        names = [name for name in rule.per_parameter if isinstance(options.get(name), Mapping | list)]
         values = {name: read_option(rule, name, options[name]) for name in names}
         return {each.name: each for each in PerParameter.among(values)}
 

@@ -138,7 +138,7 @@ def _replayed(groups: ParamGroups, scale: object) -> object:
         return number._scaling[2:] if isinstance(number, LossScaler) else "read" if is_array(number) else number
 
     by_group = [
-        (numbers_of(x.settings.rule, x.options), x.switches, x.by_key[:2], x.by_key.identities())
+        (numbers_of(x.settings.rule, x.options), x.switches, x.by_key[:3], x.by_key.identities())
         for x in groups.params.groups
     ]
     rates = ["read" if "lr" in group.schedules else fixed(group.checked.options.lr) for group in groups]

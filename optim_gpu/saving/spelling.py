@@ -105,7 +105,7 @@ def read_option(rule: Rule, name: str, value: Any) -> Any:
     if name == "bounds" or isinstance(default, tuple):
         read = _read_by_key if name == "bounds" else _read_scheduled
         return _read_list(name, value, read, pair=default is None or len(default) == 2)
-    return (_read_by_key if name == "lr_mult" else _read_scheduled)(name, value)
+    return (_read_by_key if name in rule.per_parameter else _read_scheduled)(name, value)
 
 
 def _read_scheduled(name: str, value: Any) -> Any:
@@ -189,7 +189,7 @@ def _read_by_key(name: str, value: Any) -> Any:
     pairs: list[Any] = list(value.items()) if isinstance(value, Mapping) else [items_of(pair) or () for pair in value]
     keyed = all(len(pair) == 2 and isinstance(pair[0], str | int) for pair in pairs)
     if not keyed or len(dict(pairs)) < len(pairs):
-        what = "factor" if name == "lr_mult" else "bound"
+        what = "bound" if name.startswith("bounds") else "factor"
         raise ValueError(f"{name}: expected a number, or [key, {what}] pairs with each key once; found {shown(value)}")
     return {key: read_number(f"{name}[{shown(key)}]", item) for key, item in pairs}
 

@@ -39,8 +39,8 @@ class Editing(Holder):
             if self.state.pop(param, None):
                 self.state[new] = old.entry
             for options in (self.defaults, *self.param_groups):
-                if any(param in by_key for by_key in dicts_in(options)):
-                    options.update(rekeyed(options, lambda key: new if key is param else key))
+                if any(param in by_key for by_key in dicts_in(options, self._rule)):
+                    options.update(rekeyed(options, lambda key: new if key is param else key, self._rule))
 
     def reset(self, param: Tensor | None = None, rows: Any = None) -> None:
         """Return state to its starting values, as in `optim_gpu.Optimizer.reset`."""
@@ -172,7 +172,7 @@ def _carry_over(old: Param, new: Tensor, rows: Any, group: dict[str, Any]) -> No
     with on_stream(device_number(new)):
         if rows is not None:
             rows = editing.checked_rows(_as_array(rows), shape, view(new), sources=True)
-            for each in PerParameter.among(group):
+            for each in PerParameter.among(group, old.settings.rule):
                 options |= each.after_rows([old.tensor, old.key], group["params"], shape, tensor_over(rows), _detached)
         old.conform(HostCounts([]))
         note = records.copies.note_of(old.entry)

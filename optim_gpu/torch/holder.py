@@ -225,7 +225,8 @@ class Holder(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     def _checked_options(self, given: list[dict[str, Any]], keys: list[Key]) -> list[GroupValues]:
         """Check each group's options, as `read` gave them."""
         try:
-            return checked(self._rule, by_keys(given, self.param_groups), keys, self._process_group is not None)
+            given = by_keys(given, self.param_groups, self._rule)
+            return checked(self._rule, given, keys, self._process_group is not None)
         except (TypeError, ValueError) as error:
             for theirs, ours in self._names.items():  # The caller knows an option by torch's name.
                 error.args = (str(error).replace(f" {ours}: ", f" {theirs}: "),)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..arrays.descriptors import HOST, Array
-from ..engine.per_parameter import PER_PARAMETER, PerParameter, check_rule_takes, varying
+from ..engine.per_parameter import PerParameter, check_rule_takes, varying
 from ..errors import CaptureError, errors_naming
 from ..options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key
 from ..options.checks import check_rate, check_scale, flag, items_of
@@ -40,7 +40,7 @@ class GroupValues(NamedTuple):
 
 
 class _TensorOption:
-    """A tensor in `lr_mult` or `bounds`, which is read where it lies. It equals itself while it has not moved."""
+    """A tensor in `lr_mult`, `bounds` or `l1`, which is read where it lies. It equals itself while it has not moved."""
 
     def __init__(self, key: str, tensor: Tensor) -> None:
         if not is_plain(tensor) or not tensor.is_floating_point():
@@ -75,7 +75,7 @@ def frozen(rule: Rule, key: str, value: Any) -> Any:
     """A value that no later edit can reach, and that compares cheaply."""
     if type(value) in (float, bool, int, str) or value is None:
         return bool(value) if key in _FLAGS and value in (0, 1) else value
-    if key in PER_PARAMETER:
+    if key in rule.per_parameter:
         for each in PerParameter.among({key: storable(rule, key, value)}):
             is_plain_data = {*map(type, each.items)} <= {float, int}
             return (each.with_dicts(dict) if is_plain_data else each.with_items(partial(_frozen_part, key))).value
@@ -116,7 +116,7 @@ def checked(rule: Rule, given: Sequence[Mapping[str, Any]], keys: Sequence[Key],
 
     def per_parameter(options: Mapping[str, Any]) -> Iterator[PerParameter]:
         """Check the dicts and arrays. Groups mostly share the constructor's, which are checked once."""
-        for each in PerParameter.among(options):
+        for each in PerParameter.among(options, rule):
             if each.name not in latest or each.value != latest[each.name][0]:
                 if only_names:
                     _check_keys_are_names(each)
@@ -163,21 +163,22 @@ def _check_keys_are_names(option: PerParameter) -> None:
         raise ValueError(f"{option.name}: expected names, since each rank counts its own parameters; found {key!r}")
 
 
-def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any]) -> dict[str, Any]:
+def rekeyed(group: Mapping[str, Any], new_key: Callable[[Any], Any], rule: Rule | None = None) -> dict[str, Any]:
     """A group's options that have dicts by key, with each key replaced."""
-    having = (each for each in PerParameter.among(group) if each.dicts)
+    having = (each for each in PerParameter.among(group, rule) if each.dicts)
     return {x.name: x.with_dicts(lambda by_key: {new_key(k): item for k, item in by_key.items()}).value for x in having}
 
 
-def with_tensors(group: Mapping[str, Any]) -> dict[str, Any]:
+def with_tensors(group: Mapping[str, Any], rule: Rule | None = None) -> dict[str, Any]:
     """A group's options that have a tensor with a number for each element."""
-    having = (x for x in PerParameter.among(group) if any(isinstance(i, Tensor) and i.numel() != 1 for i in x.items))
+    options = PerParameter.among(group, rule)
+    having = (x for x in options if any(isinstance(i, Tensor) and i.numel() != 1 for i in x.items))
     return {each.name: group[each.name] for each in having}
 
 
-def dicts_in(group: Mapping[str, Any]) -> list[Mapping[Any, Any]]:
+def dicts_in(group: Mapping[str, Any], rule: Rule | None = None) -> list[Mapping[Any, Any]]:
     """The dicts by key among a group's options."""
-    return [by_key for each in PerParameter.among(group) for by_key in each.dicts]
+    return [by_key for each in PerParameter.among(group, rule) for by_key in each.dicts]
 
 
 def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
@@ -187,9 +188,11 @@ def keys_of(groups: Sequence[Mapping[str, Any]]) -> list[Key]:
     return names if len(names) == len({*names}) == count else [*range(count)]
 
 
-def by_keys(options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def by_keys(
+    options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]], rule: Rule | None = None
+) -> list[dict[str, Any]]:
     """Copy some groups' options. In their dicts, a tensor of these `groups` gives way to its name or position."""
-    kinds = {kind for each in options for part in dicts_in(each) for kind in {*map(type, part)}}
+    kinds = {kind for each in options for part in dicts_in(each, rule) for kind in {*map(type, part)}}
     if not any(issubclass(kind, Tensor) for kind in kinds):
         return [dict(each) for each in options]
     keys = dict(zip((id(param) for group in groups for param in group["params"]), keys_of(groups), strict=True))
@@ -200,4 +203,4 @@ def by_keys(options: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, 
             raise ValueError(f"expected a parameter as the key of an option, found {found}")
         return keys[id(key)] if isinstance(key, Tensor) else key
 
-    return [{**each, **rekeyed(each, key_of)} for each in options]
+    return [{**each, **rekeyed(each, key_of, rule)} for each in options]

@@ -58,7 +58,7 @@ class Saving(Holder):
         self._take_in_place_edits()
         groups, records, state = self.param_groups, self._records, saved["state"]
         live = records.global_state.unedited(groups[0])
-        saved["param_groups"] = [each | live for each in by_keys(saved["param_groups"], groups)]
+        saved["param_groups"] = [each | live for each in by_keys(saved["param_groups"], groups, self._rule)]
         records.count_copies.end_loan()
         counts = HostCounts.of(state.values())
         for number, (key, tensor) in enumerate(zip(keys_of(groups), self._tensors(), strict=True)):
@@ -120,14 +120,17 @@ class Saving(Holder):
         live, listed = self.param_groups, _with_shared_values(saved["param_groups"], self._rule)
         if [len(group["params"]) for group in listed] != [len(group["params"]) for group in live]:
             return saved  # which torch refuses
-        groups = _with_fitting_names(list(map(self._merged, listed, live)), listed, live)
-        as_live = [x | with_tensors(own) | {"params": own["params"]} for x, own in zip(groups, live, strict=True)]
+        groups = _with_fitting_names(list(map(self._merged, listed, live)), listed, live, self._rule)
+        as_live = [
+            x | with_tensors(own, self._rule) | {"params": own["params"]} for x, own in zip(groups, live, strict=True)
+        ]
         params = self._params(as_live, self._check(as_live))
         self._records.global_state.numbers(groups[0])
         for number, (group, merged) in enumerate(zip(listed, groups, strict=True)):
             self._check_same_meaning(group, merged, saved["state"], group["params"], number, loaded=True)
         state = self._imported_state(saved["state"], [key for group in listed for key in group["params"]], params)
-        return {**saved, "state": state, "param_groups": list(map(_with_live_objects, groups, listed, live))}
+        groups = [_with_live_objects(*each, self._rule) for each in zip(groups, listed, live, strict=True)]
+        return {**saved, "state": state, "param_groups": groups}
 
     def _merged(self, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
         """A saved group, with the live group's options where it lacks them."""
@@ -215,23 +218,25 @@ def _with_shared_values(saved: Sequence[Mapping[str, Any]], rule: Rule) -> list[
 
 
 def _with_fitting_names(
-    merged: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]
+    merged: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]], rule: Rule
 ) -> list[dict[str, Any]]:
     """Keep the live parameter names if a live option goes by them, and rename the saved options' keys to fit."""
-    if any(map(dicts_in, live)):
+    if any(dicts_in(group, rule) for group in live):
         for group, own in zip(merged, live, strict=True):
             group.pop("param_names", None)
             group.update({"param_names": own["param_names"]} if "param_names" in own else {})
     renamed = dict(zip(keys_of(saved), keys_of(merged), strict=True))
     for group, own in zip(merged, saved, strict=True):
-        group.update(rekeyed(own, lambda key: renamed.get(key, key)))
+        group.update(rekeyed(own, lambda key: renamed.get(key, key), rule))
     return merged
 
 
-def _with_live_objects(merged: Mapping[str, Any], saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+def _with_live_objects(
+    merged: Mapping[str, Any], saved: Mapping[str, Any], live: Mapping[str, Any], rule: Rule
+) -> dict[str, Any]:
     """A group to load, in which what stays is the live object, which the caller may go on editing in place."""
     staying = {key: value for key, value in live.items() if key not in saved and merged.get(key) is value}
-    return {**merged, **{key: _Shielded(value) for key, value in (staying | with_tensors(live)).items()}}
+    return {**merged, **{key: _Shielded(value) for key, value in (staying | with_tensors(live, rule)).items()}}
 
 
 def _in_torchs_form(saved: Mapping[str, Any]) -> dict[str, Any]:

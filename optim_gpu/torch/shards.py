@@ -119,6 +119,8 @@ def check_distributed(param: Any, process_group: Any, settings: Settings, label:
     row_axis = param.ndim - 2 if settings.switches.flatten is False else 0
     if rule.transform and rule.sums and rule.sums.over == "all" and sharded_over(param):
         raise ValueError(f"{label}: {rule.name} sums over all its matrices, and cannot on shards: {param.placements}")
+    if rule.proximal and sharded_over(param):
+        raise ValueError(f"{label}: {rule.name} needs a maximum over all elements, found shards: {param.placements}")
     if rule.factored and any(dim > row_axis or not takes_rows for _, dim in sharded_axes(param)):
         needs = "rows" if takes_rows else "matrices"
         raise ValueError(f"{label}: {rule.name} needs whole {needs}, found shards of them: {param.placements}")
