@@ -30,13 +30,13 @@ from .threads import set_num_threads as set_num_threads
 from .function import step_function as step_function
 
 __all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'BuildError',
-    'Combined', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'MuonAdamW', 'NAdam', 'NorMuon',
-    'Optimizer', 'OptimizerType', 'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule', 'SGD',
-    'ScheduleFreeAdamW', 'State', 'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step', 'adam_step',
-    'adamax_step', 'adamw_step', 'ademamix_step', 'asgd_step', 'batched_product', 'create', 'from_config', 'ftrl_step',
-    'get_num_threads', 'lamb_step', 'lars_step', 'lion_step', 'muon_step', 'nadam_step', 'normuon_step', 'radam_step',
-    'rmsprop_step', 'rowwiseadagrad_step', 'rprop_step', 'schedulefreeadamw_step', 'schedules', 'set_num_threads',
-    'sgd_step', 'step_function']
+    'Combined', 'FISTA', 'FTRL', 'LAMB', 'LARS', 'Lion', 'LossScaler', 'Masked', 'Muon', 'MuonAdamW', 'NAdam',
+    'NorMuon', 'Optimizer', 'OptimizerType', 'Prodigy', 'RAdam', 'RMSprop', 'Rows', 'RowwiseAdagrad', 'Rprop', 'Rule',
+    'SGD', 'ScheduleFreeAdamW', 'State', 'Sums', 'Transform', 'adadelta_step', 'adafactor_step', 'adagrad_step',
+    'adam_step', 'adamax_step', 'adamw_step', 'ademamix_step', 'asgd_step', 'batched_product', 'create', 'from_config',
+    'ftrl_step', 'get_num_threads', 'lamb_step', 'lars_step', 'lion_step', 'muon_step', 'nadam_step', 'normuon_step',
+    'radam_step', 'rmsprop_step', 'rowwiseadagrad_step', 'rprop_step', 'schedulefreeadamw_step', 'schedules',
+    'set_num_threads', 'sgd_step', 'step_function']
 
 class ASGD(Optimizer):
     """Averaged SGD (Polyak and Juditsky, 1992): SGD with a falling learning rate, and the mean of its weights.
@@ -481,6 +481,79 @@ class Adamax(Optimizer):
         grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
         backend: Literal['cuda', 'native', 'numpy'] | None = None, grads: Grads | None = None,
     ) -> None: ...
+
+class FISTA(Optimizer):
+    """FISTA (Beck and Teboulle, 2009): accelerated proximal gradient descent, for full batches with L1 or bounds.
+
+    It minimizes f(x) + Σ l1·|x| within `bounds`, from the gradients of f alone. Set `lr` to 1 / L, where L is the
+    largest curvature of f. Between steps the weights p are extrapolated, and may lie outside the bounds. `finish` puts
+    the solution x there, with its exact zeros.
+
+        x⁺ = clamp(soft(p − lr·g, lr·l1), bounds)       soft shrinks towards 0
+        residual = max |p − x⁺| / lr
+        t⁺ = (1 + √(1 + 4t²)) / 2                       t starts as 1
+        p ← x⁺ + (t − 1) / t⁺·(x⁺ − x)
+
+    Parameters
+    ----------
+    l1
+        The factor of the L1 penalty: a number, an array, or a dict of those by key. With
+        ``complex_mode="modulus"``, it and the bounds act on a complex number's modulus.
+    restart
+        Return t to 1 after a step in which Σ (p − x⁺)·(x⁺ − x) > 0, over all arrays (O'Donoghue and Candès, 2015).
+    tol
+        The run has `converged` when `residual` has fallen to `tol` times the first one.
+    params, lr, grads
+        As for every `Optimizer`, which also lists the shared options.
+
+    Notes
+    -----
+    The state is ``x``. All parameters share ``t``, the count ``k`` and the numbers behind `done`, which follow the
+    first group's `restart` and `tol`. `done` only reports the last step, and later ones go on. It is true without
+    `converged` if no weight moved, if the residual is not finite, or if its least value came at step n and more than
+    2n + 1000 have been taken. A weight whose step is not finite returns to its x. After changing the loss, call
+    `reset`. It refuses `decoupled_weight_decay`, `state_dtype`, an array as `lr_mult`, `Rows`, `Masked` and shards,
+    and has no step function.
+
+    References
+    ----------
+    A Fast Iterative Shrinkage-Thresholding Algorithm for Linear Inverse Problems.
+    <https://doi.org/10.1137/080716542>
+
+    Adaptive Restart for Accelerated Gradient Schemes.
+    <https://arxiv.org/abs/1204.3982>
+
+    Examples
+    --------
+    >>> import numpy as np, optim_gpu as og
+    >>> opt = og.FISTA(w := np.ones(2), lr=0.5, l1=1)
+    >>> while not opt.done:
+    ...     opt.step(w - [4, -0.5])
+    >>> opt.finish()
+    >>> w.round(4), bool(opt.converged)
+    (array([3., 0.]), True)
+    """
+
+    def __init__(
+        self, params: Params, lr: float | Any | Schedule = 0.001, *, l1: float | Any | Schedule = 0.0,
+        restart: bool = True, tol: float | Schedule = 1e-06,
+        convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+        clip_norm: float | Schedule | None = None, clip_scope: Literal['global', 'array'] = 'global',
+        clip_value: float | Schedule | None = None, bounds: tuple[Any, Any] | Schedule | None = None,
+        ema_decay: float | Schedule | None = None, lr_mult: float | Any | Schedule = 1.0,
+        weight_decay: float | Schedule = 0.0, decoupled_weight_decay: bool = False, cautious_weight_decay: bool = False,
+        maximize: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0,
+        grad_scale: float | Any | LossScaler | Schedule | None = None, skip_nonfinite: bool = False,
+        backend: Literal['cuda', 'native', 'numpy'] | None = None, grads: Grads | None = None,
+    ) -> None: ...
+
+    def finish(
+        self,
+    ) -> None:
+        """Put the solution x into the weights. Later steps go on from there. Synchronizes with the GPU."""
 
 class FTRL(Optimizer):
     """FTRL-Proximal (McMahan et al., 2013): an Adagrad for sparse models, whose L1 penalty gives exact zeros.

@@ -34,6 +34,7 @@ DEFAULTS = {
     "FTRL": {"lr": 1e-3, "lr_power": -0.5, "initial_accumulator_value": 0.1, "decoupled_weight_decay": True},
     "RowwiseAdagrad": {"lr": 1e-2, "eps": 1e-10},
     "LARS": {"lr": 1, "momentum": 0.9, "trust_coefficient": 1e-3, "trust_ratio": True},
+    "FISTA": {"lr": 1e-3, "restart": True},
     "Yogi": _ADAM | {"lr": 1e-2, "eps": 1e-3},
 }
 DEFAULTS["NorMuon"] = DEFAULTS["Muon"] | {"beta2": 0.95}
@@ -78,7 +79,8 @@ class Model:
         update = getattr(self, self.rule.lower())(g, lr, o) * o.get("rates", 1)
         if o["cautious_weight_decay"]:
             self.param = self.param * (1 - decay * (update * self.param >= 0))
-        self.param = np.clip(self.param - update, *(o["bounds"] or (-np.inf, np.inf)))
+        bounds = None if self.rule == "FISTA" else o["bounds"]
+        self.param = np.clip(self.param - update, *(bounds or (-np.inf, np.inf)))
         if "kept" in o:
             self.param[o["kept"]] = self.undecayed[o["kept"]]
         if self.rule == "ASGD":
@@ -277,6 +279,14 @@ class Model:
         u = lr * g * (o["trust_coefficient"] * norms[0] / (norms[1] + o["eps"]) if scaled else 1)
         b = self.keep("momentum_buffer", o["momentum"] * self.state.get("momentum_buffer", 0) + u)
         return o["momentum"] * b + u if o["nesterov"] else b
+
+    def fista(self, g, lr, o):
+        """As the optimizer's only parameter."""
+        z, last, t = self.param, self.state.get("x", self.param), self.state.get("t", 1)
+        v, later = z - lr * g, (1 + np.sqrt(1 + 4 * t**2)) / 2
+        x = np.clip(np.sign(v) * np.maximum(abs(v) - lr * o["l1"], 0), *(o["bounds"] or (-np.inf, np.inf)))
+        self.keep("t", 1 if o["restart"] and ((z - x) * (x - last)).sum() > 0 else later)
+        return z - (self.keep("x", x) + (t - 1) / later * (x - last))
 
     def yogi(self, g, lr, o):
         v = self.state.get("v", 0)

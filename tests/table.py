@@ -143,6 +143,7 @@ PAIRED_CASES = {
         ("sum",),
     ),
     "lars": Case("LARS", {"lr": 0.5, "momentum": 0.7, "nesterov": True, "trust_coefficient": 0.1, "eps": 2}, BUFFER),
+    "fista": Case("FISTA", {"lr": 0.1, "l1": 0.5}, ("x",)),
 }
 
 #: The options around the rule, each tight enough to act on standard normal gradients that were scaled by 8.

@@ -42,6 +42,7 @@ TORCH_ORDERS = {
     "AdEMAMix": "betas alpha t_alpha t_beta3 eps weight_decay",
     "FTRL": "lr_power initial_accumulator_value l1 l2 l2_shrinkage beta",
     "LAMB": "betas eps weight_decay",
+    "FISTA": "l1 restart tol",
     "LARS": "momentum weight_decay nesterov trust_coefficient eps",
     "Lion": "betas weight_decay",
     "Prodigy": "betas beta3 eps weight_decay",

@@ -64,7 +64,7 @@ _OTHER_TESTS = [
     CodePath("sparse rows", "sparse"),
     CodePath("masks, options for each element, moduli and changing models", "masks|per_parameter|modulus|editing"),
     CodePath("scaling, clipping, bounds and the average", "whole_step|norm|scaler"),
-    CodePath("row and column state, Muon, Prodigy and Combined", "margins|pairs|muon|prodigy|combined"),
+    CodePath("row and column state, Muon, Prodigy, FISTA and Combined", "margins|pairs|muon|prodigy|fista|combined"),
     CodePath("each rule, convention and layout", "rules/|conventions|function|layouts|routes"),
     CodePath("the other GPU tests"),
 ]

@@ -39,6 +39,7 @@ REFERENCES = {
     # On a CPU, torch's float32 norm of GPT-2's largest array is 0.3% short.
     "Adafactor": Reference(6, 25, "torch.optim:Adafactor", "adafactor", least_speed=3, allowance=1e-2),
     "Prodigy": Reference(4, 52, "prodigyopt:Prodigy", "prodigy", least_speed=3),
+    "FISTA": Reference(3, 20, elementwise=True),
 }
 #: Its bytes are those around the products, which torch takes in bfloat16.
 MUON = Reference(0, 40, "torch.optim:Muon", least_speed=1, allowance=0.1)

@@ -31,6 +31,7 @@ class OptimizerType(StrEnum):
     ROWWISEADAGRAD = "RowwiseAdagrad"
     LARS = "LARS"
     NORMUON = "NorMuon"
+    FISTA = "FISTA"
 
 
 #: The file of each class and step function. It has the rule's name, unless it is among these.
@@ -39,7 +40,7 @@ _FILES = {
     name: _SHARED_FILES.get(rule.lower(), rule.lower())
     for rule in OptimizerType
     for name in (rule.value, f"{rule.lower()}_step")
-    if name != "prodigy_step"
+    if name not in ("prodigy_step", "fista_step")
 }
 __all__ = ["OptimizerType"]
 __all__ += _FILES

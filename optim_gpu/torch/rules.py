@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import rules
+from ..engine.editing import keep_average
 from ..errors import AveragedError, ComplexError
 from ..options import SHARED, Key
 from ..rule.signatures import AS_FOR_EVERY_CLASS
@@ -218,6 +219,39 @@ class Prodigy(FusedOptimizer, rule=rules.prodigy.RULE):
         for theirs in (theirs for theirs, ours in aliases.items() if given.keys() >= {theirs, ours}):
             raise TypeError(f"{aliases[theirs]}: expected it once, found it also as {theirs!r}")
         return {aliases.get(key, key): x for key, x in given.items()} if given.keys() & aliases else given
+
+
+class FISTA(FusedOptimizer, rule=rules.fista.RULE):
+    """`optim_gpu.FISTA`, which torch lacks. The loss that is differentiated must leave out the L1 penalty."""
+
+    _arguments = "l1 restart tol * maximize"
+
+    def finish(self) -> None:
+        """Put the solution x into the weights. Later steps go on from there."""
+        self._check_not_averaged("finish")
+        with self._lock, self._swapping_weights(None):
+            for each in self._with_an_average(self._current_params(), use_ema=False):
+                keep_average(each.for_engine(), each.settings.options)
+
+    @property
+    def done(self) -> Tensor:
+        """Whether the run has converged or can make no progress: a 0-d tensor, made without synchronizing."""
+        return self._number("done") != 0
+
+    @property
+    def converged(self) -> Tensor:
+        """Whether `residual` has fallen to `tol` times the first one."""
+        return self._number("converged") != 0
+
+    @property
+    def residual(self) -> Tensor:
+        """The largest magnitude in the last step's proximal gradient. NaN before the first step, or if not finite."""
+        return self._number("residual").nan_to_num(posinf=torch.nan)
+
+    def _number(self, name: str) -> Tensor:
+        group, shared = self.param_groups[0], self._records.global_state
+        number = (shared.first | group | shared.unedited(group))[name]
+        return torch.as_tensor(number, dtype=torch.float64)
 
 
 class ScheduleFreeAdamW(FusedOptimizer, rule=rules.schedulefree.RULE):

@@ -11,9 +11,9 @@ import torch
 from .combined import Combined
 from .optimizer import FusedOptimizer
 
-__all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'FTRL', 'LAMB',
-    'LARS', 'Lion', 'Muon', 'MuonAdamW', 'NAdam', 'NorMuon', 'Prodigy', 'RAdam', 'RMSprop', 'RowwiseAdagrad', 'Rprop',
-    'SGD', 'ScheduleFreeAdamW', 'SparseAdam']
+__all__: list[str] = ['ASGD', 'AdEMAMix', 'Adadelta', 'Adafactor', 'Adagrad', 'Adam', 'AdamW', 'Adamax', 'FISTA',
+    'FTRL', 'LAMB', 'LARS', 'Lion', 'Muon', 'MuonAdamW', 'NAdam', 'NorMuon', 'Prodigy', 'RAdam', 'RMSprop',
+    'RowwiseAdagrad', 'Rprop', 'SGD', 'ScheduleFreeAdamW', 'SparseAdam']
 
 class SGD(FusedOptimizer):
     """`optim_gpu.SGD`, in place of `torch.optim.SGD`.
@@ -2356,6 +2356,127 @@ class Prodigy(FusedOptimizer):
         use_bias_correction: bool = False, decouple: bool = True, process_group: Any = None,
         foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
     ) -> None: ...
+
+class FISTA(FusedOptimizer):
+    """`optim_gpu.FISTA`, which torch lacks. The loss that is differentiated must leave out the L1 penalty.
+
+    FISTA (Beck and Teboulle, 2009): accelerated proximal gradient descent, for full batches with L1 or bounds.
+
+    It minimizes f(x) + Σ l1·|x| within `bounds`, from the gradients of f alone. Set `lr` to 1 / L, where L is the
+    largest curvature of f. Between steps the weights p are extrapolated, and may lie outside the bounds. `finish` puts
+    the solution x there, with its exact zeros.
+
+        x⁺ = clamp(soft(p − lr·g, lr·l1), bounds)       soft shrinks towards 0
+        residual = max |p − x⁺| / lr
+        t⁺ = (1 + √(1 + 4t²)) / 2                       t starts as 1
+        p ← x⁺ + (t − 1) / t⁺·(x⁺ − x)
+
+    Parameters
+    ----------
+    l1
+        The factor of the L1 penalty: a number, an array, or a dict of those by key. With
+        ``complex_mode="modulus"``, it and the bounds act on a complex number's modulus.
+    restart
+        Return t to 1 after a step in which Σ (p − x⁺)·(x⁺ − x) > 0, over all arrays (O'Donoghue and Candès, 2015).
+    tol
+        The run has `converged` when `residual` has fallen to `tol` times the first one.
+    params, lr
+        As in `torch.optim`.
+
+    Other Parameters
+    ----------------
+    convention
+        A framework, such as ``"keras"``, whose defaults and switches stand in for those that you leave out.
+    clip_norm
+        The limit for the gradients' norm.
+    clip_scope
+        Whether that is the norm of all gradients together (``"global"``), or of each (``"array"``).
+    clip_value
+        Clamp each element of the gradients to ±clip_value.
+    bounds
+        Clamp the weights to ``(low, high)``. Either may be None, an array, or in a class a dict by key.
+    ema_decay
+        Keep an EMA of the weights, as the state ``"ema"``.
+    weight_decay
+        The factor λ of the weights' decay.
+    decoupled_weight_decay
+        Subtract lr·λ·p from the weight. If False, add λ·p to the gradient.
+    cautious_weight_decay
+        Leave out the decoupled decay of each weight that the step moves away from 0 (Chen et al., 2025).
+    maximize
+        Negate the gradients.
+    zero_grad
+        Zero the gradients in the same pass.
+    rounding
+        How 16-bit weights are stored.
+    state_dtype
+        Compact state, which is rounded stochastically.
+    complex_mode
+        Step a complex number as two real ones, or with ``"modulus"`` as one whose square is |g|².
+    seed
+        Sets the noise of stochastic rounding.
+    grad_scale
+        Divides the gradients: a number or a tensor.
+    skip_nonfinite
+        Change nothing in a step whose gradients hold inf or NaN.
+    backend
+        The backend. By default it follows the arrays.
+    fused
+        Lets GradScaler leave unscaling and skipping to the step. The step itself is always fused.
+    foreach, capturable
+        Accepted, and without effect. A step can be captured in a CUDA graph either way, after an ordinary one.
+    differentiable
+        Must be False.
+    lr_mult
+        Multiplies the learning rate: a number, a tensor, or a dict of those by parameter. It also says what a number
+        under a group's ``"lr_mult"`` means: None leaves that key to the caller, and any other value makes it this
+        option. Without either, a number other than 1 there is refused.
+    process_group
+        Ranks that each hold other parameters of one model, such as the stages of a pipeline. They then share the
+        global norm and the decision to skip. Under ZeroRedundancyOptimizer, the default is that wrapper's.
+    ns_group
+        For `Muon` and other rules with a transform: ranks that hold the same parameters and gradients, as under DDP.
+        They divide the matrices among them.
+
+    Notes
+    -----
+    The state is ``x``. All parameters share ``t``, the count ``k`` and the numbers behind `done`, which follow the
+    first group's `restart` and `tol`. `done` only reports the last step, and later ones go on. It is true without
+    `converged` if no weight moved, if the residual is not finite, or if its least value came at step n and more than
+    2n + 1000 have been taken. A weight whose step is not finite returns to its x. After changing the loss, call
+    `reset`. It refuses `decoupled_weight_decay`, `state_dtype`, an array as `lr_mult`, `Rows`, `Masked` and shards,
+    and has no step function.
+
+    References
+    ----------
+    A Fast Iterative Shrinkage-Thresholding Algorithm for Linear Inverse Problems.
+    <https://doi.org/10.1137/080716542>
+
+    Adaptive Restart for Accelerated Gradient Schemes.
+    <https://arxiv.org/abs/1204.3982>
+    """
+
+    def __init__(
+        self, params: Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]],
+        lr: float | torch.Tensor = 0.001, l1: float | Any = 0.0, restart: bool = True, tol: float = 1e-06, *,
+        maximize: bool = False,
+        convention: Literal['torch', 'caffe2', 'singa', 'nntrainer', 'tensorflow', 'keras', 'optax'] | None = None,
+        clip_norm: float | None = None, clip_scope: Literal['global', 'array'] = 'global',
+        clip_value: float | None = None, bounds: tuple[Any, Any] | None = None, ema_decay: float | None = None,
+        lr_mult: float | Any = 1.0, weight_decay: float | torch.Tensor = 0.0, decoupled_weight_decay: bool = False,
+        cautious_weight_decay: bool = False, zero_grad: bool = False,
+        rounding: Literal['compensated', 'stochastic', 'nearest'] = 'compensated',
+        state_dtype: Literal['float32', 'bfloat16', 'int8'] | dtype[Any] | type | torch.dtype | None = None,
+        complex_mode: Literal['pairs', 'modulus'] = 'pairs', seed: int = 0, grad_scale: float | Any | None = None,
+        skip_nonfinite: bool = False, backend: Literal['cuda', 'native', 'numpy'] | None = None,
+        process_group: Any = None, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None: ...
+
+    def finish(
+        self,
+    ) -> None:
+        """Put the solution x into the weights. Later steps go on from there."""
 
 class ScheduleFreeAdamW(FusedOptimizer):
     """`optim_gpu.ScheduleFreeAdamW`, in place of schedulefree's `AdamWScheduleFree`. It starts in training mode.

@@ -288,7 +288,7 @@ def test_each_rule_equals_one_process_across_a_checkpoint_or_is_refused(rule, wo
         return model, optimizer(model, rule, options)
 
     if not works:
-        with pytest.raises(ValueError, match=f"{rule} needs whole matrices"):
+        with pytest.raises(ValueError, match=f"{rule} needs (whole matrices|a maximum)"):
             train(*made(), [0])
         return
     train(*(first := made()), range(2))

@@ -93,7 +93,7 @@ def test_it_equals_one_process_on_the_averaged_gradients(xp, name, scope):
 def test_each_rule_equals_one_process_across_a_checkpoint_or_is_refused(xp, rule, works, path):
     case, params = with_options(rule), weights(xp, "float64")
     if not works:
-        with pytest.raises(ValueError, match=f"{rule} needs whole rows or matrices"):
+        with pytest.raises(ValueError, match=f"{rule} needs (whole rows or matrices|a maximum)"):
             Sharded(getattr(og, rule), params["table"][0], **case.options)
         return
     sharded = Sharded(getattr(og, rule), params, **case.options)

@@ -34,7 +34,7 @@ def follow_the_model(xp, case):
 
 
 BY_RULE = {case.rule: case for case in (CASES | PAIRED_CASES).values()}
-WITHOUT = ["LAMB", "ScheduleFreeAdamW", "FTRL"]
+WITHOUT = ["LAMB", "ScheduleFreeAdamW", "FTRL", "FISTA"]
 
 
 @pytest.mark.parametrize("rule", [rule for rule in BY_RULE if rule not in WITHOUT])

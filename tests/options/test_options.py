@@ -86,7 +86,7 @@ def test_a_host_rate_that_turns_bad_is_refused_before_any_write():
     assert (host(param)[0], opt.state[0]["step"]) == (0.5, 1)
 
 
-@pytest.mark.parametrize("rule", [each for each in og.OptimizerType if each != "Prodigy"])
+@pytest.mark.parametrize("rule", [each for each in og.OptimizerType if each not in ("Prodigy", "FISTA")])
 def test_a_class_and_its_function_name_the_same_options(rule):
     def keywords(target):
         return {p.name for p in inspect.signature(target).parameters.values() if p.kind is p.KEYWORD_ONLY}
@@ -115,7 +115,9 @@ def test_what_only_resembles_a_sequence_of_numbers_is_refused(betas):
 @pytest.mark.parametrize("rule", og.OptimizerType)
 def test_signatures_show_the_defaults_that_apply(rule):
     config = getattr(og, rule)(np.ones((1, 1))).param_groups[0]
-    for target in [getattr(og, name) for name in (rule, f"{rule.lower()}_step") if name != "prodigy_step"]:
+    for target in [
+        getattr(og, name) for name in (rule, f"{rule.lower()}_step") if name not in ("prodigy_step", "fista_step")
+    ]:
         shown = {name: x.default for name, x in inspect.signature(target).parameters.items() if name in config}
         shown.pop("params", None)
         if inspect.isfunction(target):

@@ -12,6 +12,8 @@ from ..support import LAYOUTS, Placed, assert_close, budget, everything, host, n
 from ..table import AROUND, PAIRED_CASES, every_paired_case
 
 STEPS = 6
+#: The numbers behind FISTA's `done`, which test_fista.py checks.
+PROGRESS = ("k", "residual", "first_residual", "least_residual", "least_k", "converged", "done")
 #: The weights' dtype, options, and the error that rounding may cause, as a share of how far the weights moved.
 FORMATS = {
     "float64": ("float64", {}, 0),
@@ -30,8 +32,8 @@ OPTIONS = {
 
 def possible(case, options):
     """Without what the rule refuses."""
-    refused = {"state_dtype": ("ASGD", "Adafactor", "RowwiseAdagrad"), "bounds": ("ScheduleFreeAdamW",)}
-    refused["rates"] = ("FTRL", "ScheduleFreeAdamW")
+    refused = {"state_dtype": ("ASGD", "Adafactor", "RowwiseAdagrad", "FISTA"), "bounds": ("ScheduleFreeAdamW",)}
+    refused["rates"] = ("FTRL", "ScheduleFreeAdamW", "FISTA")
     return {name: value for name, value in options.items() if case.rule not in refused.get(name, ())}
 
 
@@ -75,7 +77,7 @@ def test_a_rule_follows_the_model(xp, case, format, options):
         assert error < share * moved
         return
     assert_close(opt.full_precision(0), model.param, STEPS)
-    assert {*opt.state[0]} - {"step", "remainder"} == {*model.state}
+    assert {*opt.state[0]} - {"step", "remainder", *PROGRESS * (case.rule == "FISTA")} == {*model.state}
     for name, expected in model.state.items():
         assert_close(opt.state[0][name], expected, STEPS, real)
 
@@ -144,7 +146,7 @@ def test_replace_gives_each_row_the_state_of_its_source_or_a_fresh_one(xp, case)
     for name, old in before.items():
         expected = old[rows] if old.shape[:1] == (5,) else old
         if old.shape[:1] == (5,):
-            expected[1] = host(new)[1] if name in ("ax", "z", "p0") else 0.5 * (name in ("accumulator", "sum"))
+            expected[1] = host(new)[1] if name in ("ax", "z", "p0", "x") else 0.5 * (name in ("accumulator", "sum"))
         assert np.array_equal(host(opt.state[0][name]), expected)
     opt.step(xp.ones_like(new))
     assert np.isfinite(host(new)).all()
@@ -152,9 +154,9 @@ def test_replace_gives_each_row_the_state_of_its_source_or_a_fresh_one(xp, case)
 
 @every_paired_case
 def test_a_function_steps_like_its_class(xp, case):
-    if case.rule == "Prodigy":
-        with pytest.raises(ValueError, match="Prodigy needs its class"):
-            og.step_function(og.Prodigy._rule)
+    if case.rule in ("Prodigy", "FISTA"):
+        with pytest.raises(ValueError, match=f"{case.rule} needs its class"):
+            og.step_function(getattr(og, case.rule)._rule)
         return
     run(xp, opt := new_optimizer(xp, case), [9], shapes := shapes_for(case))
     if case.rule != "Rprop":  # whose rate has only started its step sizes
