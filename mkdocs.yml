@@ -45,6 +45,7 @@ nav:
       - docs/checkpoints.md
       - docs/precision.md
       - docs/fitting.md
+      - docs/fista.md
       - docs/torch.md
       - docs/muon.md
       - docs/memory.md

@@ -110,7 +110,7 @@ def check_spread(array: Array, param: Any, name: str) -> None:
 
 
 def check_spread_values(name: str, parts: Sequence[Any], of_moduli: bool) -> None:
-    """Check the values of an `lr_mult` or `l1`, or of two bounds, of which at least one is an array. It synchronizes."""
+    """Check the values of an `lr_mult`, an `l1` or two bounds, of which at least one is an array. It synchronizes."""
     device = next(part.device for part in parts if getattr(part, "ndim", 0) or len(parts) == 1)
     with np.errstate(all="ignore") if device == "cpu" else device:
         if len(parts) == 1:

@@ -57,7 +57,7 @@ def test_a_bound_step_of_the_other_rules_over_a_block_of_gpt2(cupy, trace, rule)
     assert (counts.syncs, counts.modules_loaded, counts.uploads, counts.downloads, counts.allocated_bytes) == (0,) * 5
     assert counts.bytes_moved == pytest.approx(REFERENCES[rule].least_bytes * elements(shapes), rel=0.1)
     assert [launch.spilled_bytes for launch in counts.launches[1:]] == [0] * (len(counts.launches) - 1)
-    assert counts.launches[-1].main_loop.load <= 0.6
+    assert max(counts.launches, key=lambda launch: launch.bytes_written).main_loop.load <= 0.6
 
 
 def muons_counts(cupy, trace, shapes, rule=og.Muon, absent=0, **options):

@@ -130,7 +130,7 @@ class Step(NamedTuple):
         if variant.rule.stops_at_bounds and variant.conditioned and param is not None:
             low, high = self._bounds(variant, chunks)
             grad = np.where((grad > 0) & (param <= low) | (grad < 0) & (param >= high), 0, grad)
-        inputs = [grad, param] if variant.rule.reads_weights else [grad]
+        inputs: list[Any] = [grad, param] if variant.rule.reads_weights else [grad]
         if variant.rule.proximal:
             inputs += (_option(variant, chunks, "l1", self.l1), *self._bounds(variant, chunks)), self.tallies
         # After the operands comes the mean of the row state, if the rule asks for it.
