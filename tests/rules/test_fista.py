@@ -285,7 +285,7 @@ def test_replays_of_a_graph_restart_and_converge(cupy, capture):
             step()
         opt.finish()
         assert opt.converged
-        return everything(opt)
+        return host(x).tolist(), opt.state_dict()["global_state"]
 
     assert run(replayed=True) == run(replayed=False)
 
@@ -303,3 +303,9 @@ def test_a_step_is_one_pass_without_a_wait(cupy, trace):
     with trace() as counts:
         reports = opt.done, opt.converged, opt.residual
     assert (counts.syncs, [float(each) for each in reports]) == (0, [0, 0, 8.5])
+
+
+def test_arrays_without_elements_take_a_step(xp):
+    (opt := og.FISTA(xp.ones(0), **WIDE)).step(xp.ones(0))
+    opt.finish()
+    assert (opt.state[0]["step"], bool(opt.converged)) == (1, False)
