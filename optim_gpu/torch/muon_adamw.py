@@ -131,7 +131,8 @@ class MuonAdamW(Combined):
         if group.get("use_fallback"):  # timm's word for it
             group.setdefault("use_muon", False)
         inherited: Any = self.defaults["adamw"]
-        if group.get("adamw") is inherited:  # A wrapper has filled in the defaults, and will write them back.
+        is_filled_in = group.get("adamw") is inherited  # by a wrapper, which will write the defaults back
+        if is_filled_in:
             for name in inherited.keys() & group.keys() & muon._names.keys():
                 if group[name] is not self.defaults.get(name):
                     raise ValueError(f"{name}: found it both in a group and in adamw; give that group its own 'adamw'")

@@ -212,3 +212,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     assert pickle.dumps(opt.state_dict()) == before
     opt.load_state_dict(made(tol=0).state_dict(), options=False)
     assert (opt.state[0]["step"], opt.tol) == (0, 1e-6)
+
+
+def test_minimize_takes_fista_and_ends_at_its_solution(xp):
+    target, x = xp.array([4, -0.5]), xp.ones(2)
+    result = og.minimize(lambda x: (((x - target) ** 2).sum() / 2, x - target), x, og.FISTA, lr=0.5, l1=1)
+    assert x.tolist() == [pytest.approx(3, abs=1e-4), 0]
+    assert (result.converged, result.loss) == (True, pytest.approx(0.625, abs=1e-4))
