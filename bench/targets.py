@@ -16,6 +16,7 @@ from .scenarios import (
     habits,
     in_backward,
     layouts,
+    muon,
     references,
     sparse_rows,
     start,
@@ -52,6 +53,8 @@ def targets(results: Results) -> list[Target]:
             found += _sweep_targets(workload, rows)
         elif workload.startswith("references"):
             found += _reference_targets(workload, rule, rows)
+        elif workload.startswith("muon"):
+            found += _muon_targets(workload, rule, rows, results.on_gpu)
         elif workload == "checkpoint":
             found += _checkpoint_targets(rows)
         elif workload == "fitting":
@@ -155,16 +158,22 @@ def _gpu_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Tar
 
 
 def _reference_targets(workload: str, rule: str, rows: dict[str, Row]) -> Iterator[Target]:
-    reference = references.REFERENCES.get(rule, references.MUON)
+    reference = references.REFERENCES[rule]
     eager = [row for name, row in rows.items() if name.startswith(references.EAGER)]
     fastest = min(eager, key=lambda row: row.seconds, default=None)
-    for ours in (UNBOUND, drop_in.NAME):
-        if reference.eager and ours in rows:
-            yield _speed(f"{workload} {rule}, {ours}", rows[ours], fastest, reference.least_speed)
+    if reference.eager:
+        yield _speed(f"{workload} {rule}, {UNBOUND}", rows[UNBOUND], fastest, reference.least_speed)
     if ceiling.NAME in rows:
         yield Target(
             f"{workload} {rule}: speed over {ceiling.NAME}", rows[ceiling.NAME].seconds / rows[UNBOUND].seconds, 0.9
         )
+
+
+def _muon_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
+    torch = rows.get(muon.TORCH) or rows.get(muon.FORMULA)
+    for ours in (UNBOUND, drop_in.NAME):
+        if ours in rows:
+            yield _speed(f"{workload} {rule}, {ours}", rows[ours], torch, 1.5 if on_gpu else 1.25)
 
 
 def _whole_targets(workload: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:

@@ -44,7 +44,7 @@ _FIRST_TESTS = [
 _LEAST_KNOWN_TIMINGS = [
     _speed("int8 and bfloat16 state", "^formats (float32|.* state)$|^formats, large .* state$"),
     _speed("the torch AdamW, also with int8 state, clipping and a graph", r"^torch \w+ AdamW"),
-    _speed("Muon and Adafactor", "^references.* (Muon|Adafactor)$"),
+    _speed("Muon and Adafactor", "^muon|^references.* Adafactor$"),
 ]
 _FIRST_TIMINGS = [
     CodePath("memory and speed of step_in_backward", "^in backward", without_card=_UNTIMED),

@@ -41,7 +41,7 @@ def gpt2() -> list[Shape]:
 
 DENSE = ("large", "resnet50", "gpt2", "small")
 NAMES: tuple[str, ...] = (*DENSE, "sweep", "torch", "formats", "transposed", "layouts", "rows")
-NAMES += ("checkpoint", "fitting", "solvers", "references", "habits", "function", "growth", "start")
+NAMES += ("checkpoint", "fitting", "solvers", "references", "muon", "habits", "function", "growth", "start")
 
 #: The sparse gradient's size.
 ROWS, ROW_WIDTH = 1000, 16

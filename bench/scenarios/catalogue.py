@@ -23,6 +23,7 @@ from . import (
     host_time,
     in_backward,
     layouts,
+    muon,
     overheads,
     references,
     sparse_rows,
@@ -55,7 +56,8 @@ def measurements(
     machine: Machine, tiny: bool, rules: Sequence[str] = (), only: Sequence[str] = ()
 ) -> Iterator[Measurement]:
     """The measurements of the given rules and workloads, or of all."""
-    others = [rule for rule in (*references.REFERENCES, "Muon") if rule in rules or not rules]
+    others = [rule for rule in references.REFERENCES if rule in rules or not rules]
+    has_muon = "Muon" in rules or not rules
     rules = [rule for rule in CASES if rule in rules or not rules]
     only, effort = only or NAMES, TINY if tiny else ON_GPU if machine.on_gpu else ON_CPU
     every = workloads(machine.on_gpu, machine.memory // _BYTES_NEEDED, tiny)
@@ -77,10 +79,10 @@ def measurements(
             steps = partial(_checkpoint, every["resnet50"], Path(folder))
             compare(Comparison("checkpoint", "Adam", 8 * elements(every["resnet50"]), steps), machine, results)
 
-    def beside_its_reference(name: str, comparison: Comparison, machine: Machine, results: Results) -> None:
+    def beside_its_reference(name: str, comparison: Comparison, eager: str, machine: Machine, results: Results) -> None:
         fewer = effort._replace(rounds=min(effort.rounds, 7))  # The references take seconds.
         compare(comparison, machine, results, effort=fewer)
-        if library := references.missing_library(machine, comparison.rule):
+        if library := references.missing_library(machine, eager):
             results.notes.append(f"Left out: {name} beside its reference, which needs {library}.")
 
     if machine.on_gpu:
@@ -98,7 +100,11 @@ def measurements(
         yield timed(Comparison("layouts", "AdamW", least, partial(_layouts, name, every["resnet50"])), name)
     for comparison in _of_references(machine, every, others, tiny) if "references" in only else ():
         name = f"{comparison.workload} {comparison.rule}"
-        yield Measurement(name, partial(beside_its_reference, name, comparison))
+        eager = references.REFERENCES[comparison.rule].eager
+        yield Measurement(name, partial(beside_its_reference, name, comparison, eager))
+    for comparison in _of_muon(machine, tiny) if "muon" in only and has_muon else ():
+        name = f"{comparison.workload} {comparison.rule}"
+        yield Measurement(name, partial(beside_its_reference, name, comparison, "torch.optim:Muon"))
     if "checkpoint" in only:
         yield Measurement("checkpoint Adam", checkpoint)
 
@@ -157,15 +163,26 @@ def _of_references(
     machine: Machine, every: dict[str, list[Shape]], rules: list[str], tiny: bool
 ) -> Iterator[Comparison]:
     for name in ["gpt2"] if tiny else ["resnet50", "gpt2"]:
-        for rule in [rule for rule in rules if rule != "Muon" or name == "gpt2"]:
-            shapes = references.muon_shapes(every[name], machine.on_gpu) if rule == "Muon" else every[name]
-            least = references.REFERENCES.get(rule, references.MUON).least_bytes * elements(shapes)
-            yield Comparison(f"references, {name}", rule, least, partial(_references, rule, shapes))
+        for rule in rules:
+            least = references.REFERENCES[rule].least_bytes * elements(every[name])
+            yield Comparison(f"references, {name}", rule, least, partial(_references, rule, every[name]))
 
 
 def _references(rule: str, shapes: list[Shape], machine: Machine) -> dict[str, Step]:
     _arrays(machine, shapes, 0)
     return references.checked_contenders(rule, shapes, machine)
+
+
+def _of_muon(machine: Machine, tiny: bool) -> Iterator[Comparison]:
+    for model, ns_dtype in muon.timed_models(machine.on_gpu, tiny):
+        rule = f"Muon, {ns_dtype}" if ns_dtype else "Muon"
+        least = muon.LEAST_BYTES["Muon"] * elements(model.shapes)
+        yield Comparison(f"muon, {model}", rule, least, partial(_muon, model.shapes, ns_dtype))
+
+
+def _muon(shapes: list[Shape], ns_dtype: str | None, machine: Machine) -> dict[str, Step]:
+    _arrays(machine, shapes, 0)
+    return muon.checked_contenders(shapes, ns_dtype, machine)
 
 
 def _of_rows(machine: Machine, tiny: bool) -> Iterator[Comparison]:

@@ -11,11 +11,10 @@ import optim_gpu as og
 from ..harness.machine import Machine, optional
 from ..harness.timing import Step
 from ..harness.workloads import Shape, random
-from . import ceiling, drop_in
+from . import ceiling
 from .contenders import UNBOUND, tensor_of
 
 EAGER, COMPILED = "eager reference", "optax, compiled"
-ALIKE = "optim_gpu.torch, bfloat16 products"  #: as in torch's Muon
 
 
 class Reference(NamedTuple):
@@ -41,30 +40,22 @@ REFERENCES = {
     "Prodigy": Reference(4, 52, "prodigyopt:Prodigy", "prodigy", least_speed=3),
     "FISTA": Reference(3, 20, elementwise=True),
 }
-#: Its bytes are those around the products, which torch takes in bfloat16.
-MUON = Reference(0, 40, "torch.optim:Muon", least_speed=1, allowance=0.1)
-
-
-def muon_shapes(shapes: list[Shape], on_gpu: bool) -> list[Shape]:
-    """GPT-2's hidden matrices. A CPU takes those of four blocks, at a quarter of their width."""
-    hidden: list[Shape] = [shape for shape in shapes[2:] if len(shape) == 2] or shapes[:2]
-    return hidden if on_gpu else [tuple(-(-n // 4) for n in shape) for shape in hidden[:16]]
 
 
 def checked_contenders(rule: str, shapes: list[Shape], machine: Machine) -> dict[str, Step]:
     """Each has its own arrays, since some references overwrite their gradients."""
-    xp, reference = machine.xp, REFERENCES.get(rule, MUON)
-    params, grads = random(xp, shapes), _gradients(xp, shapes)
+    xp, reference = machine.xp, REFERENCES[rule]
+    params, grads = random(xp, shapes), gradients(xp, shapes)
     opt = getattr(og, rule)(params)
     steps: dict[str, Step] = {UNBOUND: partial(opt.step, grads)}
     steps[UNBOUND]()
     start = random(xp, shapes)
     for name, make in _in_torch(machine, rule, reference).items():
-        tensors = _tensors(machine, rule, shapes)
+        tensors = tensors_with_gradients(machine, rule, shapes)
         other = make(tensors)
         getattr(other, "train", lambda: None)()
         other.step()
-        _check(
+        check_step(
             name,
             reference.allowance,
             [tensor_of(machine.torch, x) for x in start],
@@ -80,14 +71,14 @@ def checked_contenders(rule: str, shapes: list[Shape], machine: Machine) -> dict
     return steps
 
 
-def _gradients(xp: Any, shapes: list[Shape]) -> list[Any]:
+def gradients(xp: Any, shapes: list[Shape]) -> list[Any]:
     return [xp.ascontiguousarray(xp.flip(each)) for each in random(xp, shapes)]
 
 
-def _tensors(machine: Machine, rule: str, shapes: list[Shape]) -> list[Any]:
+def tensors_with_gradients(machine: Machine, rule: str, shapes: list[Shape]) -> list[Any]:
     """TorchRec takes only tables of two axes."""
     tensors = []
-    for pair in zip(random(machine.xp, shapes), _gradients(machine.xp, shapes), strict=True):
+    for pair in zip(random(machine.xp, shapes), gradients(machine.xp, shapes), strict=True):
         param, param_grad = (
             tensor_of(machine.torch, x.reshape(len(x), -1) if rule == "RowwiseAdagrad" else x) for x in pair
         )
@@ -96,9 +87,9 @@ def _tensors(machine: Machine, rule: str, shapes: list[Shape]) -> list[Any]:
     return tensors
 
 
-def missing_library(machine: Machine, rule: str) -> str:
-    """What the machine lacks for the rule's eager reference, if it has one."""
-    module = REFERENCES.get(rule, MUON).eager.partition(":")[0]
+def missing_library(machine: Machine, eager: str) -> str:
+    """What the machine lacks for an eager reference, if there is one."""
+    module = eager.partition(":")[0]
     if module and not machine.torch:
         return "torch on this device"
     return module.partition(".")[0] if module and not optional(module) else ""
@@ -106,18 +97,17 @@ def missing_library(machine: Machine, rule: str) -> str:
 
 def _in_torch(machine: Machine, rule: str, reference: Reference) -> dict[str, Callable[[list[Any]], Any]]:
     module, _, name = reference.eager.partition(":")
-    if not module or missing_library(machine, rule):
+    if not module or missing_library(machine, reference.eager):
         return {}
     make = getattr(optional(module), name)
-    if rule == "Muon":
-        ours = optional("optim_gpu.torch").Muon
-        return {drop_in.NAME: ours, ALIKE: partial(ours, ns_dtype="bfloat16"), EAGER: make}
     if rule in ("Prodigy", "RowwiseAdagrad"):
         return {EAGER: make}
     return {f"{EAGER}, {form}": partial(make, foreach=form == "foreach") for form in ("loop", "foreach")}
 
 
-def _check(name: str, share: float, start: list[Any], found: list[Any], expected: list[Any], machine: Machine) -> None:
+def check_step(
+    name: str, share: float, start: list[Any], found: list[Any], expected: list[Any], machine: Machine
+) -> None:
     """After one step, the two may be apart by a share of its length, and by the weights' rounding."""
     for first, theirs, ours in zip(start, found, (tensor_of(machine.torch, x) for x in expected), strict=True):
         error, size = float((theirs.view_as(ours) - ours).norm()), float((ours - first).norm())

@@ -107,15 +107,17 @@ def test_the_least_known_is_timed_first():
         "formats compensated, int8 state",
         "formats, large stochastic, bfloat16 state",
         *(f"torch resnet50 AdamW{more}" for more in ("", ", int8 state", ", clipped", ", in a graph")),
-        "references, gpt2 Muon",
+        "muon, gpt2 × 12 Muon",
+        "muon, llama × 1 Muon",
         "references, resnet50 Adafactor",
     }
     assert path_of("large Adam", timed=True) not in first.paths
 
 
 def test_an_interrupted_part_prints_its_targets_and_none_is_met_without_its_reference(tmp_path, monkeypatch, capsys):
-    seconds = {("Muon", "optim_gpu"): 1, ("Muon", "eager reference"): 2, ("Adafactor", "optim_gpu"): 1}
-    rows = [["references, gpt2", *names, each, 0, 1, 1, 1] for names, each in seconds.items()]
+    seconds = {"optim_gpu": 1, "optim_gpu.torch": 1.6, "torch.optim.Muon": 2}
+    rows = [["muon, gpt2", "Muon", name, each, 0, 1, 1, 1] for name, each in seconds.items()]
+    rows.append(["references, gpt2", "Adafactor", "optim_gpu", 1, 0, 1, 1, 1])
 
     def run_stage(stage, tiny, workers, deadline, save):
         save([Outcome("case", [FORMATS], "passed", "", {"rows": rows, "host_seconds": {}, "start_seconds": {}})])
@@ -126,7 +128,8 @@ def test_an_interrupted_part_prints_its_targets_and_none_is_met_without_its_refe
     with pytest.raises(KeyboardInterrupt):
         check.run_part(1, Machine(None, None, "Some GPU", 2**36), False, tmp_path, 0)
     printed = capsys.readouterr().out
-    assert row(printed, "references, gpt2 Muon.* eager reference") == ["≥ 1", "2.000", "yes"]
+    assert row(printed, "muon, gpt2 Muon, optim_gpu: .* torch.optim.Muon") == ["≥ 1.5", "2.00", "yes"]
+    assert row(printed, "muon, gpt2 Muon, optim_gpu.torch: .* torch.optim.Muon") == ["≥ 1.5", "1.25", "**no**"]
     assert row(printed, "references, gpt2 Adafactor.* its reference") == ["≥ 3", "no reference", "**no**"]
 
 
