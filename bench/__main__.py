@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
+import time
 from pathlib import Path
 
 from . import report
 from .counts import counts
+from .harness import timing
 from .harness.machine import ROOT, find_cpu, find_gpu, optional
 from .harness.measure import Results, attempt
 from .harness.workloads import DENSE, NAMES
@@ -19,18 +21,22 @@ from .scenarios.references import REFERENCES
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy CPU: ignore other processes")
     parser.add_argument("--rules", nargs="+", choices=[*CASES, *REFERENCES, "Muon"], default=())
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=())
     parser.add_argument("--tiny", action="store_true", help="only try the path, on tiny arrays")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench", help="the folder for the results")
     arguments = parser.parse_args()
 
-    machine = (None if arguments.cpu else find_gpu()) or find_cpu()
+    machine = (None if arguments.cpu or arguments.cpu_time else find_gpu()) or find_cpu()
     if machine.simulated:
         print("The GPU is simulated, so its work is counted and not timed. --cpu times the CPU.", file=sys.stderr)
         print(text := counts(machine, arguments.tiny))
         return report.write(arguments.out / "counts.md", text + "\n")
     results = Results(machine.facts(), machine.on_gpu, caveats(machine, arguments.tiny))
+    if arguments.cpu_time:
+        timing.clock = time.process_time
+        results.notes.append("Steps are timed by the process's CPU time.")
     for measurement in measurements(machine, arguments.tiny, arguments.rules, arguments.workloads):
         print(f"measuring {measurement.name}", file=sys.stderr)
         attempt(measurement, machine, results)

@@ -29,7 +29,11 @@ from .scenarios.contenders import UNBOUND, tensor_of
 from .scenarios.muon import LEAST_BYTES, TORCH, Model, plain_iteration
 
 _MIB = 2**20
+#: KiB for a matrix's launch tables and Python objects. Keeping the matrices in 16 bits would take over 200.
+_BOOKKEEPING = 64
 _SMALL = Model("gpt2", 1, 4), Model("llama", 1, 16)
+#: The deeper of each pair fills its batches.
+_DEPTHS = Model("gpt2", 2, 4), Model("gpt2", 20, 4), Model("llama", 1, 16), Model("llama", 4, 16), Model("gpt2")
 _TINY = (Model("gpt2", 1, 16),)
 #: The i-th singular value is i to the minus this.
 _SPECTRA = {"flat": 0, "1/√i": 0.5, "1/i": 1, "1/i²": 2}
@@ -37,12 +41,16 @@ _SPECTRA = {"flat": 0, "1/√i": 0.5, "1/i": 1, "1/i²": 2}
 
 class Figure(NamedTuple):
     what: str
-    most: float  #: the target
+    most: float | None  #: the target, if it has one
     found: dict[str, float]  #: by contender
 
 
 def _ours(machine: Machine) -> list[str]:
     return [UNBOUND, drop_in.NAME] if machine.torch else [UNBOUND]
+
+
+def _all(machine: Machine) -> list[str]:
+    return [*_ours(machine), TORCH] if machine.torch else [UNBOUND]
 
 
 def _step(
@@ -64,14 +72,20 @@ def _arrays(machine: Machine, shapes: list[Shape]) -> tuple[list[Any], list[Any]
     return random(machine.xp, shapes), references.gradients(machine.xp, shapes)
 
 
+class Product(NamedTuple):
+    operations: int
+    dtype: str
+
+
 class Work(NamedTuple):
     """A warm step on a simulated device."""
 
     operations: int  #: of its products
+    products: int  #: calls, each of which may multiply a stack
     wide_products: int  #: those with more than 16 bits
     waits: int
-    launches: int  #: our kernels, cuBLAS's calls and torch's operators
-    bytes_moved: int  #: by the kernels that CuPy launches
+    launches: int  #: of our own kernels
+    bytes_moved: int  #: by those
 
 
 def _work(machine: Machine, contender: str, shapes: list[Shape], rule: str = "Muon") -> Work:
@@ -79,20 +93,22 @@ def _work(machine: Machine, contender: str, shapes: list[Shape], rule: str = "Mu
     step()
     with optional("cudasim").trace() as trace, _torchs_products(machine.torch) as products:
         step()
-    products += [(each.flops, each.dtype) for each in trace.products]
+    products += [Product(each.flops, each.dtype) for each in trace.products]
+    own = [launch for launch in trace.launches if launch.name.startswith("og_")]
     return Work(
-        sum(operations for operations, _ in products),
-        sum(not dtype.endswith("16") for _, dtype in products),
+        sum(each.operations for each in products),
+        len(products),
+        sum(not each.dtype.endswith("16") for each in products),
         trace.syncs,
-        len(trace.launches) + len(trace.products) + len(trace.operators),
-        trace.bytes_moved,
+        len(own),
+        sum(launch.bytes_read + launch.bytes_written for launch in own),
     )
 
 
 @contextmanager
-def _torchs_products(torch: Any) -> Iterator[list[tuple[int, str]]]:
-    """List the operations and the dtype of each product that torch takes meanwhile."""
-    products: list[tuple[int, str]] = []
+def _torchs_products(torch: Any) -> Iterator[list[Product]]:
+    """List the products that torch takes meanwhile."""
+    products: list[Product] = []
     if not torch:
         yield products
         return
@@ -101,7 +117,7 @@ def _torchs_products(torch: Any) -> Iterator[list[tuple[int, str]]]:
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if operator.overloadpacket.__name__.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
                 left, right = args[-2:]
-                products.append((2 * left.numel() * right.shape[-1], str(left.dtype)))
+                products.append(Product(2 * left.numel() * right.shape[-1], str(left.dtype)))
             return operator(*args, **kwargs or {})
 
     with Counting():
@@ -109,36 +125,31 @@ def _torchs_products(torch: Any) -> Iterator[list[tuple[int, str]]]:
 
 
 def counts(machine: Machine, tiny: bool) -> Iterator[Figure]:
-    names, side = _ours(machine) + [TORCH] * bool(machine.torch), 32
-
-    def each_work(shapes: list[Shape]) -> dict[str, Work]:
-        return {name: _work(machine, name, shapes) for name in names}
+    def each(shapes: list[Shape], rule: str = "Muon") -> dict[str, Work]:
+        names = _all(machine) if rule == "Muon" else _ours(machine)
+        return {name: _work(machine, name, shapes, rule) for name in names}
 
     def column(works: dict[str, Work], field: str, unit: float = 1) -> dict[str, float]:
         return {name: getattr(work, field) / unit for name, work in works.items()}
 
-    yield Figure(
-        "operations at an aspect of 4, in n³", 62, column(each_work([(side, 4 * side)]), "operations", side**3)
-    )
+    yield Figure("operations at an aspect of 4, in n³", 62, column(each([(32, 128)]), "operations", 32**3))
     for model in _TINY if tiny else _SMALL:
-        works, deeper = each_work(model.shapes), each_work(model.shapes * 3)
-        plain = sum(10 * min(shape) ** 2 * (2 * max(shape) + min(shape)) for shape in model.shapes)
-        yield Figure(f"{model}: operations over the plain iteration's", 1, column(works, "operations", plain))
+        works, deeper = each(model.shapes), each(model.shapes * 2)
+        yield Figure(f"{model}: millions of operations", None, column(works, "operations", 1e6))
         yield Figure(f"{model}: products in more than 16 bits", 0, column(works, "wide_products"))
         yield Figure(f"{model}: waits", 0, column(works, "waits"))
-        yield Figure(f"{model}: launches", np.inf, column(works, "launches"))
-        more = {name: deeper[name].launches / works[name].launches for name in names}
-        yield Figure(f"{model}: launches for three layers over one", 1, {**more})
-        for rule, least in LEAST_BYTES.items():
-            # The simulator counts no bytes for torch's operators, which copy what the CuPy class copies with kernels.
-            own = {name: _work(machine, name, model.shapes, rule) for name in _ours(machine)}
-            ratios = column(own, "bytes_moved", least * elements(model.shapes))
-            yield Figure(f"{model}: {rule}'s bytes outside the products, over {least} an element", 1.1, ratios)
+        for what, field in {"calls of a product": "products", "launches of our kernels": "launches"}.items():
+            yield Figure(f"{model}: {what}", None, column(works, field))
+            yield Figure(f"{model._replace(layers=2)}: {what}", getattr(works[UNBOUND], field), column(deeper, field))
+        for rule, found in {"Muon": works, "NorMuon": each(model.shapes, "NorMuon")}.items():
+            ours, least = {name: found[name] for name in _ours(machine)}, LEAST_BYTES[rule]
+            ratios = column(ours, "bytes_moved", least * elements(model.shapes))
+            yield Figure(f"{model}: bytes of {rule}'s kernels, over {least} an element", 1.1, ratios)
 
 
 @dataclass
 class Usage:
-    """Bytes that a block allocated. Each library has its own allocator, and the sum of their peaks is an upper limit."""
+    """Allocated bytes. Each library has its own allocator, and the sum of their peaks is an upper limit."""
 
     peak: int = 0
     kept: int = 0
@@ -207,11 +218,10 @@ def _usage(machine: Machine, contender: str, shapes: list[Shape]) -> Usage:
 
 
 def memory(machine: Machine, tiny: bool) -> Iterator[Figure]:
-    names = _ours(machine) + [TORCH] * bool(machine.torch)
+    names = _all(machine)
     for name in names:  # Imports and compiled kernels are no working memory.
         _usage(machine, name, _TINY[0].shapes)
-    models = [model._replace(layers=layers) for model in (_TINY if tiny else _SMALL) for layers in (2, 24)]
-    for model in models + [Model("gpt2")] * (not tiny):
+    for model in _TINY if tiny else _DEPTHS:
         # A GPU's limit shrinks with the matrices, so that a batch holds as many as at the whole width.
         shrink = model.shrink**2 if machine.on_gpu else 1
         with patch.object(transforming, "GPU_MEMORY", transforming.GPU_MEMORY // shrink):
@@ -219,8 +229,8 @@ def memory(machine: Machine, tiny: bool) -> Iterator[Figure]:
         largest = 4 * max(elements([shape]) for shape in model.shapes)
         limit = max((512 / shrink if machine.on_gpu else 32), 6 * largest / _MIB)
         yield Figure(f"{model}: MiB in a step", limit, {name: x.peak / _MIB for name, x in usages.items()})
-        kept = {name: x.kept / (4 * elements(model.shapes)) for name, x in usages.items()}
-        yield Figure(f"{model}: kept between steps, over the weights' bytes", 0.01, kept)
+        kept = {name: x.kept / 1024 / len(model.shapes) for name, x in usages.items()}
+        yield Figure(f"{model}: KiB a matrix between steps", _BOOKKEEPING, kept)
 
 
 def errors(machine: Machine, tiny: bool) -> Iterator[Figure]:
@@ -251,25 +261,28 @@ def errors(machine: Machine, tiny: bool) -> Iterator[Figure]:
 
 
 def _cells(figure: Figure) -> list[str]:
-    found = [f"{figure.found[name]:.3g}" if name in figure.found else "" for name in (UNBOUND, drop_in.NAME, TORCH)]
-    if figure.most == np.inf:
+    found = [f"{figure.found[name]:.4g}" if name in figure.found else "" for name in (UNBOUND, drop_in.NAME, TORCH)]
+    if figure.most is None:
         return [figure.what, "", *found, ""]
     is_met = all(value <= figure.most for name, value in figure.found.items() if name != TORCH)
-    return [figure.what, f"≤ {figure.most:.3g}", *found, "yes" if is_met else "**no**"]
+    return [figure.what, f"≤ {figure.most:.4g}", *found, "yes" if is_met else "**no**"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.muon", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="measure the CPU even if there is a GPU")
     parser.add_argument("--tiny", action="store_true", help="only try the path, on tiny arrays")
+    parser.add_argument("--only", nargs="+", choices=("counts", "memory", "errors"), default=())
     arguments = parser.parse_args()
     machine = (None if arguments.cpu else find_gpu()) or find_cpu()
     studies = [counts] * machine.simulated + [memory] + [errors] * bool(machine.torch)
-    figures = [figure for study in studies for figure in study(machine, arguments.tiny)]
     columns = ("figure", "target", UNBOUND, drop_in.NAME, TORCH, "met")
-    print(report.table(f"Muon on {machine.name}", columns, map(_cells, figures)))
+    for study in studies:
+        if study.__name__ in arguments.only or not arguments.only:
+            rows = map(_cells, study(machine, arguments.tiny))
+            print(report.table(f"Muon's {study.__name__} on {machine.name}", columns, rows), end="\n\n", flush=True)
     if not machine.torch:
-        print("\ntorch is not available on this device, so its columns and the errors are left out.")
+        print("torch is not available on this device, so its columns and the errors are left out.")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Mapping
-from time import perf_counter
 from typing import NamedTuple, TypeAlias
 
 from .machine import Machine
@@ -29,6 +29,8 @@ class Effort(NamedTuple):
 
 #: A CPU is shared with other work, and so takes more rounds.
 ON_GPU, ON_CPU, TINY = Effort(7, 0.02), Effort(15, 0.02), Effort(2, 0.0)
+#: `--cpu-time` replaces it.
+clock = time.perf_counter
 _MAX_CALLS = 200  # More launches would fill the driver's queue, and the host would wait.
 
 
@@ -49,12 +51,12 @@ def interleave(machine: Machine, steps: Mapping[str, Step], effort: Effort) -> d
 
 def _sample(machine: Machine, step: Step, calls: int) -> tuple[float, float]:
     machine.wait()
-    start = perf_counter()
+    start = clock()
     for _ in range(calls):
         step()
-    returned = perf_counter()
+    returned = clock()
     machine.wait()
-    return (perf_counter() - start) / calls, (returned - start) / calls
+    return (clock() - start) / calls, (returned - start) / calls
 
 
 def _summarise(samples: list[tuple[float, float]]) -> Timing:

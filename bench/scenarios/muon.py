@@ -61,11 +61,11 @@ def checked_contenders(shapes: list[Shape], ns_dtype: str | None, machine: Machi
     steps[UNBOUND]()
     if not torch:
         return steps
-    classes = {drop_in.NAME: partial(optional("optim_gpu.torch").Muon, ns_dtype=ns_dtype, **options)}
+    classes: dict[str, Any] = {drop_in.NAME: partial(optional("optim_gpu.torch").Muon, ns_dtype=ns_dtype, **options)}
     if ns_dtype != "float32":
         classes[TORCH] = partial(torch.optim.Muon, **options)
     if not machine.on_gpu:
-        classes[FORMULA] = partial(_InFloat32)
+        classes[FORMULA] = _InFloat32
     start = [tensor_of(torch, each) for each in random(xp, shapes)]
     for name, make in classes.items():
         tensors = references.tensors_with_gradients(machine, "Muon", shapes)
