@@ -75,6 +75,31 @@ def test_a_simulated_device_is_counted(tmp_path):
     assert re.search(r"whole AdamW +\| 3, 0, 0 ", done.stdout)
 
 
+def figures_of(done):
+    """The cells after each row's target, by its name without the model's."""
+    assert done.returncode == 0, done.stderr
+    rows = [[cell.strip() for cell in line.split("|")] for line in done.stdout.splitlines() if line.startswith("|")]
+    return {row[1].split(": ")[-1]: row[3:-1] for row in rows}
+
+
+@pytest.mark.usefixtures("trace")
+def test_muons_counted_work_meets_its_targets():
+    figures = figures_of(bench("bench.muon", "--tiny", "--only", "counts", "memory"))
+    assert figures["operations at an aspect of 4, in n³"][0] == "60"
+    assert float(figures["bytes of Muon's kernels, over 32 an element"][0]) >= 1
+    assert float(figures["MiB in a step"][0]) > 0
+    assert [name for name, cells in figures.items() if cells[-1] == "**no**"] == []
+
+
+def test_muons_memory_and_errors_are_measured_beside_torchs():
+    pytest.importorskip("torch")
+    figures = figures_of(bench("bench.muon", "--tiny", "--cpu"))
+    stack = 2 * 48 * 192 / 2**20  # the largest matrix in 16 bits
+    assert all(float(cell) > stack for cell in figures["MiB in a step"][:3])
+    on_arrays, on_tensors, torchs = map(float, figures["% of error in float16, spectrum 1/i"][:3])
+    assert 0 < max(on_arrays, on_tensors) < torchs < 5
+
+
 @pytest.mark.usefixtures("trace")
 def test_a_simulated_device_is_not_timed(tmp_path):
     done = bench("bench.gpu_check", "--out", tmp_path)
