@@ -80,7 +80,8 @@ def measurements(
             compare(Comparison("checkpoint", "Adam", 8 * elements(every["resnet50"]), steps), machine, results)
 
     def beside_its_reference(name: str, comparison: Comparison, eager: str, machine: Machine, results: Results) -> None:
-        fewer = effort._replace(rounds=min(effort.rounds, 7))  # The references take seconds.
+        most = 3 if "Muon" in eager and not machine.on_gpu else 7  # The references take seconds.
+        fewer = effort._replace(rounds=min(effort.rounds, most))
         compare(comparison, machine, results, effort=fewer)
         if library := references.missing_library(machine, eager):
             results.notes.append(f"Left out: {name} beside its reference, which needs {library}.")

@@ -48,7 +48,7 @@ def timed_models(on_gpu: bool, tiny: bool) -> Iterator[tuple[Model, str | None]]
         yield from ((Model("gpt2", 12), None), (Model("llama"), None))
     else:
         yield from ((Model("gpt2"), "float32"), (Model("llama", 1, 8), "float32"))
-        yield from ((Model("gpt2", 2, 4), "bfloat16"), (Model("llama", 1, 16), "bfloat16"))
+        yield Model("gpt2", 1, 4), "bfloat16"
 
 
 def checked_contenders(shapes: list[Shape], ns_dtype: str | None, machine: Machine) -> dict[str, Step]:
