@@ -123,7 +123,7 @@ def plot(curves: dict[str, dict[int, float]], path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for label, losses in curves.items():
-        axes.plot(losses.keys(), losses.values(), ".-", label=label)
+        axes.plot([*losses], [*losses.values()], ".-", label=label)
     axes.set(xlabel="step", ylabel="held-out loss, nats a byte", title="A small GPT under FSDP2")
     axes.legend()
     figure.savefig(path, dpi=90)

@@ -51,7 +51,7 @@ def timed_models(on_gpu: bool, tiny: bool) -> Iterator[tuple[Model, str | None]]
         yield Model("gpt2", 1, 4), "bfloat16"
 
 
-def checked_contenders(shapes: list[Shape], ns_dtype: str | None, machine: Machine) -> dict[str, Step]:
+def checked_contenders(shapes: list[Shape], ns_dtype: Any, machine: Machine) -> dict[str, Step]:
     """Our two classes, and torch's. That has only bfloat16 products, so a CPU also times its formula in float32."""
     xp, torch = machine.xp, machine.torch
     options: dict[str, Any] = {"lr": _LR, "weight_decay": _DECAY, "momentum": _MOMENTUM}
