@@ -220,7 +220,7 @@ def _usage(machine: Machine, contender: str, shapes: list[Shape]) -> Usage:
 def memory(machine: Machine, tiny: bool) -> Iterator[Figure]:
     names = _all(machine)
     for name in names:  # Imports and compiled kernels are no working memory.
-        _usage(machine, name, _TINY[0].shapes)
+        _step(machine, name, *_arrays(machine, _TINY[0].shapes))()
     for model in _TINY if tiny else _DEPTHS:
         # A GPU's limit shrinks with the matrices, so that a batch holds as many as at the whole width.
         shrink = model.shrink**2 if machine.on_gpu else 1
