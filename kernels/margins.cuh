@@ -45,11 +45,11 @@ INLINE int64 state_row(const Task<V>& task, const Axis<V>* axes, const Matrices&
 
 // Advances one row's or one column's state, which is in `x`.
 template <unsigned kStates, class V, class Values>
-INLINE void update_margin(const Step<V>& step, typename V::T mean, Values& x) {
+INLINE void update_margin(const Step<V>& step, typename V::T mean, Values& x, int i = 0) {
   // NVRTC 12.0 compiles both branches of an `if constexpr` inside the lambda.
   if constexpr (kStates == V::kRowStates)
-    call_with<kStates>([&](auto&... state) OG_INLINED { step.rule.update_row(mean, state...); }, x, 0);
-  else call_with<kStates>([&](auto&... state) OG_INLINED { step.rule.update_column(mean, state...); }, x, 0);
+    call_with<kStates>([&](auto&... state) OG_INLINED { step.rule.update_row(mean, state...); }, x, i);
+  else call_with<kStates>([&](auto&... state) OG_INLINED { step.rule.update_column(mean, state...); }, x, i);
 }
 
 // The same, where it is number n in memory.

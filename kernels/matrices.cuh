@@ -17,6 +17,7 @@ struct Matrices {
   int64 bands, strips;          // how many of those a matrix has
   int64 turns;                  // the patches that a part has, or on a GPU each team of a block
   int64 lanes;                  // a GPU's threads in a team, which go along a patch's rows together
+  int64 small;                  // whether a GPU takes them as in gpu/small.cuh, `turns` for each thread of a block
   int64 parts;                  // or blocks
   // Where several patches share a row or a column, each leaves its part of the mean in the room for work. That also
   // has the mean of each matrix's row state. The room begins at a byte, and these count numbers from there.

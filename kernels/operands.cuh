@@ -72,16 +72,6 @@ INLINE constexpr int item_size(int k) {
   return V::has(k) ? V::size(k) >> V::is_halved(k) : k == V::kIndex;
 }
 
-template <class V>
-INLINE constexpr int widest() {
-  int most = 1;
-  for (int k = 0; k < V::kOperands; ++k) {
-    const int own = item_size<V>(k) << V::is_halved(k);
-    if (own > most) most = own;
-  }
-  return most;
-}
-
 // N adjacent real numbers of each operand, or half as many of a halved one. With scales,
 // those from `count` on do not exist, and lie in a buffer.
 template <class V, int N, class Access>
@@ -111,7 +101,7 @@ struct Operands {
 
   template <int k>
   INLINE void load_one(Values& x) const {
-    if constexpr (V::kModulus) load_in_halves<k>(x[k]);
+    if constexpr (V::kModulus) load_parts<k>(x[k]);
     else V::template Format<k>::template decode<Access>(place<k>(), x[k]);
   }
 
@@ -132,7 +122,7 @@ struct Operands {
   template <int k>
   INLINE void store_one(const Values& x, const unsigned* hashes) const {
     if constexpr (!(V::has(k) && (V::kWritten & ~kUnreadCopies<V>) >> k & 1)) return;
-    else if constexpr (V::kModulus) store_in_halves<k>(x[k]);
+    else if constexpr (V::kModulus) store_parts<k>(x[k]);
     else V::template Format<k>::template encode<Access>(place<k>(), x[k], {hashes, k});
   }
 
@@ -142,23 +132,19 @@ struct Operands {
     if constexpr (k < V::kAverage) store_unread_copies<k + 1>(weights);
   }
 
-  // A halved operand fills one access, and the others two. Complex numbers have only the plain format.
+  // Under kModulus. Complex numbers have only the plain format.
   template <int k>
-  INLINE void load_in_halves(typename V::T (&values)[N]) const {
-    for (int half = 0; half < 2 - V::is_halved(k); ++half) {
-      typename V::T some[N / 2];
-      load<PlainType<V, k>, Access>(at[k] + half * (N / 2) * V::size(k), some);
-      for (int i = 0; i < N / 2; ++i) values[half * (N / 2) + i] = some[i];
-    }
+  INLINE void load_parts(typename V::T (&values)[N]) const {
+    typename V::T parts[N >> V::is_halved(k)];
+    load<PlainType<V, k>, Access>(at[k], parts);
+    for (int i = 0; i < N >> V::is_halved(k); ++i) values[i] = parts[i];
   }
 
   template <int k>
-  INLINE void store_in_halves(const typename V::T (&values)[N]) const {
-    for (int half = 0; half < 2 - V::is_halved(k); ++half) {
-      typename V::T some[N / 2];
-      for (int i = 0; i < N / 2; ++i) some[i] = values[half * (N / 2) + i];
-      store<PlainType<V, k>, Access>(at[k] + half * (N / 2) * V::size(k), some);
-    }
+  INLINE void store_parts(const typename V::T (&values)[N]) const {
+    typename V::T parts[N >> V::is_halved(k)];
+    for (int i = 0; i < N >> V::is_halved(k); ++i) parts[i] = values[i];
+    store<PlainType<V, k>, Access>(at[k], parts);
   }
 };
 

@@ -87,8 +87,7 @@ struct Step : MaybeNoise<(V::kIndex >= 0)>, MaybeL1<typename V::T, (V::kTallied 
     TallyOf<V> tally = {};
     if (!sits_out()) advance(Operands<V, N, Access>{at, count, index_stride}, margins, tally);
     const T zeros[N] = {};
-    if constexpr (V::kZeroGrad && V::kModulus) Operands<V, N, Access>{at, count}.template store_in_halves<kGrad>(zeros);
-    else if constexpr (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
+    if constexpr (V::kZeroGrad) store<typename V::Grad, Access>(at[kGrad], zeros);
     return tally;
   }
 

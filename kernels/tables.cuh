@@ -137,7 +137,7 @@ struct Axis {
 // How a GPU's threads reach an array's elements. gpu/route.cuh finds it, and says what a run is.
 struct alignas(16) Route {
   int64 in_runs;       // the number of elements in runs. The others are stepped one by one
-  unsigned staged;     // a bit for each operand that passes through shared memory
+  unsigned staged;     // a bit for each operand that passes through shared memory, or else is gathered
   unsigned char head;  // the elements before the first run
   bool transposed;     // a staged operand is adjacent along the second axis
   bool gapped;         // an operand that is not staged has gaps, or another order than the walk

@@ -25,11 +25,6 @@ struct Verdict {
   int64 skipped;
 };
 
-template <class T>
-INLINE T or_infinite(T x, T greatest) {
-  return abs(x) > greatest ? infinity<T>() : x;
-}
-
 struct Guard {
   int64 skip_nonfinite;
   const float* found_inf;  // an outside flag that skips the step unless it is 0; may be null

@@ -48,24 +48,26 @@ struct Narrow {  // aligned to its type
   static INLINE void read(const char* address, S (&values)[N]) {
     for (int i = 0; i < N; ++i) values[i] = global<S>(address)[i];
   }
-  template <class S>
-  static INLINE void write(char* address, const S (&value)[1]) { *global<S>(address) = value[0]; }
+  template <class S, int N>
+  static INLINE void write(char* address, const S (&values)[N]) {
+    for (int i = 0; i < N; ++i) global<S>(address)[i] = values[i];
+  }
 };
 
 // Not aligned at all, such as a field of packed records. Without `volatile`, the compiler may merge
 // these accesses with the aligned ones in the other arm of the caller's branch.
 struct Bytewise {
-  template <class S>
-  static INLINE void read(const volatile char* address, S (&value)[1]) {
-    char bytes[sizeof(S)];
-    for (int i = 0; i < sizeof(S); ++i) bytes[i] = address[i];
-    memcpy(value, bytes, sizeof(S));
+  template <class S, int N>
+  static INLINE void read(const volatile char* address, S (&values)[N]) {
+    char bytes[sizeof values];
+    for (int i = 0; i < sizeof values; ++i) bytes[i] = address[i];
+    memcpy(values, bytes, sizeof values);
   }
-  template <class S>
-  static INLINE void write(volatile char* address, const S (&value)[1]) {
-    char bytes[sizeof(S)];
-    memcpy(bytes, value, sizeof(S));
-    for (int i = 0; i < sizeof(S); ++i) address[i] = bytes[i];
+  template <class S, int N>
+  static INLINE void write(volatile char* address, const S (&values)[N]) {
+    char bytes[sizeof values];
+    memcpy(bytes, values, sizeof values);
+    for (int i = 0; i < sizeof values; ++i) address[i] = bytes[i];
   }
 };
 

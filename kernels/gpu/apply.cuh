@@ -3,6 +3,7 @@
 // Threads that share scales exchange values, so an idle one in a busy warp steps its own slots. The rule then sees
 // whatever those hold, and its result is dropped.
 #pragma once
+#include "gather.cuh"
 #include "tiles.cuh"
 
 namespace og {
@@ -79,7 +80,11 @@ INLINE TallyOf<V> apply(const Task<V>& task, const Axis<V>* all_axes) {
   const Axis<V>* axes = V::kAddressing == kDense ? nullptr : all_axes + task.first_axis;
   const unsigned chunk = blockIdx.x - task.first_chunk;
   const int64 begin = int64(chunk) * kChunk, in_runs = task.route.in_runs, singles = task.size - in_runs;
-  if constexpr (V::kAddressing == kStrided) {
+  const bool gathers = task.route.staged & gatherable<V>();
+  if (gathers) {
+    if constexpr (gatherable<V>() != 0)
+      apply_gathering<V, kBlock>(task, axes, begin, max(min(in_runs - begin, int64(kChunk)), int64(0)), tally);
+  } else if constexpr (V::kAddressing == kStrided) {
     if (in_runs) apply_tiles<V, kBlock, kChunk>(task, axes, chunk, in_runs, tally);
   } else if (begin < in_runs) {
     apply_lines<V, kBlock, kChunk>(task, axes, begin + task.route.head, min(in_runs - begin, int64(kChunk)), tally);
@@ -88,7 +93,8 @@ INLINE TallyOf<V> apply(const Task<V>& task, const Axis<V>* all_axes) {
     if (begin < singles) apply_singly<V, kBlock>(task, axes, begin, min(singles - begin, int64(kChunk)), tally);
   if constexpr (V::kMask >= 0 && V::kZeroGrad)
 #pragma unroll 1
-    for (int64 i = begin + threadIdx.x; i < min(begin + kChunk, task.size); i += kBlock) zero_if_hidden(task, axes, i);
+    for (int64 i = max(begin, gathers ? in_runs : 0) + threadIdx.x; i < min(begin + kChunk, task.size); i += kBlock)
+      zero_if_hidden(task, axes, i);
   return tally;
 }
 

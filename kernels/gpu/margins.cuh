@@ -21,11 +21,7 @@ INLINE void find_terms_singly(const Task<V>& task, const Axis<V>* axes, int64 el
   for (int i = 0; i < kRun<V>; ++i) terms[i] = 0;
 #pragma unroll 1
   for (int j = 0; j < min(count, kRun<V>); ++j) {
-    char* at[V::kOperands];
-    typename V::T term;
-    locate(at, task, axes, element + j, true);
-    if (task.route.bytewise) task.step.template find_margin_terms<1, Bytewise>(at, &term);
-    else task.step.template find_margin_terms<1, Narrow>(at, &term);
+    const auto term = margin_term_at(task, axes, element + j);
     UNROLL for (int i = 0; i < kRun<V>; ++i) terms[i] = i == j ? term : terms[i];  // An index would need local memory.
   }
 }
@@ -79,6 +75,8 @@ INLINE void sum_margins(const Task<V>& prepared, const Axis<V>* axes, unsigned b
   const Task<V> task = prepared;
   const Matrices m = *task.extras.matrices;
   axes += task.first_axis;
+  if constexpr (V::kColumnStates != 0)
+    if (m.small) return advance_small_matrices<kBlock>(task, axes, m, block);
   if (has_whole_runs(task, m))
     for_each_patch<kBlock>(task, m, block, [&](Patch patch, int first) { sum_patch<true>(task, axes, m, patch, first); });
   else
@@ -91,7 +89,7 @@ INLINE double add_up(const T* numbers, int64 stride, int64 count, int team) {
   double own = 0;
 #pragma unroll 8
   for (int64 i = threadIdx.x % team; i < count; i += team) own += numbers[i * stride];
-  return team == kBlock ? block_sum<kBlock>(Squares{0, own, 0}).usual : team_sum(own, team);
+  return team == kBlock ? block_sum<kBlock>(own) : team_sum(own, team);
 }
 
 // The first blocks of an array advance the rows that several patches share, and the others do so for the columns.

@@ -5,24 +5,10 @@
 // order of the tables, so the result has the same bits on every run.
 #pragma once
 #include "access.cuh"
+#include "squares.cuh"
 #include "../walk.cuh"
 
 namespace og {
-
-// Only thread 0 gets the sum.
-template <int kBlock>
-INLINE Squares block_sum(Squares own) {
-  __shared__ Squares warps[kBlock / 32];
-  for (int lanes = 16; lanes; lanes /= 2)
-    own.add(Squares{__shfl_xor_sync(~0u, own.tiny, lanes), __shfl_xor_sync(~0u, own.usual, lanes),
-                    __shfl_xor_sync(~0u, own.huge, lanes)});
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = own;
-  __syncthreads();
-  if (threadIdx.x == 0)
-    for (int warp = 1; warp < kBlock / 32; ++warp) own.add(warps[warp]);
-  __syncthreads();
-  return own;
-}
 
 // Publishes thread 0's sum. True in the last of `blocks` to arrive, which leaves the count at 0.
 INLINE bool arrive(Squares sum, Squares& place, int64& arrived, unsigned blocks) {
@@ -50,35 +36,34 @@ INLINE Squares gather(const Squares* sums, int64 count, int stride = 1) {
 template <class V>
 constexpr int kGradRun = 16 / sizeof(typename V::Grad);
 
-template <class V, class Access>
-INLINE void add_run(Squares& own, const char* grad, typename V::T greatest) {
-  typename V::T x[kGradRun<V>];
+template <class V, int N, class Access>
+INLINE void add_run(ThreadSquares<typename V::T>& own, const char* grad) {
+  typename V::T x[N];
   load<typename V::Grad, Access>(grad, x);
-  for (int j = 0; j < kGradRun<V>; ++j) own.add(or_infinite(x[j], greatest));
+  own.add(x);
 }
 
 // Adds this thread's whole runs, from element i on.
 template <class V, int kBlock, class Access>
-INLINE void add_runs(Squares& own, const char* grad, int& i, int count, typename V::T greatest) {
+INLINE void add_runs(ThreadSquares<typename V::T>& own, const char* grad, int& i, int count) {
 #pragma unroll 4
   for (; i + kGradRun<V> <= count; i += kBlock * kGradRun<V>)
-    add_run<V, Access>(own, grad + i * sizeof(typename V::Grad), greatest);
+    add_run<V, kGradRun<V>, Access>(own, grad + i * sizeof(typename V::Grad));
 }
 
 // One thread's share of the elements from `begin`. Every loop deals them out in the same runs, so
 // neither alignment nor the gradient's strides change the sum.
 template <class V, int kBlock>
-INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T greatest, const Axis<V>* axes, int rank,
-                           const Selection* rows) {
+INLINE void add_share(ThreadSquares<typename V::T>& own, char* grad, int64 begin, int count, const Axis<V>* axes,
+                      int rank, const Selection* rows) {
   using Grad = typename V::Grad;
-  Squares own = {};
   constexpr int kRun = kGradRun<V>;
   int i = threadIdx.x * kRun;
   if (V::kAddressing == kDense) {
     const char* first = grad + begin * sizeof(Grad);
     const int64 address = reinterpret_cast<int64>(first);
-    if (address % 16 == 0) add_runs<V, kBlock, Wide>(own, first, i, count, greatest);
-    else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, first, i, count, greatest);
+    if (address % 16 == 0) add_runs<V, kBlock, Wide>(own, first, i, count);
+    else if (address % sizeof(Grad) == 0) add_runs<V, kBlock, Narrow>(own, first, i, count);
   }
   const bool has_runs = V::kAddressing != kDense && rank > (V::kAddressing == kRows) && axes[0].extent % kRun == 0 &&
                         axes[0].stride[kGrad] == sizeof(Grad);
@@ -88,16 +73,11 @@ INLINE Squares own_squares(char* grad, int64 begin, int count, typename V::T gre
     if constexpr (V::kMask >= 0) at[V::kMask] = const_cast<char*>(rows->indices);
     if (V::kAddressing == kDense) at[kGrad] += (begin + i) * sizeof(Grad);
     else if (!seek<V, unsigned long long>(at, begin + i, axes, rank, rows)) continue;
-    if (has_runs && i % kRun == 0 && reinterpret_cast<int64>(at[kGrad]) % 16 == 0) {
-      add_run<V, Wide>(own, at[kGrad], greatest), i += kRun - 1;
-      continue;
-    }
-    typename V::T x[1];
-    if (reinterpret_cast<int64>(at[kGrad]) % sizeof(Grad)) load<Grad, Bytewise>(at[kGrad], x);
-    else load<Grad, Narrow>(at[kGrad], x);
-    own.add(or_infinite(x[0], greatest));
+    const int64 address = reinterpret_cast<int64>(at[kGrad]);
+    if (has_runs && i % kRun == 0 && address % 16 == 0) add_run<V, kRun, Wide>(own, at[kGrad]), i += kRun - 1;
+    else if (address % sizeof(Grad)) add_run<V, 1, Bytewise>(own, at[kGrad]);
+    else add_run<V, 1, Narrow>(own, at[kGrad]);
   }
-  return own;
 }
 
 // After a combine pass, this is a launch of its own.
@@ -112,15 +92,16 @@ INLINE void measure(const Slot& slot, const int64* addresses, const Group<V>* gr
                     Squares* parts, Header& header, int concludes) {
   const int64 grad = addresses[kGrad * header.params + slot.index];
   const int64 begin = (blockIdx.x - slot.first_part) * kPart;
-  Squares sum = {};
+  using T = typename V::T;
+  ThreadSquares<T> own;
   if (grad != kAbsent) {
     const int count = max(min(slot.size_now<V>(header) - begin, int64(kPart)), int64(0));
+    add_share<V, kBlock>(own, reinterpret_cast<char*>(grad), begin, count, axes + slot.first_axis, slot.axes,
+                         header.selections + slot.selection);
     // The last block changes the scale, but only after every other one has arrived.
-    const auto greatest = header.guard.greatest<typename V::T>(groups[0].grad_scale.read());
-    sum = own_squares<V, kBlock>(reinterpret_cast<char*>(grad), begin, count, greatest, axes + slot.first_axis,
-                                 slot.axes, header.selections + slot.selection);
+    if (own.most > header.guard.greatest<T>(groups[0].grad_scale.read())) own.add({infinity<T>()});
   }
-  sum = block_sum<kBlock>(sum);
+  Squares sum = own.template of_block<kBlock>();
   if (slot.parts > 1) {
     if (!arrive(sum, parts[blockIdx.x], header.parts_arrived[slot.index], slot.parts)) return;
     sum = gather<kBlock>(parts + slot.first_part, slot.parts);

@@ -3,8 +3,7 @@
 // With column state, a patch is as wide as the team's runs. Each thread then goes down its own columns, and holds
 // their state in registers. Otherwise a patch is one row, and the team goes along it.
 #pragma once
-#include "../margins.cuh"
-#include "route.cuh"
+#include "small.cuh"
 
 namespace og {
 
@@ -26,44 +25,6 @@ template <class V>
 INLINE bool has_whole_runs(const Task<V>& task, const Matrices& m) {
   return is_in_runs(task.route) && m.columns % kRun<V> == 0;
 }
-
-// The state of N adjacent elements' row and columns.
-template <class V, int N>
-struct Margins {
-  typename V::T values[V::kScalars][N];
-
-  INLINE void take_columns(const Task<V>& task, const Matrices& m, int64 matrix, int64 column) {
-    UNROLL for (int k = 0; k < V::kScalars; ++k)
-      for (int i = 0; i < N && is_column<V>(k); ++i) values[k][i] = read(task, m, k, matrix * m.columns + column + i);
-  }
-
-  INLINE void take_mean(const Task<V>& task, const Matrices& m, int64 matrix) {
-    if (V::kRowMean) values[kMean][0] = read(task, m, kMean, matrix);
-  }
-
-  INLINE void take_row(const Task<V>& task, const Matrices& m, int64 row) {
-    UNROLL for (int k = 0; k < V::kScalars; ++k)
-      if (V::kRowStates >> k & 1) values[k][0] = read(task, m, k, row);
-  }
-
-  template <class Values>
-  INLINE void fill(Values& x) const {
-    UNROLL for (int k = 0; k < V::kScalars; ++k)
-      for (int i = 0; i < N && is_margin<V>(k); ++i) x[k][i] = values[k][is_column<V>(k) ? i : 0];
-  }
-
-  static INLINE typename V::T read(const Task<V>& task, const Matrices& m, int k, int64 n) {
-    const auto* numbers = margin(task, m, k);
-    return numbers ? numbers[n] : 0;
-  }
-};
-
-// Tells a generic lambda how many elements it gets, and how they are reached.
-template <int N, class How>
-struct Run {
-  static constexpr int kLength = N;
-  using Access = How;
-};
 
 template <class V, class Visit>
 INLINE void in_whole_runs(const Task<V>& task, const Axis<V>* axes, const Matrices& m, Patch patch, int first,
@@ -103,6 +64,13 @@ INLINE void for_each_element(const Matrices& m, Patch patch, int first, Visit vi
 template <int kBlock, class V, class Visit>
 INLINE void with_margins(const Task<V>& task, const Axis<V>* axes, unsigned block, Visit visit) {
   const Matrices m = *task.extras.matrices;
+  if constexpr (V::kColumnStates != 0)
+    if (m.small) {
+      const Pile pile(m, block, kBlock);
+      return pile.for_each_run<kBlock>(task, axes, [&](auto run, auto& at, unsigned element) {
+        visit(run, at, pile.margins<run.kLength>(task, m, element));
+      });
+    }
   if (has_whole_runs(task, m))
     return for_each_patch<kBlock>(task, m, block, [&](Patch patch, int first) {
       in_whole_runs(task, axes, m, patch, first, visit);

@@ -6,20 +6,34 @@
 
 namespace og {
 
-template <int N, class Access, class V, class Margins = NoMargins>
-INLINE void add_terms(const Step<V>& step, char* const (&at)[V::kOperands], Squares (&sums)[V::kTerms],
-                      const Margins& margins = {}) {
-  Terms<typename V::T, V::kTerms> terms[N];
-  step.template find_terms<N, Access>(at, terms, N, margins);
-  for (int j = 0; j < N; ++j)
-    for (int n = 0; n < V::kTerms; ++n)
-      if (V::kNorms) sums[n].add(terms[j].term[n]);
-      else sums[n].usual += terms[j].term[n];
-}
+// A thread's share of the rule's sums.
+template <class V>
+struct ThreadSums {
+  using T = typename V::T;
+  ThreadSquares<T> squares[V::kTerms];  // if they are norms
+  double sums[V::kTerms] = {};          // otherwise
+
+  template <int N, class Access, class Margins = NoMargins>
+  INLINE void add(const Step<V>& step, char* const (&at)[V::kOperands], const Margins& margins = {}) {
+    Terms<T, V::kTerms> terms[N];
+    step.template find_terms<N, Access>(at, terms, N, margins);
+    for (int n = 0; n < V::kTerms; ++n) {
+      T run[N];
+      for (int j = 0; j < N; ++j) run[j] = terms[j].term[n];
+      if (V::kNorms) squares[n].add(run);
+      else for (int j = 0; j < N; ++j) sums[n] += run[j];
+    }
+  }
+
+  template <int kBlock>
+  INLINE Squares of_block(int n) const {
+    return V::kNorms ? squares[n].template of_block<kBlock>() : Squares{0, block_sum<kBlock>(sums[n]), 0};
+  }
+};
 
 // Both loops deal the elements out in the same runs, so alignment does not change the sums.
 template <int kBlock, int kPart, class V>
-INLINE void add_part(const Task<V>& task, const Axis<V>* axes, int64 begin, Squares (&sums)[V::kTerms]) {
+INLINE void add_part(const Task<V>& task, const Axis<V>* axes, int64 begin, ThreadSums<V>& sums) {
   const Step<V> step = task.step;
   const Route route = task.route;
   const int count = min(task.size - begin, int64(kPart));
@@ -29,14 +43,14 @@ INLINE void add_part(const Task<V>& task, const Axis<V>* axes, int64 begin, Squa
 #pragma unroll 1
     for (; i + kRun<V> <= count; i += kBlock * kRun<V>) {
       locate(at, task, axes, begin + i, route.gapped);
-      add_terms<kRun<V>, Wide>(step, at, sums);
+      sums.template add<kRun<V>, Wide>(step, at);
     }
   }
 #pragma unroll 1
   for (; i < count; i += (i + 1) % kRun<V> ? 1 : (kBlock - 1) * kRun<V> + 1) {
     locate(at, task, axes, begin + i, true);
-    if (route.bytewise) add_terms<1, Bytewise>(step, at, sums);
-    else add_terms<1, Narrow>(step, at, sums);
+    if (route.bytewise) sums.template add<1, Bytewise>(step, at);
+    else sums.template add<1, Narrow>(step, at);
   }
 }
 
@@ -46,17 +60,18 @@ INLINE void sum_terms(const Slot& slot, Task<V>& task, unsigned number, const Gr
                       Squares* parts, const Header& header) {
   Squares sums[V::kTerms] = {};
   if (task.size && task.extras.stepped) {
+    ThreadSums<V> share;
     int64 blocks = slot.parts;
     if constexpr (kHasMargins<V>) {
       const Task<V> own = task;
       blocks = own.extras.matrices->parts;
       with_margins<kBlock>(own, axes + own.first_axis, number, [&](auto run, auto& at, const auto& margins) {
-        add_terms<run.kLength, typename decltype(run)::Access>(own.step, at, sums, margins);
+        share.template add<run.kLength, typename decltype(run)::Access>(own.step, at, margins);
       });
     } else {
-      add_part<kBlock, kPart>(task, axes + task.first_axis, int64(number) * kPart, sums);
+      add_part<kBlock, kPart>(task, axes + task.first_axis, int64(number) * kPart, share);
     }
-    for (int n = 0; n < V::kTerms; ++n) sums[n] = block_sum<kBlock>(sums[n]);
+    UNROLL for (int n = 0; n < V::kTerms; ++n) sums[n] = share.template of_block<kBlock>(n);
     if (blocks > 1) {
       for (int n = 1; n < V::kTerms && threadIdx.x == 0; ++n) parts[int64(n) * gridDim.x + blockIdx.x] = sums[n];
       if (!arrive(sums[0], parts[blockIdx.x], header.parts_arrived[slot.index], blocks)) return;

@@ -29,7 +29,7 @@ Squares measure_part(const Job& job, const Batch& batch, const Slot& slot, int64
   const auto read = [&](const char* address) OG_INLINED {
     T x[1];
     load<Grad, Unaligned>(address, x);
-    return or_infinite(x[0], greatest);
+    return abs(x[0]) > greatest ? infinity<T>() : x[0];
   };
   Lanes lanes;
   char* start[V::kOperands];

@@ -81,6 +81,8 @@ _WARP = 32
 #: The fewest rows of a patch with column state. Each patch writes its columns' sums, which are then read again.
 _CPU_BAND, _GPU_BAND = 64, 32
 _LEAST_RUNS = 8  #: for each of a GPU's threads, to pay for finding its task
+#: A GPU takes matrices of up to so many elements whole, and enough of them that each thread has about half as many.
+_SMALL = 128
 
 
 class Cut(NamedTuple):
@@ -89,6 +91,7 @@ class Cut(NamedTuple):
     turns: int
     lanes: int = 1
     teams: int = 1  #: in a block
+    small: bool = False
 
 
 class Matrices(NamedTuple):
@@ -110,6 +113,7 @@ class Matrices(NamedTuple):
     strips: int = 0
     turns: int = 0
     lanes: int = 0
+    small: int = 0
     parts: int = 0
     first_byte: int = 0
     row_parts: int = 0
@@ -157,8 +161,10 @@ def _cut_for_cpu(part: int, variant: Variant, rows: int, columns: int) -> Cut:
 
 
 def _cut_for_gpu(block: int, variant: Variant, rows: int, columns: int) -> Cut:
-    """Cut for a GPU, as kernels/gpu/patches.cuh explains."""
+    """Cut for a GPU, as kernels/gpu/patches.cuh and small.cuh explain."""
     run = 16 // max(named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked)
+    if _has_columns(variant) and columns % run and rows * columns <= _SMALL:
+        return Cut(rows, columns, ceil_div(_SMALL // 2, rows * columns), teams=block, small=True)
     runs = ceil_div(columns, run)
     lanes = min(1 << (runs - 1).bit_length(), _WARP)
     band, strip = (min(rows, _GPU_BAND), lanes * run) if _has_columns(variant) else (1, _STRIP)
@@ -183,7 +189,7 @@ def _cut_matrices(
     kept = [each for each in variant.rule.factored if each.is_kept(shape)]
     has_rows, has_columns = (any(each.per == per for each in kept) for per in ("row", "column"))
     cutter, block = (_cut_for_gpu, unit) if on_gpu else (_cut_for_cpu, 1)
-    band, strip, turns, lanes, teams = cutter(unit, variant, height, columns)
+    band, strip, turns, lanes, teams, small = cutter(unit, variant, height, columns)
     bands, strips = ceil_div(height, band), ceil_div(columns, strip)
     parts = ceil_div(count * bands * strips, turns * teams)
     # How many sums are left to finish, and of how many terms each is.
@@ -192,6 +198,7 @@ def _cut_matrices(
     sizes = [1 if terms <= _WARP else _WARP if terms <= _WARP**2 else block for terms in (strips, bands, rows)]
     blocks = [ceil_div(sums * size, block) for sums, size in zip((row_sums, column_sums, means), sizes, strict=True)]
     places = 0, row_sums * strips, row_sums * strips + column_sums * bands
-    cut = height, has_rows, has_columns, band, strip, bands, strips, turns, lanes, parts
+    cut = height, has_rows, has_columns, band, strip, bands, strips, turns, lanes, small, parts
     row = Matrices._make((*extents, *cut, 0, *places, *sizes, blocks[0]))
-    return row, (blocks[0] + blocks[1], blocks[2]), (places[2] + means) * named(variant.real).itemsize
+    finishing = (0, 0) if small else (blocks[0] + blocks[1], blocks[2])
+    return row, finishing, (places[2] + means) * named(variant.real).itemsize

@@ -277,6 +277,32 @@ def test_unique_rows_move_in_wide_accesses(cupy, trace):
     assert apply.instructions <= 40 * grad.values.size
 
 
+@pytest.mark.parametrize("width", [3, 45])
+@pytest.mark.parametrize("kind", ["mask", "rate"])
+def test_narrow_rows_with_a_mask_or_a_rate_each_are_stepped_in_runs(cupy, trace, kind, width):
+    shape = (90_000 // width, width)
+    grad = og.Masked(ones(cupy, shape), cupy.ones(shape[0], bool)) if kind == "mask" else ones(cupy, shape)
+    rate = ones(cupy, (shape[0], 1)) if kind == "rate" else 1
+    apply = last_launch(trace, og.Adam(ones(cupy, shape), grads=grad, lr_mult=rate))
+    assert apply.instructions <= 45 * 90_000
+    assert apply.coalescing >= 0.9
+
+
+def test_complex_numbers_by_modulus_are_read_in_whole_sectors(cupy, trace):
+    param, grad = (ones(cupy, 50_000, "complex64") for _ in range(2))
+    assert last_launch(trace, og.Adam(param, grads=grad, complex_mode="modulus")).coalescing >= 0.95
+
+
+@pytest.mark.parametrize(("rule", "options"), [(og.SGD, {"clip_norm": 1}), (og.LAMB, {}), (og.Adafactor, {})])
+def test_norms_take_less_than_one_float64_instruction_for_each_run(cupy, trace, rule, options):
+    opt = rule(ones(cupy, (512, 512)), grads=ones(cupy, (512, 512)), **options)
+    opt.step()
+    with trace() as counts:
+        opt.step()
+    (summing,) = [launch for launch in counts.launches if launch.name.endswith(("measure", "sums"))]
+    assert summing.float64_instructions <= 512 * 512 / 4
+
+
 def test_no_thread_sums_all_the_repeats_of_a_row(cupy, trace):
     opt = og.Adam(ones(cupy, (9, 64)), clip_norm=1)
     opt.step(grad := og.Rows(cupy.zeros(9000, "int32"), ones(cupy, (9000, 64), "float16")))

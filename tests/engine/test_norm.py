@@ -33,6 +33,22 @@ def test_it_counts_subnormal_gradients(xp):
     assert float(opt.grad_norm) == 10 * 2.0**-140
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["rising", "falling"])
+@pytest.mark.parametrize(("least", "most"), [(0, 0), (-1, 1), (-44, -36), (-44, 37), (35, 37)])
+def test_float32_gradients_of_any_sizes_give_12_digits(xp, least, most, order):
+    rng = np.random.default_rng(0)
+    for size in (2, 7, 40_000):
+        grad = (normal(rng, size) * np.logspace(least, most, size)[::order]).astype("float32")
+        opt, _ = measured(xp, [xp.array(grad)])
+        assert float(opt.grad_norm) == pytest.approx(math.hypot(*grad.tolist()), rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize(("bad", "norm"), [([np.inf], np.inf), ([np.inf, np.nan], np.nan), ([np.nan, -np.inf], np.nan)])
+def test_it_is_infinite_or_nan_as_the_gradient_is(xp, bad, norm):
+    opt, _ = measured(xp, [xp.array([1, *bad, 3e38, 0, 2], "float32")], skip_nonfinite=True)
+    np.testing.assert_equal(float(opt.grad_norm), norm)
+
+
 def test_a_norm_beyond_float64_still_clips_and_is_not_skipped(xp):
     opt, (param,) = measured(xp, [xp.full(4, 1.5e308)], skip_nonfinite=True)
     assert (bool(opt.skipped), float(opt.grad_norm)) == (False, math.inf)

@@ -73,6 +73,39 @@ def test_nor_do_those_of_rows(xp, dtype, options):
     assert found == expected
 
 
+@pytest.mark.kernel_family
+@pytest.mark.parametrize("given", ["options", "mask", "both"])
+@pytest.mark.parametrize("name", ["float32", "float64", "compensated", "stochastic"])
+@pytest.mark.sampled("cuda-float32-both", ci="float32-options|stochastic-both|float64-mask")
+def test_nor_do_those_of_runs_that_span_rows(xp, name, given):
+    """Shifted arrays are stepped one element at a time. A hidden row's NaN stays out of the weights and the state."""
+    (dtype, options), shapes = FORMATS[name], [(4099, 1), (1367, 3), (101, 45), (3, 2051), (1, 7), (1, 3), (70, 5, 3)]
+
+    def stepped(shift):
+        rng = np.random.default_rng(0)
+        params = [placed(xp, normal(rng, shape, dtype), shift) for shape in shapes]
+        arrays = {}
+        if given != "mask":
+            rows = [rng.random((shape[0], *[1] * (len(shape) - 1))) for shape in shapes]
+            arrays["lr_mult"] = {key: xp.array(each, "float32") for key, each in enumerate(rows)}
+            lows = [-rng.random(shape[key % 2 :]) for key, shape in enumerate(shapes)]  # by element or by column
+            arrays["bounds"] = {key: xp.array(each, "float32") for key, each in enumerate(lows)}, None
+        opt = og.Adam([each.array for each in params], 0.1, zero_grad=True, **options, **arrays)
+        for share in (0.5, 0.1):
+            masks = [(rng.random(shape[0]) < share) | (given == "options") for shape in shapes]
+            values = [normal(rng, shape, dtype) for shape in shapes]
+            for each, mask in zip(values, masks, strict=True):
+                each[~mask] = np.nan
+            grads = [placed(xp, each, shift) for each in values]
+            pairs = [(grad.array, xp.array(mask)) for grad, mask in zip(grads, masks, strict=True)]
+            opt.step([grad if given == "options" else og.Masked(grad, mask) for grad, mask in pairs])
+            assert not any(grad.read().any() for grad in grads)
+        assert not any(np.isnan(each.read()).any() for each in params)
+        return [each.read().tobytes() for each in params], everything(opt)[1]
+
+    assert stepped(0) == stepped(1)
+
+
 @pytest.mark.parametrize(("rule", "dtype"), [("Adam", "float32"), ("SGD", bfloat16), ("LAMB", "float16")])
 def test_a_float64_gradient_beside_int8_gives_the_bits_of_a_float32_one(xp, rule, dtype):
     """On a GPU, a run then has two elements, and a word of codes two bytes."""

@@ -14,6 +14,7 @@ each_rule = pytest.mark.parametrize("name", ["adafactor", "rowwiseadagrad"])
 #: size, and stacks of matrices that fall unevenly into parts.
 SHAPES = [(), (1,), (9000,), (70, 50, 1, 1), (41, 50, 3, 3), (8, 3, 7, 7), (300, 1), (1, 300), (133, 260), (2, 17_000)]
 SHAPES += [(33_000, 4), (2, 140_000), (3, 1100, 12), (37, 20, 31), (5, 100, 3), (3, 70, 131), (0, 3), (4, 0)]
+SHAPES += [(7,), (127, 1), (300, 1, 127), (130, 11, 11), (2000, 2, 1)]
 
 
 def follow(xp, case, shapes, dtype="float32", weights={}, grads={}):  # noqa: B006
@@ -45,7 +46,7 @@ def test_every_kind_of_shape(xp, name):
 
 @each_rule
 def test_the_bits_depend_on_neither_alignment_nor_the_gradients_strides(xp, name):
-    shapes, case = [(3, 70, 136), (5, 3, 3), (2, 2, 9000)], PAIRED_CASES[name]
+    shapes, case = [(3, 70, 136), (1205, 3, 3), (9001, 1, 1), (2, 2, 9000)], PAIRED_CASES[name]
     layouts = [{}, {"grads": {"offset": 1}}, {"weights": {"offset": 4}}, {"grads": {"order": (2, 0, 1)}}]
     layouts.append({"grads": {"steps": (2, -1, 1)}, "weights": {"steps": (1, 2, 1)}})
     first, *others = (follow(xp, case, shapes, **layout) for layout in layouts)

@@ -191,11 +191,11 @@ def _resident_threads(variant: Variant) -> int:
     """
     sizes = [named(variant.operands[k].dtype or variant.real).itemsize for k in variant.walked]
     operands, long_runs = len(sizes) + variant.conditioned, max(sizes) == 2
-    tiled = variant.addressing == "strided"
-    needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled]
+    tiled, masked = variant.addressing == "strided", variant.operands.row("mask", "mask") >= 0
+    needs = [operands >= 6, operands >= 9, operands >= 12, long_runs, variant.scaled, tiled or masked]
     needs.append(variant.conditioned and bool(variant.copies))
     needs.append(tiled and variant.conditioned and variant.real == "float64")
-    level = sum(needs) + 2 * bool(variant.factored) + 2 * variant.modulus
+    level = sum(needs) + 2 * bool(variant.factored) + variant.modulus
     return (1024, 768, 640, 512, 384, 256)[min(level, 5)]
 
 
