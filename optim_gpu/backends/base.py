@@ -121,6 +121,10 @@ class Program(ABC):
         """Switch to weights and state that have the same layouts, at other addresses."""
         self._targets = targets
 
+    def lags(self, values: Values) -> bool:
+        """Whether a run would first upload these values, which a CUDA graph cannot capture."""
+        return False
+
     def record(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         """Start a step that a CUDA graph captures, and that carries these addresses and these values itself."""
         raise NotImplementedError

@@ -188,8 +188,8 @@ class Controller:
         if self.schedules or self.scale_schedule:
             raise CaptureError.for_a_schedule(next(iter(self.schedules), "grad_scale"))
         self.engine.check_capturable()
-        lacks_tables = self.tables and not self._rates
-        if self.groups.edits or lacks_tables or not (self.engine.captured or self.engine.cache.ready):
+        lacks_tables, ready = self.tables and not self._rates, self.engine.captured or self.engine.cache.ready
+        if self.groups.edits or lacks_tables or not ready or ready[0].lags(self.engine.params.values):
             raise CaptureError.needing_a_bound_step()
 
     def take_edits(self) -> None:

@@ -197,6 +197,19 @@ def test_what_a_graph_cannot_follow_is_refused(cupy, capture):
         capture(opt.release_graphs)
 
 
+@pytest.mark.parametrize(("name", "rate"), [("lr_mult", 4), ("grad_scale", 1 / 4), ("lr", 4)])
+def test_a_number_that_no_step_has_uploaded_is_refused_and_locks_nothing(cupy, capture, name, rate):
+    weight, opt = counting(cupy, 1, grad_scale=1.0)
+    opt.step()
+    setattr(opt, name, 2.0)
+    opt.config()  # It applies an edit of lr.
+    with pytest.raises(RuntimeError, match="straight after an ordinary one, with the same options"):
+        capture(opt.step)
+    setattr(opt, name, 4.0)
+    opt.step()
+    assert next_rate(weight, capture(opt.step).launch) == rate
+
+
 @pytest.mark.parametrize("clip_norm", [None, 100])
 def test_a_combined_counts_replays_for_all_its_optimizers(cupy, capture, clip_norm):
     (a, first), (b, second) = counting(cupy), counting(cupy, 1)

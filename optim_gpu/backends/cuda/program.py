@@ -159,6 +159,10 @@ class CudaProgram(Program):
         finally:
             tables.used_on(stream, (self._bookkeeping, self._numbers))
 
+    def lags(self, values: Values) -> bool:
+        uploaded = self._staged.get("groups"), self._staged.get("by key")
+        return bool(self._staged) and uploaded != (values.rows_stamp, values.by_key_stamp)
+
     def record(self, grads: Descriptors, values: Values) -> Iterator[Pause]:
         if self._tables is None:
             raise CaptureError.needing_a_warm_up()
