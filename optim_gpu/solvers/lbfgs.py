@@ -64,6 +64,7 @@ class LBFGS(ArrayOptimizer):
 
     add_param_group = refused("its pairs span all parameters; make a new LBFGS")
     replace = refused("its pairs span all parameters; make a new LBFGS")
+    release_graphs = refused("a graph locks nothing in it, and takes no memory of its own")
     averaged = refused("it keeps no average")
     full_precision = refused("it takes no 16-bit weights")
     config = refused("from_config makes only rules that step without a loss")

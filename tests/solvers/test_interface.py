@@ -69,7 +69,7 @@ def test_other_rules_options_are_refused_by_name(name):
 
 def test_each_method_of_an_optimizer_is_there_or_refused_by_name():
     opt = og.LBFGS({"x": (x := np.zeros(2))}, grads=(grad := np.ones(2)), tol=0.5, backend="numpy")
-    refused = {"add_param_group", "replace", "averaged", "full_precision", "config"}
+    refused = {"add_param_group", "replace", "release_graphs", "averaged", "full_precision", "config"}
     present = {"step", "zero_grad", "reset", "state_dict", "load_state_dict", "save", "load"}
     assert refused | present == {name for name in vars(OptimizerBase) if not name.startswith("_")}
     for name in refused:
