@@ -119,8 +119,8 @@ class LBFGS(ArrayOptimizer):
                 space.write_back(staged)
 
     def finish(self) -> None:
-        """Put the last accepted point into the weights, in place of a trial. Later steps go on with the search."""
-        with self._lock, self._space.memory.active(), Uninterrupted():
+        """Put the last accepted point in place of a trial. Later steps go on with the search. It synchronizes."""
+        with self._exclusively(), Uninterrupted():
             staged = self._space.staged(self._space.checked(None))
             self._passes.step(staged, None, False)
             self._space.write_back(staged)
@@ -201,7 +201,6 @@ class LBFGS(ArrayOptimizer):
         start["loss"] = start["residual"] = np.nan
         with self._exclusively():
             self._space.memory.upload(self._passes.record, start.view(np.float64))
-            self._space.memory.wait()
             self.finish()
             if self._grads is not None:
                 self._passes.bind(self._space.staged(self._space.checked(self._grads)))

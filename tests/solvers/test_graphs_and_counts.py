@@ -37,6 +37,16 @@ def test_what_a_graph_could_not_replay_is_refused(cupy, capture):
             capture(call)
 
 
+def test_finish_waits_for_steps_on_other_streams(cupy):
+    simulator, stream = pytest.importorskip("cudasim"), cupy.cuda.Stream(non_blocking=True)
+    opt = og.LBFGS(x := cupy.zeros(1), grads=cupy.ones(1))
+    with simulator.checking_streams():
+        with stream:
+            opt.step(loss=1)
+        opt.finish()
+    assert x.tolist() == [0]
+
+
 def test_it_steps_on_the_arrays_device(cupy, two_gpus):
     with cupy.cuda.Device(1):
         x, grad = cupy.zeros(1), cupy.ones(1)
