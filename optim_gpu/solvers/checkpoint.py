@@ -34,12 +34,15 @@ def restore(passes: Passes, saved: Mapping[str, Any], with_options: bool) -> Non
     space, own, found = passes.space, _described(passes), {**saved, "params": {}}
     for key, param in field(saved, "params", dict).items():
         found["params"][key] = {name: field(param, name, object) for name in ("shape", "dtype")}
-    for name in ("params", "history_size", "tol", "bounds") if with_options else ("params", "history_size"):
+    for name in ("params", "history_size", "bounds", *["tol"] * with_options):
         if found.get(name) != own[name]:
             raise ValueError(f"{name}: expected this LBFGS's {shown(own[name])}, found {shown(found.get(name))}")
     record = np.array([float(number) for number in field(saved, "search", list)])
     if record.shape != passes.record.shape or record.view(passes.layout)[0].slot not in range(passes.history):
         raise ValueError("search: expected the numbers that LBFGS saved, found others")
+    run = record.view(passes.layout)[0]
+    if run.converged and run.residual > passes.tol * run.first_residual:  # It goes on to a smaller `tol`.
+        run.converged, run.done, run.paused = False, False, True
     vectors = np.zeros(passes.vectors.shape, space.real)
     for key, part in space.parts.items():
         array, place = field(field(saved, "state", dict), key, dict).get("vectors"), vectors[:, part]

@@ -184,6 +184,23 @@ def test_a_checkpoint_moves_between_backends(xp, backend):
     assert points(xp, opt, y, function, 5) == pytest.approx(points(np, source, x, function, 5), abs=1e-12)
 
 
+def test_a_converged_run_goes_on_under_a_smaller_tol(xp, backend):
+    def solved(x, tol, saved=None):
+        opt = og.LBFGS(x, tol=tol, backend=backend)
+        if saved:
+            opt.load_state_dict(saved, options=False)
+        while not opt.done:
+            points(xp, opt, x, chain(9), 1)
+        assert opt.converged
+        return opt.state_dict()
+
+    x, unbroken = xp.zeros(9), xp.zeros(9)
+    saved = solved(x, 0.3)
+    assert solved(x, 0.5, saved)["search"] == saved["search"]
+    solved(x, 1e-3, saved), solved(unbroken, 1e-3)
+    assert host(x) == pytest.approx(host(unbroken), abs=1e-12)
+
+
 def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     def made(size=2, **options):
         return og.LBFGS(np.zeros(size), backend="numpy", **options)
@@ -202,6 +219,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             opt.load_state_dict(saved)
+    with pytest.raises(ValueError, match="bounds"):
+        opt.load_state_dict(made(bounds=(0, 1)).state_dict(), options=False)
     with pytest.raises(ValueError, match="strict"):
         opt.load_state_dict(fresh, strict=False)
     pytest.importorskip("safetensors")
