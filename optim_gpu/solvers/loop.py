@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
+from math import isfinite
 from typing import Any, NamedTuple
 
+from ..arrays.descriptors import is_array
 from ..frontend.keys import Grads
 from ..options.checks import check_count
 from .lbfgs import LBFGS
@@ -19,7 +21,7 @@ class Result(NamedTuple):
     loss: float  #: at the solution
     residual: float  #: the largest magnitude in the projected gradient
     evaluations: int  #: calls of the function
-    converged: bool  #: whether the residual fell to `tol` times the first one
+    converged: bool  #: whether the residual fell to `tol` times the first one, at a finite loss
 
 
 def minimize(
@@ -59,6 +61,8 @@ def minimize(
     """
     params = list(params) if isinstance(params, Iterator) else params
     max_evaluations = check_count("max_evaluations", max_evaluations, 1)
+    if callable(options.get("l1")):
+        raise TypeError("l1: expected no schedule, since minimize would stop at the solution for an early value")
     opt, evaluations = solver(params, **options), 0
     takes_loss = "loss" in inspect.signature(opt.step).parameters
     period = _BETWEEN_LOOKS if opt.backend == "cuda" else 1
@@ -71,4 +75,5 @@ def minimize(
     finally:
         opt.finish()
     loss = opt.loss if takes_loss else fun(params)[0]
-    return Result(float(loss), float(opt.residual), evaluations + (not takes_loss), bool(opt.converged))
+    loss = float(loss.item() if is_array(loss) else loss)
+    return Result(loss, float(opt.residual), evaluations + (not takes_loss), bool(opt.converged) and isfinite(loss))

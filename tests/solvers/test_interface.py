@@ -238,3 +238,14 @@ def test_minimize_takes_fista_and_ends_at_its_solution(xp):
     result = og.minimize(lambda x: (((x - target) ** 2).sum() / 2, x - target), x, og.FISTA, lr=0.5, l1=1)
     assert x.tolist() == [pytest.approx(3, abs=1e-4), 0]
     assert (result.converged, result.loss) == (True, pytest.approx(0.625, abs=1e-4))
+
+
+@pytest.mark.parametrize("loss", [0.5, np.nan, np.inf])
+def test_minimize_with_fista_converges_only_at_a_finite_loss_and_takes_it_as_an_array(xp, loss):
+    result = og.minimize(lambda x: (xp.array([loss]), x - 3), xp.ones(2), og.FISTA, lr=0.5)
+    assert (result.loss, result.converged) == (pytest.approx(loss, nan_ok=True), loss == 0.5)
+
+
+def test_minimize_refuses_a_penalty_that_changes():
+    with pytest.raises(TypeError, match="l1: expected no schedule"):
+        og.minimize(lambda x: (0, x - 3), np.zeros(2), og.FISTA, lr=0.5, l1=og.schedules.linear(9, 1, 20))
