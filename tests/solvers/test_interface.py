@@ -69,7 +69,7 @@ def test_other_rules_options_are_refused_by_name(name):
 
 def test_each_method_of_an_optimizer_is_there_or_refused_by_name():
     opt = og.LBFGS({"x": (x := np.zeros(2))}, grads=(grad := np.ones(2)), tol=0.5, backend="numpy")
-    refused = {"add_param_group", "replace", "averaged", "full_precision", "config"}
+    refused = {"add_param_group", "replace", "release_graphs", "averaged", "full_precision", "config"}
     present = {"step", "zero_grad", "reset", "state_dict", "load_state_dict", "save", "load"}
     assert refused | present == {name for name in vars(OptimizerBase) if not name.startswith("_")}
     for name in refused:
@@ -184,6 +184,23 @@ def test_a_checkpoint_moves_between_backends(xp, backend):
     assert points(xp, opt, y, function, 5) == pytest.approx(points(np, source, x, function, 5), abs=1e-12)
 
 
+def test_a_converged_run_goes_on_under_a_smaller_tol(xp, backend):
+    def solved(x, tol, saved=None):
+        opt = og.LBFGS(x, tol=tol, backend=backend)
+        if saved:
+            opt.load_state_dict(saved, options=False)
+        while not opt.done:
+            points(xp, opt, x, chain(9), 1)
+        assert opt.converged
+        return opt.state_dict()
+
+    x, unbroken = xp.zeros(9), xp.zeros(9)
+    saved = solved(x, 0.3)
+    assert solved(x, 0.5, saved)["search"] == saved["search"]
+    solved(x, 1e-3, saved), solved(unbroken, 1e-3)
+    assert host(x) == pytest.approx(host(unbroken), abs=1e-12)
+
+
 def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     def made(size=2, **options):
         return og.LBFGS(np.zeros(size), backend="numpy", **options)
@@ -202,6 +219,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             opt.load_state_dict(saved)
+    with pytest.raises(ValueError, match="bounds"):
+        opt.load_state_dict(made(bounds=(0, 1)).state_dict(), options=False)
     with pytest.raises(ValueError, match="strict"):
         opt.load_state_dict(fresh, strict=False)
     pytest.importorskip("safetensors")
@@ -219,3 +238,14 @@ def test_minimize_takes_fista_and_ends_at_its_solution(xp):
     result = og.minimize(lambda x: (((x - target) ** 2).sum() / 2, x - target), x, og.FISTA, lr=0.5, l1=1)
     assert x.tolist() == [pytest.approx(3, abs=1e-4), 0]
     assert (result.converged, result.loss) == (True, pytest.approx(0.625, abs=1e-4))
+
+
+@pytest.mark.parametrize("loss", [0.5, np.nan, np.inf])
+def test_minimize_with_fista_converges_only_at_a_finite_loss_and_takes_it_as_an_array(xp, loss):
+    result = og.minimize(lambda x: (xp.array([loss]), x - 3), xp.ones(2), og.FISTA, lr=0.5)
+    assert (result.loss, result.converged) == (pytest.approx(loss, nan_ok=True), loss == 0.5)
+
+
+def test_minimize_refuses_a_penalty_that_changes():
+    with pytest.raises(TypeError, match="l1: expected no schedule"):
+        og.minimize(lambda x: (0, x - 3), np.zeros(2), og.FISTA, lr=0.5, l1=og.schedules.linear(9, 1, 20))
