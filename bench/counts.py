@@ -17,8 +17,22 @@ from .scenarios import fitting, layouts, sparse_rows, whole_step
 from .scenarios.by_hand import CASES
 from .scenarios.formats import FLOAT32, FORMATS
 from .scenarios.references import REFERENCES
+from .targets import Target
 
 _ROWS = (2**14, 64)
+_INSTRUCTIONS, _FLOAT64, _COALESCING = "PTX an element", "of those in float64", "coalescing"
+#: The most instructions, and the least coalescing. A quarter of a float64 instruction is one for each run.
+_TARGETS = {
+    whole_step.NAME: {_FLOAT64: 0.25},
+    "Adafactor": {_INSTRUCTIONS: 120},
+    "Adafactor, a block of GPT-2": {_FLOAT64: 0.25},
+    **{
+        f"Adam on rows of {width}, {kind}": {_INSTRUCTIONS: 45, _COALESCING: 0.9}
+        for width in (3, fitting.WIDTH)
+        for kind in (fitting.MASKED, fitting.ROW_RATES)
+    },
+    f"Adam on rows of {fitting.WIDTH}, {fitting.MODULUS}": {_COALESCING: 0.95},
+}
 
 
 class Counted(NamedTuple):
@@ -57,34 +71,42 @@ def _steps(cupy: Any, tiny: bool) -> Iterator[Counted]:
         step = og.Adam(cupy.ones((height, 64), np.float32), grads=grad).step
         yield Counted(f"Adam, {name} rows of 64", step, values.size, least)
 
-    (values,) = random(cupy, [(200 if tiny else 20_000, fitting.WIDTH)])
-    for name, kind in fitting.KINDS.items():
-        yield Counted(
-            f"Adam on rows of 45, {name}", fitting.checked_step(cupy, name, values), values.size, kind.least_bytes
-        )
+    for width, names in {fitting.WIDTH: [*fitting.KINDS], 3: [fitting.MASKED, fitting.ROW_RATES]}.items():
+        (values,) = random(cupy, [((9000 if tiny else 900_000) // width, width)])
+        for name in names:
+            step, least = fitting.checked_step(cupy, name, values), fitting.KINDS[name].least_bytes
+            yield Counted(f"Adam on rows of {width}, {name}", step, values.size, least)
 
 
-def _count(cudasim: Any, name: str, step: Step, size: int, least: float) -> tuple[str, ...]:
+def _count(cudasim: Any, name: str, step: Step, size: int, least: float) -> dict[str, str]:
     step()
     with cudasim.trace() as work:
         step()
     apply = max(work.launches, key=lambda launch: launch.bytes_written)
     wide = sum(launch.bytes_in_16_byte_accesses for launch in work.launches)
-    return (
-        name,
-        f"{len(work.launches)}, {work.downloads}, {work.uploads}",
-        f"{work.bytes_moved / (least * size):.3f} × {least}",
-        f"{wide / work.bytes_moved:.1%}",
-        f"{apply.coalescing:.2f}",
-        f"{sum(launch.instructions for launch in work.launches) / size:.1f}",
+    return {
+        "step": name,
+        "launches, downloads, uploads": f"{len(work.launches)}, {work.downloads}, {work.uploads}",
+        "bytes an element": f"{work.bytes_moved / (least * size):.3f} × {least}",
+        "in 16-byte accesses": f"{wide / work.bytes_moved:.1%}",
+        _COALESCING: f"{apply.coalescing:.2f}",
+        _INSTRUCTIONS: f"{sum(launch.instructions for launch in work.launches) / size:.1f}",
+        _FLOAT64: f"{sum(launch.float64_instructions for launch in work.launches) / size:.2f}",
         # Other loops also read tables, whose bytes would flatter them.
-        f"{apply.main_loop.load:.2f}" if apply.name.endswith(("dense", "margins")) else "",
-        f"{apply.registers}, {apply.spilled_bytes}",
-    )
+        "load": f"{apply.main_loop.load:.2f}" if apply.name.endswith(("dense", "margins")) else "",
+        "registers, spilled": f"{apply.registers}, {apply.spilled_bytes}",
+    }
+
+
+def _judged(row: dict[str, str]) -> Iterator[tuple[str, ...]]:
+    for column, goal in _TARGETS.get(row["step"], {}).items():
+        target = Target(f"{row['step']}: {column}", float(row[column]), goal, at_most=column != _COALESCING)
+        yield target.what, f"{'≤' if target.at_most else '≥'} {goal}", row[column], "yes" if target.met else "**no**"
 
 
 def counts(machine: Machine, tiny: bool) -> str:
-    """A Markdown table. The arrays have the shapes of ResNet-50, but for transposed gradients and rows."""
+    """Markdown tables of the counts and their targets. Arrays have the shapes of ResNet-50, unless others are named."""
     rows = [_count(optional("cudasim"), *each) for each in _steps(machine.xp, tiny)]
-    columns = ("step", "launches, downloads, uploads", "bytes an element", "in 16-byte accesses", "coalescing")
-    return table(f"Bound steps on {machine.name}", (*columns, "PTX an element", "load", "registers, spilled"), rows)
+    counted = table(f"Bound steps on {machine.name}", tuple(rows[0]), [tuple(row.values()) for row in rows])
+    judged = [each for row in rows for each in _judged(row)]
+    return f"{counted}\n\n{table('Targets', ('count', 'target', 'measured', 'met'), judged)}"

@@ -14,6 +14,7 @@ from ..harness.timing import Step
 from .by_hand import LR
 
 DENSE, MASKED = "dense", "a random tenth visible"
+ROW_RATES, MODULUS = "a rate for each row", "complex, by modulus"
 WIDTH = 45  #: the colours of a Gaussian splat
 _EPS = 1e-20
 
@@ -38,8 +39,8 @@ KINDS = {
     DENSE: Kind(lambda xp, values: (values, {}, xp.sign(values)), 28),
     MASKED: Kind(_masked, 2.8),
     "a rate for each element": Kind(lambda xp, values: (values, {"lr_mult": abs(values)}, values), 32),
-    "a rate for each row": Kind(lambda xp, x: (x, {"lr_mult": abs(x[:, :1])}, xp.sign(x) * abs(x[:, :1])), 28),
-    "complex, by modulus": Kind(_modulus, 24),
+    ROW_RATES: Kind(lambda xp, x: (x, {"lr_mult": abs(x[:, :1])}, xp.sign(x) * abs(x[:, :1])), 28),
+    MODULUS: Kind(_modulus, 24),
 }
 
 

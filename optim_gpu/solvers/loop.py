@@ -64,6 +64,8 @@ def minimize(
     if callable(options.get("l1")):
         raise TypeError("l1: expected no schedule, since minimize would stop at the solution for an early value")
     opt, evaluations = solver(params, **options), 0
+    if not hasattr(opt, "finish"):
+        raise TypeError(f"solver: expected one that knows when it is done, as LBFGS does; found {type(opt).__name__}")
     takes_loss = "loss" in inspect.signature(opt.step).parameters
     period = _BETWEEN_LOOKS if opt.backend == "cuda" else 1
     try:

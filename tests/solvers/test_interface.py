@@ -246,6 +246,12 @@ def test_minimize_with_fista_converges_only_at_a_finite_loss_and_takes_it_as_an_
     assert (result.loss, result.converged) == (pytest.approx(loss, nan_ok=True), loss == 0.5)
 
 
+def test_minimize_refuses_an_ordinary_rule_before_it_steps():
+    with pytest.raises(TypeError, match=r"solver: expected .* found Adam"):
+        og.minimize(lambda x: (0, x - 3), start := np.zeros(2), og.Adam)
+    assert not start.any()
+
+
 def test_minimize_refuses_a_penalty_that_changes():
     with pytest.raises(TypeError, match="l1: expected no schedule"):
         og.minimize(lambda x: (0, x - 3), np.zeros(2), og.FISTA, lr=0.5, l1=og.schedules.linear(9, 1, 20))
