@@ -126,7 +126,19 @@ def _common_prefix(a: str, b: str) -> int:
 
 
 def no_option(owner: str, name: object, known: Collection[str], aliases: Mapping[str, str] = {}) -> str:
-    return f"{owner} has no option {shown(name)}{hint(name, known, aliases) or '; expected one of ' + ', '.join(known)}"
+    """Return the message for an unknown option, with what was meant if that is sure, and else the nearest name."""
+    advice = hint(name, known, aliases) or _nearest_name(name, known)
+    return f"{owner} has no option {shown(name)}{advice}"
+
+
+def _nearest_name(name: object, known: Collection[str]) -> str:
+    import difflib
+
+    names = {squeezed(each): each for each in known}
+    nearest = difflib.get_close_matches(squeezed(name), names, n=1)
+    if not nearest:
+        return "; help() on the class lists the options"
+    return f"; the nearest name is {names[nearest[0]]!r}, which may mean something else"
 
 
 def key_hint(key: object, known: Iterable[str | int]) -> str:

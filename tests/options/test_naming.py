@@ -1,4 +1,4 @@
-"""A message names the option that was meant, or none."""
+"""A message names the option that was meant, or else only the nearest name."""
 
 import numpy as np
 import pytest
@@ -75,3 +75,42 @@ def test_a_key_of_the_wrong_kind_says_how_parameters_are_known():
         og.SGD([np.ones(1)], lr_mult={"w": 2})
     with pytest.raises(ValueError, match="go by name, such as 'w'"):
         og.SGD({"w": np.ones(1)}, lr_mult={0: 2})
+
+
+def in_torch(name, **options):
+    torch = pytest.importorskip("torch")
+    return getattr(pytest.importorskip("optim_gpu.torch"), name)([torch.ones(1, requires_grad=True)], **options)
+
+
+def edit_a_group(**options):
+    opt = og.Adam(np.ones(1))
+    opt.param_groups[0].update(options)
+    opt.step(np.ones(1))
+
+
+PLACES = {
+    "class": lambda **options: og.Adam(np.ones(1), **options),
+    "group": lambda **options: og.Adam([{"params": np.ones(1), **options}]),
+    "added group": lambda **options: og.Adam([]).add_param_group({"params": np.ones(1), **options}),
+    "edited group": edit_a_group,
+    "function": lambda **options: og.sgd_step(np.ones(1), np.ones(1), **options),
+    "MuonAdamW": lambda **options: og.MuonAdamW(np.ones(1), **options),
+    "adamw": lambda **options: og.MuonAdamW(np.ones(1), adamw=options),
+    "LBFGS": lambda **options: og.LBFGS(np.ones(1), **options),
+    "minimize": lambda **options: og.minimize(lambda x: (0, x), np.ones(1), **options),
+    "torch": lambda **options: in_torch("AdamW", **options),
+    "torch's MuonAdamW": lambda **options: in_torch("MuonAdamW", **options),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("box_bounds", "the nearest name is 'bounds', which may mean something else"),
+        ("xyz", r"help\(\) on the class lists the options"),
+    ],
+)
+def test_an_unknown_option_gets_the_nearest_name_and_no_list(place, name, advice):
+    with pytest.raises(TypeError, match=f"has no option '{name}'; {advice}$"):
+        PLACES[place](**{name: 1})
