@@ -57,7 +57,8 @@ def add_up(folder: Path) -> None:
     for record in {each.report_name: each for each in read_records([folder])}.values():
         write_report(record, folder)
         print(f"Wrote {folder / record.report_name}")
-    print("The README's rows, from bench/results:", *summary.readme_rows(read_records([RESULTS])), sep="\n")
+    print("The table for docs/gpu-check.md, from bench/results:")
+    print(summary.where_each_path_has_run(read_records([RESULTS])))
 
 
 def main() -> None:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-_SIMULATED = "the simulated device, which compiles the real kernels and checks results and memory accesses"
-_UNTIMED = "the simulated device, which checks each benchmark's results but gives no timings"
-_OVER_GLOO = "only over gloo, on the simulated device"
+_SIMULATED = "simulator"
+_UNTIMED = "simulator, untimed"
+_OVER_GLOO = "simulator, over gloo only"
 _NOWHERE = "no run is on record"
 
 

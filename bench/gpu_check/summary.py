@@ -1,4 +1,4 @@
-"""Adds up the parts' records: to a report for one device and source, and to the README's table."""
+"""Adds up the parts' records: to a report for one device and source, and to the table in docs/gpu-check.md."""
 
 from __future__ import annotations
 
@@ -58,17 +58,21 @@ def status(latest: Record, records: list[Record]) -> str:
     return "\n\n".join(filter(None, tables))
 
 
-def readme_rows(records: list[Record]) -> list[str]:
-    """Where each path has run: the last full run on each real GPU. Paths with the same answer share a row."""
-    groups: dict[str, list[str]] = {}
-    for path in [path for part in PARTS for path in paths_of(part)]:
-        last = {each.device: each for each in records if not each.tiny and not each.simulated and each.ran(path.name)}
-        runs = [
-            f"{each.device}, source `{each.source}`: [{each.verdict(path.name)}](bench/results/{each.report_name})"
-            for each in last.values()
-        ]
-        groups.setdefault("; ".join(runs) or path.without_card, []).append(path.name)
-    return [f"| {'; '.join(paths)} | {where} |" for where, paths in groups.items()]
+def where_each_path_has_run(records: list[Record]) -> str:
+    """The manual's table, with a row for each path: its last full run on each real GPU, or else where it has run."""
+    on_gpus = [each for each in records if not each.tiny and not each.simulated]
+    lines = ["| what | part | where it has run |", "| --- | --- | --- |"]
+    for part in PARTS:
+        for path in paths_of(part):
+            last = {each.device: each for each in on_gpus if each.ran(path.name)}
+            runs = [_cited(each, path.name) for each in last.values()]
+            lines.append(f"| {path.name} | {part} | {'; '.join(runs) or path.without_card} |")
+    return "\n".join(lines)
+
+
+def _cited(record: Record, path: str) -> str:
+    link = f"[{record.verdict(path)}](../bench/results/{record.report_name})"
+    return f"{record.device}, source `{record.source}`: {link}"
 
 
 def _parts(latest: Record, records: list[Record]) -> list[Record]:

@@ -1,4 +1,4 @@
-"""How the GPU check's parts add up, and that the README says no more than the committed reports."""
+"""How the GPU check's parts add up, and that the manual says no more than the committed reports."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from bench.gpu_check.record import RESULTS, Record, read_records
 from bench.gpu_check.worker import chosen_measurements
 from bench.harness.machine import ROOT, Machine, source_hash
 
-README = (ROOT / "README.md").read_text(encoding="utf-8")
+README, PAGE = ((ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/gpu-check.md"))
 GRAPHS, FORMATS, SECOND_GPU, START = "CUDA graphs", "speed of the other formats", "a second GPU", "speed of start-up"
 
 
@@ -83,14 +83,13 @@ def test_a_path_has_passed_only_if_all_its_cases_have(statuses, verdict, good):
     assert (made.verdict(GRAPHS), made.is_good(GRAPHS)) == (verdict, good)
 
 
-def test_only_a_full_run_on_a_real_gpu_reaches_the_readme():
+def test_only_a_full_run_on_a_real_gpu_reaches_the_manual():
     simulated = record(1, "aaa", [(GRAPHS, "passed")], tiny=True, simulated=True)
     assert simulated.verdict(GRAPHS) == "passed on the simulator"
-    assert summary.readme_rows([simulated, record(1, "aaa", [(GRAPHS, "passed")], tiny=True)]) == summary.readme_rows(
-        []
-    )
-    expected = "| CUDA graphs | Some GPU, source `aaa`: [passed](bench/results/some-gpu-aaa.md) |"
-    assert expected in summary.readme_rows([record(1, "aaa", [(GRAPHS, "passed")])])
+    table = summary.where_each_path_has_run
+    assert table([simulated, record(1, "aaa", [(GRAPHS, "passed")], tiny=True)]) == table([])
+    expected = "| CUDA graphs | 1 | Some GPU, source `aaa`: [passed](../bench/results/some-gpu-aaa.md) |"
+    assert expected in table([record(1, "aaa", [(GRAPHS, "passed")])])
 
 
 @pytest.mark.parametrize("tiny", [False, True])
@@ -137,12 +136,13 @@ def test_each_part_ends_within_8_minutes():
     assert max(stage.end for stages in PARTS.values() for stage in stages) <= 8 * 60 - 30
 
 
-def test_the_readme_says_where_each_path_has_run():
-    """`make gpu-check ARGS=--report` prints the rows."""
+def test_the_manual_says_where_each_path_has_run():
+    """`make gpu-check ARGS=--report` prints the table."""
     records = [each for each in read_records([RESULTS]) if not each.tiny]
-    assert "\n".join(["| what | where it has run |", "| --- | --- |", *summary.readme_rows(records)]) in README
+    assert summary.where_each_path_has_run(records) in PAGE
     has_run = any(each.source == source_hash() and any(map(each.ran, each.counts)) for each in records)
-    assert ("The current source has not run on a real GPU" in README) != has_run
+    for text in (README, PAGE):
+        assert ("The current source has not run on a real GPU" in text) != has_run
 
 
 def test_the_committed_reports_agree_with_their_parts():
@@ -154,8 +154,8 @@ def test_the_committed_reports_agree_with_their_parts():
             assert row(text, re.escape(path))[1:3] == [each.verdict(path), each.source]
 
 
-def test_the_readme_gives_the_source_of_each_report_that_its_table_cites():
-    cited = re.findall(r"source `(\w+)`: \[[^]]*\]\((.*?)\)", README)
+def test_the_manual_gives_the_source_of_each_report_that_its_table_cites():
+    cited = re.findall(r"source `(\w+)`: \[[^]]*\]\(\.\./(.*?)\)", PAGE)
     assert cited
     for source, report in cited:
         assert row((ROOT / report).read_text(encoding="utf-8"), "source hash") == [source]
