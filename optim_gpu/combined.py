@@ -53,6 +53,9 @@ class Combined(ArrayOptimizer):
     Any other option, such as `lr`, is an attribute too. Reading it gives the first optimizer's that has it, and setting
     it sets all of theirs, or raises if they differ. For one optimizer's, go through `optimizers`.
 
+    To leave an optimizer out of a step, leave out its gradients. A CUDA graph can capture a step on one GPU if it could
+    capture each optimizer's.
+
     Examples
     --------
     >>> import numpy as np, optim_gpu as og

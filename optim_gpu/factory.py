@@ -72,6 +72,37 @@ def from_config(mapping: Mapping[str, Any], params: Params, *, grads: Grads | No
     params, grads
         As for the classes.
 
+    Notes
+    -----
+    No text is evaluated, and one error lists all that is wrong. Names may have any letter case, with spaces, ``-`` or
+    ``_``. These spellings are taken too:
+
+    - ``learning_rate``, ``epsilon``, ``use_nesterov`` and RMSprop's ``alpha``; ``beta1``, ``beta_1`` or ``b1`` for one
+      of `betas`; Keras's names for FTRL's options; prodigyopt's ``use_bias_correction`` and ``decouple``; and
+      Adafactor's ``clip_threshold``;
+    - ``torch_ref`` for the opposite of `eps_hat`, and ``decay_rate`` with ``decay_steps`` for the schedule lr · rate^(i
+      / steps);
+    - ``bf16``, ``fp32``, ``pytorch`` and ``tf``; ``"10_000"``, ``"inf"``, ``"None"`` and ``"null"``; ``true``, ``yes``,
+      ``on``, ``1`` and their opposites; and ``"(0.9, 0.999)"`` for a pair;
+    - ``{"type": "cosine", ...}`` for any of `schedules`, ``{"type": "LossScaler", ...}`` for a `grad_scale`, and ``[[0,
+      2.0]]`` for an `lr_mult` by position, since JSON's keys are text.
+
+    A framework's block brings its defaults:
+
+    - Keras's, or its ``get_config()`` with a ``"type"``, implies ``convention="keras"``. For a rule without that
+      convention, add ``"convention": None``. ``clipnorm``, ``global_clipnorm``, ``use_ema`` and ``loss_scale_factor``
+      become our options. Gradient accumulation, ``ema_overwrite_frequency`` and Keras's schedules are refused.
+    - Keras 2's older classes have ``"decay"``, which must be 0. As in those, ε is outside the root in Adagrad, and in
+      RMSprop without momentum.
+    - In DeepSpeed's, Adam's decay is decoupled unless ``adam_w_mode`` is false, and is 0 by default, or 0.01 with
+      ``torch_adam``. Lion has lr 1e-3, β₂ 0.999 and no decay. Muon has lr 0.02, or ``muon_lr``, and no decay, and the
+      options of the Adam beside it are dropped. ``"auto"`` and Lamb are refused.
+    - From torch's, ``foreach``, ``fused`` and ``capturable`` are dropped.
+
+    ``"param_groups"`` replaces any groups that `params` has, and the parameters that it leaves out form a first group.
+    If that changes their order, gradients must come in a dict. Parameters without names must keep their positions.
+    Without ``"param_groups"``, the groups in `params` stay, and their options override the configuration's.
+
     Examples
     --------
     >>> import numpy as np, optim_gpu as og

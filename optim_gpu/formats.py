@@ -137,7 +137,7 @@ def _dropped_bits(dtype: DType, remainder: DType) -> int:
 
 @dataclass(frozen=True)
 class Coded(Format):
-    """int8 state. docs/precision.md gives the code."""
+    """int8 state. docs/reference.md gives the code."""
 
     struct = "Coded"
 

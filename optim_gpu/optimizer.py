@@ -62,6 +62,8 @@ class ArrayOptimizer(OptimizerBase):
         """The rule's name under `"type"`, and every option, as plain JSON that `from_config` takes.
 
         A learning rate or scale that is an array is given by its value. A schedule must be one of `og.schedules`.
+
+        `backend` is left out, and an array as `lr_mult` or in `bounds` is refused.
         """
         with self._controller.lock:
             return configuration(self._controller)
@@ -85,12 +87,23 @@ class ArrayOptimizer(OptimizerBase):
 
         With ``strict=False``, the parameters whose key and shape match are loaded, and saved ones that this
         optimizer lacks are ignored. The rest is reset, and a list of its keys is returned.
+
+        There, each group takes the saved options of its first parameter that matched, if there is one.
+
+        An option that is a schedule, a scaler or an array in only one of the two runs keeps your setting, with a
+        warning. A checkpoint with a `LossScaler` needs one here, and sets its scale even with ``options=False``. Saved
+        options also apply to groups that you add later. After a CUDA graph was captured, a checkpoint with other
+        options is refused.
         """
         with self._exclusively():
             return self._restore(state_dict, "state_dict", options, strict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole."""
+        """Write `state_dict` as a safetensors file. A save that fails leaves an earlier file whole.
+
+        It writes a temporary file in the same folder, syncs it to the disk and renames it. A new file gets the
+        permissions of the umask, an existing one keeps its own, and a symbolic link is followed.
+        """
         with self._exclusively():
             if saved := self._snapshot(for_a_file=True):
                 file.write(path, saved)
@@ -102,12 +115,19 @@ class ArrayOptimizer(OptimizerBase):
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
-        """Each group's `"params"` and options. Edits are checked and applied at the next step."""
+        """Each group's `"params"` and options. Edits are checked and applied at the next step.
+
+        A bad edit stops every step until it is corrected. A dict given as `lr_mult` is copied, so edit the group's.
+        """
         return self._controller.groups.views
 
     @property
     def state(self) -> Mapping[Key, ParamState]:
-        """By each parameter's key: its live state arrays by name, and its count under `"step"`."""
+        """By each parameter's key: its live state arrays by name, and its count under `"step"`.
+
+        Assigning to ``state[key][name]`` copies your values in, and allocates the state if need be. Counts lie on the
+        parameters' device, so reading or assigning one synchronizes.
+        """
         return States(self._controller)
 
     @property
@@ -173,6 +193,19 @@ class Optimizer(ArrayOptimizer):
         The learning rate: a number, a schedule, or a one-element array on the parameters' device.
     grads
         Fixed gradient buffers, for ``step()`` without arguments.
+
+    Notes
+    -----
+    - The keys of nested collections are joined into names such as ``"params/dense/1"``. Gradients may be nested alike.
+    - State has its parameter's dtype, or float32 for 16-bit weights, and is allocated at the first gradient.
+    - `convention`, `rounding`, `state_dtype`, `complex_mode`, `flatten`, `seed`, `backend` and a `LossScaler` are fixed
+      at construction. An option under which the state was made, such as `lr_in_momentum`, can change only after
+      `reset`.
+    - ``opt.zero_grad`` is the method, so edit that option in `param_groups`.
+    - `skip_nonfinite` also skips a gradient that overflows its parameter's dtype, or would when it is unscaled. A
+      skipped step still allocates the state.
+    - An array as `lr_mult` or in `bounds` is fastest with its parameter's shape and layout.
+    - On a GPU, threads that share an optimizer must use one stream, or order theirs.
     """
 
     __doc__ = f"{inspect.cleandoc(__doc__ or '')}\n\n{documentation()}"
@@ -220,6 +253,9 @@ class Optimizer(ArrayOptimizer):
     def add_param_group(self, group: Mapping[str, Any], *, grads: Grads | None = None) -> None:
         """Add parameters.
 
+        Options that were assigned since construction do not reach the new group, unless they belong to the whole
+        optimizer or there was no group yet.
+
         Parameters
         ----------
         group
@@ -246,6 +282,15 @@ class Optimizer(ArrayOptimizer):
         grad
             The new gradient buffer, if the optimizer has bound gradients.
 
+        Notes
+        -----
+        `new` may have another layout or precision. Remainders, int8 state and the EMA follow their rows, and a new
+        row's EMA starts from its weights at the next step. int8 state whose rows are no multiple of 16 elements passes
+        through the host, and is rounded once more.
+
+        The old state is freed when all of the new is there, so nothing changes if memory runs out. On a GPU, checking
+        `rows` synchronizes.
+
         Examples
         --------
         >>> import numpy as np, optim_gpu as og
@@ -261,6 +306,9 @@ class Optimizer(ArrayOptimizer):
         """Return state to its starting values: all of it, one parameter's, or that of some of its rows.
 
         Without `rows`, the step count returns to 0 too. `rows` is integers, or a boolean mask.
+
+        Schedules keep their position. Under a CUDA graph, an EMA's rows are copied from the weights at once, and not at
+        the next step.
         """
         reset_state(self._controller, key, rows)
 

@@ -41,6 +41,7 @@ class LossScaler(HasOptions):
     Notes
     -----
     A change that would leave float32's normal range is left out, so the scale never reaches 0 or inf.
+    A step without any gradient does not count.
 
     Examples
     --------

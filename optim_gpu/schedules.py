@@ -155,6 +155,10 @@ class table:
 
     The values are computed and checked at once. An optimizer with bound gradients keeps them on its GPU, where
     replays advance them as steps do.
+
+    Each value takes 8 bytes there, and each step or replay one more small launch. After a capture, reading ``opt.lr``
+    synchronizes. In a `Combined`, one optimizer's table makes the replays count for all. A graph without a table
+    advances the step counts, but not the position that a later schedule would start from.
     """
 
     schedule: Schedule

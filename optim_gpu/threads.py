@@ -22,6 +22,9 @@ def set_num_threads(n: int | None) -> None:
     """Set the most threads that a step on NumPy arrays uses. The result does not depend on it.
 
     None restores the default: as many as the process's CPU affinity, its cgroup quota and OMP_NUM_THREADS allow.
+
+    A step takes at most one thread for each 262,144 elements, where a sparse row counts as 16 more. It needs about 40
+    KB of the calling thread's stack with a large transposed gradient, and about 200 KB with row or column state.
     """
     global _chosen
     _chosen = None if n is None else min(check_count("n", n, 1), _MOST)

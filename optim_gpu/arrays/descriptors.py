@@ -73,6 +73,18 @@ class Rows:
         Promises valid and distinct indices, which saves a sort and a GPU synchronization. If the
         promise is broken, invalid rows are ignored and repeated ones get an unspecified result.
 
+    Notes
+    -----
+    Both arrays are on the parameter's device, and on a GPU are aligned to their dtype. A negative or too large index
+    raises IndexError. Indices with several axes are sorted despite `unique`, unless they and the values are
+    C-contiguous.
+
+    Clipping uses the norm of the summed rows, and `zero_grad` zeroes `values`. `Rows` without any row is like None, and
+    `update_out` is refused. SGD's `dampening` applies to a row's first gradient if that comes after the parameter's
+    first step.
+
+    An EMA takes two more launches, and steps then synchronize until one could move the weights.
+
     Examples
     --------
     >>> import numpy as np, optim_gpu as og
@@ -97,6 +109,11 @@ class Masked:
         A gradient of the parameter's shape. What is hidden counts for neither the norm nor the check for inf and NaN.
     mask
         A boolean array over the leading axes, on the same device, which is True where the parameter is stepped.
+
+    Notes
+    -----
+    Without an EMA, the step takes no more launches than a dense one, and never synchronizes. A mask with an element for
+    each weight is slower than a dense step. The step count advances even if nothing is visible.
 
     Examples
     --------

@@ -51,6 +51,28 @@ class Sharded(ArrayOptimizer):
         Whether MPI can take GPU memory. By default it is asked. Otherwise arrays pass through pinned memory.
     **options
         Those of the class.
+
+    Notes
+    -----
+    It refuses `replace`, `Rows`, `Masked`, arrays as `lr_mult` or in `bounds`, copying and pickling. Call it from one
+    thread. For `load`, every rank must be able to read the file, and `state_dict` gathers the whole state on every
+    rank.
+
+    If ranks differ in their shapes, options or None gradients, all raise before anything is written. The weights'
+    values, and an `lr` or `grad_scale` that is a GPU array, are not compared. Only a failure within the step, such as a
+    lack of memory, can leave some ranks' pieces stepped. Open MPI 5, MPICH and Cray's MPI say whether they are
+    CUDA-aware.
+
+    With N ranks and P parameters, let w be the bytes of a weight, and g those of a summed gradient: 4, or 8 for
+    float64. Each rank then has:
+
+    - about 1/N of the state, since cuts fall on multiples of 16 elements;
+    - P·g/N bytes of averaged gradients, and a copy of its piece of any weights that are not in C order;
+    - a buffer of at most 16 MiB, and at most twice that in pinned memory. Each array is copied into and out of it on
+      its own, which on a GPU is a launch each way;
+    - P·(g + w)·(N − 1)/N bytes to send in a step, where an all-reduce would send 2·P·g·(N − 1)/N;
+    - a collective for each 16 MiB of gradients and of weights, and two small ones. A norm adds two more, and so do the
+      sums of LAMB, LARS and Prodigy.
     """
 
     def __init__(

@@ -48,15 +48,18 @@ class Rule:
         The struct's source, or a `pathlib.Path` to it. With None, the rule runs only in NumPy.
     options
         Each one's default: a flag, a number, None, or a tuple of numbers. A tuple of words lists an option's values,
-        and the first is its default. A shared option may get another default.
+        and the first is its default. A shared option may get another default. A number must be finite and not
+        negative, unless its default is inf or negative, for which ``-0.0`` will do. A tuple keeps its length, and
+        `betas` lie in [0, 1). If a later release adds a shared option with a name of yours, your rule keeps its own.
     states
-        Names or `State`s, with any scalars last.
+        Up to 12 names or `State`s. List those per array after the others, and those per optimizer last.
     formula
         The same in NumPy: ``formula(options, tick, *scalars)`` returns ``step(grad, *arrays)``.
     check
         Takes the options, and raises ValueError if they do not go together.
     needs_step
-        Whether the result depends on the step's number: a flag, or a function of the options.
+        Whether the result depends on the step's number: a flag, or a function of the options. Where a step function's
+        caller may omit ``step=`` and does, ``tick.step`` is 2.
     conventions
         For each framework that has the rule, its defaults where they are not these. "lr" may be among them.
     aliases
@@ -64,15 +67,18 @@ class Rule:
     reads_weights
         The formulas get the weight after the gradient.
     owns_weight_decay
-        The formulas apply `weight_decay`, and nothing else does.
+        The formulas apply `weight_decay`, and nothing else does. `decoupled_weight_decay` is refused, unless `options`
+        has it and the formulas test it.
     trial
         Each step is first tried without writing, and ``adapt(weights_norm, step_norm)`` gets each array's norms.
+        It may change the struct's fields. `Rows` are refused.
     sums
         Other sums that the rule needs before it can step.
     sets_weights
-        The formulas return the new weight, and not the step to subtract.
+        The formulas return the new weight, and not the step to subtract. An array as `lr_mult` is refused.
     follows_weights
-        ``follow(weight, *states)`` gets each new weight, after the bounds.
+        ``follow(weight, *states)`` gets each new weight, after the bounds. Under `Rows` and `Masked` it also runs for
+        the elements that were not stepped.
     stops_at_bounds
         A gradient that pushes a weight against a bound that it has reached counts as 0.
     row_axis
@@ -82,11 +88,13 @@ class Rule:
         A function of whole matrices that the steps pass through. The rule then has `flatten` and `split`, and its
         row state follows the function's result.
     special
-        For some options, a value for which the struct is compiled apart.
+        For some options, a value for which the struct is compiled apart, such as FTRL's ``{"lr_power": -0.5}``. The
+        struct takes a `bool` template argument for each, which says that the option has that value.
     narrowest
         Takes the options, and gives for some states the narrowest format that `state_dtype` may store them in.
     average
-        What `averaged` shows without `ema_decay`: ``average(options, weights, state)``.
+        What `averaged` shows without `ema_decay`: ``average(options, weights, state)``. Without `follows_weights`,
+        `Rows` and `Masked` are refused.
     """
 
     def __init__(

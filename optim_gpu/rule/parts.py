@@ -32,19 +32,45 @@ class Tick(NamedTuple):
 
 
 class State(NamedTuple):
-    """What a rule keeps between steps. By default it is an array of its parameter's shape."""
+    """What a rule keeps between steps. By default it is an array of its parameter's shape.
+
+    Parameters
+    ----------
+    name
+        Its key in ``opt.state``, and its argument in a step function.
+    needed_by
+        The option that turns it on, such as `amsgrad`. The struct takes a `bool` template argument for each such state.
+        While it is off, the struct gets a dummy and NumPy gets None.
+    start
+        Its first value, the option that holds it, or ``"param"`` for a copy of the weights in full precision. The copy
+        is taken at the first step with a learning rate above 0, or at the very first if the rule's default `lr` is 0.
+    scalar
+        The same as ``per="array"``: one float64 for each parameter. `prepare` gets it as a last ``double&``, and the
+        NumPy formula as a 0-d array. A skipped step leaves it alone.
+    kept_if_passed
+        A step function updates it even when no option calls for it.
+    per
+        What it has one number for.
+    kept_for
+        For row and column state, says which shapes have it. Elsewhere the struct gets 0, and NumPy None.
+    with_mean
+        For row state: `terms` and the step also get its mean over the matrix, as their last argument.
+    only_summed
+        It keeps its first values, and only `terms` reads it.
+    proportional_to
+        For a number of the whole optimizer: a state's name. When a part of that is reset or pruned, the number shrinks
+        as its Σ|x| does.
+    """
 
     name: str
-    needed_by: str | None = None  #: the option that calls for it when true; None if always needed
-    start: float | str = 0.0  #: its first value, the option that holds it, or "param" for a copy of the weights
-    scalar: bool = False  #: the same as per="array"
-    kept_if_passed: bool = False  #: a function updates it even when no option calls for it
-    #: It has a number for each element, row or column; one for each parameter; or one for the whole optimizer.
+    needed_by: str | None = None
+    start: float | str = 0.0
+    scalar: bool = False
+    kept_if_passed: bool = False
     per: Literal["element", "row", "column", "array", "optimizer"] = "element"
-    kept_for: Callable[[tuple[int, ...]], bool] | None = None  #: the shapes that have this row or column state
-    with_mean: bool = False  #: the formulas also get this row state's mean over its matrix
-    only_summed: bool = False  #: it keeps its first values, and only `terms` reads it
-    #: For a number of the whole optimizer: a state whose Σ|x| it keeps its ratio to, when some of that is dropped.
+    kept_for: Callable[[tuple[int, ...]], bool] | None = None
+    with_mean: bool = False
+    only_summed: bool = False
     proportional_to: str | None = None
 
     @property

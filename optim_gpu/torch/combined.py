@@ -44,6 +44,12 @@ class Combined(torch.optim.Optimizer, OptimizerBase):  # type: ignore[misc]
     -----
     Options other than `grad_scale` are attributes. Reading one gives the first optimizer's that has it, and setting it
     sets all of theirs, or raises if they differ in it. For one optimizer's, go through `optimizers`.
+
+    `OneCycleLR` and `CyclicLR` need ``cycle_momentum=False``, unless all the rules have `betas` or all have `momentum`.
+    Add a group to one of `optimizers`. Existing groups may be assigned or removed in this class's `param_groups`.
+
+    Each optimizer's step hooks run, its post-step hooks after all weights have moved. A subclass's own `step` is called
+    too. Global hooks run for the `Combined`, and for such a subclass.
     """
 
     _step_supports_amp_scaling = FusedUnscaling()

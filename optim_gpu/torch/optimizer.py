@@ -32,6 +32,20 @@ class FusedOptimizer(Editing, Saving):
     They take torch's arguments, and the options that `optim_gpu.Optimizer` lists. Schedules are left to
     `torch.optim.lr_scheduler`, and loss scalers to `torch.amp.GradScaler`.
 
+    Between steps, `param_groups` and `state` are yours to edit:
+
+    - `skip_nonfinite`, `grad_scale`, `seed`, `convention` and a global `clip_norm` appear in every group, and must be
+      the same in all. Only `convention`, `backend` and the process groups are fixed at construction.
+    - State may be offloaded, also by resizing its storage. A step that needs it then raises. As in torch, shrinking a
+      gradient's storage goes unnoticed.
+    - Clearing `state` frees its memory at once, or at the next step if you have assigned a dict of your own.
+    - A tensor that you assign as a ``"step"``, such as one in shared memory, is kept.
+    - A tensor as `lr_mult` or in `bounds` is checked at the next step. One with a single element is read as a number.
+    - If you resize a parameter and its moments by hand, its remainders start afresh, and so does the EMA of rows whose
+      state you pad with zeros. If the EMA or the scales of int8 state are left behind, the next step raises.
+
+    As in torch, an optimizer without parameters is made from ``[{"params": []}]``.
+
     Other Parameters
     ----------------
     fused
@@ -61,6 +75,8 @@ class FusedOptimizer(Editing, Saving):
         """Take one step, after calling `closure` if there is one, and return what that returned.
 
         `masks` may have for some parameters a boolean tensor over their leading axes, as in `optim_gpu.Masked`.
+
+        GradScaler's own search for inf and NaN also covers the hidden gradients.
         """
         self._check_may_step(is_alone=self._rest_of_combined_step is None)
         loss = evaluate(closure)
@@ -80,6 +96,16 @@ class FusedOptimizer(Editing, Saving):
 
         It stands in for `step` and `zero_grad`, and gives the same weights. Gradients are stepped together until they
         take `bucket_bytes`. Entering it raises for what needs all of them first, such as a global `clip_norm`.
+
+        The block is one step for schedulers and hooks, and can be captured in a CUDA graph. It reads the options and
+        runs pre-step hooks on entering, and leaves no gradient for `clip_grad_norm_`. A bucket takes two launches, and
+        nothing synchronizes.
+
+        A parameter waits for the block's end while another tensor shares its memory, such as ``w.data`` or a
+        `state_dict` that you hold. So do plain tensors in a process that has a process group, since DDP has not
+        averaged them before. A second gradient for a parameter is refused, so checkpoint shared weights with
+        ``use_reentrant=False``. After an exception, a note on it says how many parameters have stepped. The others keep
+        their gradients.
         """
         return StepInBackward(self, lambda: [self], bucket_bytes)
 
@@ -128,7 +154,10 @@ class FusedOptimizer(Editing, Saving):
 
     @property
     def skipped(self) -> Tensor | None:
-        """Whether the last step was skipped: a 0-d bool tensor, and otherwise like `grad_norm`."""
+        """Whether the last step was skipped: a 0-d bool tensor, and otherwise like `grad_norm`.
+
+        It is also True if GradScaler left the step out, and `grad_norm` is then inf.
+        """
         return self._outcome("skipped", True, torch.bool)
 
     def _outcome(self, name: str, if_not_called: float, dtype: torch.dtype) -> Tensor | None:

@@ -47,7 +47,11 @@ class Saving(Holder):
     load = refused("a torch optimizer is loaded with opt.load_state_dict(torch.load(path))")
 
     def state_dict(self) -> dict[str, Any]:
-        """The state and the groups. As in torch, the tensors are the live ones, which later steps change."""
+        """The state and the groups. As in torch, the tensors are the live ones, which later steps change.
+
+        What you write into them reaches the optimizer by its next step, except for adding 1 to a count alone, which is
+        what a torch optimizer that has loaded the dict does. It also holds the tensors in `lr_mult` and `bounds`.
+        """
         self._check_not_averaged("state_dict")
         with self._lock, self.register_state_dict_post_hook(Saving._export, prepend=True):
             saved: dict[str, Any] = super().state_dict()
@@ -108,7 +112,13 @@ class Saving(Holder):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing."""
+        """Load a copy of our `state_dict` or of torch's. Options that it lacks stay. A misfit changes nothing.
+
+        State is converted to the `state_dtype` that results, and is not cast to the parameter's dtype. Extra keys
+        beside complete state are kept. Saved parameter names replace the live ones, unless the live `lr_mult` is a
+        dict. Live tensors in `lr_mult` and `bounds` stay. A saved group's number under ``"lr_mult"`` applies: if your
+        trainer wrote it, pass the constructor ``lr_mult=None``.
+        """
         self._check_not_averaged("load")
         with self.register_load_state_dict_pre_hook(Saving._imported), torch.no_grad():
             super().load_state_dict(state_dict)
