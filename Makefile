@@ -19,7 +19,7 @@ test: $(VENV)/has-test cupy
 
 test-cuda:
 	$(MAKE) --silent VENV=$(CUDA_VENV) $(CUDA_VENV)/has-test-cuda
-	$(RUN) $(CUDA_VENV)/bin/python -m pytest -n auto --maxprocesses 8 -m 'cuda_torch and not card' tests/torch $(ARGS)
+	$(RUN) $(CUDA_VENV)/bin/python -m pytest -n auto --maxprocesses 8 -m '(cuda_torch or timm) and not card' tests/torch $(ARGS)
 
 bench: $(VENV)/has-bench cupy
 	$(RUN) $(PY) -m bench $(ARGS)

@@ -38,6 +38,7 @@ plugins:
 nav:
   - README.md
   - docs/tutorial.md
+  - docs/recipes.md
   - Guides:
       - docs/choosing.md
       - docs/usage.md
@@ -62,7 +63,9 @@ nav:
       - docs/api/torch.md
       - docs/api/declaration.md
       - docs/numerics.md
+      - docs/reference.md
       - docs/performance.md
+      - docs/gpu-check.md
       - docs/glossary.md
       - CHANGELOG.md
   - Contributing:

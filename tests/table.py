@@ -157,9 +157,12 @@ every_paired_case = pytest.mark.parametrize("case", PAIRED_CASES.values(), ids=P
 
 def _features():
     lines = (Path(__file__).parents[1] / "docs/choosing.md").read_text(encoding="utf-8").splitlines()
-    first = next(at for at, line in enumerate(lines) if line.startswith("| rule |"))
-    head, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in lines[first : lines.index("", first)])
-    return {name: {row[0]: {"yes": True, "no": False}[row[at]] for row in rows} for at, name in enumerate(head) if at}
+    first = next(at for at, line in enumerate(lines) if line.startswith("| feature |")) + 2
+    features = {}
+    for line in lines[first : lines.index("", first)]:
+        feature, lacking = (cell.strip() for cell in line.split("|")[1:3])
+        features[feature] = dict.fromkeys(map(str, og.OptimizerType), True) | dict.fromkeys(lacking.split(", "), False)
+    return features
 
 
 #: The manual's table: by feature and rule, whether it works or is refused.

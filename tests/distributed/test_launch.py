@@ -84,7 +84,6 @@ def test_the_mpi_example_learns(tmp_path):
 
 
 def test_the_code_in_the_manual_runs(tmp_path):
-    pytest.importorskip("torch")
     (script := tmp_path / "page.py").write_text(
         f"import os; os.chdir({str(tmp_path)!r})\n{code_of('docs/distributed.md')}"
     )

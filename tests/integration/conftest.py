@@ -1,1 +1,1 @@
-collect_ignore_glob = ["on_*.py"]  # test_checkpoints.py runs them.
+collect_ignore_glob = ["on_*.py"]  # Other tests start them, in several processes.

@@ -1,4 +1,4 @@
-"""`MuonAdamW` as the class that Trainer, timm and Lightning's fine-tuning callback build and extend."""
+"""`MuonAdamW` as the class that Trainer and Lightning's fine-tuning callback build and extend."""
 
 import pytest
 
@@ -72,51 +72,3 @@ def test_lightnings_callback_adds_groups_and_resumes(tmp_path):
     assert muons(opt, resumed) == HIDDEN
     assert [(group["lr"], len(group["params"])) for group in opt.param_groups] == [(0.1, 2), (0.01, 4), (0.03, 3)]
     assert [int(opt.state[resumed[at].weight]["step"]) for at in (4, 3, 1)] == [10, 8, 4]
-
-
-@pytest.fixture
-def timm():
-    """It is no part of the extra, since it needs a torchvision that was built for the installed torch."""
-    return pytest.importorskip("timm")
-
-
-@pytest.mark.parametrize("options", [{}, {"layer_decay": 0.5}, {"fallback_list": ["blocks.0.*"]}])
-def test_timms_registry_builds_it(timm, options):
-    from timm.optim._optim_factory import OptimInfo, default_registry
-    from timm.scheduler import CosineLRScheduler
-
-    default_registry.register(OptimInfo("muonadamw", ours.MuonAdamW, has_momentum=True, has_betas=True, has_eps=True))
-    model = timm.models.VisionTransformer(img_size=8, patch_size=4, num_classes=3, embed_dim=8, depth=2, num_heads=2)
-    options = {"lr": 0.1, "weight_decay": 0.05, "betas": (0.8, 0.9), **options}
-    opt = timm.optim.create_optimizer_v2(model, "muonadamw", module=model, **options)
-    theirs = timm.optim.create_optimizer_v2(model, "adamw", **options)
-    for each in (opt, theirs):
-        CosineLRScheduler(each, 10).step(3)
-    assert [(x["lr"], x["weight_decay"]) for x in opt.param_groups] == [
-        (x["lr"], x["weight_decay"]) for x in theirs.param_groups
-    ]
-    model(torch.randn(2, 3, 8, 8)).square().sum().backward()
-    opt.step()
-    blocks = "blocks.1." if "fallback_list" in options else "blocks."
-    expected = [name for name, x in model.named_parameters() if name.startswith(blocks) and x.ndim == 2]
-    assert [name for name, x in model.named_parameters() if "momentum_buffer" in opt.state[x]] == expected
-
-
-@pytest.mark.parametrize("rule", ["LAMB", "LARS"])
-def test_trust_ratio_false_is_what_timm_does_without_weight_decay(timm, rule):
-    found, expected = network().double(), network().double()
-
-    def groups(model, **flag):
-        matrices, vectors = ([x for x in model.parameters() if x.ndim == ndim] for ndim in (2, 1))
-        return [{"params": matrices, "weight_decay": 1e-30}, {"params": vectors, "weight_decay": 0, **flag}]
-
-    if rule == "LAMB":
-        theirs = timm.optim.Lamb(groups(expected), lr=0.1, max_grad_norm=None)
-    else:
-        theirs = timm.optim.Lars(groups(expected), lr=0.1, momentum=0.9, eps=0)
-    for model, opt in ((found, getattr(ours, rule)(groups(found, trust_ratio=False), lr=0.1)), (expected, theirs)):
-        for _ in range(4):
-            opt.zero_grad()
-            loss_of(model).backward()
-            opt.step()
-    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=1e-9, atol=1e-12)
