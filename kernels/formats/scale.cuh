@@ -1,4 +1,4 @@
-// The arithmetic of int8 codes and their scales. docs/precision.md gives the code and the reasons for it.
+// The arithmetic of int8 codes and their scales. docs/reference.md gives the code and the reasons for it.
 //
 // A level is the leading bits of a bfloat16, so all levels lie on one grid. A scale picks a window of that grid, as
 // fine as the range of its values allows, and a code counts levels from the window's start.

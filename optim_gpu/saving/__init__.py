@@ -1,4 +1,4 @@
-"""Writes an optimizer down: its options as plain JSON, and its checkpoint, which docs/checkpoints.md describes."""
+"""Writes an optimizer down: its options as plain JSON, and its checkpoint, which docs/reference.md describes."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from ..arrays.descriptors import is_array
 from ..errors import errors_naming, shown
 from ..options import OUTSIDE_GROUPS, SHARED
-from ..options.checks import OTHER_NAMES, folded, hint, items_of, spellings, squeezed
+from ..options.checks import OTHER_NAMES, folded, hint, items_of, no_option, spellings, squeezed
 from ..rule import Rule
 from ..scaler import LossScaler
 from . import SCHEDULES
@@ -23,7 +23,7 @@ _NOTHING = ("none", "null", "~")
 _CLASSES: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
 #: Names that a configuration may not use for ours, however alike they look.
 _TRAPS = ("clipnorm", "decay")
-_MOST = 20  #: problems or unknown keys in one message, and schedules within one another
+_MOST = 20  #: problems in one message, and schedules within one another
 
 
 class Refusals(list[Exception]):
@@ -58,24 +58,18 @@ def by_name(
 ) -> dict[str, Any]:
     """Return the values under the known names that their keys spell. Other keys go to `refusals`."""
     names, found, keys = spellings(known, aliases), dict[str, Any](), dict[str, Any]()
-    unexplained = []
     for key, value in pairs:
         if (word := folded(str(key))) in _TRAPS and word not in known:
             advice = hint(word, known) or f"; {OTHER_NAMES[word].note}"
             refusals.append(ValueError(f"{key}: expected a name with one meaning{advice}"))
-        elif (name := names.get(squeezed(key))) is None and (advice := hint(key, known, aliases)):
-            refusals.append(ValueError(f"{owner} has no option {shown(key)}{advice}"))
-        elif name is None:
-            unexplained.append(shown(key))
+        elif (name := names.get(squeezed(key))) is None:
+            refusals.append(ValueError(no_option(owner, key, known, aliases)))
         elif name in found:
             refusals.append(
                 ValueError(f"{name}: expected it once, found it as {shown(keys[name])} and as {shown(key)}")
             )
         else:
             found[name], keys[name] = value, key
-    if unexplained:
-        message = f"{owner} has no option {' or '.join(unexplained[:_MOST])}; expected one of {', '.join(known)}"
-        refusals.append(ValueError(message))
     return found
 
 

@@ -158,7 +158,7 @@ def test_torchs_alpha_is_rmsprops_rho_and_nothing_else():
         ({"betas": [0.9, 0.9], "beta_1": 0.5}, "betas: expected it once"),
         ({"eps_hat": True, "torch_ref": True}, "eps_hat: expected it once"),
         ({"lerning_rate": 1}, "no option 'lerning_rate'; did you mean 'lr'"),
-        ({"momentum": 0.9}, "Adam has no option 'momentum'; expected one of lr"),
+        ({"momentum": 0.9}, "Adam has no option 'momentum'; help"),
         ({"params": ["a"]}, "no option 'params'"),
         ({"clipnorm": 1}, "Keras's limits each array"),
         ({"decay": 0.1}, "may mean rho, weight_decay or a falling lr"),
@@ -240,3 +240,9 @@ def test_decay_starts_from_the_conventions_rate():
 def test_bad_properties_are_refused(properties, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         og.create("adam", np.ones(1), *properties, eps=1)
+
+
+def test_an_unknown_option_gets_the_nearest_name_and_no_list():
+    with pytest.raises(ValueError, match="no option 'clip_norm_max'; the nearest name is 'clip_norm'") as caught:
+        og.from_config({"type": "adam", "clip_norm_max": 1}, np.ones(1))
+    assert "weight_decay" not in str(caught.value)

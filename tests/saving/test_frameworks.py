@@ -74,7 +74,7 @@ def test_a_deepspeed_block_brings_its_decay(rule, theirs, meant):
         ),
         (
             {"type": "Lamb", "params": {"lr": "auto", "eps": "auto", "max_coeff": 1, "min_coeff": 0}},
-            ["trust ratio", "lr: expected", "eps: expected", "'max_coeff' or 'min_coeff'"],
+            ["trust ratio", "lr: expected", "eps: expected", "'max_coeff'", "'min_coeff'"],
         ),
         ({"type": "Adam", "lr": -1, "eps": "-1", "foo": 1}, ["lr: expected", "eps: expected", "'foo'"]),
         ({"type": "SGD", "differentiable": True, "wd": 1, "foo": 1}, ["differentiable", "'weight_decay'", "'foo'"]),
