@@ -98,7 +98,7 @@ def joined(arrays):
 
 @pytest.mark.parametrize("name", RULES)
 def test_dense_gradients(xp, backend, name):
-    options = {"ns_dtype": "float32"} if name == "muon" else {}
+    options = {"ns_dtype": "float32"} if name.endswith("muon") else {}
     assert_agree(step_both(xp, backend, RULES[name], dense, **options))
 
 
