@@ -174,6 +174,5 @@ def test_it_moves_the_least_bytes_in_words(cupy, trace):
     with trace() as counts:
         opt.step()
     assert (len(counts.launches), counts.launches[1].spilled_bytes, counts.launches[1].local_accesses) == (2, 0, 0)
-    assert (
-        48 << 17 <= sum(x.bytes_in_16_byte_accesses for x in counts.launches) <= counts.bytes_moved <= 1.03 * (48 << 17)
-    )
+    assert 48 << 17 <= counts.bytes_moved <= 1.03 * (48 << 17)
+    assert counts.launches[1].bytes_in_16_byte_accesses >= 40 << 17  # The real moment's words have 8 bytes.
