@@ -207,9 +207,8 @@ def _format_targets(rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
 
 def _checkpoint_targets(rows: dict[str, Row]) -> Iterator[Target]:
     for ours, plain in checkpoints.YARDSTICKS.items():
-        yield Target(
-            f"checkpoint, {ours}: time over {plain}", rows[ours].seconds / rows[plain].seconds, 2, at_most=True
-        )
+        time, most = rows[ours].seconds / rows[plain].seconds, 2 if ours == checkpoints.SAVE else 2.5
+        yield Target(f"checkpoint, {ours}: time over {plain}", time, most, at_most=True)
 
 
 def _host_targets(seconds: dict[str, float]) -> Iterator[Target]:

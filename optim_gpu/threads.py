@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,11 +39,14 @@ def get_num_threads() -> int:
 
 def in_threads(work: Callable[[T], R], items: Collection[T]) -> list[R]:
     """For repeatable work that releases the GIL. There are at most four threads, since each may hold an array."""
+    threads, listed = min(get_num_threads(), 4), list(items)
+    size = 1 + len(listed) // (16 * threads)  # A task of the pool costs more than the work on a small array.
+    batches = [map(work, listed[first : first + size]) for first in range(0, len(listed), size)]
     try:
         from concurrent.futures import ThreadPoolExecutor
 
-        with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
-            return list(pool.map(work, items))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(chain.from_iterable(pool.map(list, batches)))
     except RuntimeError:  # Once the main thread has ended, as in `atexit`, Python refuses both the import and the pool.
         return list(map(work, items))
 

@@ -83,6 +83,7 @@ class Unread(NamedTuple):
     dtype: str
     read: Callable[[], Array]
     verify: Callable[[], None] | None = None  #: raises ValueError if its bytes are not those that were saved
+    read_into: Callable[[Array], None] | None = None  #: fills a NumPy array in C order, of this shape and dtype
 
 
 def values_of(array: Array | Unread) -> Array:

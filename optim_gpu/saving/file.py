@@ -7,10 +7,12 @@ import json
 import os
 import re
 import stat
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import BufferedReader
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from . import COMBINED, Unread, check_version, field
 _REAL = {"F32": "float32", "F64": "float64", "BF16": "bfloat16", "I8": "int8", "I16": "int16", "U16": "uint16"}
 _REAL |= {"F16": "float16", "U8": "uint8"}
 _COMPLEX = {"F32": "complex64", "F64": "complex128"}
+_PIECE = 1 << 18  #: bytes that stay in the cache between being read and being summed
 
 
 def write(path: str | os.PathLike[str], saved: dict[str, Any]) -> None:
@@ -66,7 +69,11 @@ def _take_arrays(saved: dict[str, Any], prefix: str) -> dict[str, Array]:
 
 
 def _checksum(array: Array) -> int:
-    return zlib.crc32(array.reshape(-1).view(np.uint8))
+    return zlib.crc32(_bytes_of(array))
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 @contextmanager
@@ -106,27 +113,71 @@ def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
     """Open a file, and yield it as a `state_dict` whose arrays are still unread."""
     from safetensors import SafetensorError, safe_open
 
-    open(os.fspath(path), "rb").close()  # for the usual errors, which safetensors garbles
-    try:
-        # Mapped pages would count as a copy, and a file that shrank under them would kill the process.
-        file = safe_open(os.fsdecode(path), framework="np", backend="pread")
-    except SafetensorError as error:
-        found = f"a truncated or other one ({error})"
-        raise ValueError(f"{os.fspath(path)}: expected a whole safetensors file, found {found}") from None
-    with file:
+    with open(os.fspath(path), "rb") as stream:  # first, for the usual errors, which safetensors garbles
         try:
-            saved = _read_header(file)
+            with safe_open(os.fsdecode(path), framework="np", backend="pread"):
+                pass  # It has checked the header, and that the tensors fill the rest of the file.
+        except SafetensorError as error:
+            found = f"a truncated or other one ({error})"
+            raise ValueError(f"{os.fspath(path)}: expected a whole safetensors file, found {found}") from None
+        try:
+            saved = _read_header(_File(stream))
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
+        yield saved
+
+
+class _File:
+    """A safetensors file that threads can read side by side, into arrays that exist. The library can do neither.
+
+    It is not mapped: the pages would count as a copy, and a file that shrank under them would kill the process.
+    """
+
+    def __init__(self, stream: BufferedReader) -> None:
+        self._stream, self._seeking = stream, threading.Lock()
+        length = int.from_bytes(stream.read(8), "little")
+        self.tensors: dict[str, Any] = json.loads(stream.read(length))
+        self.metadata: dict[str, str] = self.tensors.pop("__metadata__", None) or {}
+        self._start = 8 + length
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: str) -> Array:
+        array = np.empty(shape, named(dtype))
+        self.read_into(name, array)
+        return array
+
+    def read_into(self, name: str, array: Array) -> None:
+        self._fill(_bytes_of(array), self.tensors[name]["data_offsets"][0])
+
+    def checksum(self, name: str) -> int:
+        begin, end = self.tensors[name]["data_offsets"]
+        room, checksum = np.empty(min(end - begin, _PIECE), np.uint8), 0
+        for offset in range(begin, end, _PIECE):
+            piece = room[: end - offset]
+            self._fill(piece, offset)
+            checksum = zlib.crc32(piece.data, checksum)
+        return checksum
+
+    def _fill(self, room: Array, offset: int) -> None:
         try:
-            yield saved
-        except SafetensorError as error:
-            raise OSError(f"{os.fspath(path)}: reading failed halfway; state may be partly replaced") from error
+            while len(room):  # One call reads at most 2 GB.
+                count = self._read_some(room[: 2**30], self._start + offset)
+                if not count:
+                    raise EOFError
+                room, offset = room[count:], offset + count
+        except (OSError, EOFError) as error:
+            raise OSError(f"{self._stream.name}: reading failed halfway; state may be partly replaced") from error
+
+    def _read_some(self, room: Array, position: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._stream.fileno(), [room], position)
+        with self._seeking:  # Windows reads only at the file's one position.
+            self._stream.raw.seek(position)
+            return self._stream.raw.readinto(room) or 0
 
 
-def _read_header(file: Any) -> dict[str, Any]:
+def _read_header(file: _File) -> dict[str, Any]:
     """Check a file's metadata against its list of tensors, and return its checkpoint."""
-    metadata = file.metadata() or {}
+    metadata = file.metadata
     if "format_version" not in metadata:
         raise ValueError("expected a checkpoint of optim_gpu, found a safetensors file without 'format_version'")
     text = metadata["format_version"]
@@ -141,7 +192,7 @@ def _read_header(file: Any) -> dict[str, Any]:
         for at, param in enumerate(field(part, "params", list))
         for name in field(param, "state", list)
     }
-    for name in names ^ set(file.keys()):
+    for name in names ^ file.tensors.keys():
         raise ValueError(f"expected the listed tensors, found {'no' if name in names else 'also'} {shown(name)}")
     _verify("optimizer", checksums, lambda: zlib.crc32(metadata["optimizer"].encode()))
     for prefix, part in parts.items():
@@ -168,10 +219,10 @@ def _verify(name: str, checksums: object, compute: Callable[[], int]) -> None:
         )
 
 
-def _unread(file: Any, name: str, param: Mapping[str, Any], checksums: object) -> Unread:
-    tensor, read = file.get_slice(name), partial(file.get_tensor, name)
-    shape, code = tuple(tensor.get_shape()), tensor.get_dtype()
-    verify = partial(_verify, name, checksums, lambda: _checksum(read()))
+def _unread(file: _File, name: str, param: Mapping[str, Any], checksums: object) -> Unread:
+    shape, code = tuple(file.tensors[name]["shape"]), file.tensors[name]["dtype"]
+    dtype = _REAL.get(code, code)
     if code in _COMPLEX and param.get("dtype") == _COMPLEX[code] and shape[-1:] == (2,):
-        return Unread(shape[:-1], _COMPLEX[code], lambda: read().view(_COMPLEX[code])[..., 0], verify)
-    return Unread(shape, named(_REAL[code]).name if code == "BF16" else _REAL.get(code, code), read, verify)
+        shape, dtype = shape[:-1], _COMPLEX[code]
+    verify = partial(_verify, name, checksums, partial(file.checksum, name))
+    return Unread(shape, dtype, partial(file.read, name, shape, dtype), verify, partial(file.read_into, name))

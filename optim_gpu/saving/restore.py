@@ -5,12 +5,13 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..arrays.descriptors import Array, Layout
-from ..backends.base import MOVED, STEPS, USED
+from ..backends.base import MOVED, STEPS, USED, Backend
 from ..engine import Engine
 from ..engine.entry import always_kept, kept_layouts, reformatted, state_layouts
 from ..engine.parameters import Parameters, held_by_state
@@ -162,16 +163,15 @@ class SavedState:
         for name in operands_of(store.rule).kept:
             lacking = [at for at, arrays in enumerate(self._arrays) if name in arrays and (name, at) not in staying]
             for at, array in store.allocate(name, {at: self._layouts[at][name] for at in lacking}, 0).items():
-                backend.upload(array, values_of(self._arrays[at][name]))
                 made[name, at] = array
+        self._fill(backend, made)
         backend.upload(store.grow_counts(), self.counts)
 
         unloaded = {(name, at) for name, at in staying if name not in self._arrays[at]}
-        for (name, at), array in staying.items():
+        for name, at in staying:
             if (name, at) in unloaded:
                 store.entries[at].start(name, self._settings[at])
-            else:
-                backend.upload(array, values_of(self._arrays[at][name]))
+        self._fill(backend, {place: array for place, array in staying.items() if place not in unloaded})
         for entry in store.entries:
             entry.state.clear()
         for (name, at), array in (staying | made).items():
@@ -182,6 +182,22 @@ class SavedState:
         store.clear_outcome()
         if params.groups and (self._global_state or store.global_state is not None):
             store.start_global_state(params.groups[0].options, self._global_state)
+
+    def _fill(self, backend: Backend, arrays: Mapping[tuple[str, int], Array]) -> None:
+        """Give arrays their saved values. Those that lie as in the file are read straight from it."""
+        reads = []
+        for (name, at), array in arrays.items():
+            saved = self._arrays[at][name]
+            if isinstance(saved, Unread) and saved.read_into and _lies_like(array, saved):
+                reads.append(partial(saved.read_into, array))
+            else:
+                backend.upload(array, values_of(saved))
+        in_threads(operator.call, reads)
+
+
+def _lies_like(array: Array, saved: Unread) -> bool:
+    in_order = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    return in_order and (array.shape, dtype_name(array.dtype)) == (saved.shape, saved.dtype)
 
 
 def _check_meaning(groups: ParamGroups, at: int, arrays: Mapping[str, Any], saved: Mapping[str, Any]) -> None:

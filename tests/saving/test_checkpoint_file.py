@@ -150,6 +150,32 @@ def test_a_file_that_shrinks_while_it_is_read_leaves_a_new_optimizer_as_it_was(p
     assert everything(target) == before
 
 
+@pytest.mark.parametrize("has_preadv", [True, False])
+@pytest.mark.parametrize("order", "CF")
+def test_long_arrays_load_whole_in_any_order_and_are_checked_to_their_last_byte(path, monkeypatch, order, has_preadv):
+    if not has_preadv:
+        monkeypatch.delattr(os, "preadv", raising=False)
+    grad = np.random.default_rng(0).random((301, 499), "float32")
+    (saved := og.Adam(np.ones_like(grad))).step(grad)
+    saved.save(path)
+    target = og.Adam(np.ones_like(grad, order=order))
+    for _ in ("into new state", "into state that exists"):
+        target.load(path)
+        assert all((target.state[0][name] == saved.state[0][name]).all() for name in ("exp_avg", "exp_avg_sq"))
+        target.step(grad)
+
+    whole, before = path.read_bytes(), everything(target)
+    path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    with pytest.raises(ValueError, match="to match its checksum"):
+        target.load(path)
+    assert everything(target) == before
+
+
+def test_a_load_takes_no_copy_of_an_array(path):
+    (opt := stepped(10**6)).save(path)
+    assert peak_bytes(lambda: opt.load(path)) < 10**6
+
+
 def test_sizes_are_checked_before_memory_is_taken(path):
     tensors, metadata = contents(path)
     files.save_file(tensors | {"0.exp_avg_sq": np.zeros(10**7, "float32")}, path, metadata)
