@@ -153,18 +153,6 @@ BUILTIN(og_compare) {
   return found;
 }
 
-BUILTIN(og_addresses) {
-  using namespace og;
-  const long count = PyTuple_Size(arguments[0]);
-  Object* addresses = PyBytes_FromStringAndSize(nullptr, 8 * count);
-  for (long i = 0; addresses && i < count; ++i) {
-    Mark mark;
-    if (!mark.read(PyTuple_GetItem(arguments[0], i))) return Py_DecRef(addresses), none();
-    contents<int64>(addresses)[i] = mark.address;
-  }
-  return addresses;
-}
-
 BUILTIN(og_entries) {
   using namespace og;
   const long count = PyTuple_Size(arguments[0]);

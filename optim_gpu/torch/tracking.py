@@ -58,14 +58,14 @@ class TensorTracker(Tracker):
         return self._scans.marks(arrays) if self._scans else [None if x is None else _test_of(x) for x in arrays]
 
     def _compare(self, arrays: tuple[Any, ...], marks: list[Any], layouts: list[Layout | None]) -> Comparison:
+        if self._scans:
+            return self._scan(self._scans, arrays, marks, layouts)
         whole = self._whole if self._whole and self._whole.marks is marks else None
-        if whole and whole.passes(*arrays):  # A tensor whose memory was freed has the address 0.
-            if self._scans and (scanned := self._scans.addresses(arrays)):
-                return unpacked(scanned), layouts, []
-            if (addresses := list(map(Tensor.data_ptr, arrays))).count(0) == whole.empty:
+        if whole and whole.passes(*arrays):
+            addresses = list(map(Tensor.data_ptr, arrays))
+            if addresses.count(0) == whole.empty:  # A tensor whose memory was freed has the address 0.
                 return addresses, layouts, []
-        found = self._scan(self._scans, arrays, marks, layouts) if self._scans else _test_each(arrays, marks, layouts)
-        found_addresses, found_layouts, _ = found
+        found_addresses, found_layouts, _ = found = _test_each(arrays, marks, layouts)
         if not whole and all(found_layouts):
             self._whole = _WholeTest(marks, _test_of(*arrays), list(found_addresses).count(0))
         return found
