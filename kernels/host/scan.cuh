@@ -41,6 +41,22 @@ struct Exchange {
 const Object *array_type, *tensor_types[2];
 const Exchange* exchange;
 
+inline bool is_tensor(const Object* object) { return object->type == tensor_types[0] || object->type == tensor_types[1]; }
+
+// Describing a tensor mostly waits for memory, so a scan asks for many tensors' TensorImpls at once. The first field
+// of the Python object points to that. It is only a hint, and does no harm if torch moves the field.
+template <class ObjectAt>
+void look_ahead(long i, long count, ObjectAt object_at) {
+  constexpr int kAtOnce = 32, kImplBytes = 192;
+  if (i % kAtOnce) return;
+  for (long later = i; later < minimum(i + kAtOnce, count); ++later) {
+    const Object* object = object_at(later);
+    if (!is_tensor(object)) continue;
+    const char* impl = *reinterpret_cast<const char* const*>(object + 1);
+    for (int byte = 0; byte <= kImplBytes; byte += 64) __builtin_prefetch(impl + byte);
+  }
+}
+
 // An array's address, and words that are equal only if shapes, strides, numeric dtypes, devices and writability are.
 struct Mark {
   static constexpr int kMostAxes = 64;
@@ -63,7 +79,7 @@ struct Mark {
 
   // A subclass may keep its values elsewhere, and a tensor whose storage was freed has the address 0.
   bool read_tensor(Object* object) {
-    if (object->type != tensor_types[0] && object->type != tensor_types[1]) return false;
+    if (!is_tensor(object)) return false;
     Tensor tensor;
     if (exchange->describe(object, &tensor)) return PyErr_Clear(), false;
     bool empty = false;
@@ -138,6 +154,7 @@ BUILTIN(og_compare) {
   Object *places = PyBytes_FromStringAndSize(nullptr, 8 * count), *present = PyList_New(count), *others = PyList_New(0);
   Object* found = Py_BuildValue("NNN", places, present, others);
   for (long i = 0; found && i < count; ++i) {
+    look_ahead(i, count, [&](long later) { return PyTuple_GetItem(arguments[0], later); });
     Object *object = PyTuple_GetItem(arguments[0], i), *known = PyList_GetItem(arguments[1], i);
     if (!known) return Py_DecRef(found), nullptr;
     Mark mark;
@@ -157,12 +174,18 @@ BUILTIN(og_entries) {
   using namespace og;
   const long count = PyTuple_Size(arguments[0]);
   Object* places = PyBytes_FromStringAndSize(nullptr, 16 * count);
-  int64* out = places ? contents<int64>(places) : nullptr;
-  for (long i = 0; out && i < count; ++i) {
-    Object* object = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
+  if (!places) return nullptr;
+  Object** objects = contents<Object*>(places);
+  int64* addresses = contents<int64>(places) + count;
+  for (long i = 0; i < count; ++i) {
+    objects[i] = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
+    if (!objects[i]) return Py_DecRef(places), none();
+  }
+  for (long i = 0; i < count; ++i) {
+    look_ahead(i, count, [&](long later) { return objects[later]; });
     Mark mark;
-    if (!object || !mark.read(object)) return Py_DecRef(places), none();
-    *out++ = reinterpret_cast<int64>(object), *out++ = mark.address;
+    if (!mark.read(objects[i])) return Py_DecRef(places), none();
+    addresses[i] = mark.address;
   }
   return places;
 }

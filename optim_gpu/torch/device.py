@@ -177,8 +177,10 @@ class DeviceEngine:
 
     def still_fits(self) -> bool:
         """Follow weights that have only moved. Return False after any other change to where the engine writes."""
+        if not self._state.finds_unchanged():  # first, so that the weights are still in the cache for `check`
+            return False
         weights, layouts, addresses, _ = self._weights.describe(self._local(self._tensors), _describe_weights)
-        if (layouts is not self._layouts and layouts != self._layouts) or not self._state.finds_unchanged():
+        if layouts is not self._layouts and layouts != self._layouts:
             return False
         if addresses != self._addresses and (moved := list(compress(count(), map(ne, addresses, self._addresses)))):
             if not all(has_memory(weights[at]) for at in moved):
