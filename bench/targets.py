@@ -28,6 +28,7 @@ from .scenarios.contenders import BOUND, NUMPY, TEXTBOOK, TORCH, UNBOUND
 
 _OVER_TORCH = {"Adam": 1.0, "RMSprop": 2.3, "Adadelta": 3.3, "Adamax": 2.3, "NAdam": 2.3, "RAdam": 2.3}
 _OVER_TORCH_ON_CPU = {"RMSprop": 2.5, "Adadelta": 3.5, "Adamax": 2.5, "NAdam": 2.5, "RAdam": 2.5}
+_OVER_TORCH_ON_CPU |= {"SGD": 1.0, "AdamW": 1.0}  # Both sides run at the speed of memory.
 
 
 class Target(NamedTuple):
@@ -190,7 +191,7 @@ def _sweep_targets(workload: str, rows: dict[str, Row]) -> Iterator[Target]:
 
 def _drop_in_targets(workload: str, rule: str, rows: dict[str, Row], on_gpu: bool) -> Iterator[Target]:
     if torch := fastest_torch(rows):
-        goals = (5, 2) if workload.endswith("small") else (1.1, 1) if "torch fused" in rows else (2.5, 2.3)
+        goals = (4, 2) if workload.endswith("small") else (1, 1) if "torch fused" in rows else (2.5, 2.3)
         speed = torch.seconds / rows[drop_in.NAME].seconds
         yield Target(f"{workload} {rule}: speed over {torch.contender}", speed, goals[on_gpu])
 

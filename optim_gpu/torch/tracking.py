@@ -46,7 +46,7 @@ class _WholeTest(NamedTuple):
 
 
 class TensorTracker(Tracker):
-    """Tracks tensors' layouts: by one test of them all while none has changed, and otherwise one by one."""
+    """Tracks tensors' layouts by the compiled scans. Without those, one test covers all until one has changed."""
 
     def __init__(self, length: int, scans: scan.Scans | None) -> None:
         super().__init__(length)

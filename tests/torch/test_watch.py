@@ -53,9 +53,20 @@ def test_what_users_change_between_steps_is_seen(edit, device):
     assert_close(*(flat(opt.state[p]["exp_avg"] for p in weights(opt)) for opt in both), 6)
 
 
-def test_without_torchs_private_check_changes_are_still_seen(monkeypatch):
-    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    test_what_users_change_between_steps_is_seen("strides", "cpu")
+@pytest.mark.parametrize("has_private_check", [True, False])
+@pytest.mark.parametrize("edit", ["data", "strides", "state's data"])
+def test_without_the_compiled_scans_changes_are_still_seen(monkeypatch, edit, has_private_check):
+    monkeypatch.setattr("optim_gpu.torch.device.scans_for", lambda *_: None)
+    if not has_private_check:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    test_what_users_change_between_steps_is_seen(edit, "cpu")
+
+
+def test_a_weight_that_is_negated_lazily_at_its_address_is_refused():
+    run(opt := ours.Adam(params := parameters("cpu")), steps=3)
+    params[0].data = params[0].data._neg_view()
+    with pytest.raises(TypeError, match="not lazily conjugated or negated"):
+        opt.step()
 
 
 def test_state_follows_a_model_that_changes_its_dtype_and_format(device):
