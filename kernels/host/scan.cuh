@@ -41,21 +41,27 @@ struct Exchange {
 const Object *array_type, *tensor_types[2];
 const Exchange* exchange;
 
-inline bool is_tensor(const Object* object) { return object->type == tensor_types[0] || object->type == tensor_types[1]; }
-
-// Describing a tensor mostly waits for memory, so a scan asks for many tensors' TensorImpls at once. The first field
-// of the Python object points to that. It is only a hint, and does no harm if torch moves the field.
-template <class ObjectAt>
-void look_ahead(long i, long count, ObjectAt object_at) {
-  constexpr int kAtOnce = 32, kImplBytes = 192;
-  if (i % kAtOnce) return;
-  for (long later = i; later < minimum(i + kAtOnce, count); ++later) {
-    const Object* object = object_at(later);
-    if (!is_tensor(object)) continue;
-    const char* impl = *reinterpret_cast<const char* const*>(object + 1);
-    for (int byte = 0; byte <= kImplBytes; byte += 64) __builtin_prefetch(impl + byte);
-  }
+inline bool is_tensor(const Object* object) {
+  return object->type == tensor_types[0] || object->type == tensor_types[1];
 }
+
+// Words that change when a tensor moves, from torch's private structs: DLPack takes several times as long. They are
+// only compared, and only read once optim_gpu/torch/tracking.py has found this layout in the running torch.
+struct Footprint {
+  static constexpr int kFirstField = 2;  // of a TensorImpl or a StorageImpl, after its virtual table and its counts
+  const Object* object;
+  int64 offset, data[3];  // A DataPtr has the address, and a deleter and an owner that copy-on-write replaces.
+
+  bool read(long offset_word) {
+    if (!is_tensor(object)) return false;
+    const int64* tensor = *reinterpret_cast<const int64* const*>(object + 1);
+    const int64* storage = reinterpret_cast<const int64*>(tensor[kFirstField]);
+    if (!storage) return false;
+    offset = tensor[offset_word];
+    __builtin_memcpy(data, storage + kFirstField, sizeof(data));
+    return true;
+  }
+};
 
 // An array's address, and words that are equal only if shapes, strides, numeric dtypes, devices and writability are.
 struct Mark {
@@ -154,7 +160,6 @@ BUILTIN(og_compare) {
   Object *places = PyBytes_FromStringAndSize(nullptr, 8 * count), *present = PyList_New(count), *others = PyList_New(0);
   Object* found = Py_BuildValue("NNN", places, present, others);
   for (long i = 0; found && i < count; ++i) {
-    look_ahead(i, count, [&](long later) { return PyTuple_GetItem(arguments[0], later); });
     Object *object = PyTuple_GetItem(arguments[0], i), *known = PyList_GetItem(arguments[1], i);
     if (!known) return Py_DecRef(found), nullptr;
     Mark mark;
@@ -172,21 +177,17 @@ BUILTIN(og_compare) {
 
 BUILTIN(og_entries) {
   using namespace og;
-  const long count = PyTuple_Size(arguments[0]);
-  Object* places = PyBytes_FromStringAndSize(nullptr, 16 * count);
+  const long count = PyTuple_Size(arguments[0]), offset_word = PyLong_AsLong(arguments[2]);
+  Object* places = PyBytes_FromStringAndSize(nullptr, count * sizeof(Footprint));
   if (!places) return nullptr;
-  Object** objects = contents<Object*>(places);
-  int64* addresses = contents<int64>(places) + count;
+  Footprint *first = contents<Footprint>(places), *end = first + count;
   for (long i = 0; i < count; ++i) {
-    objects[i] = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
-    if (!objects[i]) return Py_DecRef(places), none();
+    first[i].object = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
+    if (!first[i].object) return Py_DecRef(places), none();
   }
-  for (long i = 0; i < count; ++i) {
-    look_ahead(i, count, [&](long later) { return objects[later]; });
-    Mark mark;
-    if (!mark.read(objects[i])) return Py_DecRef(places), none();
-    addresses[i] = mark.address;
-  }
+  // In a loop so short, many tensors miss the cache side by side.
+  for (Footprint* place = first; place < end; ++place)
+    if (!place->read(offset_word)) return Py_DecRef(places), none();
   return places;
 }
 

@@ -31,8 +31,9 @@ class Scans(NamedTuple):
     #: Takes arrays, marks and layouts. Returns the addresses and the layouts of the arrays that have their marks, with
     #: the others as absent, and the positions of those others that are not None.
     compare: Callable[[tuple[Any, ...], list[Any], list[Any]], tuple[bytes, list[Any], list[int]]]
-    #: Takes dicts and a key for each. Returns the id and the address of each one's tensor, or None if one has none.
-    entries: Callable[[tuple[Any, ...], tuple[str, ...]], bytes | None]
+    #: Takes dicts, a key for each, and the word of a TensorImpl that has its storage offset. Returns bytes that change
+    #: when one's tensor is replaced or moves, or None if one has no plain tensor.
+    entries: Callable[[tuple[Any, ...], tuple[str, ...], int], bytes | None]
     #: Takes a few of `plan.checks.reaches` as int64, and the addresses. Returns whether no two of those meet.
     apart: Callable[[bytes, bytes], bool]
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import cache, partial, wraps
 from itertools import compress, count
 from operator import getitem, is_not
 from typing import Any, NamedTuple, Self
@@ -37,6 +38,24 @@ def scans_for(tensors: Sequence[Tensor], may_compile: bool) -> scan.Scans | None
     with suppress(BuildError):
         runtime()
     return scan.compiled if scan.compiled and scan.compiled.know_tensors(*_PLAIN_TYPES, exchange) else None
+
+
+@cache
+def _offset_word() -> int | None:
+    """Find the word of a TensorImpl with its storage offset. None unless the structs suit scan.cuh's `Footprint`."""
+
+    def words(address: int, length: int) -> list[int]:
+        return list((ctypes.c_int64 * length).from_address(address))
+
+    offset = 12347  # No other field has this value.
+    probe = torch.empty(offset + 1, dtype=torch.uint8, device="cpu")[offset:]
+    storage = probe.untyped_storage()
+    tensor_impl, storage_impl = getattr(probe, "_cdata", 0), getattr(storage, "_cdata", 0)
+    if not (tensor_impl and storage_impl) or words(id(probe) + object.__basicsize__, 1) != [tensor_impl]:
+        return None
+    fields = words(tensor_impl, 20)
+    is_known = fields[2] == storage_impl and words(storage_impl, 3)[2] == storage.data_ptr()
+    return fields.index(offset) if is_known and fields.count(offset) == 1 else None
 
 
 class _WholeTest(NamedTuple):
@@ -145,14 +164,16 @@ class StateTracker:
         places += [({"": tensor}, "") for tensor in others]
         self._entries, self._names = tuple(entry for entry, _ in places), tuple(name for _, name in places)
         self._local, self._freed = shards.locals_of if distributed else list, list[object]()
-        self._scan = scans.entries if scans and scans.entries(self._entries, self._names) else None
+        self._scan = None
+        if scans and (word := _offset_word()) and scans.entries(self._entries, self._names, word):
+            self._scan = partial(scans.entries, self._entries, self._names, word)
         self._places, tensors = self._where(), [entry[name] for entry, name in places]
         watched = [*tensors, *(each.untyped_storage() for each in self._local(tensors))]
         self._alive = [weakref.ref(each, self._freed.append) for each in watched]
 
     def _where(self) -> object:
         if self._scan:
-            return self._scan(self._entries, self._names)
+            return self._scan()
         tensors = list(map(getitem, self._entries, self._names))
         return list(map(id, tensors)), list(map(Tensor.data_ptr, self._local(tensors)))
 

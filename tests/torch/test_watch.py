@@ -62,6 +62,11 @@ def test_without_the_compiled_scans_changes_are_still_seen(monkeypatch, edit, ha
     test_what_users_change_between_steps_is_seen(edit, "cpu")
 
 
+def test_state_is_still_watched_if_torch_has_other_structs(monkeypatch):
+    monkeypatch.setattr("optim_gpu.torch.tracking._offset_word", lambda: None)
+    test_what_users_change_between_steps_is_seen("state's data", "cpu")
+
+
 def test_a_weight_that_is_negated_lazily_at_its_address_is_refused():
     run(opt := ours.Adam(params := parameters("cpu")), steps=3)
     params[0].data = params[0].data._neg_view()
@@ -121,7 +126,11 @@ def _transposed(entry):
     entry.update({name: entry[name].t() for name in ("exp_avg", "exp_avg_sq")})
 
 
-@pytest.mark.parametrize("change", [_shared, _recounted, _transposed])
+def _regrown(entry):
+    entry["exp_avg"].untyped_storage().resize_(2**20)
+
+
+@pytest.mark.parametrize("change", [_shared, _recounted, _transposed, _regrown])
 def test_state_that_moves_or_becomes_a_view_is_followed(change):
     both = [module.Adam(parameters("cpu", shapes=[(4, 4)]), 0.1) for module in (ours, torch.optim)]
     run(*both, steps=2)
@@ -130,6 +139,26 @@ def test_state_that_moves_or_becomes_a_view_is_followed(change):
     run(*both, steps=range(2, 5))
     assert_agree(*both, 5)
     assert len({int(opt.state[weights(opt)[0]]["step"]) for opt in both}) == 1
+
+
+def test_state_that_moves_within_its_storage_is_followed():
+    both = [module.SGD(parameters("cpu", shapes=[(4,)]), 0.1, 0.9) for module in (ours, torch.optim)]
+    for opt in both:
+        run(opt, steps=1)
+        buffer, memory = opt.state[weights(opt)[0]]["momentum_buffer"], torch.arange(8.0)
+        for step, half in enumerate(memory.chunk(2), 1):
+            buffer.data = half
+            run(opt, steps=[step])
+    assert_agree(*both, 3)
+
+
+def test_a_step_leaves_a_copy_on_write_of_its_state_alone():
+    run(opt := ours.Adam(params := parameters("cpu")), steps=2)
+    moment = opt.state[params[0]]["exp_avg"]
+    before, lazy = moment.clone(), moment._lazy_clone()
+    run(opt, steps=[2])
+    assert torch.equal(lazy, before)
+    assert not torch.equal(moment, before)
 
 
 def test_a_released_parameter_and_foreign_entries_do_not_stop_the_rest(device):
