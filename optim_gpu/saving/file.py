@@ -171,8 +171,8 @@ class _File:
         if hasattr(os, "preadv"):
             return os.preadv(self._stream.fileno(), [room], position)
         with self._seeking:  # Windows reads only at the file's one position.
-            self._stream.raw.seek(position)
-            return self._stream.raw.readinto(room) or 0
+            self._stream.seek(position)
+            return self._stream.readinto(room)
 
 
 def _read_header(file: _File) -> dict[str, Any]:
