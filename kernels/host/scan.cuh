@@ -41,6 +41,28 @@ struct Exchange {
 const Object *array_type, *tensor_types[2];
 const Exchange* exchange;
 
+inline bool is_tensor(const Object* object) {
+  return object->type == tensor_types[0] || object->type == tensor_types[1];
+}
+
+// Words that change when a tensor moves, from torch's private structs: DLPack takes several times as long. They are
+// only compared, and only read once optim_gpu/torch/tracking.py has found this layout in the running torch.
+struct Footprint {
+  static constexpr int kFirstField = 2;  // of a TensorImpl or a StorageImpl, after its virtual table and its counts
+  const Object* object;
+  int64 offset, data[3];  // A DataPtr has the address, and a deleter and an owner that copy-on-write replaces.
+
+  bool read(long offset_word) {
+    if (!is_tensor(object)) return false;
+    const int64* tensor = *reinterpret_cast<const int64* const*>(object + 1);
+    const int64* storage = reinterpret_cast<const int64*>(tensor[kFirstField]);
+    if (!storage) return false;
+    offset = tensor[offset_word];
+    __builtin_memcpy(data, storage + kFirstField, sizeof(data));
+    return true;
+  }
+};
+
 // An array's address, and words that are equal only if shapes, strides, numeric dtypes, devices and writability are.
 struct Mark {
   static constexpr int kMostAxes = 64;
@@ -63,7 +85,7 @@ struct Mark {
 
   // A subclass may keep its values elsewhere, and a tensor whose storage was freed has the address 0.
   bool read_tensor(Object* object) {
-    if (object->type != tensor_types[0] && object->type != tensor_types[1]) return false;
+    if (!is_tensor(object)) return false;
     Tensor tensor;
     if (exchange->describe(object, &tensor)) return PyErr_Clear(), false;
     bool empty = false;
@@ -153,29 +175,19 @@ BUILTIN(og_compare) {
   return found;
 }
 
-BUILTIN(og_addresses) {
-  using namespace og;
-  const long count = PyTuple_Size(arguments[0]);
-  Object* addresses = PyBytes_FromStringAndSize(nullptr, 8 * count);
-  for (long i = 0; addresses && i < count; ++i) {
-    Mark mark;
-    if (!mark.read(PyTuple_GetItem(arguments[0], i))) return Py_DecRef(addresses), none();
-    contents<int64>(addresses)[i] = mark.address;
-  }
-  return addresses;
-}
-
 BUILTIN(og_entries) {
   using namespace og;
-  const long count = PyTuple_Size(arguments[0]);
-  Object* places = PyBytes_FromStringAndSize(nullptr, 16 * count);
-  int64* out = places ? contents<int64>(places) : nullptr;
-  for (long i = 0; out && i < count; ++i) {
-    Object* object = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
-    Mark mark;
-    if (!object || !mark.read(object)) return Py_DecRef(places), none();
-    *out++ = reinterpret_cast<int64>(object), *out++ = mark.address;
+  const long count = PyTuple_Size(arguments[0]), offset_word = PyLong_AsLong(arguments[2]);
+  Object* places = PyBytes_FromStringAndSize(nullptr, count * sizeof(Footprint));
+  if (!places) return nullptr;
+  Footprint *first = contents<Footprint>(places), *end = first + count;
+  for (long i = 0; i < count; ++i) {
+    first[i].object = PyDict_GetItem(PyTuple_GetItem(arguments[0], i), PyTuple_GetItem(arguments[1], i));
+    if (!first[i].object) return Py_DecRef(places), none();
   }
+  // In a loop so short, many tensors miss the cache side by side.
+  for (Footprint* place = first; place < end; ++place)
+    if (!place->read(offset_word)) return Py_DecRef(places), none();
   return places;
 }
 
