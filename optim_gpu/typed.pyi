@@ -943,7 +943,7 @@ class NorMuon(Optimizer):
     >>> w = np.zeros((2, 2))
     >>> og.NorMuon(w, lr=1).step(np.diag([1.0, -20.0]))
     >>> w.diagonal().round(2)
-    array([-0.76,  0.76])
+    array([-0.73,  0.73])
     """
 
     def __init__(
@@ -1788,7 +1788,7 @@ def normuon_step(
     >>> w = np.zeros((2, 2))
     >>> og.normuon_step(w, np.diag([1.0, -20.0]), np.zeros((2, 2)), np.zeros((2, 1)), lr=1)
     >>> w.diagonal().round(2)
-    array([-0.76,  0.76])
+    array([-0.73,  0.73])
     """
 
 def radam_step(

@@ -128,7 +128,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
 
 class _File:
-    """A safetensors file that threads can read side by side, into arrays that exist. The library can do neither.
+    """Reads a safetensors file in pieces, and into arrays that exist. The library can do neither.
 
     It is not mapped: the pages would count as a copy, and a file that shrank under them would kill the process.
     """
@@ -159,20 +159,12 @@ class _File:
 
     def _fill(self, room: Array, offset: int) -> None:
         try:
-            while len(room):  # One call reads at most 2 GB.
-                count = self._read_some(room[: 2**30], self._start + offset)
-                if not count:
+            with self._seeking:
+                self._stream.seek(self._start + offset)
+                if self._stream.readinto(room) < len(room):
                     raise EOFError
-                room, offset = room[count:], offset + count
         except (OSError, EOFError) as error:
             raise OSError(f"{self._stream.name}: reading failed halfway; state may be partly replaced") from error
-
-    def _read_some(self, room: Array, position: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._stream.fileno(), [room], position)
-        with self._seeking:  # Windows reads only at the file's one position.
-            self._stream.seek(position)
-            return self._stream.readinto(room)
 
 
 def _read_header(file: _File) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -185,14 +184,12 @@ class SavedState:
 
     def _fill(self, backend: Backend, arrays: Mapping[tuple[str, int], Array]) -> None:
         """Give arrays their saved values. Those that lie as in the file are read straight from it."""
-        reads = []
         for (name, at), array in arrays.items():
             saved = self._arrays[at][name]
             if isinstance(saved, Unread) and saved.read_into and _lies_like(array, saved):
-                reads.append(partial(saved.read_into, array))
+                saved.read_into(array)
             else:
                 backend.upload(array, values_of(saved))
-        in_threads(operator.call, reads)
 
 
 def _lies_like(array: Array, saved: Unread) -> bool:

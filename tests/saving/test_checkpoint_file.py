@@ -150,11 +150,8 @@ def test_a_file_that_shrinks_while_it_is_read_leaves_a_new_optimizer_as_it_was(p
     assert everything(target) == before
 
 
-@pytest.mark.parametrize("has_preadv", [True, False])
 @pytest.mark.parametrize("order", "CF")
-def test_long_arrays_load_whole_in_any_order_and_are_checked_to_their_last_byte(path, monkeypatch, order, has_preadv):
-    if not has_preadv:
-        monkeypatch.delattr(os, "preadv", raising=False)
+def test_long_arrays_load_whole_in_any_order_and_are_checked_to_their_last_byte(path, order):
     grad = np.random.default_rng(0).random((301, 499), "float32")
     (saved := og.Adam(np.ones_like(grad))).step(grad)
     saved.save(path)
