@@ -22,7 +22,7 @@ from .targets import Target
 _ROWS = (2**14, 64)
 _INSTRUCTIONS, _FLOAT64, _COALESCING = "PTX an element", "of those in float64", "coalescing"
 #: The most instructions, and the least coalescing. A quarter of a float64 instruction is one for each run.
-_TARGETS = {
+_TARGETS: dict[str, dict[str, float]] = {
     whole_step.NAME: {_FLOAT64: 0.25},
     "Adafactor": {_INSTRUCTIONS: 120},
     "Adafactor, a block of GPT-2": {_FLOAT64: 0.25},
@@ -74,8 +74,8 @@ def _steps(cupy: Any, tiny: bool) -> Iterator[Counted]:
     for width, names in {fitting.WIDTH: [*fitting.KINDS], 3: [fitting.MASKED, fitting.ROW_RATES]}.items():
         (values,) = random(cupy, [((9000 if tiny else 900_000) // width, width)])
         for name in names:
-            step, least = fitting.checked_step(cupy, name, values), fitting.KINDS[name].least_bytes
-            yield Counted(f"Adam on rows of {width}, {name}", step, values.size, least)
+            checked = fitting.checked_step(cupy, name, values)
+            yield Counted(f"Adam on rows of {width}, {name}", checked, values.size, fitting.KINDS[name].least_bytes)
 
 
 def _count(cudasim: Any, name: str, step: Step, size: int, least: float) -> dict[str, str]:
