@@ -9,7 +9,7 @@ template <class V>
 INLINE void prepare_and_route(const Slot& slot, const int64* addresses, const Group<V>* groups, const Header& header,
                               const Axis<V>* axes, Task<V>& task) {
   prepare(slot, addresses, groups, header, task);
-  if (task.size) task.route = find_route(task, axes + slot.first_axis);
+  task.route = task.size ? find_route(task, axes + slot.first_axis) : Route{};
 }
 
 }  // namespace og

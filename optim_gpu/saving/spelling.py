@@ -23,7 +23,8 @@ _NOTHING = ("none", "null", "~")
 _CLASSES: dict[str, Callable[..., Any]] = {**SCHEDULES, "LossScaler": LossScaler}
 #: Names that a configuration may not use for ours, however alike they look.
 _TRAPS = ("clipnorm", "decay")
-_MOST = 20  #: problems in one message, and schedules within one another
+_MOST = 20  #: schedules within one another
+_SHOWN = 10  #: problems in one message
 
 
 class Refusals(list[Exception]):
@@ -38,7 +39,7 @@ class Refusals(list[Exception]):
 
     def raise_any(self) -> None:
         if len(self) > 1:
-            raise ValueError("\n- ".join([f"the configuration has {len(self)} problems:", *map(str, self[:_MOST])]))
+            raise ValueError("\n- ".join([f"the configuration has {len(self)} problems:", *map(str, self[:_SHOWN])]))
         if self:
             raise self[0]
 

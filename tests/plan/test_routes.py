@@ -106,6 +106,16 @@ def test_nor_do_those_of_runs_that_span_rows(xp, name, given):
     assert stepped(0) == stepped(1)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_skipped_first_step_follows_no_route_that_its_memory_held_before(cupy, monkeypatch, masked):
+    monkeypatch.setattr(cupy, "empty", lambda shape, dtype: cupy.full(shape, 0x3FFFFFFF3FFFFFFF, "int64").astype(dtype))
+    param, grad = cupy.ones((8, 3), "float32"), cupy.full((8, 3), np.inf, "float32")
+    opt = og.SGD(param, lr_mult=1 if masked else cupy.ones((8, 1), "float32"), skip_nonfinite=True)
+    opt.step(og.Masked(grad, cupy.ones(8, bool)) if masked else grad)
+    assert opt.skipped
+    assert (param == 1).all()
+
+
 @pytest.mark.parametrize(("rule", "dtype"), [("Adam", "float32"), ("SGD", bfloat16), ("LAMB", "float16")])
 def test_a_float64_gradient_beside_int8_gives_the_bits_of_a_float32_one(xp, rule, dtype):
     """On a GPU, a run then has two elements, and a word of codes two bytes."""
