@@ -47,7 +47,7 @@ integration: $(VENV)/has-integration
 SANITIZERS = -g -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/has-test
 	CXX='g++ $(SANITIZERS)' LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
-	  $(PY) -m pytest -n auto --maxprocesses 8 --capture=sys -k native \
+	  $(PY) -m pytest -n auto --maxprocesses 8 --capture=sys -k native -m 'not slow and not exhaustive' \
 	  tests/plan tests/backends/test_native_layouts.py tests/backends/test_sizes.py tests/rules/test_margins.py \
 	  tests/formats/test_formats.py tests/engine/test_norm.py tests/engine/test_whole_step.py $(ARGS)
 

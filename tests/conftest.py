@@ -18,6 +18,8 @@ from optim_gpu.frontend.groups import ParamGroup
 from optim_gpu.plan import Plan
 from optim_gpu.threads import set_num_threads
 
+from .tiers import markers_for
+
 pytest.register_assert_rewrite("tests.support")
 
 if find_spec("hypothesis"):
@@ -53,11 +55,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("cuda_torch")
         if "trace" in fixtures:
             item.add_marker("simulator")
-        sampled = item.get_closest_marker("gpu") and item.get_closest_marker("sampled")
-        if sampled and not re.search(sampled.args[0], item.callspec.id):
-            item.add_marker("thorough")
-            if not re.search(sampled.kwargs.get("ci", ""), item.callspec.id):
-                item.add_marker("exhaustive")
+        for marker in markers_for(item):
+            item.add_marker(marker)
 
 
 @pytest.hookimpl(wrapper=True)

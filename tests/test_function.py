@@ -22,7 +22,7 @@ def test_it_returns_none_and_leaves_the_gradient(xp):
 
 
 @every_rule
-@pytest.mark.sampled("RMSprop")
+@pytest.mark.sampled("RMSprop", ci=None)
 def test_update_out_gets_the_rules_step_without_decoupled_decay(xp, case):
     rng, decay = np.random.default_rng(0), {"weight_decay": 0.5, "decoupled_weight_decay": case.rule != "LAMB"}
     start, grad = normal(rng, 21), normal(rng, 21)

@@ -82,7 +82,7 @@ def test_zero_grad_as_an_option_holds_for_its_group(xp):
 
 
 @every_rule
-@pytest.mark.sampled("SGD|NAdam|LAMB")
+@pytest.mark.sampled("SGD|NAdam|LAMB", ci=None)
 def test_zero_grad_as_a_method_touches_nothing_else(xp, case):
     params, bound, other = [ones(xp), ones(xp)], [ones(xp), ones(xp)], ones(xp, 6)
     opt = case.optimizer(params, grads=bound)

@@ -24,7 +24,7 @@ def test_a_replay_reads_the_device_rate_and_advances_the_count(cupy, capture):
 
 
 @every_rule
-@pytest.mark.sampled("NAdam|LAMB")
+@pytest.mark.sampled("NAdam|LAMB", ci="SGD|Yogi")
 def test_replays_of_the_whole_step_equal_ordinary_steps(cupy, capture, case):
     def run(replayed):
         rng, scaler = np.random.default_rng(0), og.LossScaler(8, interval=2)

@@ -106,7 +106,7 @@ def test_dense_gradients(xp, backend, name):
 @pytest.mark.parametrize(
     "name", [name for name, case in RULES.items() if case.optimizer(np.ones((1, 1)))._rule.steps_rows_apart]
 )
-@pytest.mark.sampled("^(adam|rowwiseadagrad)-")
+@pytest.mark.sampled("^(adam|rowwiseadagrad)-", ci="^(lamb|prodigy)-")
 def test_sparse_gradients(xp, backend, name, gradient):
     assert_agree(step_both(xp, backend, RULES[name], gradient))
 

@@ -30,7 +30,7 @@ def state_of(opt, key="w"):
     return {name: x if name == "step" else host(x) for name, x in opt.state[key].items()}
 
 
-@pytest.mark.sampled("nadam")
+@pytest.mark.sampled("nadam", ci=None)
 @pytest.mark.parametrize("name", [name for name in CASES if name.endswith(("all", "decayed"))])
 def test_rows_take_their_state_along_and_the_run_goes_on(xp, name):
     rng, case = np.random.default_rng(0), CASES[name].but(ema_decay=0.5)

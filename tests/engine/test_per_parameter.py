@@ -33,7 +33,7 @@ def follow(xp, case, place, shapes, dtype="float32", param_layout="c"):
 
 
 @every_rule
-@pytest.mark.sampled("AdamW|LAMB")
+@pytest.mark.sampled("AdamW|LAMB", ci=None)
 def test_every_rule_takes_a_rate_and_bounds_for_each_element(xp, case):
     follow(xp, case.but(lr=0.1, **DECOUPLED if case.elementwise else {}), xp.asarray, [SHAPE] * 3)
 

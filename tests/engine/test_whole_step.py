@@ -62,7 +62,7 @@ def test_one_norm_spans_dtypes_and_layouts(xp, scope):
 
 @every_rule
 @pytest.mark.parametrize("form", ["direct", "clipped", "list"])
-@pytest.mark.sampled("SGD|Adam")
+@pytest.mark.sampled("SGD|Adam", ci=None)
 def test_functions_take_the_same_options(xp, case, form):
     case = case.but(**AROUND | {"clip_norm": None if form == "direct" else 3})
     rng = np.random.default_rng(0)

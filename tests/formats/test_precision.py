@@ -51,7 +51,7 @@ def train(xp, case, dtype, layouts=("c",), steps=12, grad_dtype=bfloat16):
 
 
 @every_rule
-@pytest.mark.sampled("LAMB")
+@pytest.mark.sampled("LAMB", ci=None)
 def test_compensated_weights_follow_the_float32_run_exactly(xp, case):
     exact, narrow = train(xp, case, "float32", grad_dtype="float32"), train(xp, case, bfloat16)
     assert host(narrow.full_precision(0)).tobytes() == host(exact.full_precision(0)).tobytes()
@@ -60,7 +60,7 @@ def test_compensated_weights_follow_the_float32_run_exactly(xp, case):
 
 
 @every_rule
-@pytest.mark.sampled("Adagrad")
+@pytest.mark.sampled("Adagrad", ci=None)
 def test_int8_state_stays_near_the_float32_run(xp, case):
     start = wide(train(np, case, "float32", steps=0).full_precision(0)).clip(*AROUND["bounds"])
     exact = train(np, case.but(lr=0.01), "float32").full_precision(0)
@@ -72,7 +72,7 @@ def test_int8_state_stays_near_the_float32_run(xp, case):
 
 @every_format
 @pytest.mark.parametrize("name", ["adam-all", "lamb-all"])
-@pytest.mark.sampled("adam-all-stochastic")
+@pytest.mark.sampled("adam-all-stochastic", ci="adam-all-int8")
 def test_the_bits_do_not_depend_on_the_layout(xp, name, dtype, options):
     """No norm is clipped, which would follow the memory order. LAMB's does so too, unless its state is int8."""
     case = CASES[name].but(**options, clip_norm=None)
@@ -247,7 +247,7 @@ def test_bounds_are_rounded_inward(xp, rounding, dtype, low, high):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.sampled("float64")
+@pytest.mark.sampled("float64", ci=None)
 def test_wide_weights_take_narrow_gradients(xp, dtype):
     opt = og.SGD([xp.zeros(41, dtype), xp.zeros((), dtype)], 1, clip_norm=100, rounding="stochastic")
     opt.step([full(xp, 41, 0.5, "float16"), bfloat16(2)])

@@ -50,7 +50,7 @@ def placed(xp, values, layout):
 
 
 @pytest.mark.parametrize(("case", "format", "options"), list(table()))
-@pytest.mark.sampled("(rprop|adafactor|muon|prodigy).*-plain")
+@pytest.mark.sampled("(rprop|adafactor|muon|prodigy).*-plain", ci="adafactor|muon|fista|rowwise|-plain")
 def test_a_rule_follows_the_model(xp, case, format, options):
     (dtype, stored, share), (options, layout, grad_layout) = FORMATS[format], OPTIONS[options]
     dtype = pytest.importorskip("ml_dtypes").bfloat16 if dtype == "bfloat16" else np.dtype(dtype)
