@@ -4,24 +4,25 @@ import re
 
 #: Without a GPU, these take long: they start processes, repeat a step many times, or compile many kernels.
 _LONG = (
-    "tests/backends/test_(sizes|native_cache)",
+    "tests/backends/test_(sizes|native_cache|native_layouts)",
     "tests/bench/test_(bench|gpu_check|memory)",
     "tests/distributed/test_(launch|muon_)",
     "tests/engine/test_(mishaps|sequences)",
     "tests/plan/test_routes",
     "tests/solvers/test_bench",
-    "tests/test_packaging",
-    "tests/torch/test_(exchange|mishaps|torch_suite)",
+    "tests/test_(examples|packaging)",
+    "tests/torch/test_(copies|exchange|mishaps|released|torch_suite)",
     r"test_a_backend_follows_the_model_and_numpy_in_every_layout\[numpy",
     "test_a_compiled_model_and_a_compiled_loop_train",
-    "test_a_sparse_embedding_is_averaged_in_all_rows",
     "test_a_step_keeps_no_memory_and_stays_within_its_limit",
     "test_averages_under_rows_are_those_of_dense_steps",
+    "test_each_option_changes_the_result_by_far_more_than_the_tolerance",
     "test_eps_does_not_underflow_in_float16",
     "test_float16_is_closer_to_float64_than_the_plain_iteration_in_bfloat16",
     "test_rows_that_take_turns_are_averaged_at_every_step",
     "test_second_moments_decay",
     "test_the_bits_do_not_depend_on_the_threads",
+    "test_the_code_on_the_torch_pages_runs",
 )
 #: A native kernel takes a second to compile. Of the tests on every backend, a quick run has these on the native one.
 _NATIVE = ("tests/backends/", "tests/solvers/", "tests/rules/test_(parity|known_values)")
