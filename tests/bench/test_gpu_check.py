@@ -20,7 +20,7 @@ def run(tmp_path, monkeypatch):
     for name in ("bench", "kernels", "optim_gpu"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__", "results"))
     (tmp_path / "tests").mkdir()
-    for name in ("pyproject.toml", "tests/conftest.py"):
+    for name in ("pyproject.toml", "tests/__init__.py", "tests/conftest.py", "tests/tiers.py"):
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / "torch.py").write_text("raise ImportError(\"No module named 'torch'\")")
     monkeypatch.setattr(supervisor, "ROOT", tmp_path)
