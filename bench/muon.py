@@ -133,7 +133,9 @@ def counts(machine: Machine, tiny: bool) -> Iterator[Figure]:
         return {name: getattr(work, field) / unit for name, work in works.items()}
 
     yield Figure("operations at an aspect of 4, in n³", 62, column(each([(32, 128)]), "operations", 32**3))
-    for model in _TINY if tiny else _SMALL:
+    # Narrower matrices would not do: the launch tables would be over 2% of their bytes, and how often the simulator
+    # counts a table depends on its address.
+    for model in _SMALL[:1] if tiny else _SMALL:
         works, deeper = each(model.shapes), each(model.shapes * 2)
         yield Figure(f"{model}: millions of operations", None, column(works, "operations", 1e6))
         yield Figure(f"{model}: products in more than 16 bits", 0, column(works, "wide_products"))
