@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import optim_gpu.torch as ours
+from optim_gpu.torch.checkpoint import LoadPlanner
 
 from . import on_gloo
 from .on_gloo import COUNT, FOLDER, RANK, _both, network, set_state_dict, train, whole
@@ -71,7 +72,8 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(name, optio
     dcp.save(_both(*first), checkpoint_id=(folder := f"{FOLDER}/int8 {name}"))
     stepped(*first, [2])
     for in_place in (False, True):
-        dcp.load(saved := _both(*(second := made(name, options, mesh))), checkpoint_id=folder)
+        saved = _both(*(second := made(name, options, mesh)))
+        dcp.load(saved, checkpoint_id=folder, planner=LoadPlanner() if in_place else None)
         if not in_place:
             set_state_dict(*second, **saved)
         stepped(*second, [2])

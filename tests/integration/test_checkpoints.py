@@ -64,15 +64,19 @@ def test_optimis_run_goes_on(name, options):
     assert torch.allclose(model.weight, source.weight, atol=1e-6)
 
 
-def test_distributed_checkpoint_loads_torchs_bfloat16_run_with_the_manuals_line(tmp_path):
+@pytest.mark.parametrize("planner", ["ours", "torch's"])
+def test_distributed_checkpoint_loads_torchs_bfloat16_run(planner, tmp_path):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    from optim_gpu.torch.checkpoint import LoadPlanner
 
     source, theirs = stepped(torch.optim.AdamW, torch.bfloat16)
     dcp.save(get_optimizer_state_dict(source, theirs), checkpoint_id=tmp_path)
     model, opt = stepped(ours.AdamW, torch.bfloat16, steps=0, clip_norm=1.0)
     state = get_optimizer_state_dict(model, opt)
-    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    planner = LoadPlanner() if planner == "ours" else dcp.DefaultLoadPlanner(allow_partial_load=True)
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner)
     set_optimizer_state_dict(model, opt, state)
     entry = opt.state[model.weight]
     assert (entry["step"], entry["remainder"].any(), opt.clip_norm) == (3, False, 1)
@@ -88,7 +92,7 @@ def test_distributed_checkpoint_carries_int8_state(form, tmp_path):
     model, opt = stepped(ours.AdamW, steps=0, state_dtype="int8")
     options = api.StateDictOptions(flatten_optimizer_state_dict=form == "flattened")
     saved, state = (api.get_optimizer_state_dict(*each, options=options) for each in ((source, first), (model, opt)))
-    if form == "the first release's":  # The manual gives this line for `state`.
+    if form == "the first release's":
         for entry in (*saved["state"].values(), *state["state"].values()):
             entry.update({name: x["int8_codes"] for name, x in entry.items() if isinstance(x, dict)})
     dcp.save(saved, checkpoint_id=tmp_path)
