@@ -36,7 +36,9 @@ class Meter:
             changes = [_requested("peak") - before, _requested("current") - _requested("peak")]
         else:  # The CPU's allocator keeps no statistics, but reports to the profiler.
             seen_scratch = mock.patch.object(Backend, "scratch", _scratch_from_torch)
-            with seen_scratch, torch.autograd.profiler.profile(profile_memory=True) as profile:
+            # On some processors, oneDNN makes a 16-bit gradient through a float32 copy.
+            plain_products = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+            with seen_scratch, plain_products, torch.autograd.profiler.profile(profile_memory=True) as profile:
                 yield
             events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
             changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
