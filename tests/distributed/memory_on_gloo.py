@@ -71,9 +71,8 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(name, optio
     first = stepped(*made(name, options, init_device_mesh("cpu", (COUNT,))), range(2))
     dcp.save(_both(*first), checkpoint_id=(folder := f"{FOLDER}/int8 {name}"))
     stepped(*first, [2])
-    for in_place in (False, True):
-        saved = _both(*(second := made(name, options, mesh)))
-        dcp.load(saved, checkpoint_id=folder, planner=LoadPlanner() if in_place else None)
+    for in_place, planner in ((False, None), (True, None), (True, LoadPlanner())):
+        dcp.load(saved := _both(*(second := made(name, options, mesh))), checkpoint_id=folder, planner=planner)
         if not in_place:
             set_state_dict(*second, **saved)
         stepped(*second, [2])
