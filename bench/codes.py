@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from optim_gpu.arrays.descriptors import PER_SCALE
+from optim_gpu.arrays.dtypes import PER_SCALE
 from optim_gpu.formats import STATE_FORMATS
 
 from . import report

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import optim_gpu as og
-from optim_gpu.arrays.descriptors import named
+from optim_gpu.arrays.dtypes import named
 
 from . import report
 from .harness.machine import ROOT

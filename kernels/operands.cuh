@@ -21,7 +21,7 @@
 //   kTakesComplex      whether the rule then takes them together too, and not one after the other
 //   kIndex             a last row at address 0, whose one-byte elements' addresses are their indices in C order.
 //                      Drivers walk it like any other. It is -1 where nothing needs noise
-//   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/descriptors.py
+//   kParamType         the place of the weights' type in REALS of optim_gpu/arrays/dtypes.py
 //   kScaled            whether some format has scales, so that kPerScale elements are stepped together
 //   kReadsWeights, kSetsWeights, kFollows, kOwnsDecay, kStopsAtBounds, kTrial, kHasMatrices   as the rule declares them
 //   kTerms, kNorms, kOverAll   how many sums the rule has; whether they are norms; and whether of all arrays together

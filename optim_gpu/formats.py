@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .arrays.descriptors import PER_SCALE, Array, Chunk, DType, is_float, named
+from .arrays.descriptors import Array
+from .arrays.dtypes import PER_SCALE, Chunk, DType, is_float, named
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, NoReturn
 
-from .arrays.descriptors import HOST, Array, describe_one, is_array
+from .arrays.descriptors import Array, describe_one, is_array
+from .arrays.layouts import HOST
 from .engine.editing import check_has_average
 from .frontend import Controller
 from .frontend.groups import ParamGroups

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays.descriptors import HOST, Array, is_array
+from .arrays.descriptors import Array, is_array
+from .arrays.layouts import HOST
 from .backends.base import LEAST_SCALE, MOST_SCALE, Backend, Scaling
 from .backends.numpy import NumpyBackend
 from .errors import FixedOptionError

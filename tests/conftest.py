@@ -9,7 +9,7 @@ import pytest
 
 from optim_gpu import backends, function
 from optim_gpu.arrays import scan
-from optim_gpu.arrays.descriptors import HOST
+from optim_gpu.arrays.layouts import HOST
 from optim_gpu.backends.native.compiler import compiler
 from optim_gpu.engine import arguments
 from optim_gpu.engine.checks import Targets

@@ -3,7 +3,7 @@ import pytest
 
 import optim_gpu as og
 from optim_gpu import function
-from optim_gpu.arrays.descriptors import named
+from optim_gpu.arrays.dtypes import named
 
 from .model import Model
 from .support import assert_close, host, normal, ones

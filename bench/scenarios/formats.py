@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import optim_gpu as og
-from optim_gpu.arrays.descriptors import named
+from optim_gpu.arrays.dtypes import named
 
 from ..harness.machine import Machine
 from ..harness.timing import Step

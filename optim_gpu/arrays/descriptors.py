@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,41 +11,13 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import scan
-
-DType: TypeAlias = np.dtype[Any]
-#: A 1-d run of real numbers from one operand, as the NumPy formulas get it.
-Chunk: TypeAlias = NDArray[Any]
-
-REALS = ("float16", "bfloat16", "float32", "float64")
-FLOATS = (*REALS, "complex64", "complex128")
-#: The elements of a scaled format that share a scale: kPerScale in kernels/formats/plain.cuh.
-PER_SCALE = 16
-
-
-def named(name: str) -> DType:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401  # It teaches NumPy the name, and is slow to import.
-    return np.dtype(name)
-
-
-@lru_cache(maxsize=64)
-def is_float(dtype: DType) -> bool:
-    return dtype.name in FLOATS and dtype.isnative
-
-
-@lru_cache(maxsize=64)
-def real_type(dtype: DType) -> DType:
-    """Return the dtype of a complex number's parts. A real dtype is returned as it is."""
-    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
-
-
-def computed(dtype: DType) -> DType:
-    """Return the dtype in which a parameter is stepped and its state is kept."""
-    return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
-
+from .dtypes import is_float
+from .layouts import (
+    HOST,
+    Layout,
+)
 
 #: A NumPy or CuPy array, or another library's GPU array.
 Array: TypeAlias = Any
@@ -55,7 +26,6 @@ Addresses: TypeAlias = Sequence[int] | bytes
 #: Gives the name by which an error calls the array at a position.
 Label: TypeAlias = Callable[[int], str]
 
-HOST = -1  #: The device of a NumPy array. GPUs count from 0.
 ABSENT = -1  #: The address of an array that is not there. 0 is an empty array's.
 
 
@@ -126,15 +96,6 @@ class Masked:
 
     grad: Array
     mask: Array
-
-
-class Layout(NamedTuple):
-    """How an array is laid out in memory, apart from its address."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  #: in bytes
-    dtype: np.dtype[Any]
-    device: int  #: a GPU's number, or HOST
 
 
 class Selection(NamedTuple):
@@ -356,54 +317,3 @@ def unpacked(data: bytes) -> Sequence[int]:
 @lru_cache(maxsize=256)
 def _int64s(count: int) -> struct.Struct:
     return struct.Struct(f"{count}q")
-
-
-def device_name(device: int) -> str:
-    return "the host (NumPy)" if device == HOST else f"GPU {device}"
-
-
-def is_aligned(address: int, strides: Sequence[int], itemsize: int) -> bool:
-    """Whether every element starts at a multiple of its size. CuPy's own kernels fault otherwise."""
-    return not any(offset % itemsize for offset in (address, *strides))
-
-
-def real_size(layout: Layout) -> int:
-    """Count the real numbers in an array. A complex one has two for each element."""
-    return math.prod(layout.shape) * (2 if layout.dtype.kind == "c" else 1)
-
-
-@lru_cache(maxsize=4096)
-def packed_like(layout: Layout, dtype: DType) -> Layout:
-    """Return the gapless layout with the same order of axes, so that state and weights are walked alike."""
-    shape, _, _, device = layout
-    strides, stride = [0] * len(shape), dtype.itemsize
-    for axis in inner_to_outer(layout):
-        strides[axis] = stride
-        stride *= max(shape[axis], 1)
-    return Layout(shape, tuple(strides), dtype, device)
-
-
-def c_order(shape: tuple[int, ...], dtype: DType, device: int) -> Layout:
-    return packed_like(Layout(shape, (0,) * len(shape), dtype, device), dtype)
-
-
-@lru_cache(maxsize=4096)
-def reach(layout: Layout) -> tuple[int, int]:
-    """Return the offsets of an array's first byte and of one past its last, or (0, 0) if it is empty."""
-    shape, strides, dtype, _ = layout
-    if 0 in shape:
-        return 0, 0
-    ends = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + dtype.itemsize
-
-
-def inner_to_outer(layout: Layout) -> list[int]:
-    strides = layout.strides
-    return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]), -axis))
-
-
-def spread(layout: Layout, shape: tuple[int, ...], leading: bool = False) -> Layout:
-    """Broadcast a layout to a shape. Its axes become the last of that shape, or the first if `leading`."""
-    strides = [stride if n > 1 else 0 for n, stride in zip(layout.shape, layout.strides, strict=True)]
-    lacking = [0] * (len(shape) - len(layout.shape))
-    return layout._replace(shape=shape, strides=tuple(strides + lacking if leading else lacking + strides))

@@ -9,7 +9,8 @@ from operator import is_not
 from typing import Any, TypeAlias
 
 from . import scan
-from .descriptors import ABSENT, HOST, Array, Descriptors, Layout, unpacked
+from .descriptors import ABSENT, Array, Descriptors, unpacked
+from .layouts import HOST, Layout
 
 #: The addresses and layouts of the arrays that were recognised, and the positions of the others that are not None.
 Comparison: TypeAlias = tuple[Sequence[int], list[Layout | None], list[int]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..arrays.descriptors import HOST, device_name
+from ..arrays.layouts import HOST, device_name
 from ..options import SHARED
 from ..rule import Rule
 from .base import Backend

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from ..arrays.descriptors import REALS, named
+from ..arrays.dtypes import REALS, named
 from ..plan import Variant
 from ..plan.operands import GRAD, PARAM, SPREAD
 from ..rule import KERNELS

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import Addresses, Array, Descriptors, Layout, c_order, named, packed, unpacked
+from ..arrays.descriptors import Addresses, Array, Descriptors, packed, unpacked
+from ..arrays.dtypes import named
+from ..arrays.layouts import Layout, c_order
 from ..errors import BuildError
 from ..plan import Plan, Slot, Variant
 from ..plan.operands import GRAD

@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..arrays.descriptors import ABSENT, Array, Descriptors, DType, Layout, address_of, c_order
+from ..arrays.descriptors import ABSENT, Array, Descriptors, address_of
+from ..arrays.dtypes import DType
+from ..arrays.layouts import Layout, c_order
 from ..plan import Plan, Slot, Stage
 from ..plan.operands import GRAD, PARAM, UPDATE, Operand, operands_of
 from ..plan.pieces import Piece

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, address_of, named, packed, real_size
+from ..arrays.descriptors import Array, Descriptors, address_of, packed
+from ..arrays.dtypes import named
+from ..arrays.layouts import real_size
 from ..plan import Plan, RowsLayout, Variant
 from ..plan.operands import PARAM
 from ..plan.walk import stack_of

@@ -14,7 +14,9 @@ from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias
 
-from ..arrays.descriptors import HOST, Array, Descriptors, DType
+from ..arrays.descriptors import Array, Descriptors
+from ..arrays.dtypes import DType
+from ..arrays.layouts import HOST
 from ..errors import CaptureError
 from ..plan import Plan, Slot
 from ..plan.pieces import Cut, Matrix, Piece, Ranks, Shard, pieces_of

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, c_order, copy_beside, is_aligned, is_array
+from ..arrays.descriptors import Array, copy_beside, is_array
+from ..arrays.layouts import HOST, c_order, is_aligned
 from ..backends.base import STEPS
 from ..engine.parameters import Group
 from ..engine.per_parameter import LABELS

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import PER_SCALE, Array
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import PER_SCALE
 from ..options import Key
 from ..plan.operands import operands_of
 from ..rule import Rule

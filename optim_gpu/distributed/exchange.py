@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import PER_SCALE, Array, DType, Layout, c_order, computed, real_type
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import PER_SCALE, DType, computed, real_type
+from ..arrays.layouts import Layout, c_order
 from ..backends.base import Backend
 from .ranks import Ranks
 

@@ -11,7 +11,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from ..arrays.descriptors import HOST, Array, Descriptors, Layout, packed
+from ..arrays.descriptors import Array, Descriptors, packed
+from ..arrays.layouts import HOST, Layout
 from ..backends.base import Program
 from ..errors import CaptureError
 from ..options.checks import check_rate, check_scale

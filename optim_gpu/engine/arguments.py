@@ -10,7 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from .. import backends
-from ..arrays.descriptors import Array, Label, Layout, computed, spread
+from ..arrays.descriptors import Array, Label
+from ..arrays.dtypes import computed
+from ..arrays.layouts import Layout, spread
 from ..arrays.tracking import differing
 from ..backends.base import Call
 from ..formats import PLAIN, WEIGHT_FORMATS, state_format, stored_as

@@ -6,7 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ..arrays.descriptors import ABSENT, Descriptors, Layout
+from ..arrays.descriptors import ABSENT, Descriptors
+from ..arrays.layouts import Layout
 from ..arrays.tracking import Tracker, differing, tracker_for
 from ..backends.base import Backend, Bookkeeping, Program
 from ..options import Switches

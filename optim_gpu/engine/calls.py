@@ -15,7 +15,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Addresses, Array, Descriptors, Label, describe, is_array
+from ..arrays.descriptors import Addresses, Array, Descriptors, Label, describe, is_array
+from ..arrays.layouts import HOST
 from ..backends.base import Backend, Bookkeeping, in_every_part
 from ..options import DEFAULT
 from ..options.checks import MAX_COUNT, Rate, check_rate, check_scale, check_step, is_immutable

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 
 from ..arrays import scan
-from ..arrays.descriptors import Array, Descriptors, Label, Layout, describe, packed
+from ..arrays.descriptors import Array, Descriptors, Label, describe, packed
+from ..arrays.layouts import Layout
 from ..arrays.tracking import Tracker
 from ..formats import state_format
 from ..plan import sparse

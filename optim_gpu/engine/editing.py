@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, PER_SCALE, Array, Layout, copy_beside, describe_one, is_array
+from ..arrays.descriptors import Array, copy_beside, describe_one, is_array
+from ..arrays.dtypes import PER_SCALE
+from ..arrays.layouts import HOST, Layout
 from ..backends.base import in_every_part
 from ..errors import RowError
 from ..formats import decoded, stored_as

@@ -9,19 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import (
-    Array,
-    DType,
-    Layout,
-    c_order,
-    computed,
-    describe,
-    describe_one,
-    is_float,
-    named,
-    packed_like,
-    real_type,
-)
+from ..arrays.descriptors import Array, describe, describe_one
+from ..arrays.dtypes import DType, computed, is_float, named, real_type
+from ..arrays.layouts import Layout, c_order, packed_like
 from ..backends.base import Backend, in_every_part
 from ..errors import shown
 from ..formats import PLAIN, Compensated, companion_length, decoded, encoded, stored_as

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..arrays.descriptors import HOST, Array, Descriptors, describe
+from ..arrays.descriptors import Array, Descriptors, describe
+from ..arrays.layouts import HOST
 from ..errors import shown
 from ..options import Key, Switches
 from ..options.checks import Rate, key_hint

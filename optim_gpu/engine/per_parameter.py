@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, ClassVar, NamedTuple, Self
 
-from ..arrays.descriptors import Array, Layout, describe_one, is_array, real_type
+from ..arrays.descriptors import Array, describe_one, is_array
+from ..arrays.dtypes import real_type
+from ..arrays.layouts import Layout
 from ..errors import shown
 from ..options import Key
 from ..options.checks import bound, check_pair_of_bounds, inward, key_hint, non_negative

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Descriptors, Layout, describe
+from ..arrays.descriptors import Array, Descriptors, describe
+from ..arrays.layouts import Layout
 from ..backends.base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED, Bookkeeping, Scaling
 from ..errors import errors_naming
 from ..options.checks import finite

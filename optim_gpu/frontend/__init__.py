@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from .. import backends
-from ..arrays.descriptors import HOST, Array, is_array
+from ..arrays.descriptors import Array, is_array
+from ..arrays.layouts import HOST
 from ..engine import Engine
 from ..engine.entry import Memory
 from ..engine.parameters import held_by_state

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, is_array
+from ..arrays.descriptors import Array, is_array
+from ..arrays.layouts import HOST
 from ..engine.parameters import Group, Parameters
 from ..engine.per_parameter import PerParameter, for_keys, varying
 from ..errors import errors_naming

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ..arrays.descriptors import Array, Layout, describe, describe_one, is_float, named
+from ..arrays.descriptors import Array, describe, describe_one
+from ..arrays.dtypes import is_float, named
+from ..arrays.layouts import Layout
 from ..backends.base import AVERAGE_USED, MOVED, RULE_STATE_USED, STEPS, USED
 from ..engine import Engine
 from ..engine.editing import (

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from ..arrays.descriptors import REALS
+from ..arrays.dtypes import REALS
 from ..errors import shown as shown
 from ..formats import STATE_FORMATS, WEIGHT_FORMATS
 from . import checks

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, DType, Layout, describe_one, device_name, is_array
+from ..arrays.descriptors import Array, describe_one, is_array
+from ..arrays.dtypes import DType
+from ..arrays.layouts import HOST, Layout, device_name
 from ..errors import shown
 
 

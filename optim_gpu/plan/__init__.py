@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Layout
+from ..arrays.descriptors import Array
+from ..arrays.layouts import Layout
 from ..options import Key, Switches
 from ..rule import Rule, Sums
 from .operands import PARAM, operands_of

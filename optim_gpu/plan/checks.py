@@ -17,24 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays import scan
-from ..arrays.descriptors import (
-    ABSENT,
-    FLOATS,
-    HOST,
-    Array,
-    Descriptors,
-    Label,
-    Layout,
-    computed,
-    describe_one,
-    device_name,
-    host_view,
-    is_aligned,
-    is_float,
-    packed,
-    reach,
-    real_type,
-)
+from ..arrays.descriptors import ABSENT, Array, Descriptors, Label, describe_one, host_view, packed
+from ..arrays.dtypes import FLOATS, computed, is_float, real_type
+from ..arrays.layouts import HOST, Layout, device_name, is_aligned, reach
 from ..errors import ComplexError
 from ..options.checks import holds_finite
 from ..rule import Rule

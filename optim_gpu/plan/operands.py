@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from ..arrays.descriptors import Array, Descriptors, DType, describe
+from ..arrays.descriptors import Array, Descriptors, describe
+from ..arrays.dtypes import DType
 from ..formats import PLAIN, WEIGHT_FORMATS, Format, state_format
 from ..options import Switches
 from ..rule import AVERAGE, REMAINDER, SCALES, Rule

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..arrays.descriptors import PER_SCALE, Array, Layout, spread
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import PER_SCALE
+from ..arrays.layouts import Layout, spread
 from ..formats import state_format
 from ..options import Switches
 from ..rule import Rule

@@ -9,21 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..arrays.descriptors import (
-    ABSENT,
-    HOST,
-    PER_SCALE,
-    Array,
-    Descriptors,
-    DType,
-    Label,
-    Layout,
-    Selection,
-    computed,
-    describe_one,
-    device_name,
-    is_aligned,
-)
+from ..arrays.descriptors import ABSENT, Array, Descriptors, Label, Selection, describe_one
+from ..arrays.dtypes import PER_SCALE, DType, computed
+from ..arrays.layouts import HOST, Layout, device_name, is_aligned
 from ..rule import Rule
 from . import RowsLayout
 from .checks import check_array, check_match

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..arrays.descriptors import HOST, DType, Layout, c_order, computed, inner_to_outer, named, real_type, spread
+from ..arrays.dtypes import DType, computed, named, real_type
+from ..arrays.layouts import HOST, Layout, c_order, inner_to_outer, spread
 from ..formats import PLAIN, stored_as
 from ..options import Switches
 from ..rule import Rule, Sums

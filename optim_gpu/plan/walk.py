@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..arrays.descriptors import Layout, inner_to_outer, real_size
+from ..arrays.layouts import Layout, inner_to_outer, real_size
 from ..rule import Rule
 
 

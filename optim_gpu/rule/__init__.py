@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
-from ..arrays.descriptors import Chunk
+from ..arrays.dtypes import Chunk
 from ..options import OF_MATRICES, SHARED, Switches, declared_option
 from ..options.checks import finite, flag, non_negative, squeezed
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier

@@ -6,7 +6,7 @@ import keyword
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..arrays.descriptors import REALS
+from ..arrays.dtypes import REALS
 from ..options import OUTSIDE_GROUPS, SHARED, Option
 from ..options.checks import check_count, flag, one_of, squeezed, within
 from .parts import REMAINDER, SCALES, State, Sums, Transform

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ..arrays.descriptors import Chunk
+from ..arrays.dtypes import Chunk
 
 
 def average(mean: Chunk, keep: float, take: float, x: Chunk, spare: Chunk) -> None:

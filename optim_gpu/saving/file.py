@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Array, named
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import named
 from ..errors import shown
 from ..threads import in_threads
 from . import COMBINED, Unread, check_version, field

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import FLOATS, Array, computed, named, real_type
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import FLOATS, computed, named, real_type
 from ..engine.editing import magnitude
 from ..engine.per_parameter import PerParameter
 from ..formats import decoded, stored_as

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import Array, Layout
+from ..arrays.descriptors import Array
+from ..arrays.layouts import Layout
 from ..backends.base import MOVED, STEPS, USED, Backend
 from ..engine import Engine
 from ..engine.entry import always_kept, kept_layouts, reformatted, state_layouts

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, address_of, device_name, is_array, packed
+from ..arrays.descriptors import Array, address_of, is_array, packed
+from ..arrays.layouts import HOST, device_name
 from ..backends.assembly import C_TYPES, inlined
 from ..backends.native.compiler import library
 from ..errors import BuildError

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, describe_one, device_name, is_array
+from ..arrays.descriptors import Array, describe_one, is_array
+from ..arrays.layouts import HOST, device_name
 from ..errors import CaptureError, FixedOptionError, errors_naming
 from ..frontend.keys import Grads, Params, as_given, keyed_arrays, split_groups
 from ..interface import refused

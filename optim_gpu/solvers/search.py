@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import Array, DType
+from ..arrays.descriptors import Array
+from ..arrays.dtypes import DType
 
 STAY, RETURN, RESCALE, AIM, ACCEPT = range(5)
 DECREASE, CURVATURE, NOISE, REACH, SHORTER = 1e-4, 0.9, 32, 1 / 16, 0.35

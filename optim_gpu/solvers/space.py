@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.descriptors import HOST, Array, Descriptors, Layout, describe, is_aligned, real_size, real_type
+from ..arrays.descriptors import Array, Descriptors, describe
+from ..arrays.dtypes import real_type
+from ..arrays.layouts import HOST, Layout, is_aligned, real_size
 from ..backends import for_copies
 from ..engine.per_parameter import ByKey, PerParameter
 from ..frontend.keys import Grads, Keys

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import PER_SCALE
+from ..arrays.dtypes import PER_SCALE
 from ..formats import companion_length, decoded, state_format
 from ..plan.settings import Settings
 from ..rule import SCALES

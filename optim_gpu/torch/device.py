@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..arrays.descriptors import ABSENT, HOST, Descriptors, Rows, Selection, c_order, describe, named
+from ..arrays.descriptors import ABSENT, Descriptors, Rows, Selection, describe
+from ..arrays.dtypes import named
+from ..arrays.layouts import HOST, c_order
 from ..backends.base import MOVED, STEPS, USED, Backend
 from ..engine import Engine
 from ..engine.entry import Entry
@@ -27,8 +29,9 @@ from ..options import Switches
 from ..plan.operands import operands_of
 from . import shards
 from .counts import CountTables, HostCounts
-from .entries import Param, TensorMemory, conform_all
+from .entries import Param, conform_all
 from .exchange import shard_of_matrices
+from .memory import TensorMemory
 from .options import ON_GPU, GroupValues
 from .tensors import (
     check_readable,

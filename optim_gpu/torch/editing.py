@@ -17,9 +17,10 @@ from ..plan.settings import Settings
 from ..rule.parts import AVERAGE, REMAINDER, SCALES
 from . import shards, wrappers
 from .counts import HostCounts
-from .entries import Param, entry_of
+from .entries import Param
 from .global_state import first_numbers
 from .holder import Holder
+from .memory import entry_of
 from .options import dicts_in, rekeyed
 from .tensors import check_readable, check_steppable, device_number, layout_of, on_stream, tensor_over, view
 

@@ -1,4 +1,4 @@
-"""The entries of `optimizer.state`: makes their tensors, and brings what anyone has written into a step's formats."""
+"""The entries of `optimizer.state`: brings what anyone has written into a step's formats."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..arrays.descriptors import HOST, Array, DType, Layout, c_order, is_float, named
-from ..backends.base import in_every_part
-from ..engine.entry import Entry, Memory, always_kept, kept_layouts, needed_names, reformatted, when_made
+from ..arrays.dtypes import is_float, named
+from ..arrays.layouts import HOST, Layout, c_order
+from ..engine.entry import Entry, always_kept, kept_layouts, needed_names, reformatted, when_made
 from ..formats import Format, companion_length, in_other_width, stored_as
 from ..options import Key
 from ..options.checks import NUMBER_TYPES, check_count
 from ..plan.operands import format_of, operands_of
 from ..plan.settings import Settings
 from ..plan.walk import factored_shape
-from ..rule import AVERAGE, REMAINDER, SCALES, Rule, State
+from ..rule import AVERAGE, REMAINDER, SCALES, State
 from . import codes, shards
 from .codes import without_wrapper
 from .counts import HostCounts
 from .in_place import first_moment
+from .memory import entry_of, paired, sharded_like
 from .records import Records
 from .tensors import (
     check_readable,
@@ -36,8 +36,6 @@ from .tensors import (
     name_of,
     numpy_dtype,
     on_host,
-    state_view,
-    tensor_over,
     torch_dtype,
 )
 
@@ -76,7 +74,7 @@ class Param:
     def _layouts(self) -> dict[str, Layout]:
         """By name, the layouts of all the state that the options allow."""
         layouts = kept_layouts(self.settings, layout_of(shards.local(self.tensor)))
-        return {name: _paired(layout) for name, layout in layouts.items()}
+        return {name: paired(layout) for name, layout in layouts.items()}
 
     def for_engine(self) -> Entry:
         return entry_of(self.settings.rule, self.tensor, self.entry)
@@ -92,7 +90,7 @@ class Param:
         for name, layout in self._layouts.items():
             if name in needed_names(rule, self.settings.switches.states) and name not in self.entry:
                 tensor = torch.empty(layout.shape, dtype=torch_dtype(layout.dtype), device="meta")
-                self.entry[name] = _sharded_like(name, tensor, self.tensor, rule)
+                self.entry[name] = sharded_like(name, tensor, self.tensor, rule)
         self.entry["step"] = self.entry.get("step", torch.tensor(0, device="cpu")) + 1
 
     def follow_resizing(self) -> None:
@@ -269,7 +267,7 @@ class Param:
         # CUDA has read pageable memory when the call returns, so only a pinned source needs the wait.
         unwaited = layout.device != HOST and tensor.is_cpu and not tensor.is_pinned()
         copy = empty(layout).copy_(tensor.reshape(layout.shape), non_blocking=unwaited)
-        return {name: _sharded_like(name, copy, self.tensor, self.settings.rule)}
+        return {name: sharded_like(name, copy, self.tensor, self.settings.rule)}
 
 
 def _can_advance(count: Any, number: int, device: int) -> bool:
@@ -298,72 +296,3 @@ def conform_all(params: Sequence[Param]) -> None:
                 each.entry["step"] = each.entry["step"].clone()
             addresses.add(each.entry["step"].data_ptr())
         each.records.copies.start_average(each.tensor, each.entry)
-
-
-class TensorMemory(Memory):
-    """State is torch's tensors, sharded as their parameters are. The engine steps views of them."""
-
-    exposed = False
-
-    def allocate(self, name: str, wanted: Sequence[tuple[Any, Layout]], value: float) -> list[Any]:
-        made = []
-        for param, layout in wanted:
-            tensor = empty(_paired(layout))
-            state_view(name, tensor).fill(in_every_part(value, layout.dtype))
-            made.append(_sharded_like(name, tensor, param, self.rule))
-        return made
-
-    def enter(self, state: dict[str, Any], made: Mapping[str, Any]) -> None:
-        """Add new state, and a count if there is none. It is one update, so that nothing leaves half a state."""
-        count = {} if "step" in state else {"step": empty(c_order((), named("int64"), self.backend.device)).zero_()}
-        state.update({**count, **made})
-
-    def view(self, name: str, kept: Any) -> Array:
-        array = state_view(name, shards.local(kept))
-        return array.reshape(-1) if array.dtype == np.uint16 else array  # A shard's scales have its rows.
-
-    settings_for = staticmethod(codes.settings_for)
-
-    def copy(self, target: Any, source: Any) -> None:
-        target.detach().copy_(source.detach())
-
-    def fill(self, kept: Any, value: float) -> None:
-        tensor = shards.local(kept)
-        if tensor.dtype == torch.uint8:  # pairs of bytes
-            tensor[..., 0], tensor[..., 1] = int(value) & 0xFF, int(value) >> 8
-        else:
-            tensor.fill_(complex(value, value) if tensor.is_complex() else value)
-
-    def copies(self, kept: Sequence[Any]) -> list[Any]:
-        return [tensor.detach().clone() for tensor in kept]
-
-    def converted(self, kept: Any, dtype: DType) -> Any:
-        return kept.detach().to(torch_dtype(dtype), copy=True)
-
-    def download(self, name: str, kept: Any) -> Array:
-        return on_host(name, shards.local(kept))
-
-    @staticmethod
-    def for_transform(array: Array) -> Tensor:
-        """View an array as a tensor. It goes by the bits, since not every library hands over bfloat16."""
-        return tensor_over(array.view(f"int{8 * array.itemsize}")).view(torch_dtype(array.dtype))
-
-
-def entry_of(rule: Rule, param: Tensor, state: dict[str, Any]) -> Entry:
-    """A parameter and its dict in `optimizer.state`, for an edit between steps."""
-    return Entry(TensorMemory(rule, backends.for_copies(device_number(shards.local(param)))), param, state)
-
-
-def _paired(layout: Layout) -> Layout:
-    """Lay 16-bit integers out as pairs of bytes along a last axis, since neither gloo nor NCCL can send them."""
-    shape, strides, dtype, device = layout
-    return Layout((*shape, 2), (*strides, 1), named("uint8"), device) if dtype.name.endswith("int16") else layout
-
-
-def _sharded_like(name: str, tensor: Tensor, param: Tensor, rule: Rule) -> Tensor:
-    """Shard state as its parameter is, if it has a number for each weight, row or column."""
-    if (extent := operands_of(rule).kept[name].extent) in ("row", "column"):
-        return shards.shard_of(tensor, param, shards.whole_shape(tensor, param))
-    if extent == "scale":
-        return codes.sharded_scales(tensor, param)
-    return shards.shard_of(tensor, param) if extent == "element" else tensor

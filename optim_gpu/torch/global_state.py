@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import c_order, named
+from ..arrays.dtypes import named
+from ..arrays.layouts import c_order
 from ..engine.state import global_number
 from ..plan.settings import Settings
 from ..rule import Rule

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import HOST, Array
+from ..arrays.descriptors import Array
+from ..arrays.layouts import HOST
 from ..engine.per_parameter import PerParameter, check_rule_takes, varying
 from ..errors import CaptureError, errors_naming
 from ..options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, SHARED, Key

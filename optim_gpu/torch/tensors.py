@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.descriptors import FLOATS, HOST, Array, Descriptors, DType, Layout, c_order, named, reach
+from ..arrays.descriptors import Array, Descriptors
+from ..arrays.dtypes import FLOATS, DType, named
+from ..arrays.layouts import HOST, Layout, c_order, reach
 from ..plan.checks import check_disjoint, reaches
 from ..rule import REMAINDER, SCALES
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import scan
-from ..arrays.descriptors import ABSENT, Array, Layout, unpacked
+from ..arrays.descriptors import ABSENT, Array, unpacked
+from ..arrays.layouts import Layout
 from ..arrays.tracking import Comparison, Tracker
 from ..backends.native import runtime
 from ..errors import BuildError

@@ -15,7 +15,7 @@ import pytest
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
-from optim_gpu.arrays.descriptors import Layout
+from optim_gpu.arrays.layouts import Layout
 from optim_gpu.backends.assembly import assemble, inlined
 from optim_gpu.backends.native import compiler as native_compiler
 from optim_gpu.options import Switches

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import optim_gpu as og
 from bench.harness.measure import peak_bytes
-from optim_gpu.arrays.descriptors import HOST
+from optim_gpu.arrays.layouts import HOST
 from optim_gpu.backends.numpy import NumpyBackend
 
 from ..support import normal

@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import optim_gpu as og
-from optim_gpu.arrays.descriptors import computed, named
+from optim_gpu.arrays.dtypes import computed, named
 from optim_gpu.distributed import Sharded, exchange, ranks
 
 from ..support import assert_close, everything, host, normal

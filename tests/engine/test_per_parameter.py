@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from optim_gpu.arrays.descriptors import named
+from optim_gpu.arrays.dtypes import named
 
 from ..model import Model
 from ..support import LAYOUTS, Placed, assert_follows, everything, host, normal, ones

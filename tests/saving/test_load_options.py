@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import optim_gpu as og
-from optim_gpu.arrays.descriptors import named
+from optim_gpu.arrays.dtypes import named
 
 from ..support import everything, host, ones
 

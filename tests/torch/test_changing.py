@@ -9,7 +9,7 @@ import torch
 
 import optim_gpu as og
 import optim_gpu.torch as ours
-from optim_gpu.torch import entries
+from optim_gpu.torch import memory
 
 from ..support import assert_close
 from .support import bits, flat, give_gradients, parameters, run, through_a_file
@@ -184,14 +184,14 @@ def test_tensors_in_options_follow_their_rows(keyed, device):
 @pytest.mark.parametrize("failing", range(3))
 def test_a_replace_that_runs_out_of_memory_changes_nothing(failing, device, monkeypatch):
     run(opt := ours.Adam(params := parameters(device, shapes=[(4, 3)]), ema_decay=0.5), steps=2)
-    before, left, empty = bits(opt), iter(range(failing)), entries.empty
+    before, left, empty = bits(opt), iter(range(failing)), memory.empty
 
     def allocate(layout):
         if next(left, None) is None:
             raise torch.OutOfMemoryError
         return empty(layout)
 
-    monkeypatch.setattr(entries, "empty", allocate)
+    monkeypatch.setattr(memory, "empty", allocate)
     with pytest.raises(torch.OutOfMemoryError):
         opt.replace(params[0], params[0].detach()[:2].clone(), [0, 1])
     assert bits(opt) == before

@@ -12,7 +12,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ...arrays.descriptors import Addresses, Array, Descriptors, Layout, is_aligned, real_type
+from ...arrays.descriptors import Addresses, Array, Descriptors
+from ...arrays.dtypes import real_type
+from ...arrays.layouts import Layout, is_aligned
 from ...errors import CaptureError
 from ...plan import Plan, Slot
 from ...plan.settings import StepValues

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import cupy
 import numpy as np
 
-from ...arrays.descriptors import named
+from ...arrays.dtypes import named
 from ...errors import BuildError
 from ...formats import noise_key
 from ...plan import Variant

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ...arrays import scan
-from ...arrays.descriptors import HOST, Addresses, Array, Descriptors, address_of, packed
+from ...arrays.descriptors import Addresses, Array, Descriptors, address_of, packed
+from ...arrays.layouts import HOST
 from ...errors import BuildError
 from ...plan import Plan, Variant
 from ...plan.passes import COMBINED_SUMS, GRADIENTS, OWN

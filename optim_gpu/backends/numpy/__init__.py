@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays.descriptors import Array, Descriptors, Layout
+from ...arrays.descriptors import Array, Descriptors
+from ...arrays.layouts import Layout
 from ...plan import Plan
 from ...plan.passes import COMBINED_SUMS
 from ...plan.settings import Values

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...arrays.descriptors import PER_SCALE, Array, Selection
+from ...arrays.descriptors import Array, Selection
+from ...arrays.dtypes import PER_SCALE
 from ...formats import PLAIN, noise
 from ...plan import Variant
 from ...plan.operands import GRAD, PARAM, UPDATE

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...arrays.descriptors import Array, Chunk, Selection
+from ...arrays.descriptors import Array, Selection
+from ...arrays.dtypes import Chunk
 from ...formats import decoded
 from ...options.checks import inward
 from ...plan import Variant
