@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import sys
+import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -125,6 +128,8 @@ def check_distributed(param: Any, process_group: Any, settings: Settings, label:
         needs = "rows" if takes_rows else "matrices"
         raise ValueError(f"{label}: {rule.name} needs whole {needs}, found shards of them: {param.placements}")
     check_other_ranks("process_group", process_group, param, label)
+    if mesh.device_type == "cpu":
+        _let_gloo_finish_at_exit()
 
 
 def check_other_ranks(name: str, group: Any, param: Any, label: str) -> None:
@@ -185,7 +190,19 @@ def sendable(tensor: Tensor, group: Any, gpu: torch.device | None = None) -> Ten
     backends = torch.distributed.get_backend_config(group)
     if "nccl" in backends:
         return tensor.to(gpu or (tensor.device if tensor.is_cuda else group.bound_device_id or "cuda"))
+    _let_gloo_finish_at_exit()
     return tensor if "cuda" in backends else tensor.cpu()
+
+
+@cache
+def _let_gloo_finish_at_exit() -> None:
+    """Release the GIL for a moment before Python shuts down.
+
+    After a collective has returned, gloo's thread takes the GIL to drop its tensors. If Python is shutting down by
+    then, the process aborts. torch has no call that waits for this: a barrier does not, and a mesh keeps the thread
+    alive past `destroy_process_group`.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def joining_sums(params: Sequence[Tensor]) -> Callable[[SumKind, Array], None] | None:

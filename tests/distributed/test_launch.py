@@ -102,3 +102,9 @@ def test_the_fsdp_example_learns(tmp_path):
     command = [sys.executable, HERE.parents[1] / "examples/fsdp.py", f"file://{tmp_path}/meeting"]
     variables = [{"RANK": str(at), "WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": ""} for at in range(2)]
     assert float(run_together([(command, each) for each in variables], tmp_path).split("loss ")[-1].split()[0]) < 0.05
+
+
+def test_ranks_that_end_right_after_a_collective_over_gloo_exit_cleanly(tmp_path):
+    pytest.importorskip("torch")
+    output = run_together([([sys.executable, HERE / "exits_on_gloo.py"], {"CUDA_VISIBLE_DEVICES": ""})], tmp_path)
+    assert output.count("exits: 0 0") == 20, output
