@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from collections import Counter
 from functools import cache
 from importlib.util import find_spec
@@ -118,6 +119,13 @@ def xp(request, backend):
 def _default_threads_afterwards():
     yield
     set_num_threads(None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A new layer's weights would else depend on the process, and on the tests that it ran before."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 def _clear_caches():
