@@ -27,7 +27,7 @@ from .frontend.state import ParamState, averaged_weights
 from .interface import COMBINED_OPTIONS, check_assignable, check_member_agrees, is_same, refused
 from .optimizer import ArrayOptimizer, Optimizer
 from .options import Key, Schedule
-from .options.checks import key_hint
+from .options.names import key_hint
 from .rules.sgd import SGD
 from .saving import COMBINED, VERSION, check_type, field
 from .saving.restore import Restoring

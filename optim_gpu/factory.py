@@ -18,7 +18,8 @@ from .interface import COMBINED_OPTIONS
 from .muon_adamw import MuonAdamW, by_key
 from .optimizer import CLASSES
 from .options import OUTSIDE_GROUPS, Key
-from .options.checks import flag, items_of, key_hint, spellings, squeezed
+from .options.checks import flag, items_of
+from .options.names import key_hint, spellings, squeezed
 from .plan.settings import settle
 from .routing import adamw_options
 from .rule import Rule

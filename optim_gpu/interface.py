@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 from .arrays.descriptors import is_array
 from .engine.per_parameter import PerParameter
-from .options.checks import hint
+from .options.names import hint
 
 
 class HasOptions:

@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 from .errors import shown
 from .options import DEFAULT, OUTSIDE_GROUPS, SAME_IN_ALL_GROUPS, Key
-from .options.checks import flag, no_option
+from .options.checks import flag
+from .options.names import no_option
 from .rule import Rule
 from .rule.signatures import REQUIRED, sign, signature_of
 

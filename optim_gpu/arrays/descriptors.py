@@ -14,10 +14,7 @@ import numpy as np
 
 from . import scan
 from .dtypes import is_float
-from .layouts import (
-    HOST,
-    Layout,
-)
+from .layouts import HOST, Layout
 
 #: A NumPy or CuPy array, or another library's GPU array.
 Array: TypeAlias = Any

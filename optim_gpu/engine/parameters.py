@@ -11,7 +11,8 @@ from ..arrays.descriptors import Array, Descriptors, describe
 from ..arrays.layouts import HOST
 from ..errors import shown
 from ..options import Key, Switches
-from ..options.checks import Rate, key_hint
+from ..options.checks import Rate
+from ..options.names import key_hint
 from ..plan.checks import check_array, check_bounds, check_real, check_state_dtype
 from ..plan.pieces import Shard, check_matrices
 from ..plan.settings import Settings, Values, derive, with_rate

@@ -13,7 +13,8 @@ from ..arrays.dtypes import real_type
 from ..arrays.layouts import Layout
 from ..errors import shown
 from ..options import Key
-from ..options.checks import bound, check_pair_of_bounds, inward, key_hint, non_negative
+from ..options.checks import bound, check_pair_of_bounds, inward, non_negative
+from ..options.names import key_hint
 from ..plan.checks import check_bounds, check_rates_by_element, check_spread, check_spread_values
 from ..rule import Rule
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from ..arrays.descriptors import Array, Masked, Rows, is_array
 from ..errors import shown
 from ..options import Key
-from ..options.checks import key_hint
+from ..options.names import key_hint
 
 #: An array, arrays in an iterable or a dict, which may be nested, (name, array) pairs, or a list of groups.
 Params: TypeAlias = Array | Iterable[Any] | Mapping[str, Any]

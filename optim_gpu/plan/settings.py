@@ -14,7 +14,8 @@ import numpy as np
 from ..arrays.descriptors import Array
 from ..formats import STATE_FORMATS, state_format
 from ..options import DEFAULT, SAME_IN_ALL_GROUPS, Switches
-from ..options.checks import NUMBER_TYPES, Rate, flag, no_option
+from ..options.checks import NUMBER_TYPES, Rate, flag
+from ..options.names import no_option
 from ..rule import Options, Rule
 
 #: Stands in where the caller gave no step, which is allowed if only being the first could matter.

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..arrays.dtypes import Chunk
 from ..options import OF_MATRICES, SHARED, Switches, declared_option
-from ..options.checks import finite, flag, non_negative, squeezed
+from ..options.checks import finite, flag, non_negative
+from ..options.names import squeezed
 from .checks import as_state, check_names, check_states, check_sums, check_transform, free, identifier
 from .parts import AVERAGE, KERNELS, REMAINDER, SCALES, Options, Source, State, Sums, Tick, Transform
 

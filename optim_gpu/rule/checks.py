@@ -8,7 +8,8 @@ from typing import Any
 
 from ..arrays.dtypes import REALS
 from ..options import OUTSIDE_GROUPS, SHARED, Option
-from ..options.checks import check_count, flag, one_of, squeezed, within
+from ..options.checks import check_count, flag, one_of, within
+from ..options.names import squeezed
 from .parts import REMAINDER, SCALES, State, Sums, Transform
 
 #: The arguments and keys that stand beside a rule's options and state, or that later releases will put there.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import shown
-from ..options.checks import spellings, squeezed
+from ..options.names import spellings, squeezed
 from ..rule import Rule
 from .spelling import Pairs, Refusals, read_flag, read_number
 

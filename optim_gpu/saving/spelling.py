@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 from ..arrays.descriptors import is_array
 from ..errors import errors_naming, shown
 from ..options import OUTSIDE_GROUPS, SHARED
-from ..options.checks import OTHER_NAMES, folded, hint, items_of, no_option, spellings, squeezed
+from ..options.checks import items_of
+from ..options.names import OTHER_NAMES, folded, hint, no_option, spellings, squeezed
 from ..rule import Rule
 from ..scaler import LossScaler
 from . import SCHEDULES

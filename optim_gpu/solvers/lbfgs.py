@@ -17,7 +17,8 @@ from ..frontend.keys import Grads, Params, as_given, keyed_arrays, split_groups
 from ..interface import refused
 from ..optimizer import ArrayOptimizer
 from ..options import SHARED, Key
-from ..options.checks import RATE_TYPES, below_one, check_count, check_one_element, flag, no_option, within
+from ..options.checks import RATE_TYPES, below_one, check_count, check_one_element, flag, within
+from ..options.names import no_option
 from ..signals import Uninterrupted
 from . import checkpoint
 from .compiled import MOST_PAIRS, passes_for

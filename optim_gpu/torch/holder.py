@@ -17,7 +17,8 @@ from ..engine.parameters import held_by_state
 from ..errors import AveragedError, FixedOptionError
 from ..interface import OptimizerBase, check_assignable
 from ..options import DEFAULT, SHARED, Key, Option
-from ..options.checks import no_option, non_negative
+from ..options.checks import non_negative
+from ..options.names import no_option
 from ..plan.pieces import check_matrices
 from ..plan.settings import settle
 from ..rule import Rule, check_rule

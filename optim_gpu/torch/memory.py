@@ -18,14 +18,7 @@ from ..engine.entry import Entry, Memory
 from ..plan.operands import operands_of
 from ..rule import Rule
 from . import codes, shards
-from .tensors import (
-    device_number,
-    empty,
-    on_host,
-    state_view,
-    tensor_over,
-    torch_dtype,
-)
+from .tensors import device_number, empty, on_host, state_view, tensor_over, torch_dtype
 
 
 class TensorMemory(Memory):

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..engine.per_parameter import for_keys
 from ..errors import shown
 from ..options import Key
-from ..options.checks import key_hint
+from ..options.names import key_hint
 from ..routing import Role, goes_to_muon, options_for, role_of
 from .optimizer import FusedOptimizer
 from .options import by_keys, dicts_in, keys_of, rekeyed

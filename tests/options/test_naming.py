@@ -6,7 +6,7 @@ import pytest
 import optim_gpu as og
 from optim_gpu.formats import STATE_FORMATS
 from optim_gpu.options import CONVENTIONS
-from optim_gpu.options.checks import OTHER_NAMES
+from optim_gpu.options.names import OTHER_NAMES
 
 
 def messages(rule, name):
