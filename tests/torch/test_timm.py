@@ -12,6 +12,7 @@ from .test_muon_adamw import loss_of, network  # noqa: E402
 
 @pytest.fixture
 def timm():
+    pytest.importorskip("timm.optim")  # timm itself does not import it.
     return pytest.importorskip("timm")
 
 
